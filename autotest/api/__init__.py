@@ -1,0 +1,1 @@
+"""The public names that need the running test or case."""

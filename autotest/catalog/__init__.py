@@ -1,0 +1,1 @@
+"""Canonical op names, and ops that torch lacks."""

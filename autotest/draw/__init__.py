@@ -1,0 +1,1 @@
+"""Choices, and what is drawn from them: numbers, tensors and layouts."""

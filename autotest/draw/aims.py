@@ -1,0 +1,56 @@
+"""What each case goes for. Cases take turns, so a few of them reach every kind of layout."""
+
+import random
+from dataclasses import dataclass
+
+from autotest import sbp
+from autotest.sbp import Sbp
+
+SPLIT = sbp.split(0)  # stands for a split of any dimension
+
+
+@dataclass(frozen=True)
+class Aim:
+    sizes: str | None  # even, uneven or empty: how split dimensions should divide
+    lead: Sbp | None  # the layout of the leading tensor; None draws any
+    others: tuple[Sbp | None, ...]  # the other tensors draw from these
+    leader: int  # which tensor leads, in the order of first use
+    dim: int | None  # split every tensor on this dimension, so that operands line up
+    plain_mesh: bool
+    style: int  # see `draw.values.STYLES`
+
+
+def _partial(kind: Sbp) -> tuple[None, Sbp, tuple[Sbp, ...]]:
+    return None, kind, (sbp.broadcast, sbp.broadcast, kind, kind, SPLIT)
+
+
+_TURNS: tuple[tuple[str | None, Sbp | None, tuple[Sbp | None, ...]], ...] = (
+    ("even", SPLIT, (SPLIT,)),
+    ("uneven", SPLIT, (SPLIT,)),
+    (None, sbp.partial_sum, (sbp.broadcast,)),
+    ("empty", SPLIT, (SPLIT, SPLIT, sbp.broadcast)),
+    (None, sbp.broadcast, (sbp.broadcast,)),
+    _partial(sbp.partial_max),
+    ("even", SPLIT, (sbp.broadcast,)),
+    _partial(sbp.partial_avg),
+    _partial(sbp.partial_min),
+    (None, sbp.broadcast, (SPLIT,)),
+    _partial(sbp.partial_sum),
+    ("uneven", SPLIT, (sbp.broadcast, None)),
+    (None, None, (None,)),
+)
+
+
+def aim_for(attempt: int, rng: random.Random) -> Aim:
+    lap, turn = divmod(attempt, len(_TURNS))
+    sizes, lead, others = _TURNS[turn]
+    lined_up = attempt == 0 or (others == (SPLIT,) and lead == SPLIT and rng.random() < 0.7)
+    return Aim(
+        sizes,
+        lead,
+        others,
+        leader=0 if lap % 2 == 0 else rng.choice((0, 1, 1, 2)),
+        dim=(lap + turn) * (lap % 2 or turn) if lined_up else None,
+        plain_mesh=attempt < 3,
+        style=rng.choice((0, 1, 1, 2, 2)),
+    )

@@ -1,0 +1,1 @@
+"""The case loop, shrinking and known findings."""

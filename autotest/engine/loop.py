@@ -1,0 +1,198 @@
+"""The case loop: run a body for all its cases, then minimise and file each distinct finding."""
+
+import random
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from autotest.draw.choices import Recipe
+from autotest.engine.journal import Outcome
+from autotest.engine.known import Entry
+from autotest.engine.minimise import Minimiser
+from autotest.engine.runner import Runner, TestRun
+from autotest.engine.settings import Options
+from autotest.engine.tokens import Token
+from autotest.findings import Finding
+from autotest.ranks.link import Level
+from autotest.targets import load_target
+
+REJECTIONS_PER_CASE = 20
+_HISTORY = 500  # how many cases back a finding's cause may lie
+_MOST_ECHOES = 3
+
+
+def run_test(
+    test: TestRun,
+    function: Callable[..., Any],
+    body: Callable[[], Any],
+    options: Options,
+    *,
+    is_global: bool,
+    context: str = "",
+) -> None:
+    """Run a test, or with a `context` a helper that a test calls. What it finds goes to `test.tally`."""
+    if test.helpers_off:
+        return
+    invocation, test.invocations = test.invocations, test.invocations + 1
+    runner = Runner(test, body, function, options, invocation, is_global)
+    target = load_target(runner.target_name)
+    if invocation == 0:
+        target.reset()
+    elif test.replay and test.replay.invocation != invocation:
+        return
+    else:
+        test.link.exchange(Level.STEP, f"call {invocation} of a helper, {function.__name__}")
+    test.tally.target, test.tally.version = target.name, target.version()
+    _Loop(runner, context, [each for each in test.known if each.applies(target.name, target.version())]).run()
+
+
+class _Loop:
+    def __init__(self, runner: Runner, context: str, known: list[Entry]) -> None:
+        self.runner, self.test = runner, runner.test
+        self.invocation, self.context, self.known = runner.invocation, context, known
+        self.history: deque[Recipe] = deque(maxlen=_HISTORY)
+        # By identity and layout class: the first finding, its case, and the cases before.
+        self.sightings: dict[Any, tuple[Finding, Recipe, list[Recipe]]] = {}
+
+    def run(self) -> None:
+        replay = self.test.replay
+        if replay and replay.invocation == self.invocation:
+            self._replay([Recipe(attempt, made) for attempt, made in replay.cases])
+        elif self.runner.is_global:
+            self._case(Recipe(0))
+        else:
+            self._cases(self.test.settings.cases or self.runner.options.n)
+        error, self.test.helpers_off = self.runner.error, self.runner.is_global
+        try:
+            for finding, recipe, history in sorted(
+                self.sightings.values(), key=lambda each: len(each[0].layout_class)
+            ):
+                self._file(finding, recipe, history)
+        finally:
+            self.test.helpers_off = False
+        if error is not None:
+            raise error
+
+    def _replay(self, recipes: list[Recipe]) -> None:
+        outcome = self.runner.run(recipes, described=())
+        outcome.add_to(self.test.tally)
+        for finding in outcome.findings:
+            self._add(replace(finding, reproduces=True, earlier_cases=len(recipes) - 1), finding, recipes)
+
+    def _cases(self, n: int) -> None:
+        attempt = counted = rejected = 0
+        echoes: list[Recipe] = []
+        echoed = 0
+        while counted < n and rejected < REJECTIONS_PER_CASE * n and self.runner.error is None:
+            recipe = echoes.pop() if echoes else Recipe(attempt)
+            outcome = self._case(recipe)
+            counted += outcome.status in ("checked", "unsupported")
+            rejected += outcome.status == "rejected"
+            if not recipe.fixed:
+                attempt += 1
+                # The first cases go to the kinds of layout. After them, up to a third are echoes.
+                if (
+                    outcome.status == "checked"
+                    and not outcome.findings
+                    and attempt > 5
+                    and 3 * echoed < counted - 2
+                ):
+                    echoes = _echoes(recipe, outcome)
+                    echoed += len(echoes)
+
+    def _case(self, recipe: Recipe) -> Outcome:
+        outcome = self.runner.run([recipe], counted=True, described=self.sightings)
+        outcome.add_to(self.test.tally)
+        made = Recipe(recipe.attempt, outcome.choices[0])
+        for finding in outcome.findings:
+            key = finding.identity, finding.layout_class
+            if key not in self.sightings or (
+                self._entry(self.sightings[key][0]) and not self._entry(finding)
+            ):
+                self.sightings[key] = finding, made, list(self.history)
+            if finding.kind == "hang":
+                self.test.hangs.add((finding.op, finding.layout_class))
+        if self.runner.error is not None:
+            _add_note(
+                self.runner.error,
+                f"autotest: seed {self.test.settings.seed}; for this case alone, add --autotest-replay={self._token([made])}",
+            )
+        if outcome.faults:
+            self.history.clear()  # new workers know nothing of earlier cases
+        else:
+            self.history.append(recipe)
+        return outcome
+
+    def _entry(self, finding: Finding) -> Entry | None:
+        entries = [entry for entry in self.known if entry.matches(finding)]
+        matched = self.test.tally.matched
+        matched += [entry.number for entry in entries if entry.number not in matched]
+        return entries[0] if entries else None
+
+    def _twin(self, finding: Finding) -> Finding | None:
+        """The filed finding that stands for this one too."""
+        entry = self._entry(finding)
+        for filed in self.test.tally.findings:
+            if filed.identity == finding.identity and filed.known == bool(entry):
+                same_fault = finding.kind in ("hang", "crash") and filed.ranks == finding.ranks
+                if (
+                    filed.reason == entry.reason
+                    if entry
+                    else same_fault or finding.layout_class in (filed.layout_class, *filed.seen_in)
+                ):
+                    return filed
+        return None
+
+    def _file(self, finding: Finding, recipe: Recipe, history: list[Recipe]) -> None:
+        smallest, recipes = finding, [recipe]
+        if not self._entry(finding) and not self._twin(finding):
+            minimiser = Minimiser(
+                self.runner,
+                finding,
+                lambda each: bool(self._entry(each)),
+                lambda each: bool(self._twin(each)),
+            )
+            smallest, recipes = minimiser.minimise(recipe, history)
+        self._add(smallest, finding, recipes)
+
+    def _add(self, finding: Finding, sighted: Finding, recipes: list[Recipe]) -> None:
+        filed = self._twin(finding)
+        if filed is None:
+            entry = self._entry(finding)
+            filed = replace(
+                finding,
+                known=bool(entry),
+                reason=entry.reason if entry else "",
+                context=self.context,
+                seen_in=[],
+            )
+            filed.replay = self._token(recipes)
+            self.test.tally.findings.append(filed)
+        if sighted.layout_class not in filed.seen_in:
+            filed.seen_in.append(sighted.layout_class)
+
+    def _token(self, recipes: list[Recipe]) -> str:
+        cases = [(recipe.attempt, recipe.fixed) for recipe in recipes]
+        test = self.test
+        return Token(
+            test.name, self.invocation, test.settings.seed, test.link.size, test.settings.target, cases
+        ).encode()
+
+
+def _echoes(recipe: Recipe, outcome: Outcome) -> list[Recipe]:
+    """The same case again with one argument changed, which is what shows a cache with a wrong key."""
+    made, rng = outcome.choices[0], random.Random(recipe.attempt)
+    names = [name for name, count in outcome.options.items() if name.startswith("arg") and count > 1]
+    return [
+        Recipe(
+            recipe.attempt,
+            {**made, name: (made[name] + rng.randrange(1, outcome.options[name])) % outcome.options[name]},
+        )
+        for name in rng.sample(names, min(len(names), _MOST_ECHOES))
+    ]
+
+
+def _add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, which Python 3.10 lacks; pytest shows notes there too."""
+    error.__notes__ = [*getattr(error, "__notes__", []), note]

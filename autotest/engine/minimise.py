@@ -1,0 +1,105 @@
+"""From a finding's first sighting to the least that shows it: which cases, which choices, which steps."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from autotest.draw.choices import Recipe
+from autotest.engine.journal import Outcome
+from autotest.engine.runner import Runner
+from autotest.engine.shrink import Example, Exhausted, Shrinker
+from autotest.findings import Finding
+
+MOST_CALLS = 300  # of the body, for one finding
+_STEPS_PER_CALL = 25  # a longer body uses up its calls faster
+_SMALL = 8  # elements
+_MOST_CRASHES = 6  # each costs new workers
+
+
+class Minimiser:
+    def __init__(
+        self,
+        runner: Runner,
+        finding: Finding,
+        is_known: Callable[[Finding], bool],
+        reported: Callable[[Finding], bool],
+    ) -> None:
+        """`reported` says whether a finding of that identity and layout class has been minimised already."""
+        self.runner, self.finding = runner, finding
+        self._is_known, self._reported = is_known, reported
+        self._calls = 0.0
+        self._outcome = Outcome("checked")
+        self._last, self._needs = finding, list[int]()
+
+    def minimise(self, recipe: Recipe, history: Sequence[Recipe]) -> tuple[Finding, list[Recipe]]:
+        """`history` has the cases that ran before, oldest first."""
+        if self.finding.kind == "hang":  # every try would take the whole timeout
+            return self.finding, [recipe]
+        try:
+            recipes = self._reproduce(recipe, list(history))
+        except Exhausted:
+            recipes = None
+        if recipes is None:
+            return replace(self.finding, reproduces=False), [recipe]
+        self._calls = 0
+
+        def with_choices(example: Example) -> list[Recipe]:
+            return [Recipe(each.attempt, made) for each, made in zip(recipes, example, strict=True)]
+
+        def reproduce(example: Example) -> Example | None:
+            if self._reported(self._last):
+                raise Exhausted
+            return self._outcome.choices if self._shows(with_choices(example)) else None
+
+        smallest = with_choices(Shrinker(self._outcome.choices, reproduce).shrink(self._is_small))
+        if not self._reported(self._last) and not self._describe(smallest):
+            return replace(self.finding, reproduces=False), [recipe]
+        return replace(self._last, reproduces=True, earlier_cases=len(smallest) - 1), smallest
+
+    def _is_small(self) -> bool:
+        return all(math.prod(each.shape) <= _SMALL for each in self._last.inputs)
+
+    def _shows(self, recipes: list[Recipe], final: bool = False) -> bool:
+        if self._calls >= MOST_CALLS and not final:
+            raise Exhausted
+        outcome = self.runner.run(recipes, focus=self.finding.op, described=() if final else None)
+        self._calls += max(1, outcome.steps / _STEPS_PER_CALL) * min(len(recipes), 4)
+        self._calls += sum(MOST_CALLS / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
+        for finding, needs in zip(outcome.findings, outcome.needs, strict=True):
+            # Sliding into a known finding would hide this one.
+            if finding.identity == self.finding.identity and not self._is_known(finding):
+                self._last, self._outcome, self._needs = finding, outcome, needs
+                return True
+        return False
+
+    def _reproduce(self, recipe: Recipe, history: list[Recipe]) -> list[Recipe] | None:
+        """The case alone or, if a cache carries the bug over, after as few earlier cases as will do."""
+        for earlier in ([], history[-1:]):
+            if self._shows([*earlier, recipe]):
+                return [*earlier, recipe]
+        if len(history) < 2 or not self._shows([*history, recipe]):
+            return None
+        span = len(history)
+        while span > 1:
+            span, start = (span + 1) // 2, 0
+            while start < len(history) > 1:
+                rest = history[:start] + history[start + span :]
+                if rest and self._shows([*rest, recipe]):
+                    history = rest
+                else:
+                    start += span
+        return [*history, recipe]
+
+    def _describe(self, recipes: list[Recipe]) -> bool:
+        """Write the script from the fewest steps that still fail: those that the failing one depends on, or
+        those of all calls of its op, or all."""
+        related, needs, steps = self._outcome.related, self._needs, self._outcome.steps
+        choices: list[list[list[int] | None]] = [[None] * (len(recipes) - 1) + [list(range(steps))]]
+        if needs:
+            choices[:0] = [[*related[:-1], needs], [*related[:-1], sorted({*needs, *related[-1]})]]
+        return any(
+            self._shows(
+                [replace(recipe, only=only) for recipe, only in zip(recipes, kept, strict=True)], final=True
+            )
+            for kept in choices
+        )

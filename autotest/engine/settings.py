@@ -1,0 +1,59 @@
+"""What a run and a decorator ask of the engine."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from autotest.targets import find_target
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The same for all tests of a run."""
+
+    seed: int = 0
+    cases: int | None = None
+    target: str = "dtensor"
+    timeout: float = 60
+    one_machine: bool = True
+
+
+@dataclass(frozen=True)
+class Options:
+    """A decorator's arguments."""
+
+    n: int = 50
+    auto_backward: bool | str = "auto"
+    rtol: float | None = None
+    atol: float | None = None
+    check_dtype: bool = True
+    check_errors: bool = False
+    include_complex: bool = False
+    target: str | None = None
+    min_ranks: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("n", "min_ranks"):
+            self._require(
+                name, type(getattr(self, name)) is int and getattr(self, name) > 0, "a positive integer"
+            )
+        for name in ("check_dtype", "check_errors", "include_complex"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        for name in ("rtol", "atol"):
+            self._require(name, _is_tolerance(getattr(self, name)), "None or a finite number, 0 or more")
+        backward = self.auto_backward
+        self._require(
+            "auto_backward", isinstance(backward, bool) or backward == "auto", "True, False or 'auto'"
+        )
+        if self.target is not None:
+            find_target(self.target)
+
+    def _require(self, name: str, holds: bool, what: str) -> None:
+        if not holds:
+            raise ValueError(f"@autotest: {name} must be {what}, got {name}={getattr(self, name)!r}")
+
+
+def _is_tolerance(given: Any) -> bool:
+    return given is None or (
+        isinstance(given, int | float) and not isinstance(given, bool) and 0 <= given < math.inf
+    )

@@ -1,0 +1,88 @@
+"""What a run found, as plain data that survives a trip through JSON."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+SILENT_KINDS = ("value", "shape", "dtype", "replica", "gradient", "random", "accepted")
+KINDS = (*SILENT_KINDS, "error", "desync", "hang", "crash")
+LAYOUT_KEYS = ("even", "uneven", "empty", "partial", "broadcast")
+CASE_KEYS = ("checked", "rejected", "unsupported")
+
+
+@dataclass
+class Input:
+    """One tensor argument of a failing call."""
+
+    shape: list[int]
+    dtype: str
+    sbp: list[str]
+    placement: list[Any]
+    classes: list[str]
+
+
+@dataclass
+class Finding:
+    kind: str
+    op: str
+    ranks: list[int]
+    message: str
+    inputs: list[Input] = field(default_factory=list)
+    cause: str = ""  # tells two errors of one op apart: the exception's type
+    step: int | None = None
+    call: str = ""  # the failing call, as in a script
+    context: str = ""  # for a helper: its name and arguments
+    seen_in: list[str] = field(default_factory=list)  # every layout class that showed it
+    known: bool = False
+    reason: str = ""  # why it is known
+    reproduces: bool | None = None  # None: not tried
+    earlier_cases: int = 0  # how many other cases must run first
+    replay: str | None = None
+    script: str | None = None
+    no_script: str = ""  # why there is no script
+    repro: str | None = None
+
+    @property
+    def layout_class(self) -> str:
+        return layout_class({key for tensor in self.inputs for key in tensor.classes})
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        """What shrinking must keep."""
+        return self.kind, self.op, self.cause
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Finding":
+        return cls(**{**data, "inputs": [Input(**tensor) for tensor in data.get("inputs", [])]})
+
+
+def layout_class(keys: set[str]) -> str:
+    return "+".join(key for key in LAYOUT_KEYS if key in keys) or "none"
+
+
+@dataclass
+class Tally:
+    """Everything that the cases of one test showed."""
+
+    cases: Counter[str] = field(default_factory=Counter)
+    layouts: Counter[str] = field(default_factory=Counter)
+    reasons: Counter[str] = field(default_factory=Counter)  # why cases were not checked
+    findings: list[Finding] = field(default_factory=list)
+    ran: dict[str, list[str]] = field(default_factory=dict)  # for each op, the layout classes that it ran in
+    matched: list[int] = field(default_factory=list)  # entries of the known-findings file
+    target: str = ""
+    version: str = "0"
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Tally":
+        counts = {name: Counter(data[name]) for name in ("cases", "layouts", "reasons")}
+        return cls(**{**data, **counts, "findings": [Finding.from_json(each) for each in data["findings"]]})
+
+
+def to_json(value: Any) -> Any:
+    """The `default` for `json.dumps` of these dataclasses."""
+    return vars(value)
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"

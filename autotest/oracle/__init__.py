@@ -1,0 +1,1 @@
+"""Decides whether the target's results are right."""

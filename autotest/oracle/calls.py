@@ -1,0 +1,149 @@
+"""Judge the results of one forward call."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from autotest.oracle.assembly import Malformed, Whole
+from autotest.oracle.closeness import coarsest
+from autotest.oracle.ledger import Ledger
+from autotest.oracle.problems import Problem, show, wrong_elements
+from autotest.oracle.reruns import rerun_step
+from autotest.oracle.rounding import Doubt, attempt, other_readings
+from autotest.oracle.rules import rule_for
+from autotest.oracle.trace import RESULT, SCALAR
+from autotest.program.replay import filled, is_inexact, run_call
+from autotest.program.steps import Call, Var, variables
+from autotest.program.tree import leaves
+
+_THE_RESULT = "the result"
+
+
+def _inputs(ledger: Ledger, step: Call) -> dict[Hashable, Whole]:
+    return {var: ledger.latest[var.key] for var in (*step.reads, *step.memory) if var not in ledger.unusable}
+
+
+def _own_results(ledger: Ledger, step: Call) -> dict[str, torch.Tensor]:
+    values = {var: whole.value for var, whole in _inputs(ledger, step).items()}
+    return attempt(functools.partial(rerun_step, step), values)
+
+
+def reference_rejects(ledger: Ledger, index: int) -> bool:
+    """Whether the reference raises on the target's own inputs."""
+    step = ledger.program[index]
+    repeatable = (
+        isinstance(step, Call) and step.gradients is None and step.op.repeatable and not step.must_raise
+    )
+    return repeatable and isinstance(step, Call) and not _own_results(ledger, step)
+
+
+def examine_call(ledger: Ledger, index: int, step: Call) -> Problem | None:
+    inputs = _inputs(ledger, step)
+    unusable = {var.key for var in ledger.unusable}
+    doubts: dict[str, Doubt] = {}
+    for key in ledger.keys(index):
+        if key not in unusable:
+            try:
+                doubts[key] = _doubt(ledger, index, step, key)
+            except Malformed as malformed:
+                message = f"{_label(step, key)}: {malformed}"
+                return Problem(malformed.kind, malformed.ranks, message, witness={"key": key})
+    rule = rule_for(step.op.name)
+    returned = [key for key in doubts if _label(step, key).startswith(_THE_RESULT)]
+    differing = [key for key in returned if doubts[key].wrong.any()]
+    if compare := step.op.compare or (differing and rule.compare):
+        if failure := _compare(ledger, index, step, compare, inputs):
+            ranks = {rank for key in differing for rank in doubts[key].actual.holders(doubts[key].wrong)}
+            return Problem("value", sorted(ranks) or ledger.ranks(index), failure, witness={"compare": True})
+        doubts = {key: doubt for key, doubt in doubts.items() if key not in returned}
+    numbers = {
+        key: _numbers(ledger, index, key, doubts.pop(key)) for key in list(doubts) if key.startswith(SCALAR)
+    }
+    run = functools.partial(rerun_step, step)
+    for key, by_rank in numbers.items():
+        for doubt in by_rank.values():
+            if doubt.wrong.any():
+                ledger.weigh(run, inputs, {key: doubt}, [step])
+        if wrong := {rank: doubt for rank, doubt in by_rank.items() if doubt.wrong.any()}:
+            return _wrong_numbers(_label(step, key), key, wrong)
+    doubts = {key: doubt for key, doubt in doubts.items() if doubt.wrong.any()}
+    if doubts and step.seed is None:
+        ledger.weigh(run, inputs, doubts, [step])
+    for key, doubt in doubts.items():
+        if doubt.wrong.any():
+            return wrong_elements("random" if rule.support else "value", _label(step, key), key, doubt)
+    return None
+
+
+def _doubt(ledger: Ledger, index: int, step: Call, key: str) -> Doubt:
+    expected = ledger.trace.expected[index].get(key)
+    if expected is None:  # only the target changed it
+        expected = ledger.latest[key].value
+    declared = {piece.shape for piece in ledger.pieces(index, key).values()}
+    if declared != {expected.shape} and step.op.repeatable and step.seed is None:
+        # A shape may depend on values that were rounded differently, as that of `nonzero` does.
+        own = _own_results(ledger, step).get(key)
+        expected = own if own is not None and declared == {own.shape} else expected
+    whole = ledger.enter(index, key, expected)
+    precision = coarsest(whole.value.dtype, expected.dtype)
+    if key.startswith(SCALAR) and is_inexact(precision):
+        precision = coarsest(precision, *(ledger.latest[var.key].value.dtype for var in step.reads))
+    return Doubt.of(whole, expected, precision, ledger.strictness)
+
+
+def _numbers(ledger: Ledger, index: int, key: str, first: Doubt) -> dict[int, Doubt]:
+    """A Python number is whatever each rank got, so each is a result of its own."""
+    return {
+        rank: Doubt.of(
+            replace(first.actual, value=piece.local), first.expected, first.precision, ledger.strictness
+        )
+        for rank, piece in ledger.pieces(index, key).items()
+    }
+
+
+def _wrong_numbers(label: str, key: str, wrong: dict[int, Doubt]) -> Problem:
+    first = next(iter(wrong.values()))
+    problem = wrong_elements("value", label, key, first)
+    problem.ranks = list(wrong)
+    if not first.expected.ndim:
+        got = ", ".join(f"{show(doubt.actual.value)} on rank {rank}" for rank, doubt in wrong.items())
+        problem.message = f"{label}, a Python number: expected {show(first.expected)}, actual {got}"
+    return problem
+
+
+def _compare(
+    ledger: Ledger, index: int, step: Call, compare: Callable[..., Any], inputs: Mapping[Hashable, Whole]
+) -> str | None:
+    """Why `compare` accepts the result for no reading of the inputs, or None if it does for one."""
+    results = ledger.latest | ledger.after[index]
+    actual = filled(step.result, {var: results[var.key].value.clone() for var in variables(step.result)})
+    if SCALAR in ledger.after[index]:
+        actual = results[SCALAR].value.tolist()
+    failure = None
+    for reading in ({var: whole.value for var, whole in inputs.items()}, *other_readings(inputs)):
+        args, kwargs = filled((step.args, step.kwargs), {var: reading[var].clone() for var in step.reads})
+        try:
+            expected = run_call(step, {var: reading[var].clone() for var in step.reads})
+            answer = compare(actual, expected, *args, **kwargs)
+            if answer is None or answer:
+                return None
+            raise AssertionError(f"it returned {answer}")
+        except Exception as error:
+            named = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
+            failure = failure or f"{'compare failed: ' if step.op.compare else ''}{named}{error}"
+    return failure
+
+
+def _label(step: Call, key: str) -> str:
+    if key.startswith((SCALAR, RESULT)):
+        return _THE_RESULT + key.removeprefix(SCALAR).removeprefix(RESULT)
+    for path, leaf in leaves(step.result):
+        if isinstance(leaf, Var) and leaf.key == key:
+            return _THE_RESULT + path
+    for path, leaf in (*leaves(step.args, "args"), *leaves(step.kwargs, "kwargs")):
+        if isinstance(leaf, Var) and leaf.key == key:
+            return f"{path} after the call"
+    return "a tensor that shares memory with an argument"

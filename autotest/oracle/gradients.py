@@ -1,0 +1,139 @@
+"""Judge a backward pass, and name the forward step whose derivative is wrong."""
+
+import functools
+from collections.abc import Hashable
+
+import torch
+
+from autotest.oracle.assembly import Malformed, Whole
+from autotest.oracle.closeness import coarsest
+from autotest.oracle.ledger import Ledger
+from autotest.oracle.problems import Problem, wrong_elements
+from autotest.oracle.reruns import rerun_backward
+from autotest.oracle.rounding import Doubt, attempt
+from autotest.oracle.rules import rule_for
+from autotest.program.edges import EDGE, edge_step
+from autotest.program.steps import Call, Place, Var, needed_steps, variables
+
+
+def examine_backward(ledger: Ledger, index: int, step: Call) -> Problem | None:
+    backward = _Backward(ledger, index, step)
+    if any(ledger.unusable.intersection(variables(call.result)) for call in backward.calls.values()):
+        return Problem("consequence", [], "")
+    problem = backward.examine()
+    if problem and problem.witness:
+        cut = backward.cut(problem.witness["key"])
+        problem.blame = backward.blame(problem.witness["key"]) if cut is None else cut
+        problem.witness["cut"] = cut is not None
+    return problem
+
+
+class _Backward:
+    def __init__(self, ledger: Ledger, index: int, step: Call) -> None:
+        self.ledger, self.index = ledger, index
+        program, steps = ledger.program, needed_steps(ledger.program, [index])
+        self.calls = {at: call for at in steps if isinstance(call := program[at], Call)}
+        self.places = [place for at in steps if isinstance(place := program[at], Place)]
+        self.inputs: dict[Hashable, Whole] = {
+            (at, var): ledger.after[at][var.key]
+            for at in steps[:-1]
+            for var in program[at].writes
+            if var.key in ledger.after[at]
+        }
+        dtypes = {key: whole.value.dtype for key, whole in self.inputs.items()}
+        self.run = functools.partial(rerun_backward, program, steps, dtypes)
+        self.precision = coarsest(torch.float64, *dtypes.values())
+        # For each gradient, by key, the tensor that it is the gradient of.
+        self.sources = {gradient.key: leaf for leaf, gradient in (step.gradients or {}).items()}
+        if step.result is not None:
+            asked = variables(step.kwargs.get("inputs", step.args[1:2]))
+            self.sources |= {got.key: var for got, var in zip(step.result, asked, strict=False) if got}
+
+    def examine(self) -> Problem | None:
+        ledger, doubts, malformed = self.ledger, {}, None
+        for key, expected in ledger.trace.expected[self.index].items():
+            path = self._path(key)
+            try:
+                whole = ledger.enter(self.index, key, expected)
+            except Malformed as error:
+                if not malformed and not ledger.faulty.intersection(path):
+                    malformed = Problem(
+                        "gradient", error.ranks, f"{self._label(key)}: {error}", witness={"key": key}
+                    )
+                continue
+            doubt = Doubt.of(whole, expected, coarsest(whole.value.dtype, expected.dtype), ledger.strictness)
+            if doubt.wrong.any() and not any(map(self._has_no_right_gradient, path)):
+                if not ledger.strictness.given:
+                    doubt.precision = coarsest(self.precision, doubt.precision)
+                doubts[key] = doubt
+        if doubts and not malformed:
+            ledger.weigh(self.run, self.inputs, doubts, list(self.calls.values()))
+            for key, doubt in doubts.items():
+                if doubt.wrong.any():
+                    return wrong_elements("gradient", self._label(key), key, doubt)
+        return malformed
+
+    def _has_no_right_gradient(self, at: int) -> bool:
+        """The step was found wrong already, or its derivative depends on a draw that we cannot see."""
+        call = self.calls[at]
+        unseen = call.seed is not None and call.slope is None and not rule_for(call.op.name).plain_gradient
+        return unseen or at in self.ledger.faulty
+
+    def _path(self, key: str) -> list[int]:
+        """The differentiable steps that the gradient passes through, in forward order."""
+        source = self.sources.get(key)
+        reached: set[Var | None] = {source, *(place.var for place in self.places if place.holder == source)}
+        path = []
+        for at, call in self.calls.items():
+            if (
+                call.differentiable
+                and at != self.index
+                and (source is None or reached.intersection(call.reads))
+            ):
+                reached.update(call.writes)
+                path.append(at)
+        return path
+
+    def _label(self, key: str) -> str:
+        for number, place in enumerate(self.places):
+            if self.sources.get(key) in place.writes:
+                return f"the gradient of input {number} {tuple(place.value.shape)}"
+        return "a gradient"
+
+    def cut(self, key: str) -> int | None:
+        """The first step on the way whose result has no autograd graph on the target."""
+        ledger, path = self.ledger, self._path(key)
+        events = [event for rank in ledger.ranks(self.index) for event in ledger.sightings[rank].events]
+        return min(
+            (event.step for event in events if event.kind == "detached" and event.step in path), default=None
+        )
+
+    def blame(self, key: str) -> int | None:
+        """The last forward step that handed a wrong gradient back towards the leaf."""
+        ledger, path = self.ledger, self._path(key)
+        if len(path) < 2 or not all(call.op.repeatable for call in self.calls.values()):
+            custom = [at for at in path if self.calls[at].op.custom]
+            return max(custom or path, default=None)
+        suspects, doubts = [], {}
+        own = attempt(self.run, {name: whole.value for name, whole in self.inputs.items()})
+        for edge, expected in own.items():
+            if edge.startswith(EDGE) and edge_step(edge) in path:
+                try:
+                    handed = self._handed_over(edge, expected)
+                    doubts[edge] = Doubt.of(handed, expected, self.precision, ledger.strictness)
+                except Malformed:
+                    suspects.append(edge_step(edge))
+        ledger.weigh(self.run, self.inputs, doubts, list(self.calls.values()))
+        suspects += [edge_step(edge) for edge, doubt in doubts.items() if doubt.wrong.any()]
+        return max(suspects, default=path[0])
+
+    def _handed_over(self, edge: str, expected: torch.Tensor) -> Whole:
+        """A step that uses a tensor twice hands over two gradients, which count as their sum."""
+        seen = self.ledger.sightings[self.ledger.ranks(self.index)[0]].actual[self.index]
+        parts = [
+            self.ledger.enter(self.index, key, expected) for key in seen if key.rpartition("#")[0] == edge
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        total = sum((part.value for part in parts), torch.zeros_like(expected))
+        return Whole(total, self.places[0].layout.broadcast(self.calls[self.index].placement))

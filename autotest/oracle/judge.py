@@ -1,0 +1,84 @@
+"""The full examination of a case that the screen did not clear, on one rank and with all ranks' data.
+
+Steps are judged in order, each on the target's own inputs. So a wrong step is blamed once, and those
+after it are not blamed for it.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotest.findings import Finding, Input
+from autotest.oracle.calls import examine_call, reference_rejects
+from autotest.oracle.gradients import examine_backward
+from autotest.oracle.ledger import Ledger
+from autotest.oracle.problems import Problem, problem_in
+from autotest.program.steps import Call, Place, step_name, variables
+
+
+@dataclass
+class Verdict:
+    findings: list[tuple[Finding, dict[str, Any]]] = field(default_factory=list)  # each with its witness
+    unsupported: list[str] = field(default_factory=list)
+    compared: int = 0  # calls, not counting backward passes
+
+
+def judge(ledger: Ledger, steps: int) -> Verdict:
+    """Judge the first `steps` steps."""
+    verdict = Verdict()
+    for index, step in enumerate(ledger.program[:steps]):
+        if index in ledger.trace.skipped or ledger.unusable.intersection(step.reads):
+            ledger.unusable.update(step.writes)
+            continue
+        problem = _examine(ledger, index)
+        ledger.latest.update(ledger.after[index])
+        if problem is None:
+            verdict.compared += isinstance(step, Call) and step.gradients is None
+            continue
+        ledger.faulty.add(index)
+        ledger.unusable.update(var for var in step.writes if var.key not in ledger.after[index])
+        blamed = index if problem.blame is None else problem.blame
+        op, backward = step_name(ledger.program[blamed]), _backward_context(ledger, index)
+        if problem.kind == "unsupported":
+            verdict.unsupported.append(f"{op}{' in backward' if backward else ''}: {problem.message}")
+        elif problem.kind != "consequence":
+            inputs = _inputs(ledger, blamed)
+            finding = Finding(
+                problem.kind, op, problem.ranks, backward + problem.message, inputs, problem.cause
+            )
+            finding.step = index
+            verdict.findings.append((finding, {"blamed": blamed, **(problem.witness or {})}))
+    return verdict
+
+
+def _examine(ledger: Ledger, index: int) -> Problem | None:
+    step = ledger.program[index]
+    events = {
+        rank: [event for event in seen.events if event.step == index]
+        for rank, seen in ledger.sightings.items()
+    }
+    if problem := problem_in(events, ledger.ranks(index)):
+        # After an earlier fault, the target's inputs may be ones that nobody accepts.
+        follows = problem.kind == "error" and ledger.faulty and reference_rejects(ledger, index)
+        return Problem("consequence", [], "") if follows else problem
+    if isinstance(step, Place):
+        ledger.enter(index, step.var.key, step.value)
+        return None
+    if step.must_raise:
+        return None
+    return (
+        examine_call(ledger, index, step) if step.gradients is None else examine_backward(ledger, index, step)
+    )
+
+
+def _inputs(ledger: Ledger, index: int) -> list[Input]:
+    return ledger.sightings[ledger.ranks(index)[0]].inputs.get(index, [])
+
+
+def _backward_context(ledger: Ledger, index: int) -> str:
+    step = ledger.program[index]
+    if not isinstance(step, Call) or step.gradients is None:
+        return ""
+    seeds = variables((step.kwargs.get("grad_tensors"), step.kwargs.get("grad_outputs")))
+    given = [each.sbp for var, each in zip(step.reads, _inputs(ledger, index), strict=False) if var in seeds]
+    layouts = " and ".join(f"[{', '.join(sbp)}]" for sbp in given)
+    return f"in backward, with the output's gradient in {layouts}: " if given else "in backward: "

@@ -1,0 +1,216 @@
+"""Tell rounding from a bug, without a tolerance from the user.
+
+The reference runs again on the target's own inputs, so that earlier steps are out of the picture. It
+also runs in float64 on slightly shaken inputs, which measures for each element how much one rounding
+of the inputs moves it and how much the reference itself errs. `docs/rounding.md` has the method.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from autotest.oracle.assembly import Whole
+from autotest.oracle.closeness import Strictness, distance, epsilon, is_half, plain_allowance, size_of
+from autotest.program.replay import is_inexact, widened
+
+Tensors = dict[Hashable, torch.Tensor]
+Run = Callable[[Tensors], dict[str, torch.Tensor]]
+
+_TRIALS = 16
+_MIXES = 32
+
+
+@dataclass
+class Doubt:
+    """A result that is not cleared yet."""
+
+    actual: Whole
+    expected: torch.Tensor
+    precision: torch.dtype  # the dtype that it was rounded to
+    allowance: torch.Tensor
+    wrong: torch.Tensor
+
+    @classmethod
+    def of(
+        cls, actual: Whole, expected: torch.Tensor, precision: torch.dtype, strictness: Strictness
+    ) -> "Doubt":
+        allowance = plain_allowance(expected, precision, strictness, actual.size_of_terms)
+        return cls(actual, expected, precision, allowance, distance(actual.value, expected) > allowance)
+
+    def accept(self, candidate: torch.Tensor | None, allowance: torch.Tensor | None = None) -> None:
+        """Clear the elements that lie within the allowance of another right answer."""
+        if candidate is not None and candidate.shape == self.wrong.shape:
+            self.wrong &= distance(self.actual.value, candidate) > (
+                self.allowance if allowance is None else allowance
+            )
+
+
+def attempt(run: Run, inputs: Tensors) -> dict[str, torch.Tensor]:
+    """The reference's results. It may reject inputs that were shaken or widened, and then clears nothing."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return run(inputs)
+    except Exception:
+        return {}
+
+
+def rule_out_rounding(
+    run: Run,
+    inputs: Mapping[Hashable, Whole],
+    doubts: dict[str, Doubt],
+    strictness: Strictness,
+    *,
+    chain: bool,
+    custom: bool,
+) -> None:
+    """Clear in `doubts` all that rounding explains. A `chain` has many steps, each rounding in its own dtype."""
+
+    def settled() -> bool:
+        return not any(doubt.wrong.any() for doubt in doubts.values())
+
+    values = {key: whole.value for key, whole in inputs.items()}
+    own = attempt(run, values)
+    for key, doubt in doubts.items():
+        if key in own and own[key].shape == doubt.wrong.shape:
+            doubt.expected = own[key]
+            doubt.allowance = plain_allowance(
+                own[key], doubt.precision, strictness, doubt.actual.size_of_terms
+            )
+            doubt.accept(own[key])
+    if not settled() and not strictness.given:
+        for _ in _widen_allowances(run, inputs, doubts, own, chain):
+            if settled():
+                return
+    for variant in other_readings(inputs, nudged=custom and not strictness.given):
+        if settled():
+            return
+        results = attempt(run, variant)
+        for key, doubt in doubts.items():
+            doubt.accept(results.get(key))
+
+
+def other_readings(inputs: Mapping[Hashable, Whole], nudged: bool = False) -> Iterator[Tensors]:
+    """Other values that the inputs stand for.
+
+    A pending sum stands for every value that its terms can round to, element by element. The user's own
+    code may round and then take `ceil` or `argmax` within one step, so its inexact inputs are `nudged`.
+    """
+    unsure = {key for key, whole in inputs.items() if distance(whole.roundings, whole.value).any()}
+    generator = torch.Generator().manual_seed(0)
+    for trial in range(_MIXES if unsure or nudged else 0):
+        variant = {}
+        for key, whole in inputs.items():
+            value = whole.value
+            if key in unsure:
+                picks = torch.randint(len(whole.roundings), (1, *value.shape), generator=generator)
+                value = whole.roundings.gather(0, picks)[0]
+            if nudged and value.is_floating_point() and (trial % 2 or not unsure):
+                short = torch.frexp(value.double()).mantissa.mul(2**5).frac() == 0
+                steps = torch.randint(-2, 3, value.shape, generator=generator)
+                value = torch.where(
+                    short, value, (value.double() * (1 + epsilon(value.dtype) * steps)).to(value.dtype)
+                )
+            variant[key] = value
+        yield variant
+
+
+def _widen_allowances(
+    run: Run,
+    inputs: Mapping[Hashable, Whole],
+    doubts: dict[str, Doubt],
+    own: dict[str, torch.Tensor],
+    chain: bool,
+) -> Iterator[None]:
+    """Grow each allowance by what one trial after another shows, pausing after each."""
+    inexact = {key: doubt for key, doubt in doubts.items() if is_inexact(doubt.precision) and key in own}
+    if not inexact:
+        return
+    eps = max(epsilon(doubt.precision) for doubt in inexact.values())
+    wide = {key: widened(whole.value) for key, whole in inputs.items()}
+    precise = attempt(run, wide)
+    has_wide_run = bool(precise)
+
+    def run_wide(tensors: Tensors) -> dict[str, torch.Tensor]:
+        """Code with float32 constants of its own rejects float64, and is shaken in its own precision."""
+        return attempt(run, tensors if has_wide_run else narrowed(tensors))
+
+    def narrowed(tensors: Tensors) -> Tensors:
+        return {key: tensor.to(inputs[key].value.dtype) for key, tensor in tensors.items()}
+
+    precise = precise or own
+    inexact = {
+        key: doubt for key, doubt in inexact.items() if precise.get(key, own[key]).shape == doubt.wrong.shape
+    }
+    sway = {key: torch.zeros_like(doubt.allowance) for key, doubt in inexact.items()}
+    error = {key: _gap(own, precise, key, sway[key]) for key in inexact}
+    for trial in range(_TRIALS):
+        noise = {key: _noise(whole, trial, eps, chain) for key, whole in inputs.items()}
+        shaken = {key: wide[key] + noise[key] for key in wide}
+        far, near = run_wide(shaken), run_wide({key: wide[key] + noise[key] / 16 for key in wide})
+        rounded = narrowed(shaken)
+        low, high = attempt(run, rounded), run_wide({key: widened(each) for key, each in rounded.items()})
+        for key, doubt in inexact.items():
+            moved, less = _gap(far, precise, key, sway[key]), _gap(near, precise, key, sway[key])
+            # A jump, as of `ceil` at a whole number, does not shrink with the shaking, and excuses nothing.
+            sway[key] = torch.maximum(sway[key], moved.masked_fill(less > moved / 2, 0))
+            error[key] = torch.maximum(error[key], _gap(low, high, key, sway[key]))
+            _apply(doubt, precise.get(key, own[key]), sway[key], error[key])
+        yield
+        hopeless = (
+            distance(doubt.actual.value, doubt.expected) > 64 * doubt.allowance for doubt in inexact.values()
+        )
+        if trial >= 5 and all(
+            (mask == doubt.wrong).all() for mask, doubt in zip(hopeless, inexact.values(), strict=True)
+        ):
+            return
+
+
+def _gap(
+    first: dict[str, torch.Tensor], second: dict[str, torch.Tensor], key: str, like: torch.Tensor
+) -> torch.Tensor:
+    if key in first and key in second and first[key].shape == second[key].shape == like.shape:
+        return distance(first[key], second[key]).nan_to_num(posinf=0)
+    return torch.zeros_like(like)
+
+
+def _apply(doubt: Doubt, precise: torch.Tensor, sway: torch.Tensor, error: torch.Tensor) -> None:
+    """Half precision computes in float32 and rounds a few times, so it needs a smaller margin."""
+    eps, terms = epsilon(doubt.precision), doubt.actual.size_of_terms
+    size = size_of(precise) if terms is None else torch.maximum(size_of(precise), terms)
+    margin, error_margin = (1.5, 4) if is_half(doubt.precision) else (32, 32)
+    doubt.allowance = torch.maximum(doubt.allowance, margin * (sway + eps * size) + error_margin * error)
+    doubt.accept(doubt.expected)
+    doubt.accept(precise)
+    # Where the terms of a sum are near the end of the range, the order decides whether it overflows.
+    doubt.wrong &= doubt.actual.value.isfinite() | (size + sway / eps < torch.finfo(doubt.precision).max / 4)
+
+
+def _noise(whole: Whole, trial: int, eps: float, chain: bool) -> torch.Tensor | int:
+    """About one rounding of each element.
+
+    It is a function of the element's value, so that ties stay ties and a maximum still equals its
+    element. Odd trials add what is particular to ranks: each shard and each partial term errs on its own.
+    """
+    if not is_inexact(whole.value.dtype):
+        return 0
+    value = widened(whole.value)
+    own_eps = max(eps, epsilon(whole.value.dtype))
+    parts = torch.view_as_real(value) if value.is_complex() else value.unsqueeze(-1)
+    parts = parts.nan_to_num(nan=0, posinf=0, neginf=0)
+    fraction, exponent = torch.frexp(parts)
+    noise = parts * _signs(fraction * 7919.3 + exponent, trial) * (own_eps if chain else eps)
+    if trial % 2:
+        if whole.layout.count_along("split") > 1:
+            noise += parts * _signs(whole.shard_numbers().unsqueeze(-1) + 0.37, trial) * eps / 2
+        if whole.size_of_terms is not None:
+            place = torch.arange(parts.numel(), dtype=torch.float64).view(parts.shape) + fraction * 131.7
+            noise += whole.size_of_terms.unsqueeze(-1) * _signs(place + 0.61, trial) * own_eps
+    return torch.view_as_complex(noise.contiguous()) if value.is_complex() else noise.squeeze(-1)
+
+
+def _signs(source: torch.Tensor, trial: int) -> torch.Tensor:
+    """Numbers of either sign and a size from 1/2 to 1, which look random but depend only on the arguments."""
+    mixed = torch.sin(source.double() * (12.9898 + trial * math.e) + trial).mul(43758.5453).frac()
+    return torch.copysign(0.5 + mixed.abs() / 2, mixed)

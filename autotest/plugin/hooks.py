@@ -1,0 +1,84 @@
+"""What pytest loads in every project. It imports no torch and does nothing until a run needs ranks."""
+
+import io
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from autotest.marks import MARK
+from autotest.plugin.options import add_options, any_given, read_options
+from autotest.ranks.launchers import detect
+from autotest.world import world
+
+WORKER = "autotest-worker"  # the name of the plugin that a freshly started worker runs pytest with
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "single_rank: under a launcher, run this undecorated test on rank 0 only"
+    )
+    if not config.pluginmanager.has_plugin(WORKER):
+        config.pluginmanager.register(_Waiting(config))
+
+
+def is_decorated(item: pytest.Item) -> bool:
+    return hasattr(getattr(item, "function", None), MARK)
+
+
+class _Waiting:
+    """Until collection shows whether the run uses autotest."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.launch = config, detect()
+        self.options = read_options(config, self.launch)
+        self.wanted = any_given(config)
+        self.errors: list[str] = []
+        world.size, world.device = self.options.ranks, self.options.device
+        # Only rank 0 reports, if the run does use autotest. So the others hold their output back.
+        self.held: tuple[Any, io.StringIO] | None = None
+        if self.launch and self.launch.rank and config.pluginmanager.has_plugin("terminalreporter"):
+            writer = config.get_terminal_writer()
+            self.held = writer._file, io.StringIO()
+            writer._file = self.held[1]
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self.wanted |= is_decorated(item)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.errors.append(f"{report.nodeid}: {report.longreprtext[-1500:]}")
+            self.wanted |= "autotest.api.decorators" in sys.modules
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        yield
+        if not self.wanted:
+            self.pytest_unconfigure()
+            return
+        from autotest.plugin.session import Session
+
+        self.held = None
+        session = Session(self.config, self.options, self.launch, self.errors)
+        self.config.pluginmanager.register(session, "autotest-session")
+        session.select(items)
+
+    def pytest_sessionstart(self) -> None:
+        files = self.options.json or self.options.replay or self.options.write_known
+        if self.config.pluginmanager.has_plugin("dsession") and (files or (self.launch and self.wanted)):
+            raise pytest.UsageError(XDIST)
+
+    def pytest_unconfigure(self) -> None:
+        if self.held:
+            self.config.get_terminal_writer()._file = self.held[0]
+            self.held[0].write(self.held[1].getvalue())
+            self.held = None
+
+
+XDIST = "autotest starts its own processes and does not run under pytest-xdist; leave out -n, or give -n 0"

@@ -1,0 +1,41 @@
+"""Every private pytest API that a worker needs to turn a copy of the session into one rank of it."""
+
+from pathlib import Path
+
+import pytest
+from _pytest.capture import CaptureManager
+
+
+def stop_capturing(config: pytest.Config) -> None:
+    """The files of pytest's capture would be shared by all forked processes."""
+    if manager := config.pluginmanager.get_plugin("capturemanager"):
+        manager.stop_global_capturing()
+
+
+def resume_capturing(config: pytest.Config) -> None:
+    if manager := config.pluginmanager.get_plugin("capturemanager"):
+        manager.start_global_capturing()
+        manager.suspend_global_capture()
+
+
+def capture_for_fixtures_only(config: pytest.Config) -> None:
+    """A worker's output goes to files that outlast it. `capsys` and `capfd` still need a manager."""
+    stop_capturing(config)
+    if config.pluginmanager.has_plugin("capturemanager"):
+        config.pluginmanager.unregister(name="capturemanager")
+    config.pluginmanager.register(CaptureManager("no"), "capturemanager")
+    resume_capturing(config)
+
+
+def base_temp(config: pytest.Config) -> Path | None:
+    factory = getattr(config, "_tmp_path_factory", None)
+    return factory and factory.getbasetemp()
+
+
+def use_base_temp(config: pytest.Config, path: Path) -> None:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    config._tmp_path_factory._basetemp = path.resolve()  # type: ignore[attr-defined]
+
+
+def tear_down_everything(session: pytest.Session) -> None:
+    session._setupstate.teardown_exact(None)

@@ -1,0 +1,1 @@
+"""Recorded steps, and running them again."""

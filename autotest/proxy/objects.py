@@ -1,0 +1,107 @@
+"""The user's own functions and objects, each call of which is one step."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from autotest.catalog.names import op_name
+from autotest.program.modules import ModuleState, WithModules, named_tensors, with_tensors
+from autotest.program.steps import Op
+from autotest.program.tree import map_leaves
+from autotest.proxy.arguments import resolved
+from autotest.proxy.running import running_case
+from autotest.proxy.values import Pair
+
+
+def module_state(module: torch.nn.Module) -> ModuleState:
+    """The module as it is now, for one step."""
+    state = ModuleState(named_tensors(module))
+    twin, state.origins = vars(module).get("_twin") or (module, None)
+    state.modules = {"reference": with_tensors(module, {}), "target": with_tensors(twin, {})}
+    modes = {name: part.training for name, part in module.named_modules()}
+    for name, part in state.modules["target"].named_modules():
+        part.training = modes.get(name, module.training)
+    return state
+
+
+def call_custom(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    case = running_case()
+    assert case is not None
+
+    def prepare(each: Any) -> Any:
+        if isinstance(each, torch.nn.Module):
+            return module_state(each)
+        return map_leaves(lambda leaf: list(leaf) if isinstance(leaf, Iterator) else leaf, each)
+
+    args, kwargs = [prepare(each) for each in args], {name: prepare(each) for name, each in kwargs.items()}
+    if any(isinstance(each, ModuleState) for each in (*args, *kwargs.values())):
+        sides = WithModules(op.reference, "reference"), WithModules(op.target, "target")
+        op = Op(op.name, *sides, op.custom, op.repeatable, op.compare)
+    return case.call(op, args, kwargs)
+
+
+class DualObject(Pair):
+    """A `stateful` one was made inside a case, so its two sides may hold their own tensors."""
+
+    _stateful: bool
+    _compare: Callable[..., Any] | None
+
+    def __init__(
+        self, reference: Any, target: Any, stateful: bool = False, compare: Callable[..., Any] | None = None
+    ) -> None:
+        vars(self).update(reference=reference, target=target, _stateful=stateful, _compare=compare)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if running_case() is None:
+            return self.reference(*args, **kwargs)
+        op = Op(op_name(self.reference), self.reference, self.target, True, not self._stateful, self._compare)
+        return call_custom(op, *resolved(self.reference, args, kwargs))
+
+    def _apply(self, function: Callable[..., Any], name: str, *args: Any) -> Any:
+        if running_case() is None:
+            return function(self.reference, *args)
+        op = Op(f"{op_name(self.reference)}.{name}", function, function, custom=True)
+        return call_custom(op, *resolved(function, (self, *args), {}))
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.reference, name)
+        if name.startswith("__") or isinstance(found, str | None):
+            return found
+        if callable(found) and not isinstance(found, torch.nn.Module):
+            return DualObject(found, getattr(self.target, name, None), self._stateful, self._compare)
+        return self._apply(getattr, name, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("reference", "target"):
+            vars(self)[name] = value
+        else:
+            self._apply(setattr, name, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._apply(operator.getitem, "__getitem__", key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._apply(operator.setitem, "__setitem__", key, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._apply(list, "__iter__"))
+
+    def __len__(self) -> int:
+        return len(self.reference)
+
+    def __bool__(self) -> bool:
+        return bool(self.reference)
+
+    def __enter__(self) -> Any:
+        return self._apply(lambda each: each.__enter__(), "__enter__")
+
+    def __exit__(self, *raised: Any) -> None:
+        # Both sides may have changed the same process-wide state, so they leave in the opposite order.
+        for each in (self.target, self.reference):
+            if each is not None:
+                each.__exit__(*raised)
+
+    def __repr__(self) -> str:
+        return f"dual({self.reference!r})"

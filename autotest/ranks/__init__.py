@@ -1,0 +1,1 @@
+"""Processes: launchers, supervisors, workers and the messages between them."""

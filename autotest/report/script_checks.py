@@ -1,0 +1,64 @@
+"""The checks that repro scripts end with. A script copies those that it uses, so they need only torch."""
+
+import base64
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# Each target brings its own.
+gather: Callable[[Any], torch.Tensor]
+check_shard: Callable[[Any, torch.Tensor], None]
+check_replicas: Callable[[Any], None]
+
+
+def unpack(text: str, dtype: torch.dtype, shape: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(zlib.decompress(base64.b64decode(text))), dtype=dtype).reshape(shape)
+
+
+def check(actual: Any, expected: Any, atol: float | None = None, check_dtype: bool = True) -> None:
+    if isinstance(expected, list | tuple):
+        assert len(actual) == len(expected), f"expected {len(expected)} results, actual {len(actual)}"
+        for pair in zip(actual, expected, strict=True):
+            check(*pair, atol, check_dtype)  # type: ignore[call-arg]
+        return
+    if isinstance(expected, torch.Tensor):
+        assert isinstance(actual, torch.Tensor), f"expected {expected}, actual {actual}"
+        assert actual.shape == expected.shape, f"expected shape {expected.shape}, actual {actual.shape}"
+        assert actual.dtype == expected.dtype or not check_dtype, (
+            f"expected {expected.dtype}, actual {actual.dtype}"
+        )
+        check_shard(actual, expected)  # noqa: F821
+        actual, expected = gather(actual), expected.detach()  # noqa: F821
+    elif not isinstance(expected, float | complex):
+        assert (type(actual), actual) == (type(expected), expected), (
+            f"expected {expected!r}, actual {actual!r}"
+        )
+        return
+    close = {"rtol": 0, "atol": atol} if atol is not None else {"rtol": 0.05, "atol": 0.05}
+    message = f"\nexpected {expected}\nactual   {actual}\n"
+    torch.testing.assert_close(
+        actual, expected, **close, equal_nan=True, check_dtype=False, msg=lambda why: message + why
+    )  # type: ignore[arg-type]
+
+
+def gather_all(result: Any) -> Any:
+    if isinstance(result, list | tuple):
+        parts = [gather_all(each) for each in result]
+        return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
+    return gather(result) if isinstance(result, torch.Tensor) else result  # noqa: F821
+
+
+def check_statistic(program: Any, draws: int, positions: Any, thresholds: Any, weights: Any) -> None:
+    """Score many draws of each side: a weighted count of elements, or of pairs, beyond their thresholds."""
+    columns, limits = torch.tensor(positions), torch.tensor(thresholds, dtype=torch.float64)
+
+    def score(sample: torch.Tensor) -> torch.Tensor:
+        above = (gather(sample).real.reshape(-1).double()[columns] > limits).sum(0)  # noqa: F821
+        return (above == 1 if len(columns) == 1 else above != 1).float() @ torch.tensor(weights)
+
+    actual = torch.stack([score(program(True, seed)) for seed in range(draws)])
+    expected = torch.stack([score(program(False, draws + seed)) for seed in range(draws)])
+    t = (actual - expected).sum().abs() / (actual - expected).norm().clamp(min=1e-30)
+    assert t < 6, f"expected a mean score of {expected.mean():.4g}, actual {actual.mean():.4g} (t = {t:.1f})"

@@ -1,0 +1,74 @@
+"""Findings and counts as text."""
+
+import shlex
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+from autotest.findings import CASE_KEYS, LAYOUT_KEYS, SILENT_KINDS, Finding, Tally, name_ranks
+
+
+def in_order(findings: Sequence[Finding]) -> list[Finding]:
+    """New before known, and silent before loud."""
+    return sorted(findings, key=lambda finding: (finding.known, finding.kind not in SILENT_KINDS))
+
+
+def headline(finding: Finding) -> str:
+    return f"{finding.kind} finding in {finding.op} on {name_ranks(finding.ranks)}"
+
+
+def finding_text(finding: Finding, seed: int, size: int, command: Sequence[str]) -> str:
+    """`command` runs the finding's test."""
+    rows = [("helper", finding.context), ("call", finding.call)]
+    for number, tensor in enumerate(finding.inputs):
+        layout = f"[{', '.join(tensor.sbp)}] ({', '.join(tensor.classes)}) on ranks {tensor.placement}"
+        rows.append((f"input {number}", f"{tensor.dtype} {tuple(tensor.shape)} {layout}"))
+    rows.append(("seen in", ", ".join(finding.seen_in) if finding.inputs else ""))
+    if finding.earlier_cases:
+        rows.append(
+            (
+                "note",
+                f"it depends on earlier calls, in {finding.earlier_cases} other case(s), which replay and script repeat",
+            )
+        )
+    if finding.reproduces is False:
+        rows.append(("note", "it did not reproduce when its case ran again, so it is not shrunk"))
+    rows.append(("seed", str(seed)))
+    if finding.replay:
+        rows.append(("replay", shlex.join([*command, f"--autotest-replay={finding.replay}"])))
+    if finding.repro:
+        rows.append(("script", shlex.join(["torchrun", "--nproc_per_node", str(size), finding.repro])))
+    elif finding.no_script:
+        rows.append(("no script", finding.no_script))
+    details = [f"{name + ':':<9} {text}" for name, text in rows if text]
+    return "\n".join([headline(finding), textwrap.indent("\n".join([finding.message, *details]), "  ")])
+
+
+def failure_text(tally: Tally, seed: int, size: int, command: Sequence[str]) -> str:
+    new = [finding_text(each, seed, size, command) for each in in_order(tally.findings) if not each.known]
+    known = [f"known: {headline(each)}: {each.reason}" for each in tally.findings if each.known]
+    return "\n\n".join([*new, *known, f"cases: {counts_text(tally.cases, CASE_KEYS)}"])
+
+
+def counts_text(counts: Counter[str], keys: Sequence[str]) -> str:
+    return ", ".join(f"{counts[key]} {key}" for key in keys)
+
+
+def reasons_text(tally: Tally) -> str:
+    reasons = [f"  {count} x {reason}" for reason, count in tally.reasons.most_common(3)]
+    return "\n".join([counts_text(tally.cases, CASE_KEYS), *reasons])
+
+
+def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
+    cases, layouts = (
+        sum((getattr(each, name) for each in tallies), Counter()) for name in ("cases", "layouts")
+    )
+    findings = [finding for tally in tallies for finding in tally.findings]
+    known = sum(finding.known for finding in findings)
+    targets = ", ".join(sorted({f"{each.target} {each.version}" for each in tallies if each.target}))
+    return [
+        f"{targets + ' on ' if targets else ''}{size} ranks, seed {seed}",
+        f"cases: {counts_text(cases, CASE_KEYS)}",
+        f"layouts of inputs: {counts_text(layouts, LAYOUT_KEYS)}",
+        f"findings: {len(findings) - known} new, {known} known",
+    ]

@@ -1,0 +1,49 @@
+"""Every private DTensor API that the adapter uses. `tests/unit/test_private_apis.py` watches them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._redistribute import _gen_transform_infos
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+# Sharding propagation runs on tensors without data, and so declines ops whose shape depends on data.
+DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+
+
+def clear_caches() -> None:
+    _clear_sharding_prop_cache()
+    _gen_transform_infos.cache_clear()
+
+
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    """The shard itself. `to_local` would add a node to the autograd graph."""
+    local = tensor._local_tensor
+    return (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).detach()
+
+
+def with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
+    return DTensor(local, tensor._spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+
+
+def stripes(placement: Any) -> int:
+    """`_StridedShard`, which `view` returns."""
+    return int(getattr(placement, "split_factor", 1))
+
+
+def norm_power(placement: Any) -> float:
+    """`_NormPartial`, which `norm` returns."""
+    return getattr(placement, "norm_type", 1)
+
+
+def masked(local: torch.Tensor, placements: Sequence[Any]) -> torch.Tensor:
+    """This rank's term of a `_MaskPartial`, which `embedding` returns. Reducing it would use up the mask."""
+    for placement in placements:
+        buffer = getattr(placement, "mask_buffer", None)
+        if buffer is not None and buffer.data is not None:
+            local = local.clone()
+            buffer.apply_mask(local)
+    return local

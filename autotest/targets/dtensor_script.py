@@ -1,0 +1,74 @@
+"""Functions for repro scripts on DTensor. A script copies those that it uses, so they need only torch."""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+IMPORTS = """\
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication"""
+CONSTANTS = "implicit_replication()"  # see `Target.allowing_constants`
+
+
+def mesh_source(device: str, ranks: Any) -> str:
+    return f"DeviceMesh({device!r}, {ranks})"
+
+
+def sbp_source(kind: str, dim: int, reduction: str) -> str:
+    return {"split": f"Shard({dim})", "partial": f"Partial({reduction!r})", "broadcast": "Replicate()"}[kind]
+
+
+def shard_of(whole: torch.Tensor, mesh: Any, placements: Any) -> torch.Tensor:
+    """The part of a whole tensor that this rank should hold."""
+    for axis, placement in enumerate(placements):
+        if hasattr(placement, "dim"):
+            dim, count, at = placement.dim, mesh.size(axis), mesh.get_local_rank(axis)
+            stripes = whole.chunk(getattr(placement, "split_factor", 1), dim)
+            chunks = [[*stripe.chunk(count, dim), *[stripe.narrow(dim, 0, 0)] * count] for stripe in stripes]
+            whole = torch.cat([each[at] for each in chunks], dim)
+    return whole
+
+
+def place(sharded: bool, value: torch.Tensor, mesh: Any, placements: Any, terms: Any = None) -> torch.Tensor:
+    """`value`, or a DTensor of it. In a partial layout, the ranks hold `terms`."""
+    if not sharded:
+        return value
+    local = value
+    if mesh.get_coordinate() is not None:
+        if axes := [axis for axis, placement in enumerate(placements) if placement.is_partial()]:
+            holders = list(itertools.product(*(range(mesh.size(axis)) for axis in axes)))
+            local = terms[holders.index(tuple(mesh.get_local_rank(axis) for axis in axes))]
+        local = shard_of(local, mesh, placements).contiguous()
+        local = local if value.is_contiguous() else local.mT.contiguous().mT
+    return DTensor.from_local(local.clone(), mesh, placements, shape=value.shape, stride=value.stride())
+
+
+def redistribute(sharded: bool, tensor: Any, mesh: Any, placements: Any) -> torch.Tensor:
+    return tensor.redistribute(mesh, placements) if sharded else tensor.clone()
+
+
+def gather(tensor: Any) -> torch.Tensor:
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+
+
+def check_shard(actual: Any, expected: torch.Tensor) -> None:
+    if isinstance(actual, DTensor):
+        got, due = actual.to_local(), shard_of(expected, actual.device_mesh, actual.placements)
+        assert got.shape == due.shape, (
+            f"rank {dist.get_rank()}: expected local {due.shape}, actual {got.shape}"
+        )
+        assert got.dtype == actual.dtype, f"expected local dtype {actual.dtype}, actual {got.dtype}"
+
+
+def check_replicas(actual: Any) -> None:
+    own = gather(actual)
+    groups = actual.device_mesh.get_all_groups() if isinstance(actual, DTensor) else [dist.group.WORLD]
+    for group in groups:
+        copies: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(copies, own.tolist(), group)
+        for other in copies:
+            assert str(other) == str(copies[0]), f"replicas differ: expected {copies[0]}, actual {other}"

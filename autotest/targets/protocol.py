@@ -1,0 +1,67 @@
+"""What the rest of the package needs from a framework under test."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Protocol
+
+import torch
+
+from autotest.placement import Layout, Placement
+
+__all__ = ["Target"]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one rank holds of a tensor, with what the framework declares about the whole."""
+
+    local: torch.Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: Layout
+
+
+class Target(Protocol):
+    """A framework adapter. Register its class under the entry point group `autotest.targets`.
+
+    Every rank makes the same calls in the same order, also ranks outside a tensor's placement.
+    """
+
+    name: str
+    script: ModuleType
+    """What repro scripts copy: the same names as `autotest.targets.dtensor_script` has."""
+
+    def version(self) -> str:
+        """The framework's version, for reports and known findings."""
+
+    def prepare(self, placement: Placement) -> None:
+        """Get ready for tensors on `placement`. All ranks of the world call this together."""
+
+    def reset(self) -> None:
+        """Clear the framework's caches, so that earlier calls cannot affect later ones."""
+
+    def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> Any:
+        """A new leaf tensor made of this rank's piece, without communication."""
+
+    def copy(self, tensor: Any, local: torch.Tensor | None = None) -> Any:
+        """A differentiable copy in the same layout, without communication; `local` replaces its data."""
+
+    def redistribute(self, tensor: Any, layout: Layout) -> Any:
+        """The framework's own move to another layout. The result shares no memory with `tensor`."""
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The framework's counterpart of a torch call."""
+
+    def allowing_constants(self) -> AbstractContextManager[Any]:
+        """A context in which plain tensors that the user's code makes count as broadcast."""
+
+    def adopt(self, result: Any, placement: Placement) -> Any:
+        """A call's result as one of the framework's tensors, or None if it is no tensor."""
+
+    def read(self, tensor: Any) -> Piece:
+        """This rank's piece on the CPU, without communication and without any effect on the tensor."""
+
+    def refuses(self, error: Exception) -> bool:
+        """Whether the framework raised `error` on purpose, to say that it does not support the call."""
