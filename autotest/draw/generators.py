@@ -100,7 +100,7 @@ def resolve(node: Any, hint: Any = None) -> Any:
         return map_leaves(lambda leaf: resolve(leaf, inner) if isinstance(leaf, Generator) else leaf, node)
     choices = current_choices()
     if node not in choices.values:
-        wanted = hint if node._type is None or (node._type is int and hint is SIZE) else node._type
+        wanted = _plainest(hint) if node._type is None or (node._type is int and hint is SIZE) else node._type
         drawn = node._draw(choices, wanted if wanted is SIZE or _is_drawable(wanted) else None)
         castable = node._type in (int, float, bool) and isinstance(drawn, numbers.Real)
         choices.values[node] = node._type(drawn) if castable else drawn
@@ -119,6 +119,14 @@ def _combined(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any
 def _alternatives(annotation: Any) -> list[Any]:
     union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return [each for each in typing.get_args(annotation) if _is_drawable(each)] if union else []
+
+
+def _plainest(hint: Any) -> Any:
+    """Of `int | list[int]`, `int`: the same generator may well be a tensor's size too."""
+    options = _alternatives(hint)
+    if int in options and float in options:
+        return None
+    return next((each for each in (int, float, bool, *options) if each in options), hint)
 
 
 def _is_drawable(annotation: Any) -> bool:

@@ -112,7 +112,7 @@ class _Loop:
             ):
                 self.sightings[key] = finding, made, list(self.history)
             if finding.kind == "hang":
-                self.test.hangs.add((finding.op, finding.layout_class))
+                self.test.hangs.add(finding.op)
         if self.runner.error is not None:
             _add_note(
                 self.runner.error,

@@ -63,7 +63,7 @@ class Minimiser:
         if self._calls >= MOST_CALLS and not final:
             raise Exhausted
         outcome = self.runner.run(recipes, focus=self.finding.op, described=() if final else None)
-        self._calls += max(1, outcome.steps / _STEPS_PER_CALL) * min(len(recipes), 4)
+        self._calls += max(1, (outcome.steps + outcome.repeats / 3) / _STEPS_PER_CALL) * min(len(recipes), 4)
         self._calls += sum(MOST_CALLS / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
         for finding, needs in zip(outcome.findings, outcome.needs, strict=True):
             # Sliding into a known finding would hide this one.

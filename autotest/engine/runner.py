@@ -1,10 +1,12 @@
 """Run a body once, on all ranks together, and say what came of it."""
 
+import os
 import random
 import traceback
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,7 @@ from autotest.ranks.link import Level, Link, OutOfStep
 from autotest.targets import load_target
 from autotest.world import world
 
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _MOST_FAULTS = 20  # in one unit; then it ends at its first
 
 Excerpt = tuple[list[Step], list[int]]  # a program, and the steps of it that matter
@@ -48,7 +51,7 @@ class TestRun:
     known: Sequence[Entry] = ()
     replay: Token | None = None
     tally: Tally = field(default_factory=Tally)
-    hangs: set[tuple[str, str]] = field(default_factory=set)
+    hangs: set[str] = field(default_factory=set)
     invocations: int = 0
     helpers_off: bool = False  # while a @globaltest runs again for a finding of its own
 
@@ -185,6 +188,7 @@ class Runner:
             "choices": [choices.made],
             "options": choices.options,
             "steps": len(program),
+            "repeats": recorder.repeats,
             "related": [needed_steps(program, focused) if focused else []],
         }
         level = Level.OUTER_CASE if self.is_global else Level.CASE
@@ -223,7 +227,12 @@ class Runner:
                 return Ending("rejected", error_text(error), cause, len(recorder.trace.program) - 1), error
             if recorder.outsider and case.peeked:  # what it saw of the target there means nothing
                 return Ending("stopped", error_text(error)), None
-            frames = "".join(traceback.format_tb(error.__traceback__)[-4:])
+            theirs = [
+                each
+                for each in traceback.extract_tb(error.__traceback__)
+                if not each.filename.startswith(_PACKAGE)
+            ]
+            frames = "".join(traceback.format_list(theirs[-4:]))
             text = f"{cause}: {str(error)[:2000]}\n{frames[-3000:]}".rstrip()
             recorder.link.beacon.update(raised=text)
             return Ending("raised", text, cause), error

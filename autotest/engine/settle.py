@@ -87,6 +87,9 @@ def _parted_ways(ledger: Ledger, endings: list[Ending]) -> list[tuple[Finding, d
     if blamed:
         first = endings[blamed[0]]
         finding.cause = first.cause
+        if first.how != "rejected" and 0 < first.reached <= len(ledger.program):
+            after = f", after step {first.reached - 1}, {step_name(ledger.program[first.reached - 1])}\n"
+            finding.message = finding.message.replace("\n", after, 1)
         if first.how == "rejected" and first.step is not None and first.step < len(ledger.program):
             finding.step, finding.op = first.step, step_name(ledger.program[first.step])
             finding.inputs = ledger.sightings[blamed[0]].inputs.get(first.step, [])

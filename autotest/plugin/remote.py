@@ -1,6 +1,7 @@
 """Run one item on a team of workers, replacing them as often as it takes, and report it to pytest."""
 
 import builtins
+import time
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -27,12 +28,14 @@ class RemoteItem:
         self.output: list[tuple[str, str]] = []  # of workers that were replaced
         self.fault: Fault | None = None  # one that ended the test
         self._tally: Tally | None = None
+        self._lost_seconds = 0.0  # on workers that were replaced
         journal.write_bytes(b"")
 
     def run(self, team: Team, job: dict[str, Any]) -> None:
         faults: list[dict[str, Any]] = []
         while True:
             self.reports.clear()
+            started = time.monotonic()
             self._tally = None
             resume = {
                 "journal_file": str(self.journal),
@@ -46,6 +49,7 @@ class RemoteItem:
                 raise
             if fault is None:
                 return
+            self._lost_seconds += time.monotonic() - started
             for rank, state in sorted(fault.output.items()):
                 self.output += [
                     (f"Captured {kind} before a {fault.kind} (rank {rank})", state[kind])
@@ -115,6 +119,9 @@ class RemoteItem:
             ]
         for report in reports:
             report.sections += self.output
+            report.duration += self._lost_seconds * (
+                report.when == "call" and type(report) is pytest.TestReport
+            )
         return reports
 
     def record_warnings(self) -> None:

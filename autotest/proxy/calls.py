@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autotest.findings import Input
 from autotest.oracle.reruns import NUMBERS
 from autotest.oracle.rules import rule_for
 from autotest.oracle.trace import RESULT, SCALAR, as_tensor
@@ -41,8 +42,7 @@ class DualCall:
         self.inputs: list[Value] = []
         self.generators: list[torch.Generator] = [torch.default_generator]
         self.step = Call(op, *map_leaves(self._stand_in, self.arguments), placement, Modes.now())
-        described = [describe(v.piece.shape, v.piece.dtype, v.piece.layout) for v in self.inputs if v.piece]
-        self.index = recorder.begin(self.step, described)
+        self.index = recorder.begin(self.step, _described(self.inputs))
         self.made: dict[str, Value] = {}  # the tensors among the results, by path
         self.new: list[Value] = []
         self.changed: list[Value] = []
@@ -132,6 +132,10 @@ class DualCall:
         recorder, step = self.recorder, self.step
         first = len(recorder.values)
         self.changed = self._changed_on_reference()
+        # A write through a view goes wrong because of its base's layout, so that counts as an input too.
+        recorder.trace.seen.inputs[self.index] += _described(
+            [v for v in self.changed if v not in self.inputs]
+        )
         floating = bool(self.inputs) and all(value.floating for value in self.inputs)
         wrapped: dict[int, Any] = {}
         for path, leaf in leaves(result):
@@ -253,6 +257,12 @@ class DualCall:
             surprises += [value for value in others if recorder.changed_on_target(value)]
         for value in surprises:
             recorder.observe(self.index, value, on_all_ranks=False)
+
+
+def _described(values: list[Value]) -> list[Input]:
+    return [
+        describe(value.piece.shape, value.piece.dtype, value.piece.layout) for value in values if value.piece
+    ]
 
 
 def _outline(node: Any) -> str:

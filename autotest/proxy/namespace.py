@@ -21,7 +21,22 @@ __all__ = ["torch"]
 # Nothing in these takes a generator or makes a constant, and some have attributes that users assign.
 _UNWRAPPED = ("torch.ops", "torch.backends", "torch.distributed", "torch.cuda", "torch.library", "torch._")
 # Their result's size comes from numbers alone.
-_SIZED = frozenset(["ones", "zeros", "empty", "full", "rand", "randn", "randint", "randperm", "eye", "arange", "linspace", "logspace"])
+_SIZED = frozenset(
+    [
+        "ones",
+        "zeros",
+        "empty",
+        "full",
+        "rand",
+        "randn",
+        "randint",
+        "randperm",
+        "eye",
+        "arange",
+        "linspace",
+        "logspace",
+    ]
+)
 
 
 class _Proxy:

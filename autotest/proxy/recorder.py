@@ -2,14 +2,14 @@
 
 import traceback
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from autotest import sbp
-from autotest.findings import Input, layout_class
+from autotest.findings import Input
 from autotest.oracle.closeness import Strictness, identical
 from autotest.oracle.trace import Event, Trace, dtype_name
 from autotest.placement import Layout, Placement, members
@@ -22,7 +22,7 @@ from autotest.ranks.link import Level, Link, OutOfStep
 from autotest.targets.protocol import Piece, Target
 
 FAILED: Any = object()
-_REPEATED_HANG_SECONDS = 2.0
+_LEAST_PATIENCE = 2.0  # seconds, with an op that has hung before in this test
 
 _prepared: set[tuple[str, Placement]] = set()  # for the life of the worker, like the process groups
 
@@ -37,7 +37,7 @@ class Limits:
     skip: Collection[int] = ()  # the target hung or crashed here before
     last: int | None = None  # the body ends with this step
     last_helper: int | None = None  # or with this call of a helper
-    hangs: Collection[tuple[str, str]] = field(default_factory=set)  # ops and layout classes that hung
+    hangs: Collection[str] = ()  # ops that have hung
 
 
 @lru_cache(maxsize=1024)
@@ -61,6 +61,7 @@ class Recorder:
         self.values: list[Value] = []
         self.by_reference: dict[int, Value] = {}
         self.reached = 0  # how many steps this rank has been through on the target
+        self.repeats = 0  # extra calls of random ops
         self.outsider = False  # this rank lies outside some placement of the case
         self.blame: int | None = None  # the forward step that a backward pass is in
         self._lockstep = limits.lockstep
@@ -133,10 +134,9 @@ class Recorder:
         """Run the target. Returns `FAILED` if it raised, which is noted and judged later."""
         beacon, blamed = self.link.beacon, index if self.blame is None else self.blame
         beacon.update(phase="target")
-        classes = layout_class({key for each in self.trace.seen.inputs[blamed] for key in each.classes})
-        hung_before = (step_name(self.trace.program[blamed]), classes) in self.limits.hangs
+        hung_before = step_name(self.trace.program[blamed]) in self.limits.hangs
         if hung_before:
-            beacon.restart_clock(min(self.limits.timeout, _REPEATED_HANG_SECONDS))
+            beacon.restart_clock(max(self.limits.timeout / 10, min(self.limits.timeout, _LEAST_PATIENCE)))
         error: BaseException | None = None
         try:
             with running(None):

@@ -61,6 +61,8 @@ class Sampler:
     def _draw(self, seed: int, fill: float | None = None) -> dict[str, Piece]:
         """The target's results for a seed. `fill` replaces the elements of the first argument."""
         target = self.recorder.target
+        self.recorder.repeats += 1
+        self.recorder.link.beacon.restart_clock(self.recorder.limits.timeout)  # our repeats are no hang
 
         def argument(leaf: Any) -> Any:
             piece = self.before.get(leaf) if isinstance(leaf, Value) else None

@@ -24,7 +24,42 @@ SIDE = "autotest side"  # in a `deepcopy` memo: copy each dual tensor as this si
 
 # These only describe a tensor that has been judged already, so the reference answers alone.
 _DESCRIBING = frozenset(
-    ["dim", "ndimension", "size", "numel", "nelement", "stride", "storage_offset", "element_size", "data_ptr", "untyped_storage", "dim_order", "is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_inference", "is_pinned", "is_shared", "is_set_to", "is_same_size", "get_device", "has_names", "result_type", "tolist", "_is_view", "_is_zerotensor", "_has_compatible_shallow_copy_type", "__len__", "__repr__", "__str__", "__format__", "__reduce_ex__"]
+    [
+        "dim",
+        "ndimension",
+        "size",
+        "numel",
+        "nelement",
+        "stride",
+        "storage_offset",
+        "element_size",
+        "data_ptr",
+        "untyped_storage",
+        "dim_order",
+        "is_contiguous",
+        "is_floating_point",
+        "is_complex",
+        "is_signed",
+        "is_conj",
+        "is_neg",
+        "is_inference",
+        "is_pinned",
+        "is_shared",
+        "is_set_to",
+        "is_same_size",
+        "get_device",
+        "has_names",
+        "result_type",
+        "tolist",
+        "_is_view",
+        "_is_zerotensor",
+        "_has_compatible_shallow_copy_type",
+        "__len__",
+        "__repr__",
+        "__str__",
+        "__format__",
+        "__reduce_ex__",
+    ]
 )
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
 

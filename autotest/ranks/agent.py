@@ -10,9 +10,9 @@ from typing import Any
 import psutil
 
 from autotest.ranks.beacon import Beacon
+from autotest.ranks.channel import Channel, ToLeader
 from autotest.ranks.files import WorkerFiles
-from autotest.ranks.link import pop
-from autotest.ranks.store import Address, tell_leader
+from autotest.ranks.store import Address
 from autotest.ranks.zygote import Zygote
 
 HEARTBEAT_SECONDS = 1
@@ -47,7 +47,8 @@ class Agent:
             self.finished.set()
 
     def _obey(self, store: Any) -> None:
-        while (order := pop(store, f"orders {self.number}"))["do"] != "end":
+        orders, leader = Channel(store, f"orders {self.number}"), ToLeader(store, f"agent {self.number}")
+        while (order := orders.receive())["do"] != "end":
             if order["do"] == "start":
                 plan = {**order["plan"], "folder": str(self._zygote.folder)}
                 self._zygote.send(do="start", name=plan["name"], plan=plan)
@@ -55,11 +56,7 @@ class Agent:
                 self._zygote.send(do="kill", name=order["name"])
             else:
                 state = self._inspect(order["name"], order["stack"])
-                tell_leader(
-                    store,
-                    f"agent {self.number}",
-                    {"what": "state", **self._whose(order["name"]), "round": order["round"], "state": state},
-                )
+                leader.tell("state", **self._whose(order["name"]), round=order["round"], state=state)
         self.status = order["status"]
 
     def _whose(self, name: str) -> dict[str, Any]:
@@ -67,21 +64,13 @@ class Agent:
         return {"team": team, "rank": int(rank)}
 
     def _watch(self, store: Any) -> None:
-        sender = f"watcher {self.number}"
+        leader = ToLeader(store, f"watcher {self.number}")
         while not self.finished.is_set():
             try:
                 news = self._zygote.receive(0.1)
             except (EOFError, OSError):
                 if not self.finished.is_set():
-                    tell_leader(
-                        store,
-                        sender,
-                        {
-                            "what": "lost",
-                            "agent": self.number,
-                            "why": "the process that starts its workers has died",
-                        },
-                    )
+                    leader.tell("lost", agent=self.number, why="the process that starts its workers has died")
                 self.finished.wait()
                 return
             if news and "pid" in news:
@@ -93,11 +82,7 @@ class Agent:
                     kind: files.take(kind) for kind in ("stack", "stdout", "stderr")
                 }
                 files.remove()
-                tell_leader(
-                    store,
-                    sender,
-                    {"what": "ended", **self._whose(news["name"]), "code": news["code"], "state": state},
-                )
+                leader.tell("ended", **self._whose(news["name"]), code=news["code"], state=state)
             if time.monotonic() - self.last_contact > HEARTBEAT_SECONDS:
                 store.add(f"heartbeats {self.number}", 1)  # waits for the answer, so it tests both ways
                 self.last_contact = time.monotonic()

@@ -1,5 +1,6 @@
 """Rank 0's supervisor: it hears from all workers and agents, and gives all orders."""
 
+import functools
 import queue
 import threading
 import time
@@ -7,8 +8,8 @@ from collections import Counter
 from typing import Any
 
 from autotest.ranks.agent import SILENCE_SECONDS
-from autotest.ranks.link import push
-from autotest.ranks.store import STARTUP_SECONDS, Address, next_for_leader, tell_leader
+from autotest.ranks.channel import Channel, ToLeader
+from autotest.ranks.store import STARTUP_SECONDS, Address
 
 
 class RanksLost(Exception):
@@ -26,6 +27,7 @@ class Leader:
         self.hellos: dict[int, dict[str, Any]] = {}
         self._server = server
         self._store = address.connect()
+        self._orders = [Channel(self._store, f"orders {agent}") for agent in range(agents)]
         self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._beats: dict[int, tuple[int, float]] = {}
         self._lost: set[int] = set()
@@ -34,8 +36,9 @@ class Leader:
         self._reader.start()
 
     def _read(self) -> None:
-        store = self.address.connect()
-        while (message := next_for_leader(store))["what"] != "end":
+        notes, store = self.address.connect(), self.address.connect()
+        channel = functools.cache(lambda sender: Channel(store, f"from {sender.decode()}"))
+        while (message := channel(notes.queue_pop(ToLeader.NOTES)).receive())["what"] != "end":
             self._inbox.put(message)
 
     def agent_of(self, rank: int) -> int:
@@ -43,10 +46,10 @@ class Leader:
 
     def order(self, rank: int, **order: Any) -> None:
         """To the agent that has this rank."""
-        push(self._store, f"orders {self.agent_of(rank)}", order)
+        self._orders[self.agent_of(rank)].send(order)
 
-    def assign(self, team: str, rank: int, job: dict[str, Any]) -> None:
-        push(self._store, f"{team}/jobs {rank}", job)
+    def jobs_of(self, worker: str) -> Channel:
+        return Channel(self._store, f"jobs {worker}")
 
     def new_team(self, kind: str) -> str:
         self._teams[kind] += 1
@@ -98,13 +101,13 @@ class Leader:
 
     def close(self, status: int) -> None:
         """Send the others the exit status, and keep the store open until they have it."""
-        for agent in range(self.agents):
-            push(self._store, f"orders {agent}", {"do": "end", "status": status})
+        for orders in self._orders:
+            orders.send({"do": "end", "status": status})
         deadline = time.monotonic() + 10
         followers = set(range(1, self.agents)) - self._lost
         while time.monotonic() < deadline and not self._store.check(
             [f"goodbye {agent}" for agent in followers]
         ):
             time.sleep(0.01)
-        tell_leader(self._store, "leader", {"what": "end"})
+        ToLeader(self._store, "leader").tell("end")
         self._reader.join(5)

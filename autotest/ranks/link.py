@@ -5,14 +5,12 @@ to the meeting of the next level. Ranks still waiting below see that at once and
 had sent is dropped. So a rank that raises never leaves its peers blocked.
 """
 
-import json
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
 from autotest.ranks.beacon import Beacon
-
-_CHUNK = 4 << 20  # TCPStore refuses values past 8 MiB
+from autotest.ranks.channel import Channel
 
 
 class Level(IntEnum):
@@ -33,29 +31,14 @@ class OutOfStep(BaseException):
         self.level = level
 
 
-def push(store: Any, key: str, message: Any) -> None:
-    """Add JSON to a queue in the store. Nothing in the store is ever pickled."""
-    data = json.dumps(message, default=vars).encode()
-    for start in range(0, len(data), _CHUNK):
-        more = start + _CHUNK < len(data)
-        store.queue_push(key, (b"+" if more else b".") + data[start : start + _CHUNK])
-
-
-def pop(store: Any, key: str) -> Any:
-    """The next message from a queue with one writer, waiting for it."""
-    chunks = [store.queue_pop(key)]
-    while chunks[-1].startswith(b"+"):
-        chunks.append(store.queue_pop(key))
-    return json.loads(b"".join(chunk[1:] for chunk in chunks))
-
-
 class Link:
     def __init__(self, store: Any, rank: int, size: int, beacon: Beacon) -> None:
         self.rank, self.size, self.beacon = rank, size, beacon
         self.step: int | None = None  # collectives of different steps must not pair up
         self.refused: OutOfStep | None = None  # a collective that did not take place
         self.exchanges = 0
-        self._store = store
+        self._to = [Channel(store, f"{rank}>{peer}") for peer in range(size)]
+        self._from = [Channel(store, f"{peer}>{rank}") for peer in range(size)]
         self._unread: dict[int, Any] = {}
 
     def exchange(
@@ -68,7 +51,7 @@ class Link:
         try:
             for peer in everyone:
                 if peer != self.rank:
-                    push(self._store, f"{self.rank}>{peer}", [level, tag, payload])
+                    self._to[peer].send([level, tag, payload])
             brought = {
                 peer: payload if peer == self.rank else self._receive(peer, level, tag) for peer in everyone
             }
@@ -90,7 +73,7 @@ class Link:
 
     def _receive(self, peer: int, level: Level, tag: str) -> Any:
         while True:
-            message = self._unread.pop(peer, None) or pop(self._store, f"{peer}>{self.rank}")
+            message = self._unread.pop(peer, None) or self._from[peer].receive()
             their_level, their_tag, payload = message
             if their_level < level:
                 continue

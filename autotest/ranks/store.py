@@ -11,11 +11,9 @@ from typing import Any
 import torch.distributed as dist
 
 from autotest.ranks.launchers import Launch
-from autotest.ranks.link import pop, push
 
 LOOPBACK = "127.0.0.1"
 STARTUP_SECONDS = 600  # for a rank to import, collect or compile
-_LEADER = "to the leader"
 
 
 @dataclass(frozen=True)
@@ -28,16 +26,6 @@ class Address:
         store = dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=60))
         store.set_timeout(timedelta(days=20))  # supervisors keep the time; the store just waits
         return store
-
-
-def tell_leader(store: Any, sender: str, message: dict[str, Any]) -> None:
-    """A long message comes in parts, so each sender has a queue of its own, which a common one points to."""
-    push(store, f"from {sender}", message)
-    store.queue_push(_LEADER, sender)
-
-
-def next_for_leader(store: Any) -> dict[str, Any]:
-    return pop(store, f"from {store.queue_pop(_LEADER).decode()}")
 
 
 def _serve(host: str, port: int = 0) -> Any:

@@ -8,9 +8,10 @@ import time
 from typing import Any, NoReturn
 
 from autotest.ranks.agent import SILENCE_SECONDS, Agent
+from autotest.ranks.channel import ToLeader
 from autotest.ranks.launchers import Launch
 from autotest.ranks.leader import Leader
-from autotest.ranks.store import Address, open_store, tell_leader
+from autotest.ranks.store import Address, open_store
 from autotest.ranks.zygote import Zygote
 
 _LEADER_LOST = 3
@@ -21,7 +22,7 @@ def _join(number: int, address: Address, zygote: Zygote, hello: Any) -> tuple[Ag
     agent, store = Agent(number, address, zygote), address.connect()
     machine = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
     about = {"machine": machine, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "hello": hello}
-    tell_leader(store, f"supervisor {number}", {"what": "hello", "agent": number, **about})
+    ToLeader(store, f"supervisor {number}").tell("hello", agent=number, **about)
     return agent, store
 
 
@@ -55,7 +56,7 @@ def follow(launch: Launch, zygote: Zygote, hello: Any) -> NoReturn:
         told = False
         while not agent.finished.wait(0.1) and time.monotonic() - agent.last_contact < SILENCE_SECONDS:
             if signals and not told:
-                tell_leader(store, f"supervisor {launch.rank}", {"what": "interrupted", "agent": launch.rank})
+                ToLeader(store, f"signal {launch.rank}").tell("interrupted", agent=launch.rank)
                 told, status = True, _INTERRUPTED
             if signals and time.monotonic() - signals[0] > SILENCE_SECONDS:
                 break

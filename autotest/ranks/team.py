@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autotest.ranks import diagnosis
+from autotest.ranks.channel import Channel
 from autotest.ranks.diagnosis import Fault, State
 from autotest.ranks.leader import Leader, RanksLost
 from autotest.ranks.store import STARTUP_SECONDS
@@ -20,6 +21,7 @@ class Team:
         """`plan` is what each worker gets besides its rank. Without `timed`, nothing counts as a hang."""
         self._leader, self._kind, self._plan, self._timed = leader, kind, plan, timed
         self._name = ""
+        self._jobs: list[Channel] = []
         self._alive: set[int] = set()
 
     @property
@@ -30,14 +32,15 @@ class Team:
         """Have every worker do the job. After a fault, the next job gets new workers."""
         if not self._alive:
             self._start()
-        for rank in range(self._leader.size):
-            self._leader.assign(self._name, rank, job)
+        for jobs in self._jobs:
+            jobs.send(job)
         return self._supervise(listen, _Watch() if self._timed else None)
 
     def _start(self) -> None:
         leader = self._leader
         self._name = leader.new_team(self._kind)
         self._alive = set(range(leader.size))
+        self._jobs = [leader.jobs_of(self._worker(rank)) for rank in self._alive]
         for rank in self._alive:
             own = {"team": self._name, "name": self._worker(rank), "rank": rank, "size": leader.size}
             leader.order(

@@ -12,11 +12,12 @@ import torch
 import torch.distributed as dist
 
 from autotest.ranks.beacon import Beacon
+from autotest.ranks.channel import Channel, ToLeader
 from autotest.ranks.files import WorkerFiles
 from autotest.ranks.guard import guard_collectives
 from autotest.ranks.launchers import OWNER, signature
-from autotest.ranks.link import Link, pop
-from autotest.ranks.store import Address, tell_leader
+from autotest.ranks.link import Link
+from autotest.ranks.store import Address
 from autotest.world import world
 
 
@@ -54,17 +55,14 @@ class Worker:
         self.plan = plan
         self.files = WorkerFiles(Path(plan["folder"]), plan["name"])
         self._stack = self.files.path("stack").open("a")
-        self._store = Address(**plan["address"]).connect()
-        self._own = dist.PrefixStore(plan["team"], self._store)  # a prefix that was used before would hang
-        self.link = Link(self._own, plan["rank"], plan["size"], Beacon(self.files.path("beacon")))
+        store = Address(**plan["address"]).connect()
+        own = dist.PrefixStore(plan["team"], store)  # a prefix that was used before would hang
+        self._leader, self._jobs = ToLeader(store, plan["name"]), Channel(store, f"jobs {plan['name']}")
+        self.link = Link(own, plan["rank"], plan["size"], Beacon(self.files.path("beacon")))
         self._guard = guard_collectives(self.link)
 
     def tell(self, what: str, **details: Any) -> None:
-        tell_leader(
-            self._store,
-            self.plan["name"],
-            {"what": what, "team": self.plan["team"], "rank": self.link.rank, **details},
-        )
+        self._leader.tell(what, team=self.plan["team"], rank=self.link.rank, **details)
 
     def serve(self, handle: Callable[[dict[str, Any]], None]) -> None:
         """Do one job after another, until the supervisor ends the process."""
@@ -78,7 +76,7 @@ class Worker:
         else:
             self.tell("done", spent=False)
         while True:
-            handle(pop(self._own, f"jobs {self.link.rank}"))
+            handle(self._jobs.receive())
             self.tell("done", spent=self.plan["process_group"] and not dist.is_initialized())
 
     def _start_process_group(self) -> None:

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The framework's undecorated tests need no ranks or start their own, so once is enough."""
+    for item in items:
+        item.add_marker(pytest.mark.single_rank)
