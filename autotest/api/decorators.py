@@ -50,8 +50,8 @@ def _decorate(function: Any, options: Options, is_global: bool) -> Callable[...,
         __tracebackhide__ = True
         if not _tests:
             raise UsageError(
-                f"{function.__name__} is an {name} function, and was called from outside a decorated test, where "
-                "there are no ranks. Put @globaltest on the test that calls it, and run that with pytest."
+                f"{function.__name__} is an {name} function, but no decorated test called it, "
+                "so there are no ranks. Put @globaltest on the test that calls it, and run that with pytest."
             )
         (test, conclude), outer = _tests[-1], running_case()
         if outer is not None and (is_global or not outer.recorder.limits.lockstep):

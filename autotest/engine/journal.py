@@ -76,7 +76,7 @@ def read_journal(path: Path) -> list[str]:
 
 def tally_so_far(lines: list[str]) -> Tally:
     """For a test that never came to its end."""
-    tally, findings = Tally(), {}
+    tally, findings = Tally(), dict[Any, Finding]()
     for entry in dict(map(json.loads, lines)).values():
         if (outcome := Outcome.from_json(entry)).counted:
             outcome.add_to(tally)

@@ -12,6 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from tomlkit.exceptions import TOMLKitError
 
 from autotest.findings import KINDS, LAYOUT_KEYS, Finding, Tally
+from autotest.targets import find_target
 
 FORMAT = 1
 _REQUIRED = ("op", "kind", "layout", "reason")
@@ -76,6 +77,8 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         raise _unknown("layout", key, (*LAYOUT_KEYS, "*"))
     if text["kind"] not in KINDS:
         raise _unknown("kind", text["kind"], KINDS)
+    if "target" in text:
+        find_target(text["target"])
     try:
         versions = SpecifierSet(text.get("versions", ""))
     except InvalidSpecifier:
@@ -132,11 +135,10 @@ def add_known(path: Path, findings: Iterable[tuple[str, Finding, str, str]]) -> 
         )
         entry["layout"] = sorted({*entry["layout"], finding.layout_class, *finding.seen_in})
     if entries:
-        document = _document(path) if path.exists() else tomlkit.parse(f"format = {FORMAT}\n\n")
-        for entry in entries.values():
-            document.setdefault("finding", tomlkit.aot()).append(entry)
+        text = tomlkit.dumps({"finding": list(entries.values())})
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(tomlkit.dumps(document), encoding="utf-8")
+        with path.open("a", encoding="utf-8") as file:
+            file.write(f"\n{text}" if file.tell() else f"format = {FORMAT}\n\n{text}")
     return len(entries)
 
 

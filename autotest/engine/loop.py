@@ -114,10 +114,8 @@ class _Loop:
             if finding.kind == "hang":
                 self.test.hangs.add(finding.op)
         if self.runner.error is not None:
-            _add_note(
-                self.runner.error,
-                f"autotest: seed {self.test.settings.seed}; for this case alone, add --autotest-replay={self._token([made])}",
-            )
+            seed, token = self.test.settings.seed, self._token([made])
+            _add_note(self.runner.error, f"autotest: seed {seed}; replay with --autotest-replay={token}")
         if outcome.faults:
             self.history.clear()  # new workers know nothing of earlier cases
         else:

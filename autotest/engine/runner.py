@@ -97,7 +97,8 @@ class Runner:
         if not counted:
             load_target(self.target_name).reset()
         earlier: list[Excerpt] = []
-        choices, related = [], []
+        choices: list[dict[str, int]] = []
+        related: list[list[int]] = []
         outcome = Outcome("checked")
         for number, recipe in enumerate(recipes):
             beacon.restart_clock(self.test.settings.timeout)

@@ -20,8 +20,10 @@ BODY = "test body"  # the op of a finding that no step is to blame for
 class Ending:
     """How the body ended on one rank.
 
-    done; empty (done, with nothing to compare); rejected (the reference raised); raised (the body did); left (a skip or the like); blocked (in
-    a collective of the body's own); aborted (another rank went elsewhere); stopped (no target to go on with).
+    done      it returned                  empty     it returned, with nothing to compare
+    rejected  the reference raised         raised    the body itself did
+    left      by a skip or the like        blocked   in a collective of the body's own
+    aborted   another rank went elsewhere  stopped   there was no target to go on with
     """
 
     how: str
@@ -34,7 +36,7 @@ class Ending:
 def settle(
     recorder: Recorder, level: Level, ending: Ending, extra: Any, annotate: Callable[[Verdict], Any]
 ) -> tuple[list[Ending], Any, Any]:
-    """Returns how each rank ended, rank 0's `extra`, and what rank 0 makes of the verdict, if one is needed."""
+    """Returns each rank's ending, rank 0's `extra`, and for a case in doubt the annotated verdict."""
     link, trace = recorder.link, recorder.trace
     ending.reached = recorder.reached
     summary = (

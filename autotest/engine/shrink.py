@@ -80,9 +80,8 @@ class Shrinker:
             {old for name, old in self.example[-1].items() if _SIZE.search(name)}, reverse=True
         ):
             for new in _smaller(size):
-                if self._try_edit(
-                    lambda name, old, size=size, new=new: new if _SIZE.search(name) and old == size else old
-                ):  # type: ignore[misc]
+                equal = [name for name, old in self.example[-1].items() if _SIZE.search(name) and old == size]
+                if self._try([made | {name: new for name in equal if name in made} for made in self.example]):
                     break
         self._lower_each(_SIZE, _smaller)
 

@@ -74,7 +74,7 @@ def size_of(tensor: torch.Tensor) -> torch.Tensor:
 def plain_allowance(
     expected: torch.Tensor, dtype: torch.dtype, strictness: Strictness, terms: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """How far from `expected` a result rounded to `dtype` may lie. `terms` is the size of its partial terms."""
+    """How far from `expected` a result rounded to `dtype` may lie. `terms`: the size of its terms."""
     size = size_of(expected)
     if strictness.given and dtype is not torch.bool:
         rtol, atol = strictness.tolerances(dtype)

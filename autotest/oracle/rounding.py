@@ -65,7 +65,7 @@ def rule_out_rounding(
     chain: bool,
     custom: bool,
 ) -> None:
-    """Clear in `doubts` all that rounding explains. A `chain` has many steps, each rounding in its own dtype."""
+    """Clear in `doubts` all that rounding explains. In a `chain`, each step rounds in its own dtype."""
 
     def settled() -> bool:
         return not any(doubt.wrong.any() for doubt in doubts.values())

@@ -105,7 +105,7 @@ class RemoteItem:
             text = "\n\n".join(
                 f"{headline(each)}\n{each.message}" for each in findings[::-1] if not each.known
             )
-            by_phase = {each.when: each for each in reports if type(each) is pytest.TestReport}
+            by_phase = {str(each.when): each for each in reports if type(each) is pytest.TestReport}
             if (reported := by_phase.get(phase)) and reported.failed and self.fault.kind != "desync":
                 text += f"\n\n{reported.longreprtext}"
             reports = [

@@ -94,9 +94,8 @@ def _subtests(by_rank: ByRank) -> list[pytest.TestReport]:
     return list(found.values())
 
 
-def failure(item: pytest.Item, phase: str, text: str) -> pytest.TestReport:
-    """The report of a phase whose workers sent none."""
-    keywords = dict.fromkeys(item.keywords, 1)
-    return pytest.TestReport(
-        item.nodeid, item.location, keywords, "failed" if text else "passed", text or None, phase
-    )  # type: ignore[arg-type]
+def failure(item: pytest.Item, phase: Any, text: str) -> pytest.TestReport:
+    """The report of a phase whose workers sent none. Without `text`, it passed."""
+    keywords: Any = dict.fromkeys(item.keywords, 1)
+    outcome: Any = "failed" if text else "passed"
+    return pytest.TestReport(item.nodeid, item.location, keywords, outcome, text or None, phase)

@@ -1,4 +1,4 @@
-"""What the decorated tests of a run found: the closing summary, the JSON report and the known-findings file."""
+"""What a run found: the closing summary, the JSON report and the known-findings file."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -64,8 +64,8 @@ class Results:
         lines = [*summary_lines(tallies, options.seed, options.ranks), *self.notes]
         for entry in stale_entries(self._entries, tallies) if not options.replay else ():
             lines.append(
-                f"{options.known}: entry {entry.number} ({entry.op}, {entry.kind}) no longer reproduces, although "
-                "its op ran in its layouts; remove it if the bug is fixed"
+                f"{options.known}: entry {entry.number} ({entry.op}, {entry.kind}) no longer reproduces, "
+                "although its op ran in its layouts; remove it if the bug is fixed"
             )
         if options.write_known and options.known:
             new = [

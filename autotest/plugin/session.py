@@ -1,5 +1,6 @@
 """The supervisor's side of the plugin: decide where each item runs, and report once for all ranks."""
 
+import atexit
 import functools
 import os
 import signal
@@ -221,7 +222,10 @@ class Session:
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
-        if self.leading:
+        if self.leading and self.launch:
+            # The launcher kills this process once another rank exits, and pytest may yet print an error.
+            atexit.register(self.leading.close, self.status)
+        elif self.leading:
             self.leading.close(self.status)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

@@ -44,9 +44,8 @@ def fresh(plan: dict[str, Any]) -> None:
     """This process knows nothing yet, and collects the tests for itself."""
     worker.enter(plan)
     os.chdir(plan["folder_of_run"])
-    sys.exit(
-        f"pytest ended with {pytest.main(plan['arguments'], [_Rank(plan)])!r} before it had collected the tests"
-    )
+    status = pytest.main(plan["arguments"], [_Rank(plan)])
+    sys.exit(f"pytest ended with {status!r} before it had collected the tests")
 
 
 class _Rank:
@@ -215,7 +214,7 @@ def _no_breakpoint(keyboard: int | None) -> Any:
 
 
 def _save_coverage() -> None:
-    """A worker is killed rather than left to exit, so it saves after each job. pytest-cov combines the files."""
+    """A worker ends by a kill, so it saves after each job. pytest-cov combines the files."""
     coverage = sys.modules.get("coverage")
     if current := coverage and coverage.Coverage.current():
         with warnings.catch_warnings():

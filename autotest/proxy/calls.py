@@ -41,7 +41,8 @@ class DualCall:
         self.recorder, self.op, self.arguments = recorder, op, (args, kwargs)
         self.inputs: list[Value] = []
         self.generators: list[torch.Generator] = [torch.default_generator]
-        self.step = Call(op, *map_leaves(self._stand_in, self.arguments), placement, Modes.now())
+        args, kwargs = map_leaves(self._stand_in, self.arguments)
+        self.step = Call(op, args, kwargs, placement, Modes.now())
         self.index = recorder.begin(self.step, _described(self.inputs))
         self.made: dict[str, Value] = {}  # the tensors among the results, by path
         self.new: list[Value] = []

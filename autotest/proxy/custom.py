@@ -44,7 +44,7 @@ def _dual_module(reference: Any, target: Any, compare: Any, origins: Any = None)
     if odd := sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)):
         raise ValueError(
             f"dual: both modules must have the same parameters and buffers, but {odd[0]!r} is "
-            f"{ours.get(odd[0], 'missing')} in the reference and {theirs.get(odd[0], 'missing')} in the target"
+            f"{ours.get(odd[0], 'missing')} in one and {theirs.get(odd[0], 'missing')} in the other"
         )
     module = mix_in(_WholeModule, make_dual(with_tensors(reference, {})))
     vars(module).update(

@@ -4,7 +4,6 @@ They are the ordinary objects with dual tensors inside, so each op that they cal
 and both sides start from the same weights.
 """
 
-import copy
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -17,7 +16,7 @@ from autotest.program.modules import named_tensors, with_tensors
 from autotest.program.tree import map_leaves
 from autotest.proxy.arguments import resolved
 from autotest.proxy.running import required_case, running_case
-from autotest.proxy.tensor import SIDE, DualTensor
+from autotest.proxy.tensor import DualTensor, side_of
 from autotest.proxy.values import Value, new_leaf
 
 
@@ -71,12 +70,12 @@ class DualOptimizer:
     @property
     def reference(self) -> Any:
         """A plain optimizer on the reference's own tensors."""
-        return copy.deepcopy(self, {SIDE: "reference"})
+        return side_of(self, "reference")
 
     @property
     def target(self) -> Any:
         """A plain optimizer on the target's own tensors."""
-        return copy.deepcopy(self, {SIDE: "target"})
+        return side_of(self, "target")
 
 
 @cache
@@ -86,7 +85,8 @@ def _mixed(mixin: type, plain: type) -> type:
 
 def mix_in(mixin: type, instance: Any) -> Any:
     if not isinstance(instance, mixin):
-        instance.__class__ = _mixed(mixin, getattr(type(instance), "plain_class", type(instance)))
+        kind: Any = type(instance)
+        instance.__class__ = _mixed(mixin, getattr(kind, "plain_class", kind))
     return instance
 
 

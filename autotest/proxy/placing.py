@@ -35,7 +35,9 @@ def place(
             value.reference = value.reference.clone()
         recorder.register(value, layout.placement)
         value.take_snapshot()
-        step = Place(value.placed, whole, layout, terms, requires_grad, holder and holder.var, is_gradient)
+        step = Place(
+            value.placed, whole, layout, terms, requires_grad, holder.var if holder else None, is_gradient
+        )
         index = recorder.begin(step, [describe(tuple(whole.shape), whole.dtype, layout)])
         if recorder.is_skipped(index, []):
             value.lost = True

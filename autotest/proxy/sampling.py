@@ -129,7 +129,8 @@ class Sampler:
             if not identical(again.value, sample.value):
                 apart = ~same_elements(again.value, sample.value)
                 at = tuple(apart.nonzero()[0].tolist())
-                message = f"the same seed gave two results: at index {at}, expected {show(sample.value[at])} again, actual {show(again.value[at])}"
+                first, second = show(sample.value[at]), show(again.value[at])
+                message = f"the same seed gave two results: at index {at}, expected {first}, actual {second}"
                 raise _Broken(sample.holders(apart), message, path=path, random="repeat")
             self._check_support(
                 path, sample.value.reshape(1, -1), torch.arange(sample.value.numel()), self.seed
@@ -158,7 +159,8 @@ class Sampler:
                 int(each) for each in torch.unravel_index(positions[column], sample.value.shape or (1,))
             )
             allowed = randomness.describe_support(support, sample.value.shape, int(positions[column]))
-            message = f"a draw lies outside the op's support: at index {at}, expected {allowed}, actual {show(draws[row, column])}"
+            drawn = show(draws[row, column])
+            message = f"a draw is outside the op's support: at index {at}, expected {allowed}, actual {drawn}"
             raise _Broken(
                 sample.holders(marked.view(sample.value.shape)),
                 message,
@@ -242,7 +244,7 @@ class Sampler:
         columns = [evidence.first] if evidence.second is None else [evidence.first, evidence.second]
         raise _Broken(
             sorted(replies),
-            f"{evidence.message} (t = {evidence.t:.1f} over {count} draws; chance gives 8 less than once in 10^12)\n"
+            f"{evidence.message} (t = {evidence.t:.1f} over {count} draws; by chance, p < 1e-12)\n"
             f"{evidence.example(target, reference[:count])}",
             path=path,
             random="statistic",

@@ -20,7 +20,7 @@ from autotest.proxy.running import UsageError, required_case, running_case, with
 from autotest.proxy.values import Value, new_leaf
 from autotest.sbp import Sbp
 
-SIDE = "autotest side"  # in a `deepcopy` memo: copy each dual tensor as this side of it
+_SIDE = -1  # in a `deepcopy` memo: copy each dual tensor as this side of it
 
 # These only describe a tensor that has been judged already, so the reference answers alone.
 _DESCRIBING = frozenset(
@@ -67,7 +67,6 @@ _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
 class DualTensor(torch.Tensor):
     value: Value
 
-    @staticmethod
     def __new__(cls, value: Value) -> "DualTensor":
         like = value.reference
         return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype)
@@ -84,12 +83,12 @@ class DualTensor(torch.Tensor):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _DESCRIBING:
             return on_reference(func, args, kwargs)
-        if getattr(torch.Tensor, name, None) is func:  # a plain tensor's method, with a dual argument
-            return _methods[name](*args, **kwargs) if name in _methods else dispatch(func, args, kwargs)
+        if name in _methods and getattr(torch.Tensor, name, None) is func:  # of a plain tensor
+            return _methods[name](*args, **kwargs)
         return dispatch(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """The few functions that skip `__torch_function__`, such as `torch.tensor`, end up here."""
         return dispatch(func, args, kwargs or {})
 
@@ -199,12 +198,17 @@ class DualTensor(torch.Tensor):
         return id(self)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        if SIDE in memo:
-            return getattr(self, memo[SIDE])
+        if _SIDE in memo:
+            return getattr(self, memo[_SIDE])
         value = _value(self)
         twin = DualTensor(Value(new_leaf(value.reference, self.requires_grad), value.owner))
         vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "value"}, memo))
         return twin
+
+
+def side_of(holder: Any, side: str) -> Any:
+    """A deep copy of an object, with the tensors of one side in place of its dual ones."""
+    return copy.deepcopy(holder, {_SIDE: side})
 
 
 def _value(tensor: Any) -> Value:

@@ -12,14 +12,17 @@ from autotest.findings import name_ranks
 State = dict[str, Any]  # a beacon's reading, with the process's CPU time and stack
 
 _PREPARING = re.compile(
-    r"<frozen importlib|_dynamo/convert_frame\.py|_inductor/(compile_fx|codecache|async_compile)\.py|cpp_extension\.py"
+    r"<frozen importlib|_dynamo/convert_frame\.py|"
+    r"_inductor/(compile_fx|codecache|async_compile)\.py|cpp_extension\.py"
 )
 _IN_TORCH_DISTRIBUTED = re.compile(
     r"distributed/(distributed_c10d|_functional_collectives|c10d_logger)\.py|ranks/guard\.py"
 )
 _PLUMBING = re.compile(
-    r"/(_pytest|pluggy|autotest/(ranks|plugin|engine|proxy|api))/|/(runpy|contextlib)\.py|<frozen runpy|<string>|/bin/pytest|pytest/__main__"
+    r"/(_pytest|pluggy|autotest/(ranks|plugin|engine|proxy|api|targets))/|"
+    r"/(runpy|contextlib)\.py|<frozen runpy|<string>|/bin/pytest|pytest/__main__"
 )
+_SIGNALS = {int(each): each.name for each in signal.Signals}
 _MOST_FRAMES = 14
 
 
@@ -69,7 +72,7 @@ def _place(position: dict[str, Any]) -> str:
 def crash(rank: int, code: int, state: State) -> Fault:
     how = f"exited with status {code}"
     if code < 0:
-        how = f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else f'signal {-code}'}"
+        how = f"was killed by {_SIGNALS.get(-code, f'signal {-code}')}"
     lines = [f"rank {rank} {how} {_place(state['position'])}"]
     if _frames(state["stack"]):
         lines += ["its stack, most recent call first:", _stack(state)]
@@ -96,13 +99,14 @@ def stall(states: Mapping[int, State], seconds: float) -> Fault:
     )
     raisers = [rank for rank in everyone if states[rank]["position"].get("raised")]
     stacks = [
-        f"rank {rank} is {'stuck' if rank in stuck else 'waiting for the others'}, most recent call first:\n{_stack(states[rank])}"
+        f"rank {rank} is {'stuck' if rank in stuck else 'waiting for the others'}, most recent call first:\n"
+        + _stack(states[rank])
         for rank in sorted(everyone, key=lambda rank: rank not in stuck)
     ]
     if raisers and not set(raisers) & set(stuck):
         position = states[raisers[0]]["position"]
-        headline = f"{name_ranks(raisers)} raised {_place(position)}, and left {name_ranks(stuck)} blocked: {position['raised']}"
-        return Fault("desync", raisers, "\n".join([headline, *stacks]), position)
+        headline = f"{name_ranks(raisers)} raised {_place(position)}, and left {name_ranks(stuck)} blocked"
+        return Fault("desync", raisers, "\n".join([headline, position["raised"], *stacks]), position)
     position = states[stuck[0]]["position"]
     headline = f"{name_ranks(stuck)} did not finish within {seconds:g} s, {_place(position)}"
     return Fault("hang", stuck, "\n".join([headline, *stacks]), position)

@@ -32,7 +32,7 @@ COLLECTIVES = {
     "alltoall_base_": ("input", False),
     "barrier": ("", False),
 }
-_REDUCE_OPS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def _describe(tensors: Any, sizes: bool) -> str:

@@ -103,7 +103,7 @@ class Leader:
         """Send the others the exit status, and keep the store open until they have it."""
         for orders in self._orders:
             orders.send({"do": "end", "status": status})
-        deadline = time.monotonic() + 10
+        deadline = time.monotonic() + 4
         followers = set(range(1, self.agents)) - self._lost
         while time.monotonic() < deadline and not self._store.check(
             [f"goodbye {agent}" for agent in followers]

@@ -57,7 +57,9 @@ def _under_torchrun(launch: Launch) -> tuple[Any, Address]:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return _at_known_port(launch, one_machine, name, port)
     agent = dist.TCPStore(name, port, timeout=timedelta(seconds=STARTUP_SECONDS))
-    key = f"autotest/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{agent.add(f'autotest/runs/{launch.rank}', 1)}"
+    # One launch may be restarted, or be of a script that starts pytest several times.
+    prefix = f"autotest/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    key = f"{prefix}/run {agent.add(f'{prefix}/runs of {launch.rank}', 1)}"
     if launch.rank:
         return None, Address(**json.loads(agent.get(key)))
     server, address = _host(one_machine, name)

@@ -36,6 +36,7 @@ class Leading:
         self._agent, _ = _join(0, address, zygote, hello)
 
     def close(self, status: int) -> None:
+        sys.stdout.flush()
         self.leader.close(status)
         self._agent.join()
         self._zygote.close()
@@ -60,7 +61,6 @@ def follow(launch: Launch, zygote: Zygote, hello: Any) -> NoReturn:
                 told, status = True, _INTERRUPTED
             if signals and time.monotonic() - signals[0] > SILENCE_SECONDS:
                 break
-        zygote.close()
         if agent.status is None:
             print(f"autotest: rank {launch.rank} has lost contact with rank 0", file=sys.stderr)
         else:
@@ -72,5 +72,6 @@ def follow(launch: Launch, zygote: Zygote, hello: Any) -> NoReturn:
         if status == _LEADER_LOST:
             print(f"autotest: rank {launch.rank} cannot reach rank 0: {error}", file=sys.stderr)
     finally:
+        zygote.close()
         sys.stderr.flush()
         os._exit(status)

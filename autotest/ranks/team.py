@@ -90,9 +90,9 @@ class Team:
                 spent |= message["spent"]
             elif message["what"] == "ended":
                 self._alive.discard(rank)
-                fault = diagnosis.crash(rank, message["code"], message["state"])
-                fault.output[rank] = message["state"]
-                return self._end_with(fault, listen)
+                crash = diagnosis.crash(rank, message["code"], message["state"])
+                crash.output[rank] = message["state"]
+                return self._end_with(crash, listen)
             elif message["what"] != "state":
                 listen(message)
             elif watch and message["round"] == asked:

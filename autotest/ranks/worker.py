@@ -99,7 +99,7 @@ def device_index(local_rank: int, local_size: int, devices: int, one_each: bool)
         return 0
     if devices < local_size:
         raise RuntimeError(
-            f"--autotest-device=cuda needs one GPU for each rank, as NCCL cannot share one, but this machine has "
-            f"{devices} for {local_size} ranks. Use fewer ranks, or --autotest-device=cpu."
+            f"--autotest-device=cuda needs one GPU for each rank, as NCCL cannot share one, but "
+            f"this machine has {devices} for {local_size} ranks. Use fewer ranks, or the CPU."
         )
     return local_rank

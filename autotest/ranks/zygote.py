@@ -98,7 +98,7 @@ def _serve(connection: Connection, work: Work, preload: list[str], folder: Path)
         for module in preload:
             importlib.import_module(module)
         while True:
-            order = json.loads(connection.recv_bytes()) if connection.poll(0.02) else {"do": None}
+            order: Any = json.loads(connection.recv_bytes()) if connection.poll(0.02) else {"do": None}
             if order["do"] == "end":
                 break
             if order["do"] == "start":

@@ -167,7 +167,8 @@ class _Script:
 
     def _layout(self, layout: Layout) -> str:
         mesh = self.meshes.setdefault(layout.placement, f"mesh{len(self.meshes) or ''}")
-        return f"{mesh}, [{', '.join(self.target.script.sbp_source(each.kind, each.dim, each.reduction) for each in layout.sbp)}]"
+        axes = [self.target.script.sbp_source(each.kind, each.dim, each.reduction) for each in layout.sbp]
+        return f"{mesh}, [{', '.join(axes)}]"
 
     def _steps(self, steps: list[Step], ends_in_failure: bool) -> list[str]:
         written = {var for step in steps if isinstance(step, Call) for var in step.changed}
@@ -199,7 +200,8 @@ class _Script:
         terms = f", terms=[{', '.join(map(tensor_source, step.terms))}]" if step.layout.pending else ""
         if step.layout.pending and len(step.terms) != step.layout.count_along("partial"):
             raise Unscriptable("a random op gave a pending result, whose terms were not kept")
-        made = f"place(sharded, {value}, {self._layout(step.layout)}{terms}){'.requires_grad_()' * step.requires_grad}"
+        made = f"place(sharded, {value}, {self._layout(step.layout)}{terms})"
+        made += ".requires_grad_()" * step.requires_grad
         if step.holder and step.var in written:
             return [f"{step.holder.key} = {made}", f"{step.var.key} = {step.holder.key}.clone()"]
         return [" = ".join([*(var.key for var in step.writes), made])]
@@ -237,7 +239,8 @@ class _Script:
         if reference is operator.setitem:
             return f"{source.call(operator.getitem, args[:2], {})} = {source.value(args[2])}"
         if op.custom and target is not reference:
-            return f"({source.value(target)} if sharded else {source.value(reference)})({source.arguments(args, step.kwargs)})"
+            either = f"({source.value(target)} if sharded else {source.value(reference)})"
+            return f"{either}({source.arguments(args, step.kwargs)})"
         call = source.call(reference, args, step.kwargs)
         if reference is torch.autograd.backward and self.finding.kind == "gradient":
             return (
@@ -266,9 +269,7 @@ class _Script:
         witness, kind = self.witness, self.finding.kind
         if isinstance(step, Call) and step.must_raise:
             error, pattern = step.must_raise
-            matches = [
-                f"    assert re.search({pattern!r}, str(error)), f'expected another message, actual {{error}}'"
-            ]
+            matches = [f"    assert re.search({pattern!r}, str(error)), f'actual message: {{error}}'"]
             return [
                 *("try:", "    program(sharded=True)", f"except {self.source.value(error)} as error:"),
                 *(matches if pattern else ["    pass"]),
@@ -277,7 +278,8 @@ class _Script:
         if witness.get("compare") and isinstance(step, Call) and step.op.compare:
             return [
                 "expected, args, kwargs = program(sharded=False)",
-                f"answer = {self.source.value(step.op.compare)}(gather_all(program(sharded=True)[0]), expected, *args, **kwargs)",
+                "actual = gather_all(program(sharded=True)[0])",
+                f"answer = {self.source.value(step.op.compare)}(actual, expected, *args, **kwargs)",
                 "assert answer is None or answer, f'expected True from compare, actual {answer}'",
             ]
         if "random" in witness:
@@ -310,7 +312,8 @@ def _random_ending(witness: dict[str, Any]) -> list[str]:
         return [
             f"for seed in range({witness['seed']}, {witness['seed'] + 64}):",
             f"    drawn = gather(program(True, seed)).reshape(-1)[{witness['position']}].item()",
-            f"    assert str(drawn) != {witness['drawn']!r}, {'expected ' + witness['allowed'] + ', actual '!r} + str(drawn)",
+            f"    message = {'expected ' + witness['allowed'] + ', actual '!r} + str(drawn)",
+            f"    assert str(drawn) != {witness['drawn']!r}, message",
         ]
     columns = "\n".join(f"    {name}={witness[name]}," for name in ("positions", "thresholds", "weights"))
     return [

@@ -36,7 +36,7 @@ def check(actual: Any, expected: Any, atol: float | None = None, check_dtype: bo
             f"expected {expected!r}, actual {actual!r}"
         )
         return
-    close = {"rtol": 0, "atol": atol} if atol is not None else {"rtol": 0.05, "atol": 0.05}
+    close: Any = {"rtol": 0, "atol": atol} if atol is not None else {"rtol": 0.05, "atol": 0.05}
     message = f"\nexpected {expected}\nactual   {actual}\n"
     torch.testing.assert_close(
         actual, expected, **close, equal_nan=True, check_dtype=False, msg=lambda why: message + why

@@ -55,7 +55,8 @@ def tensor_source(tensor: torch.Tensor) -> str:
             return f"[{', '.join(map(nested, part))}]"
         return _number(float(str(np.float32(part))) if tensor.dtype is torch.float32 else part)
 
-    return f"torch.tensor({nested(tensor.tolist())}{'' if tensor.dtype is torch.float32 else f', dtype={tensor.dtype}'})"
+    dtype = "" if tensor.dtype is torch.float32 else f", dtype={tensor.dtype}"
+    return f"torch.tensor({nested(tensor.tolist())}{dtype})"
 
 
 class Source:
@@ -148,7 +149,8 @@ class Source:
         )
         made = reference if reference == target else f"({target} if sharded else {reference})"
         made += "" if state.modules["reference"].training else ".eval()"
-        return f"(lambda *args, **kwargs: torch.func.functional_call({made}, {self.value(dict(state))}, args, kwargs))"
+        call = f"torch.func.functional_call({made}, {self.value(dict(state))}, args, kwargs)"
+        return f"(lambda *args, **kwargs: {call})"
 
     def named(self, thing: Any) -> str:
         """An expression for a function, class or other object that can be found by name."""
@@ -157,7 +159,7 @@ class Source:
             if path.startswith("torch.ops.") and not path.startswith("torch.ops.aten.") and self.test_module:
                 self._imported(self.test_module)  # which registers the op, directly or not
             return path
-        if EXTRA_OPS.get(name) is thing:
+        if name in EXTRA_OPS and EXTRA_OPS[name] is thing:
             self.definitions[name] = inspect.getsource(thing)
             return name
         if getattr(torch.Tensor, name, None) is thing:

@@ -28,7 +28,7 @@ def finding_text(finding: Finding, seed: int, size: int, command: Sequence[str])
         rows.append(
             (
                 "note",
-                f"it depends on earlier calls, in {finding.earlier_cases} other case(s), which replay and script repeat",
+                f"it depends on earlier calls, in {finding.earlier_cases} case(s) that replay runs first",
             )
         )
     if finding.reproduces is False:
@@ -60,9 +60,8 @@ def reasons_text(tally: Tally) -> str:
 
 
 def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
-    cases, layouts = (
-        sum((getattr(each, name) for each in tallies), Counter()) for name in ("cases", "layouts")
-    )
+    cases = sum((each.cases for each in tallies), Counter[str]())
+    layouts = sum((each.layouts for each in tallies), Counter[str]())
     findings = [finding for tally in tallies for finding in tally.findings]
     known = sum(finding.known for finding in findings)
     targets = ", ".join(sorted({f"{each.target} {each.version}" for each in tallies if each.target}))

@@ -70,15 +70,20 @@ def test_a_signal_ends_the_run(tmp_path, launcher, victim, number):
     assert leftovers(tmp_path) == []
 
 
+def addresses(processes):
+    return {
+        each.laddr for process in processes for each in process.net_connections() if each.status == "LISTEN"
+    }
+
+
 def test_two_runs_at_once_listen_on_loopback_only(tmp_path_factory):
     folders = [tmp_path_factory.mktemp("run") for _ in range(2)]
     processes = [
         waiting_run(folder, launcher) for folder, launcher in zip(folders, ["plain", "mpiexec"], strict=True)
     ]
     ours = [each for folder in folders for each in processes_in(folder) if "python" in each.name()]
-    listening = [
-        each.laddr.ip for process in ours for each in process.net_connections() if each.status == "LISTEN"
-    ]
+    # mpiexec leaves a socket of its own open in all that it starts.
+    listening = [each.ip for each in addresses(ours) - addresses([psutil.Process(processes[1].pid)])]
     for folder in folders:
         (folder / "go on").touch()
     assert [finish(*each).status for each in zip(processes, folders, strict=True)] == [0, 0]

@@ -1,0 +1,17 @@
+# Sourced by the commands beside it: makes the virtual environment if needed, and activates it.
+# VENV picks another folder than .venv, CONSTRAINTS other pins, and PYTHON the interpreter to make it with.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+venv=${VENV:-.venv}
+constraints=${CONSTRAINTS:-launch/constraints.txt}
+wanted=$({ pwd; cat pyproject.toml "$constraints"; } | cksum)
+
+[ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
+if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
+    "$venv/bin/python" -m pip install --quiet --constraint "$constraints" torch
+    "$venv/bin/python" -m pip install --quiet --constraint "$constraints" --editable '.[dev]'
+    echo "$wanted" > "$venv/installed"
+fi
+# shellcheck disable=SC1091
+source "$venv/bin/activate"
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}

@@ -1,0 +1,63 @@
+"""Each private torch API that the package relies on. A failure here says which one torch has changed."""
+
+import torch as plain
+
+from autotest import all_placement, globaltest, random_tensor, sbp, torch
+from autotest.ranks.guard import COLLECTIVES
+from autotest.targets import dtensor_internals as internals
+
+EVERYONE = all_placement()[0]
+RANKS = len(EVERYONE.ranks)
+
+
+def test_the_guard_knows_every_collective():
+    ops = {
+        name.removeprefix("c10d::")
+        for name in plain._C._dispatch_get_all_op_names()
+        if name.startswith("c10d::")
+    }
+    assert ops - {"send", "recv_", "recv_any_source_", "monitored_barrier_", "check_for_nan"} == set(
+        COLLECTIVES
+    )
+    for name, (argument, _) in COLLECTIVES.items():
+        parameters = {each.name for each in getattr(plain.ops.c10d, name).default._schema.arguments}
+        assert {argument or "tensor", "process_group"} <= parameters
+
+
+@globaltest
+def test_strided_shard():
+    x = random_tensor(2, 3, 2 * RANKS).to_global(EVERYONE, sbp.split(1)).view(-1)
+    assert x.sbp[0].stripes == 3
+
+
+@globaltest
+def test_norm_partial():
+    x = torch.linalg.vector_norm(random_tensor(1, 2 * RANKS).to_global(EVERYONE, sbp.split(0)), 3)
+    assert x.sbp[0].power == 3
+
+
+@globaltest
+def test_reading_a_mask_partial_leaves_its_mask():
+    table = random_tensor(2, 4 * RANKS, 64).to_global(EVERYONE, sbp.split(0))
+    x = torch.nn.functional.embedding(torch.tensor([0, 4 * RANKS - 1]), table)
+    assert hasattr(x.target.placements[0], "mask_buffer")
+    assert plain.equal(x.target.full_tensor(), x.reference)
+
+
+@globaltest
+def test_clearing_the_caches():
+    x = random_tensor(2, 4, 4).to_global(EVERYONE, sbp.broadcast).target
+    x.topk(1, 0)
+    internals.clear_caches()
+    assert x.topk(2, 0).values.shape == (2, 4)
+
+
+def test_forward_gradients_are_off_only_inside_an_autograd_function():
+    class Probe(plain.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + plain._C._is_fwd_grad_enabled()
+
+    with plain.no_grad():
+        assert plain._C._is_fwd_grad_enabled()
+    assert Probe.apply(plain.zeros(1)) == 0
