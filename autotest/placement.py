@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autotest.sbp import Sbp, broadcast
+from autotest.sbp import Sbp, broadcast, partial_avg, partial_sum
 
 __all__ = ["Placement"]
 
@@ -118,6 +118,18 @@ class Layout:
     def pending(self) -> Sbp | None:
         """The reduction that the ranks' terms still wait for."""
         return next((sbp for sbp in self.sbp if sbp.kind == "partial"), None)
+
+    @property
+    def divisor(self) -> int | None:
+        """What the sum of the terms is divided by, if each pending reduction is a sum or a mean."""
+        axes = [
+            axis
+            for axis in zip(self.sbp, mesh_shape(self.placement), strict=True)
+            if axis[0].kind == "partial"
+        ]
+        if axes and all(sbp in (partial_sum, partial_avg) for sbp, _ in axes):
+            return math.prod(count for sbp, count in axes if sbp == partial_avg)
+        return None
 
     def classes(self, shape: Sequence[int]) -> set[str]:
         """Which of even, uneven, empty, partial and broadcast apply to a tensor of this shape."""

@@ -151,7 +151,8 @@ class _Loop:
                 lambda each: bool(self._entry(each)),
                 lambda each: bool(self._twin(each)),
             )
-            smallest, recipes = minimiser.minimise(recipe, history)
+            smallest, recipes = minimiser.minimise(recipe, history, self.test.spent.get(finding.identity, 0))
+            self.test.spent[finding.identity] = self.test.spent.get(finding.identity, 0) + minimiser.calls
         self._add(smallest, finding, recipes)
 
     def _add(self, finding: Finding, sighted: Finding, recipes: list[Recipe]) -> None:

@@ -11,6 +11,7 @@ from autotest.engine.shrink import Example, Exhausted, Shrinker
 from autotest.findings import Finding
 
 MOST_CALLS = 300  # of the body, for one finding
+FEWEST_CALLS = 25  # once others of its kind and op have used those up
 _STEPS_PER_CALL = 25  # a longer body uses up its calls faster
 _SMALL = 8  # elements
 _MOST_CRASHES = 6  # each costs new workers
@@ -27,12 +28,15 @@ class Minimiser:
         """`reported` says whether a finding of that identity and layout class has been minimised already."""
         self.runner, self.finding = runner, finding
         self._is_known, self._reported = is_known, reported
-        self._calls = 0.0
+        self.calls = 0.0
+        self._most = MOST_CALLS
         self._outcome = Outcome("checked")
         self._last, self._needs = finding, list[int]()
 
-    def minimise(self, recipe: Recipe, history: Sequence[Recipe]) -> tuple[Finding, list[Recipe]]:
-        """`history` has the cases that ran before, oldest first."""
+    def minimise(
+        self, recipe: Recipe, history: Sequence[Recipe], spent: float
+    ) -> tuple[Finding, list[Recipe]]:
+        """`history` has the cases that ran before, oldest first. `spent`: the calls that its kin took."""
         if self.finding.kind == "hang":  # every try would take the whole timeout
             return self.finding, [recipe]
         try:
@@ -41,7 +45,7 @@ class Minimiser:
             recipes = None
         if recipes is None:
             return replace(self.finding, reproduces=False), [recipe]
-        self._calls = 0
+        self.calls, self._most = 0, max(FEWEST_CALLS, MOST_CALLS - int(spent) // 2)
 
         def with_choices(example: Example) -> list[Recipe]:
             return [Recipe(each.attempt, made) for each, made in zip(recipes, example, strict=True)]
@@ -60,11 +64,11 @@ class Minimiser:
         return all(math.prod(each.shape) <= _SMALL for each in self._last.inputs)
 
     def _shows(self, recipes: list[Recipe], final: bool = False) -> bool:
-        if self._calls >= MOST_CALLS and not final:
+        if self.calls >= self._most and not final:
             raise Exhausted
         outcome = self.runner.run(recipes, focus=self.finding.op, described=() if final else None)
-        self._calls += max(1, (outcome.steps + outcome.repeats / 3) / _STEPS_PER_CALL) * min(len(recipes), 4)
-        self._calls += sum(MOST_CALLS / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
+        self.calls += max(1, (outcome.steps + outcome.repeats / 3) / _STEPS_PER_CALL) * min(len(recipes), 4)
+        self.calls += sum(MOST_CALLS / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
         for finding, needs in zip(outcome.findings, outcome.needs, strict=True):
             # Sliding into a known finding would hide this one.
             if finding.identity == self.finding.identity and not self._is_known(finding):

@@ -52,6 +52,7 @@ class TestRun:
     replay: Token | None = None
     tally: Tally = field(default_factory=Tally)
     hangs: set[str] = field(default_factory=set)
+    spent: dict[Any, float] = field(default_factory=dict)  # calls on shrinking, by a finding's identity
     invocations: int = 0
     helpers_off: bool = False  # while a @globaltest runs again for a finding of its own
 

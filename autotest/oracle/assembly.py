@@ -31,22 +31,22 @@ class Whole:
 
     @functools.cached_property
     def size_of_terms(self) -> torch.Tensor | None:
-        return size_of_terms(self.terms, self.layout.pending)
+        return size_of_terms(self.terms, self.layout.divisor)
 
     @functools.cached_property
     def roundings(self) -> torch.Tensor:
         """A stack of the values that the terms can reduce to, depending on their order."""
         found = [self.value]
-        mean = self.layout.pending is not None and self.layout.pending.reduction == "avg"
+        divisor = self.layout.divisor or 1
         count = len(self.terms)
         for order in itertools.islice(itertools.permutations(self.terms), _MOST_ORDERS if count else 0):
             halves = [
                 functools.reduce(torch.add, part) for part in (order[: count // 2], order[count // 2 :])
             ]
             totals = [functools.reduce(torch.add, order), halves[0] + halves[1]]
-            found += [total / count for total in totals] if mean else totals
-            if mean:
-                found.append(functools.reduce(torch.add, (term / count for term in order)))
+            found += [total / divisor for total in totals]
+            if divisor > 1:
+                found.append(functools.reduce(torch.add, (term / divisor for term in order)))
         return torch.stack(found)
 
     def holders(self, elements: torch.Tensor) -> list[int]:
@@ -62,24 +62,24 @@ class Whole:
         return numbers
 
 
-def reduced(terms: list[torch.Tensor], pending: Sbp | None) -> torch.Tensor:
+def reduced(terms: list[torch.Tensor], pending: Sbp | None, divisor: int | None) -> torch.Tensor:
+    """`pending` and `divisor` are the layout's."""
     if pending is None or len(terms) == 1:
         return terms[0]
     if pending.reduction in ("max", "min", "product"):
         combine = {"max": torch.maximum, "min": torch.minimum, "product": torch.mul}[pending.reduction]
         return functools.reduce(combine, terms)
     if pending.power != 1:
-        total = sum(widened(term) ** pending.power for term in terms) ** (1 / pending.power)
-    else:
-        total = functools.reduce(torch.add, map(widened, terms))
-    return (total / len(terms) if pending.reduction == "avg" else total).to(terms[0].dtype)  # type: ignore[union-attr]
+        total = functools.reduce(torch.add, (widened(term) ** pending.power for term in terms))
+        return (total ** (1 / pending.power)).to(terms[0].dtype)
+    total = functools.reduce(torch.add, map(widened, terms))
+    return (total if divisor in (None, 1) else total / divisor).to(terms[0].dtype)
 
 
-def size_of_terms(terms: list[torch.Tensor], pending: Sbp | None) -> torch.Tensor | None:
-    if len(terms) < 2 or pending is None or pending.reduction not in ("sum", "avg"):
+def size_of_terms(terms: list[torch.Tensor], divisor: int | None) -> torch.Tensor | None:
+    if len(terms) < 2 or divisor is None:
         return None
-    total = functools.reduce(torch.add, map(size_of, terms))
-    return total / len(terms) if pending.reduction == "avg" else total
+    return functools.reduce(torch.add, map(size_of, terms)) / divisor
 
 
 def _put(whole: torch.Tensor, layout: Layout, rank: int, local: torch.Tensor) -> None:
@@ -175,6 +175,5 @@ def assemble(
     terms = [torch.empty(first.shape, dtype=first.dtype) for _ in range(layout.count_along("partial"))]
     for (_, term), ranks in replica_groups(layout).items():
         _put(terms[term], layout, ranks[0], pieces[ranks[0]].local)
-    pending = layout.pending
-    summed = pending and pending.reduction in ("sum", "avg") and pending.power == 1 and len(terms) > 1
-    return Whole(reduced(terms, pending), layout, terms if summed and is_inexact(first.dtype) else [])
+    summed = layout.divisor and len(terms) > 1 and is_inexact(first.dtype)
+    return Whole(reduced(terms, layout.pending, layout.divisor), layout, terms if summed else [])

@@ -146,7 +146,7 @@ def _widen_allowances(
     sway = {key: torch.zeros_like(doubt.allowance) for key, doubt in inexact.items()}
     error = {key: _gap(own, precise, key, sway[key]) for key in inexact}
     for trial in range(_TRIALS):
-        noise = {key: _noise(whole, trial, eps, chain) for key, whole in inputs.items()}
+        noise = {key: _noise(inputs[key], number, trial, eps, chain) for number, key in enumerate(inputs)}
         shaken = {key: wide[key] + noise[key] for key in wide}
         far, near = run_wide(shaken), run_wide({key: wide[key] + noise[key] / 16 for key in wide})
         rounded = narrowed(shaken)
@@ -187,8 +187,8 @@ def _apply(doubt: Doubt, precise: torch.Tensor, sway: torch.Tensor, error: torch
     doubt.wrong &= doubt.actual.value.isfinite() | (size + sway / eps < torch.finfo(doubt.precision).max / 4)
 
 
-def _noise(whole: Whole, trial: int, eps: float, chain: bool) -> torch.Tensor | int:
-    """About one rounding of each element.
+def _noise(whole: Whole, number: int, trial: int, eps: float, chain: bool) -> torch.Tensor | int:
+    """About one rounding of each element of the input with this number.
 
     It is a function of the element's value, so that ties stay ties and a maximum still equals its
     element. Odd trials add what is particular to ranks: each shard and each partial term errs on its own.
@@ -203,10 +203,10 @@ def _noise(whole: Whole, trial: int, eps: float, chain: bool) -> torch.Tensor | 
     noise = parts * _signs(fraction * 7919.3 + exponent, trial) * (own_eps if chain else eps)
     if trial % 2:
         if whole.layout.count_along("split") > 1:
-            noise += parts * _signs(whole.shard_numbers().unsqueeze(-1) + 0.37, trial) * eps / 2
+            noise += parts * _signs(whole.shard_numbers().unsqueeze(-1) + 0.37 + number / 7, trial) * eps / 2
         if whole.size_of_terms is not None:
             place = torch.arange(parts.numel(), dtype=torch.float64).view(parts.shape) + fraction * 131.7
-            noise += whole.size_of_terms.unsqueeze(-1) * _signs(place + 0.61, trial) * own_eps
+            noise += whole.size_of_terms.unsqueeze(-1) * _signs(place + 0.61 + number / 7, trial) * own_eps
     return torch.view_as_complex(noise.contiguous()) if value.is_complex() else noise.squeeze(-1)
 
 

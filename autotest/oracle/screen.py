@@ -43,7 +43,11 @@ def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any]
             if layout.count_along("broadcast") > 1 and not key.startswith(SCALAR):
                 entry["checksum"] = zlib.crc32(raw_bytes(local))
             if layout.pending:
-                entry |= {"pending": vars(layout.pending), "term": tensor_to_json(local)}
+                entry |= {
+                    "pending": vars(layout.pending),
+                    "divisor": layout.divisor,
+                    "term": tensor_to_json(local),
+                }
                 if entry["part"][1] == 0:
                     entry["due"] = tensor_to_json(due)
             elif not identical(local, due) and differing(local, due, due.dtype, strictness).any():
@@ -71,14 +75,14 @@ def _agree(entries: list[dict[str, Any]]) -> bool:
 def _terms_add_up(entries: list[dict[str, Any]], strictness: Strictness) -> bool:
     if "pending" not in entries[0]:
         return True
-    pending = Sbp(**entries[0]["pending"])
+    pending, divisor = Sbp(**entries[0]["pending"]), entries[0]["divisor"]
     parts = {tuple(entry["part"]): entry for entry in entries}
     for (number, _), holder in parts.items():
         if "due" in holder:
             due = tensor_from_json(holder["due"])
             terms = [tensor_from_json(entry["term"]) for part, entry in parts.items() if part[0] == number]
-            total = reduced(terms, pending)
-            size = size_of_terms(terms, pending)
+            total = reduced(terms, pending, divisor)
+            size = size_of_terms(terms, divisor)
             if not identical(total, due) and differing(total, due, due.dtype, strictness, size).any():
                 return False
     return True

@@ -190,11 +190,9 @@ class Recorder:
     def _as_reduced(self, tensor: Any, piece: Piece) -> Piece:
         """Adding up terms is plain arithmetic, which the oracle does itself, with no collective. What other
         reductions give is up to the target (gloo's `max` drops a NaN), so it reduces a copy."""
-        pending = piece.layout.pending
-        if pending is None or 0 in piece.shape:
-            return piece
-        adds = pending.reduction == "sum" or (pending.reduction == "avg" and is_inexact(piece.dtype))
-        if adds and pending.power == 1 and piece.dtype is not torch.bool:
+        divisor = piece.layout.divisor
+        adds = divisor and (is_inexact(piece.dtype) or (divisor == 1 and piece.dtype is not torch.bool))
+        if piece.layout.pending is None or adds or 0 in piece.shape:
             return piece
         whole = tuple(sbp.broadcast if each.kind == "partial" else each for each in piece.layout.sbp)
         try:

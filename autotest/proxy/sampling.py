@@ -137,9 +137,9 @@ class Sampler:
             )
             if self.rule.masks:
                 source = sources[self.call.inputs[0].placed].layout
-                summed = source.pending is not None and source.pending.reduction == "sum"
+                one = source.count_along("partial") / source.divisor if source.divisor else 1
                 rise = whole("ones", path).value.double() - whole("zeros", path).value.double()
-                self.step.slope = rise / (source.count_along("partial") if summed else 1)
+                self.step.slope = rise / one
         return True
 
     def _check_support(
@@ -226,7 +226,7 @@ class Sampler:
                 )
         if not shape.numel():
             return 0
-        draws = torch.cat([reduced(each, layout.pending) for each in terms.values()], 1)
+        draws = torch.cat([reduced(each, layout.pending, layout.divisor) for each in terms.values()], 1)
         where = torch.cat(list(positions.values()))
         self._check_support(path, draws, where, seed)
         plain = [

@@ -105,6 +105,12 @@ def test_pieces_assemble_into_the_whole(rows, columns, first, second):
     assert identical(assemble(pieces, Strictness()).value, value)
 
 
+def test_a_mean_along_one_axis_of_a_sum_along_another():
+    layout = Layout(SQUARE, (sbp.partial_avg, sbp.partial_sum))
+    pieces = {rank: Piece(torch.tensor(rank + 1.0), (), torch.float32, layout) for rank in range(4)}
+    assert assemble(pieces, Strictness()).value == 5
+
+
 def test_replicas_may_round_differently_only_where_hardware_does():
     layout = Layout.broadcast(Placement("cpu", [0, 1]))
     pieces = {rank: Piece(torch.tensor([1 + rank * 2**-23]), (1,), torch.float32, layout) for rank in (0, 1)}

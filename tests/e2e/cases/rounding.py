@@ -49,7 +49,7 @@ def test_ceil_after_a_sum(dtype):
 def test_argmax_after_a_product(dtype):
     k = random(2, 40)
     x, w = random_tensor(2, 8, k, dtype=dtype), random_tensor(2, k, 8, dtype=dtype)
-    return (split(x * 0.1, 1) @ split(w)).argmax(1)
+    return (split(x, 1) * 0.1 @ split(w)).argmax(1)
 
 
 def mean_then_floor(x):
