@@ -19,7 +19,10 @@ def broadcast_like(
         if x.dim() < like.dim():
             for axis in sorted(axis % like.dim() for axis in broadcast_axes):
                 x = x.unsqueeze(axis)
-    return x.expand(like.shape)
+    if torch.broadcast_shapes(x.shape, like.shape) != like.shape:
+        raise RuntimeError(f"shape {tuple(x.shape)} cannot be expanded to {tuple(like.shape)}")
+    # Unlike `expand`, this gives a tensor of its own, which the target can lay out after `like`.
+    return torch.where(torch.ones_like(like, dtype=torch.bool), x, x)
 
 
 EXTRA_OPS: dict[str, Callable[..., torch.Tensor]] = {"broadcast_like": broadcast_like}

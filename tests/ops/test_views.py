@@ -17,6 +17,11 @@ def test_squeeze_and_unsqueeze():
     return random_tensor(2).unsqueeze(random(0, 3)).squeeze()
 
 
+@autotest(n=13)
+def test_expand():
+    return random_tensor(2, 1).expand(random(2, 9), -1)
+
+
 @autotest(n=2)
 def test_unflatten_of_nothing():
     return random_tensor(2, random(1, 9), 0).unflatten(1, (2, 0, 0, 0))
