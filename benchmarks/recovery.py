@@ -83,9 +83,7 @@ def main() -> int:
             )
     print(f"{len(tests)} faults, {wrong} wrong verdicts")
     for kind, each in seconds.items():
-        print(
-            f"{kind}: median {statistics.median(each):.2f} s from the fault (or the timeout) to the next finished step"
-        )
+        print(f"{kind}: median {statistics.median(each):.2f} s from the fault or timeout to working again")
     working = [event for event in events if event[1] == "working"]
     for name, column in (("processes", 2), ("file descriptors", 3)):
         early, late = (max(int(event[column]) for event in part) for part in (working[:40], working[-40:]))

@@ -62,11 +62,12 @@ class Results:
             return
         options, tallies = self.options, list(self._tallies.values())
         lines = [*summary_lines(tallies, options.seed, options.ranks), *self.notes]
-        for entry in stale_entries(self._entries, tallies) if not options.replay else ():
+        # With tests left out, the one that shows an entry's bug may be among them.
+        if not terminal.stats.get("deselected") and (stale := stale_entries(self._entries, tallies)):
             lines.append(
-                f"{options.known}: entry {entry.number} ({entry.op}, {entry.kind}) no longer reproduces, "
-                "although its op ran in its layouts; remove it if the bug is fixed"
+                f"{options.known}: these did not reproduce, although their ops ran in their layouts:"
             )
+            lines += [f"  entry {each.number} ({each.op}, {each.kind})" for each in stale]
         if options.write_known and options.known:
             new = [
                 (test, finding, tally.target, tally.version)

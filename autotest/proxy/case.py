@@ -57,6 +57,7 @@ class Case:
         self._borrowed: list[tuple[DualTensor, Value]] = []
 
     def close(self) -> None:
+        self.recorder.target.end_case()
         for handle, value in self._borrowed:
             handle.bind(value)
 

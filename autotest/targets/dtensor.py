@@ -85,6 +85,7 @@ class DTensorTarget:
 
     def __init__(self) -> None:
         self._meshes: dict[Placement, DeviceMesh] = {}
+        self._pending: dict[int, Any] = {}  # the partial placements of this case's results
         self._placements: dict[DeviceMesh, Placement] = {}
 
     def version(self) -> str:
@@ -95,6 +96,10 @@ class DTensorTarget:
 
     def reset(self) -> None:
         internals.clear_caches()
+
+    def end_case(self) -> None:
+        internals.release_masks(self._pending.values())
+        self._pending.clear()
 
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> DTensor:
         placements = [_to_torch(each) for each in piece.layout.sbp]
@@ -131,6 +136,7 @@ class DTensorTarget:
         layout = Layout(
             self._placements[mesh], tuple(_from_torch(each, tensor.ndim) for each in tensor.placements)
         )
+        self._pending |= {id(each): each for each in tensor.placements if each.is_partial()}
         local = internals.local_tensor(tensor)
         if dist.get_rank() in members(layout.placement):
             local = internals.masked(local, tensor.placements)

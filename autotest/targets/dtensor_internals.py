@@ -1,6 +1,6 @@
 """Every private DTensor API that the adapter uses. `tests/unit/test_private_apis.py` watches them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,3 +47,10 @@ def masked(local: torch.Tensor, placements: Sequence[Any]) -> torch.Tensor:
             local = local.clone()
             buffer.apply_mask(local)
     return local
+
+
+def release_masks(placements: Iterable[Any]) -> None:
+    """A mask lives in the sharding cache until its result is reduced, and makes the next such call raise."""
+    for placement in placements:
+        while (buffer := getattr(placement, "mask_buffer", None)) is not None and buffer.refcount:
+            buffer.release_mask()

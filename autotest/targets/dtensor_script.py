@@ -57,6 +57,7 @@ def gather(tensor: Any) -> torch.Tensor:
 
 def check_shard(actual: Any, expected: torch.Tensor) -> None:
     if isinstance(actual, DTensor):
+        check_alike("layouts", str(actual.placements), actual)
         got, due = actual.to_local(), shard_of(expected, actual.device_mesh, actual.placements)
         assert got.shape == due.shape, (
             f"rank {dist.get_rank()}: expected local {due.shape}, actual {got.shape}"
@@ -65,10 +66,12 @@ def check_shard(actual: Any, expected: torch.Tensor) -> None:
 
 
 def check_replicas(actual: Any) -> None:
-    own = gather(actual)
-    groups = actual.device_mesh.get_all_groups() if isinstance(actual, DTensor) else [dist.group.WORLD]
-    for group in groups:
-        copies: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(copies, own.tolist(), group)
-        for other in copies:
-            assert str(other) == str(copies[0]), f"replicas differ: expected {copies[0]}, actual {other}"
+    check_alike("layouts", str(getattr(actual, "placements", None)), actual)
+    check_alike("replicas", str(gather(actual).tolist()), actual)
+
+
+def check_alike(what: str, own: str, tensor: Any) -> None:
+    for group in tensor.device_mesh.get_all_groups() if isinstance(tensor, DTensor) else [dist.group.WORLD]:
+        texts = [own] * dist.get_world_size(group)
+        dist.all_gather_object(texts, own, group)
+        assert len(set(texts)) == 1, f"the ranks' {what} differ: expected {texts[0]} on all, actual {texts}"

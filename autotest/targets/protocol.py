@@ -42,6 +42,9 @@ class Target(Protocol):
     def reset(self) -> None:
         """Clear the framework's caches, so that earlier calls cannot affect later ones."""
 
+    def end_case(self) -> None:
+        """Let go of what the case's results still hold, as using them up would have."""
+
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> Any:
         """A new leaf tensor made of this rank's piece, without communication."""
 

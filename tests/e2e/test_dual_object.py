@@ -367,3 +367,10 @@ def test_dtypes_and_odd_shapes(dtype):
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@few
+def test_a_result_that_nobody_reduces_does_not_trouble_the_next_case():
+    return F.embedding(
+        random_tensor(1, 6, low=0, high=8, dtype=int).to_global(EVERYONE, sbp.broadcast), rows(8, 64)
+    )

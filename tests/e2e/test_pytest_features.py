@@ -240,7 +240,7 @@ def test_known_findings(tmp_path):
     first = run_pytest(tmp_path, KNOWN, "--autotest-known=known.toml", "--autotest-write-known")
     assert first.test("test_it")["outcome"] == "failed"
     assert {each["known"] for each in first.findings("test_it")} == {True, False}
-    assert "entry 2 (double, shape) no longer reproduces" in first.output and "entry 1 " not in first.output
+    assert re.search(r"did not reproduce.*\n  entry 2 \(double, shape\)\n(?!  entry)", first.output)
     assert known.read_text().startswith(before)
     second = run_pytest(tmp_path, None, "--autotest-known=known.toml")
     assert second.status == 0 and second.test("test_it")["outcome"] == "xfailed"
