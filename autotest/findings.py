@@ -69,6 +69,7 @@ class Tally:
     reasons: Counter[str] = field(default_factory=Counter)  # why cases were not checked
     findings: list[Finding] = field(default_factory=list)
     ran: dict[str, list[str]] = field(default_factory=dict)  # for each op, the layout classes that it ran in
+    forward_only: int = 0  # unsupported cases in which only backward was declined
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
     target: str = ""
     version: str = "0"

@@ -5,12 +5,12 @@ import functools
 import inspect
 import reprlib
 import unittest
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
+from autotest.draw.seeds import rewinding
 from autotest.engine.loop import run_test
 from autotest.engine.runner import TestRun
 from autotest.engine.settings import Options
@@ -57,15 +57,17 @@ def _decorate(function: Any, options: Options, is_global: bool) -> Callable[...,
         if outer is not None and (is_global or not outer.recorder.limits.lockstep):
             return function(*args, **kwargs)  # part of the case that called it
         if world.size < options.min_ranks:
-            if outer is None:
-                raise unittest.SkipTest(f"needs {options.min_ranks} ranks, and the run has {world.size}")
-            return warnings.warn(
-                f"{function.__name__} did not run: it needs {options.min_ranks} ranks", stacklevel=2
-            )
+            raise unittest.SkipTest(f"needs {options.min_ranks} ranks, and the run has {world.size}")
         context = "" if outer is None else _call_text(function, args, kwargs)
-        run_test(
-            test, function, lambda: function(*args, **kwargs), options, is_global=is_global, context=context
-        )
+        with rewinding():  # the calling body draws the same, whether or not its helpers run
+            run_test(
+                test,
+                function,
+                lambda: function(*args, **kwargs),
+                options,
+                is_global=is_global,
+                context=context,
+            )
         return conclude() if outer is None else outer.recorder.after_helper(test.invocations - 1)
 
     setattr(wrapper, MARK, name)
@@ -132,6 +134,8 @@ def raises(
     try:
         yield
     except Exception as error:
+        if error is not case.rejection:
+            raise
         if not is_expected(error, (expected, match)):
             raise AssertionError(f"expected {wanted}, but the reference raised {error!r}") from error
     else:

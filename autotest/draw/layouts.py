@@ -129,7 +129,7 @@ def as_sbp(given: Any) -> tuple[Sbp, ...]:
     """One sbp or several, from ours or from torch's `Shard`, `Replicate` and `Partial`."""
 
     def convert(each: Any) -> Sbp:
-        if isinstance(each, Sbp):
+        if isinstance(each, Sbp) and (each.stripes, each.power) == (1, 1):
             return each
         kind = type(each).__name__ if hasattr(each, "is_replicate") else None
         if kind == "Replicate":

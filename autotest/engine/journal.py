@@ -28,6 +28,8 @@ class Outcome:
     needs: list[list[int]] = field(default_factory=list)  # for each finding, the steps that it depends on
     related: list[list[int]] = field(default_factory=list)  # for each case, what its calls of one op need
     faults: list[str] = field(default_factory=list)  # kinds
+    refusals: int = 0  # further unsupported steps of a @globaltest, each of which counts as a case
+    forward_compared: bool = False  # although the target declined backward
     counted: bool = False  # one of the test's own cases
 
     @classmethod
@@ -39,6 +41,8 @@ class Outcome:
         tally.reasons.update(self.reasons)
         if self.status != "empty":
             tally.cases[self.status] += 1
+        tally.cases["unsupported"] += self.refusals
+        tally.forward_only += self.status == "unsupported" and self.forward_compared
         if self.status != "rejected":
             tally.layouts.update(Counter(self.layouts))
         for op, layout in self.ran:

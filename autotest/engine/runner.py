@@ -1,37 +1,39 @@
 """Run a body once, on all ranks together, and say what came of it."""
 
 import os
-import random
 import traceback
-import zlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from autotest.draw.choices import Choices, Recipe, drawing_from
+from autotest.draw.seeds import seed_everything
 from autotest.engine.journal import Journal, Outcome
 from autotest.engine.known import Entry
 from autotest.engine.settings import Options, Settings
-from autotest.engine.settle import BODY, Ending, settle
+from autotest.engine.settle import BODY, Ending, constants_differ, settle
 from autotest.engine.tokens import Token
 from autotest.findings import Finding, Input, Tally, layout_class
 from autotest.oracle.closeness import Strictness
 from autotest.oracle.judge import Verdict
 from autotest.program.steps import Call, Step, needed_steps, step_name
 from autotest.proxy.case import Case
-from autotest.proxy.custom import functions_as_steps
+from autotest.proxy.patches import patched_torch
 from autotest.proxy.recorder import Limits, Recorder, error_text
-from autotest.proxy.running import Stop, running
+from autotest.proxy.running import Stop, UsageError, running
 from autotest.proxy.sampling import seed_generators
 from autotest.ranks.link import Level, Link, OutOfStep
 from autotest.targets import load_target
 from autotest.world import world
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_CONSTANTS_DIFFER = (
+    "a plain tensor or module that entered the case is not the same on all ranks; if it is random and made "
+    "on import, call torch.manual_seed first"
+)
 _MOST_FAULTS = 20  # in one unit; then it ends at its first
 
 Excerpt = tuple[list[Step], list[int]]  # a program, and the steps of it that matter
@@ -198,21 +200,22 @@ class Runner:
         outcome = Outcome("checked", **facts)
         if judged:
             outcome.findings = [Finding.from_json(each) for each in judged["findings"]]
-            outcome.needs, outcome.reasons = judged["needs"], list(dict.fromkeys(judged["unsupported"]))
+            outcome.needs, outcome.reasons = judged["needs"], judged["unsupported"]
+            outcome.forward_compared = bool(judged["compared"]) and all(
+                " in backward: " in each for each in outcome.reasons
+            )
         self._classify(outcome, endings, error, bool(judged and judged["compared"]))
         return outcome, program
 
     def _run_body(self, case: Case) -> tuple[Ending, BaseException | None]:
         recorder = case.recorder
-        seed = zlib.crc32(f"{self.seed}/{case.choices.pick('constants.seed', 2**20)}".encode())
-        seed_generators([torch.default_generator], seed)
-        random.seed(seed)
-        np.random.seed(seed)
+        seed = seed_everything(f"{self.seed}/{case.choices.pick('constants.seed', 2**20)}")
+        seed_generators([], seed)
         try:
             with (
                 drawing_from(case.choices),
                 running(case),
-                functions_as_steps(),
+                patched_torch(),
                 torch.set_grad_enabled(torch.is_grad_enabled()),
             ):
                 note = case.finish(self.body(), self.options.auto_backward)
@@ -227,7 +230,8 @@ class Runner:
             cause = type(error).__name__
             if error is case.rejection:
                 return Ending("rejected", error_text(error), cause, len(recorder.trace.program) - 1), error
-            if recorder.outsider and case.peeked:  # what it saw of the target there means nothing
+            if case.outsider_at == len(recorder.trace.program) and not self.is_global:
+                # It has just looked at a tensor that this rank does not hold, which means nothing.
                 return Ending("stopped", error_text(error)), None
             theirs = [
                 each
@@ -255,12 +259,23 @@ class Runner:
         ):
             outcome.status = "checked" if outcome.findings else "empty"
             self.error = error or OutOfStep(Level.CASE, "another rank left the test")
+        elif constants_differ(endings):
+            outcome.status, self.error = "empty", UsageError(_CONSTANTS_DIFFER)
         elif outcome.findings and ways != {"rejected"}:
             outcome.status = "checked"
         elif ways == {"rejected"}:
             outcome.status, outcome.reasons = "rejected", [f"the reference raised {first_line}"]
+        elif self.is_global and ways - {"done", "empty"}:
+            why = next(iter(outcome.reasons), "a rank outside its placement has no such tensor")
+            outcome.status = "unsupported"
+            self.error = UsageError(
+                f"the body ended early, as it read the target's side of a tensor that has none: {why}"
+            )
         elif outcome.reasons:
             outcome.status = "checked" if self.is_global and calls_compared else "unsupported"
+            outcome.refusals = (
+                len(outcome.reasons) - (outcome.status == "unsupported") if self.is_global else 0
+            )
         elif ways == {"empty"}:
             outcome.status = "empty" if self.is_global else "rejected"
             outcome.reasons = (

@@ -31,6 +31,12 @@ class Ending:
     cause: str = ""
     step: int | None = None
     reached: int = 0
+    constants: int = 0
+
+
+def constants_differ(endings: list[Ending]) -> bool:
+    finished = [each for each in endings if each.how == "done"]
+    return len({each.constants for each in finished}) > len({each.reached for each in finished})
 
 
 def settle(
@@ -39,6 +45,7 @@ def settle(
     """Returns each rank's ending, rank 0's `extra`, and for a case in doubt the annotated verdict."""
     link, trace = recorder.link, recorder.trace
     ending.reached = recorder.reached
+    ending.constants = recorder.constants if recorder.strictness.exact_replicas else 0
     summary = (
         summarise(trace, link.rank, recorder.strictness)
         if ending.how in ("done", "empty", "rejected")
@@ -48,6 +55,8 @@ def settle(
         level, "the end of a case", [vars(ending), summary, extra if link.rank == 0 else None]
     )
     endings = [Ending(**reply[0]) for reply in replies.values()]
+    if constants_differ(endings):
+        return endings, replies[0][2], None  # the ranks have different references, so nothing can be judged
     alike = len({(each.how, each.reached) for each in endings}) == 1
     if alike and all_clear([reply[1] for reply in replies.values()], recorder.strictness):
         return endings, replies[0][2], None

@@ -17,7 +17,7 @@ from autotest.oracle.rules import rule_for
 from autotest.oracle.trace import RESULT, SCALAR
 from autotest.program.replay import filled, is_inexact, run_call
 from autotest.program.steps import Call, Var, variables
-from autotest.program.tree import leaves
+from autotest.program.tree import leaves, with_leaves
 
 _THE_RESULT = "the result"
 
@@ -50,7 +50,9 @@ def examine_call(ledger: Ledger, index: int, step: Call) -> Problem | None:
                 doubts[key] = _doubt(ledger, index, step, key)
             except Malformed as malformed:
                 message = f"{_label(step, key)}: {malformed}"
-                return Problem(malformed.kind, malformed.ranks, message, witness={"key": key})
+                return Problem(
+                    _kind(step, key, malformed.kind), malformed.ranks, message, witness={"key": key}
+                )
     rule = rule_for(step.op.name)
     returned = [key for key in doubts if _label(step, key).startswith(_THE_RESULT)]
     differing = [key for key in returned if doubts[key].wrong.any()]
@@ -74,7 +76,9 @@ def examine_call(ledger: Ledger, index: int, step: Call) -> Problem | None:
         ledger.weigh(run, inputs, doubts, [step])
     for key, doubt in doubts.items():
         if doubt.wrong.any():
-            return wrong_elements("random" if rule.support else "value", _label(step, key), key, doubt)
+            return wrong_elements(
+                _kind(step, key, "random" if rule.support else "value"), _label(step, key), key, doubt
+            )
     return None
 
 
@@ -120,8 +124,14 @@ def _compare(
     """Why `compare` accepts the result for no reading of the inputs, or None if it does for one."""
     results = ledger.latest | ledger.after[index]
     actual = filled(step.result, {var: results[var.key].value.clone() for var in variables(step.result)})
-    if SCALAR in ledger.after[index]:
-        actual = results[SCALAR].value.tolist()
+    numbers = {
+        key.removeprefix(SCALAR): each.value
+        for key, each in ledger.after[index].items()
+        if key.startswith(SCALAR)
+    }
+    actual = with_leaves(
+        actual, (numbers[path].tolist() if path in numbers else leaf for path, leaf in leaves(actual))
+    )
     failure = None
     for reading in ({var: whole.value for var, whole in inputs.items()}, *other_readings(inputs)):
         args, kwargs = filled((step.args, step.kwargs), {var: reading[var].clone() for var in step.reads})
@@ -137,7 +147,13 @@ def _compare(
     return failure
 
 
+def _kind(step: Call, key: str, otherwise: str) -> str:
+    return "gradient" if any(var.key == key for var in step.left_gradients.values()) else otherwise
+
+
 def _label(step: Call, key: str) -> str:
+    if _kind(step, key, ""):
+        return "a gradient that the call left in `.grad`"
     if key.startswith((SCALAR, RESULT)):
         return _THE_RESULT + key.removeprefix(SCALAR).removeprefix(RESULT)
     for path, leaf in leaves(step.result):

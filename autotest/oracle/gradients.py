@@ -51,6 +51,7 @@ class _Backward:
 
     def examine(self) -> Problem | None:
         ledger, doubts, malformed = self.ledger, {}, None
+        unjudged = self._take_over_edges()
         for key, expected in ledger.trace.expected[self.index].items():
             path = self._path(key)
             try:
@@ -62,7 +63,7 @@ class _Backward:
                     )
                 continue
             doubt = Doubt.of(whole, expected, coarsest(whole.value.dtype, expected.dtype), ledger.strictness)
-            if doubt.wrong.any() and not any(map(self._has_no_right_gradient, path)):
+            if doubt.wrong.any() and not unjudged.intersection(path):
                 if not ledger.strictness.given:
                     doubt.precision = coarsest(self.precision, doubt.precision)
                 doubts[key] = doubt
@@ -73,11 +74,31 @@ class _Backward:
                     return wrong_elements("gradient", self._label(key), key, doubt)
         return malformed
 
+    def _take_over_edges(self) -> set[int]:
+        """Where a step has no right gradient, go on with the target's, so that the others are still judged.
+
+        Returns the steps for which that cannot be done.
+        """
+        blind = {
+            at for at, call in self.calls.items() if call.differentiable and self._has_no_right_gradient(at)
+        }
+        if not blind or sum(call.differentiable for call in self.calls.values()) < 2:
+            return blind
+        own = attempt(self.run, {name: whole.value for name, whole in self.inputs.items()})
+        unjudged = set() if own and all(call.op.repeatable for call in self.calls.values()) else set(blind)
+        for edge, expected in own.items():
+            if edge.startswith(EDGE) and edge_step(edge) in blind:
+                try:
+                    self.inputs[edge] = self._handed_over(edge, expected)
+                except Malformed:
+                    unjudged.add(edge_step(edge))
+        return unjudged
+
     def _has_no_right_gradient(self, at: int) -> bool:
         """The step was found wrong already, or its derivative depends on a draw that we cannot see."""
         call = self.calls[at]
-        unseen = call.seed is not None and call.slope is None and not rule_for(call.op.name).plain_gradient
-        return unseen or at in self.ledger.faulty
+        seen = call.follows_seed or call.slope is not None or rule_for(call.op.name).plain_gradient
+        return (call.seed is not None and not seen) or at in self.ledger.faulty
 
     def _path(self, key: str) -> list[int]:
         """The differentiable steps that the gradient passes through, in forward order."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotest.findings import Finding, Input
+from autotest.oracle.assembly import Malformed
 from autotest.oracle.calls import examine_call, reference_rejects
 from autotest.oracle.gradients import examine_backward
 from autotest.oracle.ledger import Ledger
@@ -61,7 +62,10 @@ def _examine(ledger: Ledger, index: int) -> Problem | None:
         follows = problem.kind == "error" and ledger.faulty and reference_rejects(ledger, index)
         return Problem("consequence", [], "") if follows else problem
     if isinstance(step, Place):
-        ledger.enter(index, step.var.key, step.value)
+        try:
+            ledger.enter(index, step.var.key, step.value)
+        except Malformed as malformed:
+            return Problem(malformed.kind, malformed.ranks, f"a new tensor: {malformed}")
         return None
     if step.must_raise:
         return None

@@ -50,6 +50,9 @@ class Ledger:
             raise Malformed(
                 "value", missing, f"expected a tensor of shape {tuple(expected.shape)}, actual None"
             )
+        placement = next(iter(pieces.values())).layout.placement
+        if left_out := [rank for rank in pieces if rank not in members(placement)]:
+            raise Malformed("shape", left_out, f"expected it on ranks {list(pieces)}, actual {placement}")
         check_declared(pieces, expected, self.strictness)
         if key.startswith(SCALAR):  # each rank's number is judged on its own; see `calls._numbers`
             pieces = dict.fromkeys(pieces, pieces[min(pieces)])
@@ -60,10 +63,11 @@ class Ledger:
         self, run: Run, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt], steps: Sequence[Call]
     ) -> None:
         """Clear from `doubts` what the rounding of `steps` explains."""
-        if all(step.op.repeatable for step in steps):
-            custom = any(step.op.custom for step in steps)
-            rule_out_rounding(run, inputs, doubts, self.strictness, chain=len(steps) > 1, custom=custom)
-        elif not self.strictness.given:
+        custom, chain = any(step.op.custom for step in steps), len(steps) > 1
+        repeatable = all(step.op.repeatable for step in steps)
+        if repeatable and rule_out_rounding(run, inputs, doubts, self.strictness, chain=chain, custom=custom):
+            return
+        if not self.strictness.given:
             # They cannot run again, so allow what a long sum of the largest elements could lose.
             for doubt in doubts.values():
                 doubt.allowance += size_of(doubt.expected).max() * epsilon(doubt.precision) ** 0.6

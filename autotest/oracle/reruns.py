@@ -3,17 +3,14 @@
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 import torch
 
 from autotest.oracle.rounding import Tensors
-from autotest.oracle.trace import RESULT, SCALAR, as_tensor
+from autotest.oracle.trace import RESULT, SCALAR, as_tensor, is_number, tensors_within
 from autotest.program.edges import Edges
 from autotest.program.replay import overwrite, run_call, widened
 from autotest.program.steps import Call, Place, Step, Var, variables
 from autotest.program.tree import leaves
-
-NUMBERS = (bool, int, float, complex, np.generic, np.ndarray)
 
 
 def _results(result: Any, tensors: dict[Var, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -21,8 +18,10 @@ def _results(result: Any, tensors: dict[Var, torch.Tensor]) -> dict[str, torch.T
     for path, leaf in leaves(result):
         if isinstance(leaf, torch.Tensor):
             found[RESULT + path] = leaf.detach()
-        elif isinstance(leaf, NUMBERS):
+        elif is_number(leaf):
             found[SCALAR + path] = as_tensor(leaf)
+        else:
+            found |= {key: each.detach() for key, each in tensors_within(leaf, path).items()}
     return found
 
 
@@ -37,6 +36,10 @@ def rerun_step(step: Call, inputs: Tensors) -> dict[str, torch.Tensor]:
             block = blocks.setdefault(span.block, inputs[var].new_zeros(span.length))
             tensors[var] = block.as_strided(span.shape, span.stride, span.offset)
             overwrite(tensors[var], inputs[var])
+    for var, leaf in step.leaves.items():
+        if var not in step.memory:
+            source = tensors[leaf or var] = tensors[var].requires_grad_()
+            tensors[var] = source if leaf == var else source.clone()
     return _results(run_call(step, tensors), tensors)
 
 
@@ -46,9 +49,10 @@ def rerun_backward(
     """Run `steps`, the last being the backward pass, and after each take over the target's values.
 
     `inputs` has those by step and variable. So `relu` and `max` go the way that they went on the target,
-    and the gradients differ only by what the backward pass itself did.
+    and the gradients differ only by what the backward pass itself did. It may also have, by an edge's
+    key, a gradient to take over.
     """
-    wide = any(tensor.dtype != dtypes[key] for key, tensor in inputs.items())
+    wide = any(inputs[key].dtype != dtype for key, dtype in dtypes.items())
     tensors: dict[Var, torch.Tensor] = {}
     edges = Edges()
     for index in steps[:-1]:
@@ -63,7 +67,7 @@ def rerun_backward(
             written = step.writes
         else:
             run_call(step, tensors)
-            written = [*variables(step.result), *step.changed, *(step.gradients or {}).values()]
+            written = [*variables(step.result), *step.changed, *step.all_gradients.values()]
         for var in written:
             if var in tensors:
                 if isinstance(step, Call) and (index, var) in inputs:
@@ -72,8 +76,12 @@ def rerun_backward(
                 edges.note(index, var, tensors[var])
     handed: dict[str, torch.Tensor] = {}
 
-    def hand_over(key: str, gradient: torch.Tensor) -> None:
-        handed[key] = handed.get(key, 0) + gradient.detach()
+    def hand_over(key: str, gradient: torch.Tensor) -> torch.Tensor | None:
+        taken = None
+        if key in inputs:  # all at once, though the step may hand it over in parts
+            taken = torch.zeros_like(gradient) if key in handed else inputs[key].to(gradient.dtype)
+        handed[key] = handed.get(key, 0) + (gradient.detach() if taken is None else taken)
+        return taken
 
     backward = program[steps[-1]]
     assert isinstance(backward, Call)

@@ -12,7 +12,15 @@ from dataclasses import dataclass
 import torch
 
 from autotest.oracle.assembly import Whole
-from autotest.oracle.closeness import Strictness, distance, epsilon, is_half, plain_allowance, size_of
+from autotest.oracle.closeness import (
+    Strictness,
+    distance,
+    epsilon,
+    identical,
+    is_half,
+    plain_allowance,
+    size_of,
+)
 from autotest.program.replay import is_inexact, widened
 
 Tensors = dict[Hashable, torch.Tensor]
@@ -64,14 +72,21 @@ def rule_out_rounding(
     *,
     chain: bool,
     custom: bool,
-) -> None:
-    """Clear in `doubts` all that rounding explains. In a `chain`, each step rounds in its own dtype."""
+) -> bool:
+    """Clear in `doubts` all that rounding explains. In a `chain`, each step rounds in its own dtype.
+
+    Returns False, having done nothing, if the reference gives another result each time that it runs.
+    """
 
     def settled() -> bool:
         return not any(doubt.wrong.any() for doubt in doubts.values())
 
     values = {key: whole.value for key, whole in inputs.items()}
     own = attempt(run, values)
+    if custom:
+        again = attempt(run, values)
+        if any(key in own and not identical(own[key], again.get(key, own[key])) for key in doubts):
+            return False
     for key, doubt in doubts.items():
         if key in own and own[key].shape == doubt.wrong.shape:
             doubt.expected = own[key]
@@ -82,13 +97,14 @@ def rule_out_rounding(
     if not settled() and not strictness.given:
         for _ in _widen_allowances(run, inputs, doubts, own, chain):
             if settled():
-                return
+                break
     for variant in other_readings(inputs, nudged=custom and not strictness.given):
         if settled():
-            return
+            break
         results = attempt(run, variant)
         for key, doubt in doubts.items():
             doubt.accept(results.get(key))
+    return True
 
 
 def other_readings(inputs: Mapping[Hashable, Whole], nudged: bool = False) -> Iterator[Tensors]:

@@ -5,11 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from autotest.findings import Input
 from autotest.placement import Layout, Placement
 from autotest.program.steps import Step
+from autotest.program.tree import leaves
 from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece
 
@@ -95,7 +97,21 @@ def piece_from_json(data: list[Any]) -> Piece:
     return Piece(tensor_from_json(local), tuple(shape), getattr(torch, dtype), layout)
 
 
+def is_number(leaf: Any) -> bool:
+    """Or an array of them; anything that fits a tensor."""
+    if isinstance(leaf, np.generic | np.ndarray):
+        return leaf.dtype.kind in "biufc"
+    return isinstance(leaf, float | complex) or (isinstance(leaf, int) and abs(leaf) < 2**63)
+
+
+def tensors_within(thing: Any, path: str) -> dict[str, torch.Tensor]:
+    """The tensors among the attributes of a result that is no container, by key."""
+    attributes = {} if callable(thing) else getattr(thing, "__dict__", {})
+    found = (each for name, held in attributes.items() for each in leaves(held, f"{RESULT}{path}.{name}"))
+    return {key: leaf for key, leaf in found if isinstance(leaf, torch.Tensor)}
+
+
 def as_tensor(number: Any) -> torch.Tensor:
     """A Python or NumPy result, in a dtype that loses nothing."""
     dtype = {float: torch.float64, complex: torch.complex128}.get(type(number))
-    return torch.tensor(number, dtype=dtype)
+    return torch.tensor(number.copy() if isinstance(number, np.ndarray) else number, dtype=dtype)

@@ -29,7 +29,7 @@ def conclude(test: TestRun, command: Sequence[str], has_cases: bool) -> None:
     tally, total = test.tally, sum(test.tally.cases.values())
     if message := failure_message(test, command):
         raise TestFailed(message)
-    if not tally.cases["checked"] and (total or has_cases):
+    if not (tally.cases["checked"] or tally.forward_only) and (total or has_cases):
         raise TestFailed(f"nothing was compared, so the test cannot pass: {reasons_text(tally)}")
     if 2 * tally.cases["checked"] < total:
         warnings.warn(

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from autotest.api.decorators import providing
+from autotest.draw.seeds import seed_everything
 from autotest.engine.journal import Journal
 from autotest.engine.known import read_known
 from autotest.engine.runner import TestRun
@@ -54,6 +55,7 @@ class _Rank:
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
         self.test: TestRun | None = None
+        self.verdict: TestFailed | None = None
         self.job: dict[str, Any] = {}
 
     @pytest.hookimpl(tryfirst=True)
@@ -91,7 +93,7 @@ class _Rank:
         self.link.beacon.move(phase=phase, raised=self.link.beacon.position.get("raised"))
 
     def _do(self, job: dict[str, Any]) -> None:
-        self.job, self.test = job, None
+        self.job, self.test, self.verdict = job, None, None
         self.link.beacon.move()
         if job["item"] is None:
             self._enter("teardown")
@@ -106,6 +108,8 @@ class _Rank:
         else:
             self._enter("setup")
             item = self.items[job["item"]]
+            if is_decorated(item):  # so that fixtures make the same tensors on every rank
+                seed_everything(f"{self.plan['settings']['seed']}/{test_name(item)}")
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=self.items.get(job["next"]))
             self.link.exchange(Level.END, "the end of the test")
         _save_coverage()
@@ -134,8 +138,16 @@ class _Rank:
             replay,
         )
         is_loop = getattr(item.function, MARK) == "@autotest"  # type: ignore[attr-defined]
-        with providing(test, lambda: conclude(self._finished(test), job["command"], is_loop)):
+        with providing(test, lambda: self._conclude(test, is_loop)):
             return (yield)
+
+    def _conclude(self, test: TestRun, has_cases: bool) -> None:
+        __tracebackhide__ = True
+        try:
+            conclude(self._finished(test), self.job["command"], has_cases)
+        except TestFailed as verdict:
+            self.verdict = verdict
+            raise
 
     def _finished(self, test: TestRun) -> TestRun:
         if self.link.rank == 0:
@@ -175,7 +187,10 @@ class _Rank:
 
     def _keep_findings(self, test: TestRun, report: pytest.TestReport) -> None:
         """The body raised or skipped, or the test swallowed the verdict. None of that may hide a finding."""
-        if self.link.rank == 0 and (text := failure_message(test, self.job["command"])):
+        expected = hasattr(report, "wasxfail") and isinstance(
+            self.verdict, TestFailed
+        )  # by `expectedFailure`
+        if self.link.rank == 0 and not expected and (text := failure_message(test, self.job["command"])):
             if report.failed and not hasattr(report, FOLLOWED):
                 text += f"\n\nThe test also raised:\n{report.longreprtext}"
             report.outcome, report.longrepr = "failed", text

@@ -39,9 +39,12 @@ class Edges:
 
     @contextmanager
     def watching(
-        self, steps: Iterable[int], enter: Callable[[int], None], hand_over: Callable[[str, Any], None]
+        self, steps: Iterable[int], enter: Callable[[int], None], hand_over: Callable[[str, Any], Any]
     ) -> Iterator[None]:
-        """Call `enter(step)` as the pass reaches a step, and `hand_over(key, gradient)` as it leaves it."""
+        """Call `enter(step)` as the pass reaches a step, and `hand_over(key, gradient)` as it leaves it.
+
+        What `hand_over` returns, if anything, goes on in place of the gradient.
+        """
         seen: set[Any] = set()
         with ExitStack() as hooks:
             for step in steps:
@@ -68,10 +71,14 @@ class Edges:
         return exits
 
 
-def _reporter(exits: dict[int, str], hand_over: Callable[[str, Any], None]) -> Callable[..., None]:
-    def report(gradients: tuple[Any, ...], _: Any) -> None:
-        for slot, key in exits.items():
-            if gradients[slot] is not None:
-                hand_over(key, gradients[slot])
+def _reporter(exits: dict[int, str], hand_over: Callable[[str, Any], Any]) -> Callable[..., Any]:
+    def report(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:
+        answers = {
+            slot: hand_over(key, gradients[slot])
+            for slot, key in exits.items()
+            if gradients[slot] is not None
+        }
+        replaced = {slot: answer for slot, answer in answers.items() if answer is not None}
+        return tuple(replaced.get(slot, own) for slot, own in enumerate(gradients)) if replaced else None
 
     return report

@@ -7,14 +7,25 @@ from typing import Any
 
 import torch
 
+_TORCHS_OWN = ("_parameters", "_buffers", "_modules", "_non_persistent", "_flat_weight")
+
 
 class ModuleState(dict[str, Any]):
     """A module's parameters and buffers by name, with the module that uses them on each side."""
 
     modules: dict[str, torch.nn.Module]
-    origins: dict[str, Any] | None = (
-        None  # for each side: the class, and the arguments that it was called with
-    )
+    origins: dict[str, Any] | None = None  # for each side, the class and arguments that would rebuild it
+    keepers: dict[str, Callable[..., None]]  # for each side's first run: takes the attributes that it set
+
+
+def plain_attributes(module: torch.nn.Module) -> dict[tuple[str, str], Any]:
+    """The settings of a module and its children. A child's mode counts only where it is not the module's."""
+    return {
+        (name, key): each if key != "training" else each == module.training
+        for name, part in module.named_modules()
+        for key, each in vars(part).items()
+        if isinstance(each, int | float | str | None) and not key.startswith("_")
+    }
 
 
 def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -26,6 +37,7 @@ def with_tensors(module: torch.nn.Module, tensors: Mapping[str, Any], prefix: st
     """A copy of the module and its children that holds `tensors`, and shares all else."""
     twin = object.__new__(getattr(type(module), "plain_class", type(module)))
     vars(twin).update(vars(module))
+    vars(twin).pop("_target_attributes", None)
     for kind in ("_parameters", "_buffers"):
         vars(twin)[kind] = {name: tensors.get(prefix + name, own) for name, own in vars(module)[kind].items()}
     vars(twin)["_modules"] = {
@@ -50,16 +62,26 @@ class WithModules:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         built: list[tuple[ModuleState, torch.nn.Module]] = []
 
-        def build(each: Any) -> Any:
-            if not isinstance(each, ModuleState):
-                return each
-            built.append((each, with_tensors(each.modules[self.side], each)))
-            return built[-1][1]
+        def build(node: Any) -> Any:
+            if isinstance(node, ModuleState):
+                built.append((node, with_tensors(node.modules[self.side], node)))
+                return built[-1][1]
+            if type(node) is dict:
+                return {key: build(each) for key, each in node.items()}
+            return type(node)(map(build, node)) if type(node) in (list, tuple) else node
 
-        result = self.function(*map(build, args), **{name: build(each) for name, each in kwargs.items()})
-        with torch.no_grad():
-            for state, module in built:
+        result = self.function(*build(args), **build(kwargs))
+        for state, module in built:
+            with torch.no_grad():
                 for name, now in module.named_buffers(remove_duplicate=False):
                     if name in state and now is not state[name]:  # as by `self.count = self.count + 1`
                         state[name].copy_(now)
+            if keep := state.keepers.pop(self.side, None):
+                befores = dict(state.modules[self.side].named_modules())
+                for name, part in module.named_modules():
+                    for key, after in vars(part).items() if name in befores else ():
+                        if not key.startswith(_TORCHS_OWN) and after is not (
+                            before := vars(befores[name]).get(key)
+                        ):
+                            keep(name, key, before, after)
         return result

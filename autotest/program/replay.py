@@ -41,6 +41,8 @@ def modes_of(step: Call) -> Iterator[None]:
 def run_call(step: Call, tensors: dict[Var, torch.Tensor]) -> Any:
     """Call the reference on `tensors`, and add the results to them."""
     args, kwargs = filled((step.args, step.kwargs), tensors)
+    if step.seed is not None and step.follows_seed:
+        torch.default_generator.manual_seed(step.seed)
     with modes_of(step):
         if step.slope is None:
             result = step.op.reference(*args, **kwargs)
@@ -52,7 +54,7 @@ def run_call(step: Call, tensors: dict[Var, torch.Tensor]) -> Any:
     for path, leaf in leaves(step.result):
         if isinstance(leaf, Var):
             tensors[leaf] = produced[path]
-    for leaf, gradient in (step.gradients or {}).items():
+    for leaf, gradient in step.all_gradients.items():
         if (found := tensors[leaf].grad if leaf in tensors else None) is not None:
             tensors[gradient] = found
     return result

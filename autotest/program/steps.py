@@ -63,11 +63,12 @@ class Modes:
 
     grad: bool
     autocast: torch.dtype | None
+    inference: bool
 
     @classmethod
     def now(cls) -> "Modes":
         cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        return cls(torch.is_grad_enabled(), cast)
+        return cls(torch.is_grad_enabled(), cast, torch.is_inference_mode_enabled())
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,12 @@ class Call:
     changed: list[Var] = field(default_factory=list)  # tensors that the reference wrote to, views included
     memory: dict[Var, Span] = field(default_factory=dict)  # where those lie that share theirs
     gradients: dict[Var, Var] | None = None  # for a backward pass: each leaf that it reached, and its `.grad`
+    # For the user's code, which may differentiate: the leaf behind each input that requires a gradient
+    # (None for a result of earlier steps), and the gradients that the call left behind.
+    leaves: dict[Var, Var | None] = field(default_factory=dict)
+    left_gradients: dict[Var, Var] = field(default_factory=dict)
     seed: int | None = None  # for a random op
+    follows_seed: bool = False  # the reference draws the target's sample from that seed
     slope: torch.Tensor | None = None  # for dropout: the derivative under the target's mask
     differentiable: bool = False
     sample: list[Place] = field(default_factory=list)  # for a random op: what the target drew
@@ -129,8 +135,12 @@ class Call:
 
     @property
     def writes(self) -> list[Var]:
-        gradients = self.gradients or {}
+        gradients = self.all_gradients
         return [*variables(self.result), *self.changed, *gradients, *gradients.values()]
+
+    @property
+    def all_gradients(self) -> dict[Var, Var]:
+        return self.gradients or self.left_gradients
 
 
 Step = Place | Call
@@ -145,7 +155,7 @@ def needed_steps(program: list[Step], wanted: list[int]) -> list[int]:
             keep.append(index)
             needs.update(step.reads)
             if isinstance(step, Call):
-                needs.update(step.changed, *(step.gradients or {}).items())
+                needs.update(step.changed, *step.all_gradients.items())
     return keep[::-1]
 
 

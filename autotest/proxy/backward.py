@@ -9,7 +9,7 @@ import torch
 
 from autotest.program.steps import Call, Op, needed_steps
 from autotest.proxy.calls import DualCall
-from autotest.proxy.values import Value
+from autotest.proxy.values import Value, keeps_gradient
 
 
 def _backward_where_possible(tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
@@ -33,28 +33,12 @@ class BackwardCall(DualCall):
         self.custom = any(isinstance(call := program[at], Call) and call.op.custom for at in self.forward)
         reached = sorted({var.number for at in steps for var in program[at].writes})
         values = [self.recorder.values[number] for number in reached]
-        self.leaves = [
-            v
-            for v in values
-            if v.reference.requires_grad and (v.reference.is_leaf or v.reference.retains_grad)
-        ]
-        self.gradients: dict[Value, Value] = {}
+        self.reached = [value for value in values if keeps_gradient(value.reference)]
         if self.forward:
             self.recorder.enter_backward_of(self.forward[-1])
 
-    def call_reference(self) -> Any:
-        result = super().call_reference()
-        recorder = self.recorder
-        for leaf in self.leaves if self.op is BACKWARD else ():
-            if (gradient := leaf.reference.grad) is not None:
-                value = recorder.by_reference.get(id(gradient))
-                value = value or recorder.register(
-                    Value(gradient, recorder), leaf.placement or self.step.placement
-                )
-                self.gradients[leaf] = value
-                recorder.trace.expected[self.index][value.key] = value.take_snapshot()
-        self.step.gradients = {leaf.placed: gradient.placed for leaf, gradient in self.gradients.items()}
-        return result
+    def leaves_to_watch(self) -> list[Value]:
+        return self.reached if self.op is BACKWARD else []
 
     def call_target(self, arguments: Any = None) -> Any:
         recorder, counts = self.recorder, Counter[str]()
@@ -71,35 +55,3 @@ class BackwardCall(DualCall):
             recorder.target.allowing_constants() if self.custom else nullcontext(),
         ):
             return super().call_target(arguments)
-
-    def run_target(self, reference_result: Any) -> None:
-        super().run_target(reference_result)
-        recorder = self.recorder
-        for leaf in self.leaves if self.op is BACKWARD else ():
-            gradient = (
-                None if leaf.target is None else recorder.target.adopt(leaf.target.grad, self.step.placement)
-            )
-            if (value := self.gradients.get(leaf)) is not None:
-                value.target, value.piece = gradient, None
-                if gradient is not None:
-                    recorder.observe(self.index, value)
-            elif gradient is not None and recorder.holds(self.index) and recorder.read(gradient).local.any():
-                recorder.note(
-                    self.index,
-                    "gradient",
-                    "expected no gradient for a tensor, actual one that is not zero",
-                    blame=recorder.blame,
-                )
-        for value in recorder.values:
-            if (
-                value.holder in self.gradients and value.target is not None
-            ):  # so that either side shows its own
-                value.reference.grad, value.target.grad = (
-                    value.holder.reference.grad,
-                    value.holder.target.grad,
-                )  # type: ignore[union-attr]
-
-    def lose(self) -> None:
-        super().lose()
-        for value in self.gradients.values():
-            value.lost, value.target = True, None

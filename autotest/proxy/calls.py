@@ -1,27 +1,44 @@
 """One step: call the reference, call the target, and note everything that either returned or changed."""
 
+import inspect
 import re
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
+from autotest.draw.seeds import rewinding
 from autotest.findings import Input
-from autotest.oracle.reruns import NUMBERS
 from autotest.oracle.rules import rule_for
-from autotest.oracle.trace import RESULT, SCALAR, as_tensor
+from autotest.oracle.trace import RESULT, SCALAR, as_tensor, is_number, tensors_within
 from autotest.placement import Layout, Placement
-from autotest.program.steps import Call, Modes, Op, Span
+from autotest.program.steps import Call, Modes, Op
 from autotest.program.tree import leaves, map_leaves
 from autotest.proxy.recorder import FAILED, Recorder, describe
 from autotest.proxy.running import running
 from autotest.proxy.sampling import Sampler, seed_generators
-from autotest.proxy.values import Pair, Value, address, frozen
+from autotest.proxy.values import Pair, Value, frozen, keeps_gradient
+from autotest.proxy.writes import bystanders, shared_memory, written
 from autotest.targets.protocol import Piece
 
-_PLAIN_DATA = (str, bytes, type(None), range, torch.dtype, torch.device, torch.layout, type(NotImplemented))
+_PLAIN_DATA = (
+    str,
+    bytes,
+    int,
+    set,
+    frozenset,
+    np.ndarray,
+    np.generic,
+    type(None),
+    range,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    type(NotImplemented),
+)
 
 
 def side(node: Any, name: str) -> Any:
@@ -48,6 +65,8 @@ class DualCall:
         self.new: list[Value] = []
         self.changed: list[Value] = []
         self.pairs: dict[str, Pair] = {}
+        self.leaves: list[Value] = []
+        self.gradients: dict[Value, Value] = {}  # by leaf
         self.reference_returned = False
 
     def _stand_in(self, leaf: Any) -> Any:
@@ -60,7 +79,8 @@ class DualCall:
 
     def call_reference(self) -> Any:
         args, kwargs = side(self.arguments, "reference")
-        with running(None):
+        # The user's code may draw from NumPy or `random`, and both sides should get the same.
+        with running(None), rewinding(with_torch=False) if self.op.custom else nullcontext():
             return self.op.reference(*args, **kwargs)
 
     def call_target(self, arguments: Any = None) -> Any:
@@ -76,8 +96,13 @@ class DualCall:
     def run(self, pair: Callable[[Any], Pair]) -> Any:
         """The reference's result, with `Value`s for its tensors. `pair` wraps any other object."""
         recorder, step, index = self.recorder, self.step, self.index
+        self.leaves = self.leaves_to_watch()
+        for value in self.inputs if self.op.custom else ():
+            if value.reference.requires_grad:
+                leaf = value.holder or value
+                step.leaves[value.placed] = leaf.var if keeps_gradient(leaf.reference) else None
         states = [generator.get_state() for generator in self.generators]
-        result = self.call_reference()
+        result = _listed(self.call_reference())
         self.reference_returned = True
         drawn = [generator.get_state() for generator in self.generators]
         if step.gradients is None and not all(map(torch.equal, states, drawn)):
@@ -114,7 +139,8 @@ class DualCall:
             try:
                 self.call_target()
             except Exception as error:
-                if not is_expected(error, expectation):
+                declined = recorder.target.refuses(error) and expectation[0] is not NotImplementedError
+                if declined or not is_expected(error, expectation):
                     raise
             else:
                 if recorder.holds(index):
@@ -126,17 +152,19 @@ class DualCall:
         recorder.end(index)
 
     def lose(self) -> None:
-        for value in (*self.new, *self.changed):
+        for value in (*self.new, *self.changed, *self.gradients.values()):
             value.lost, value.target = True, None
 
     def _note_reference(self, result: Any, pair: Callable[[Any], Pair]) -> Any:
         recorder, step = self.recorder, self.step
-        first = len(recorder.values)
-        self.changed = self._changed_on_reference()
+        self._note_reference_gradients()
+        self.changed = written(recorder.values, self.inputs, anywhere=not self.op.repeatable)
+        step.memory = shared_memory(self.changed, self.inputs)
         # A write through a view goes wrong because of its base's layout, so that counts as an input too.
         recorder.trace.seen.inputs[self.index] += _described(
             [v for v in self.changed if v not in self.inputs]
         )
+        first = len(recorder.values)
         floating = bool(self.inputs) and all(value.floating for value in self.inputs)
         wrapped: dict[int, Any] = {}
         for path, leaf in leaves(result):
@@ -147,10 +175,13 @@ class DualCall:
                 if value is None or value.reference is not leaf:
                     value = recorder.register(Value(leaf, recorder, floating=floating), step.placement)
                 wrapped[id(leaf)] = self.made[path] = value
-            elif isinstance(leaf, NUMBERS):
+            elif is_number(leaf):
                 recorder.trace.expected[self.index][SCALAR + path] = as_tensor(leaf)
             elif not isinstance(leaf, _PLAIN_DATA):
                 wrapped[id(leaf)] = self.pairs[path] = pair(leaf)
+                recorder.trace.expected[self.index] |= {
+                    key: frozen(each) for key, each in tensors_within(leaf, path).items()
+                }
         result = map_leaves(lambda leaf: wrapped.get(id(leaf), leaf), result)
         step.result = map_leaves(lambda leaf: leaf.var if isinstance(leaf, Value) else leaf, result)
         step.changed = [value.placed for value in self.changed]
@@ -167,40 +198,56 @@ class DualCall:
         for value in (*self.new, *self.changed):
             self.recorder.trace.expected[self.index][value.key] = value.take_snapshot()
 
-    def _candidates(self) -> list[Value]:
-        """The tensors besides the arguments that the user could still see change."""
-        return [
-            v
-            for v in self.recorder.values
-            if v.snapshot is not None and v not in self.inputs and v.handle() is not None
-        ]
+    def leaves_to_watch(self) -> list[Value]:
+        """Those whose `.grad` the step may set. The user's code may run a backward pass of its own."""
+        return [v for v in self.recorder.values if keeps_gradient(v.reference)] if self.op.custom else []
 
-    def _changed_on_reference(self) -> list[Value]:
-        watched = self.inputs if self.op.repeatable else self.inputs + self._candidates()
-        changed = [value for value in dict.fromkeys(watched) if value.was_written()]
-        if blocks := {address(value.reference) for value in changed} - {0}:
-            others = [value for value in self._candidates() if value not in changed]
-            changed += [value for value in others if address(value.reference) in blocks]
-            sharing = [value for value in (*changed, *self.inputs) if address(value.reference) in blocks]
-            for value in sharing:
-                tensor = value.reference
-                mates = [each.reference for each in sharing if address(each.reference) == address(tensor)]
-                if len({id(mate) for mate in mates}) > 1 and all(
-                    mate.dtype == tensor.dtype for mate in mates
-                ):
-                    length = tensor.untyped_storage().nbytes() // tensor.element_size()
-                    span = Span(
-                        address(tensor),
-                        length,
-                        tuple(tensor.shape),
-                        tensor.stride(),
-                        int(tensor.storage_offset()),
-                    )
-                    self.step.memory[value.placed] = span
-        return changed
+    def _note_reference_gradients(self) -> None:
+        recorder = self.recorder
+        for leaf in self.leaves:
+            gradient = leaf.reference.grad
+            value = recorder.by_reference.get(id(gradient))
+            if gradient is not None and (
+                value is None or self.step.gradients is not None or value.was_written()
+            ):
+                value = value or recorder.register(
+                    Value(gradient, recorder), leaf.placement or self.step.placement
+                )
+                self.gradients[leaf] = value
+                recorder.trace.expected[self.index][value.key] = value.take_snapshot()
+        found = self.step.left_gradients if self.step.gradients is None else self.step.gradients
+        found.update({leaf.placed: gradient.placed for leaf, gradient in self.gradients.items()})
+
+    def _note_target_gradients(self) -> None:
+        recorder, index = self.recorder, self.index
+        for leaf in self.leaves:
+            gradient = (
+                None if leaf.target is None else recorder.target.adopt(leaf.target.grad, self.step.placement)
+            )
+            if (value := self.gradients.get(leaf)) is not None:
+                value.target, value.piece = gradient, None
+                if gradient is not None:
+                    recorder.observe(index, value)
+            elif (
+                gradient is not None
+                and leaf.reference.grad is None
+                and recorder.holds(index)
+                and recorder.read(gradient).local.any()
+            ):
+                message = "expected no gradient for a tensor, actual one that is not zero"
+                recorder.note(
+                    index, "gradient", message, blame=recorder.blame, witness={"key": f"{leaf.key}.grad"}
+                )
+        for value in recorder.values if self.gradients else ():
+            if value.holder and value.holder in self.gradients and value.target is not None:
+                # So that `x.reference.grad` and `x.target.grad` show it too.
+                value.reference.grad, value.target.grad = (
+                    value.holder.reference.grad,
+                    value.holder.target.grad,
+                )
 
     def run_target(self, reference_result: Any) -> None:
-        result = self.call_target()
+        result = _listed(self.call_target())
         due, got = dict(leaves(reference_result)), dict(leaves(result))
         if due.keys() != got.keys():
             self._mismatch(
@@ -209,6 +256,7 @@ class DualCall:
         else:
             for path, leaf in got.items():
                 self._note_leaf(path, due[path], leaf)
+        self._note_target_gradients()
         self._note_changes()
 
     def _mismatch(self, kind: str, message: str) -> None:
@@ -218,8 +266,13 @@ class DualCall:
     def _note_leaf(self, path: str, due: Any, leaf: Any) -> None:
         recorder, index, placement = self.recorder, self.index, self.step.placement
         tensor = recorder.target.adopt(leaf, placement)
-        if path in self.pairs:
+        if path in self.pairs and leaf is not None and tensor is None:
             self.pairs[path].target = leaf
+            for key, held in tensors_within(leaf, path).items() if recorder.holds(index) else ():
+                if key in recorder.trace.expected[index]:
+                    recorder.trace.seen.actual[index][key] = recorder.read(
+                        recorder.target.adopt(held, placement)
+                    )
         elif (value := self.made.get(path)) and tensor is not None:
             if rule_for(self.op.name).uninitialised:
                 tensor = recorder.target.copy(tensor, torch.zeros_like(recorder.target.read(tensor).local))
@@ -231,7 +284,7 @@ class DualCall:
             elif tensor is not value.target and recorder.holds(index):
                 recorder.trace.expected[index][RESULT + path] = frozen(due)
                 recorder.trace.seen.actual[index][RESULT + path] = recorder.read(tensor)
-        elif isinstance(due, NUMBERS) and isinstance(leaf, NUMBERS):
+        elif is_number(due) and is_number(leaf):
             if recorder.holds(index):
                 number = as_tensor(leaf)
                 piece = Piece(number, tuple(number.shape), number.dtype, Layout.broadcast(placement))
@@ -240,7 +293,7 @@ class DualCall:
             value
             or tensor is not None
             or type(due) is not type(leaf)
-            or (due != leaf and not isinstance(due, torch.device))
+            or (np.any(due != leaf) and not isinstance(due, torch.device))
         ):
             kind = "value" if self.step.gradients is None else "gradient"
             self._mismatch(kind, f"the result{path}: expected {_outline(due)}, actual {_outline(leaf)}")
@@ -254,10 +307,17 @@ class DualCall:
         rest = [value for value in dict.fromkeys(self.inputs) if value not in self.changed]
         surprises = [value for value in rest if recorder.changed_on_target(value)]
         if self.changed or surprises or not self.op.repeatable:
-            others = [v for v in self._candidates() if v not in self.changed and v not in self.new]
+            others = bystanders(
+                recorder.values, [*self.inputs, *self.changed, *self.new, *self.gradients.values()]
+            )
             surprises += [value for value in others if recorder.changed_on_target(value)]
         for value in surprises:
             recorder.observe(self.index, value, on_all_ranks=False)
+
+
+def _listed(result: Any) -> Any:
+    """A generator does its work only when it is used up."""
+    return list(result) if inspect.isgenerator(result) else result
 
 
 def _described(values: list[Value]) -> list[Input]:

@@ -1,14 +1,14 @@
 """One run of a test's body: which tensors it has, where they get their layouts, and how it ends."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, ValuesView
 from contextlib import contextmanager
 from dataclasses import replace
+from types import GeneratorType
 from typing import Any
 
 import torch
 
-from autotest import sbp as sbps
 from autotest.catalog.names import op_name
 from autotest.draw.choices import Choices
 from autotest.draw.generators import NOTHING, resolve
@@ -22,13 +22,13 @@ from autotest.draw.layouts import (
     is_plain,
 )
 from autotest.draw.values import draw_values, value_rng
-from autotest.oracle.closeness import identical
-from autotest.placement import Layout, Placement, mesh_shape
+from autotest.placement import Layout, Placement, members, mesh_shape
 from autotest.program.steps import TO_GLOBAL, Op, Redistribution
 from autotest.program.tree import leaves, map_leaves
 from autotest.proxy.arguments import resolved
 from autotest.proxy.backward import BACKWARD, BackwardCall
 from autotest.proxy.calls import DualCall, is_expected
+from autotest.proxy.guests import Guests
 from autotest.proxy.objects import DualObject
 from autotest.proxy.placing import place
 from autotest.proxy.recorder import Recorder
@@ -50,16 +50,14 @@ class Case:
         self.rejection: BaseException | None = None  # the last error that came from the reference
         self.expectation: tuple[Any, str | None] | None = None  # inside `raises`
         self.check_errors = False
-        self.peeked = False  # the body has looked at the target's side
+        self.outsider_at: int | None = None  # the steps so far, when the body last saw what it does not hold
         self.compared = False
         self._placement: Placement | None = None
-        self._adopted: dict[int, tuple[torch.Tensor, torch.Tensor, DualTensor]] = {}
-        self._borrowed: list[tuple[DualTensor, Value]] = []
+        self._guests = Guests(recorder)
 
     def close(self) -> None:
         self.recorder.target.end_case()
-        for handle, value in self._borrowed:
-            handle.bind(value)
+        self._guests.leave()
 
     def new_tensor(self, reference: torch.Tensor, name: str | None = None) -> DualTensor:
         """A dual tensor that has no layout yet. A drawn one has a `name`; any other is a constant."""
@@ -70,39 +68,32 @@ class Case:
         return handle if handle is not None and handle.value is value else DualTensor(value)
 
     def value_of(self, tensor: torch.Tensor) -> Value:
-        """Tensors from outside enter as copies, so that no case changes what the next one starts from."""
-        if isinstance(tensor, DualTensor):
-            outside = tensor.value
-            if outside.owner is not self.recorder:
-                self._borrowed.append((tensor, outside))
-                tensor.bind(
-                    Value(new_leaf(outside.reference, outside.reference.requires_grad), self.recorder)
-                )
-                if (
-                    outside.piece
-                    and not outside.floating
-                    and not outside.lost
-                    and is_plain(outside.piece.layout)
-                ):
-                    self.lay_out(tensor.value, outside.piece.layout.placement, outside.piece.layout.sbp)
-            return tensor.value
-        if (own := self.recorder.by_reference.get(id(tensor))) and own.reference is tensor:
-            return own
-        if type(tensor).__name__ == "DTensor":
-            raise UsageError("a DTensor has no reference side; use to_global, or make it inside dual()")
-        if id(tensor) not in self._adopted or not identical(tensor.detach(), self._adopted[id(tensor)][1]):
-            handle = self.new_tensor(new_leaf(tensor, tensor.requires_grad))
-            self._adopted[id(tensor)] = tensor, tensor.detach().clone(), handle
-        return self._adopted[id(tensor)][2].value
+        if not isinstance(tensor, DualTensor):
+            own = self.recorder.by_reference.get(id(tensor))
+            return own if own and own.reference is tensor else self._guests.adopt(tensor)
+        outside = tensor.value
+        if outside.owner is not self.recorder:
+            self._guests.borrow(tensor)
+            if outside.piece and not (outside.floating or outside.lost) and is_plain(outside.piece.layout):
+                self.lay_out(tensor.value, outside.piece.layout.placement, outside.piece.layout.sbp)
+        return tensor.value
+
+    def _in_use(self, tensor: torch.Tensor) -> Value:
+        """A new tensor that `to_global` gave a layout is, when used, the tensor in that layout."""
+        value = self.value_of(tensor)
+        return value.heir or value
 
     def laid_out(self, tensor: torch.Tensor) -> Value:
-        value = self.value_of(tensor)
+        value = self._in_use(tensor)
         self._meet([value])
         return value
 
     def peek(self, tensor: torch.Tensor) -> Value:
+        """For a body that looks at the target's side."""
         value = self.laid_out(tensor)
-        self.peeked = self.compared = True
+        self.compared = True
+        if value.placement and self.recorder.link.rank not in members(value.placement):
+            self.outsider_at = len(self.recorder.trace.program)
         if value.target is None:
             raise Stop
         return value
@@ -122,18 +113,7 @@ class Case:
         else:
             layout = checked_layout(placement, sbp, value.reference)
         if value.var is not None:
-            self.recorder.values[value.var.number] = self.recorder.by_reference[id(value.reference)] = (
-                replace(value, handle=lambda: None)
-            )
-            vars(value).update(
-                vars(
-                    Value(
-                        new_leaf(value.reference, value.reference.requires_grad),
-                        value.owner,
-                        handle=value.handle,
-                    )
-                )
-            )
+            self.recorder.retire(value)
         self.layouts.update(layout.classes(value.reference.shape))
         place(
             self.recorder, value, layout, value_rng(self.choices, f"{name}.terms") if layout.pending else None
@@ -141,9 +121,7 @@ class Case:
 
     def _meet(self, values: Sequence[Value]) -> Placement:
         """Give each tensor a layout, on the placement of those that have one."""
-        settled = [
-            value for value in values if value.placement and not (value.floating and value.reference.is_leaf)
-        ]
+        settled = [value for value in values if value.placement and not (value.floating and value.is_leaf)]
         settled.sort(key=lambda value: value.floating)
         placement = (settled[0].placement if settled else None) or self.placement()
         for value in values:
@@ -165,12 +143,11 @@ class Case:
             self._placement = checked_placement(placement)
             if self._placement.type == "cuda" and world.device != "cuda":
                 raise UsageError(f"placement={placement!r} needs a run with --autotest-device=cuda")
-            return self._placement, given
-        if current is None and self._placement is None and given and (len(given) > 1 or not self.explicit):
+        elif current is None and self._placement is None and given and (len(given) > 1 or not self.explicit):
             self._placement = draw_placement(self.choices, axes=len(given))
-        chosen = current or self.placement()
-        if given and len(given) == 1 and not isinstance(sbp, list | tuple):
-            given += (sbps.broadcast,) * (len(mesh_shape(chosen)) - 1)  # the body could not know the mesh
+        chosen = placement or current or self.placement()
+        if given and not isinstance(sbp, list | tuple):
+            given *= len(mesh_shape(chosen))  # one value stands for every axis
         return chosen, given
 
     def to_global(self, tensor: DualTensor, placement: Any, sbp: Any) -> DualTensor:
@@ -180,11 +157,11 @@ class Case:
         placement, given = self.requested_layout(placement, sbp, None if direct else value.placement)
         self.compared = True
         if direct:
-            name = f"{value.name}.{self.choices.name('copy')}" if value.holder else value.name
+            name = f"{value.name}.{self.choices.name('copy')}" if value.heir and value.name else value.name
             twin = self.new_tensor(new_leaf(reference, reference.requires_grad), name)
             self.lay_out(twin.value, placement, given)
             if value.var is None:
-                value.holder = twin.value.holder or twin.value  # so that `x.grad` finds the gradient
+                value.heir = twin.value
             return twin
         if given is None:
             layout = draw_layout(
@@ -222,7 +199,7 @@ class Case:
         def convert(leaf: Any) -> Any:
             nonlocal op
             if isinstance(leaf, torch.Tensor | Value):
-                leaf = leaf if isinstance(leaf, Value) else self.value_of(leaf)
+                leaf = leaf if isinstance(leaf, Value) else self._in_use(leaf)
                 values.append(leaf)
             elif isinstance(leaf, Pair):
                 op = replace(op, repeatable=False)
@@ -249,6 +226,7 @@ class Case:
                 self.recorder.trace.skipped.add(call.index)
                 self.recorder.end(call.index)
             raise
+        self._guests.written(call.changed)
         self.compared = True
         return map_leaves(lambda leaf: self.handle(leaf) if isinstance(leaf, Value) else leaf, result)
 
@@ -265,11 +243,12 @@ class Case:
 
     def finish(self, returned: Any, backward: bool | str) -> str | None:
         """Run backward from what the body returned. Returns why the reference could not, if so."""
+        returned = map_leaves(
+            lambda leaf: list(leaf) if isinstance(leaf, GeneratorType | ValuesView | map) else leaf, returned
+        )
         tensors = [leaf for _, leaf in leaves(returned) if isinstance(leaf, torch.Tensor)]
         results = [
-            self.laid_out(each)
-            for each in tensors
-            if isinstance(each, DualTensor) or id(each) in self._adopted
+            self.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in self._guests
         ]
         self.compared |= bool(results)
         roots = [value for value in dict.fromkeys(results) if value.reference.requires_grad]

@@ -1,13 +1,13 @@
 """`dual`, which makes the user's own code dual."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from autotest.catalog.names import op_name
-from autotest.program.modules import call_first, named_tensors, with_tensors
+from autotest.program.modules import call_first, named_tensors, plain_attributes, with_tensors
 from autotest.program.steps import Op
 from autotest.proxy.arguments import resolved
 from autotest.proxy.modules import DualModule, make_dual, mix_in
@@ -29,6 +29,11 @@ class _WholeModule(DualModule):
         op = Op(op_name(self.plain_class), call_first, call_first, custom=True, compare=self._compare)  # type: ignore[arg-type]
         args, kwargs = resolved(self.forward, args, kwargs)
         return call_custom(op, (self, *args), kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name != "training" and not name.startswith("_") and name in vars(self):
+            vars(self).setdefault("_target_attributes", {}).setdefault("", {})[name] = value
 
     def _side(self, side: str) -> torch.nn.Module:
         state = module_state(self)
@@ -66,7 +71,8 @@ class _ModuleClass(DualObject):
             reference = self.reference(*args, **kwargs)
         target = reference if self.target is self.reference else self.target(*args, **kwargs)
         origins = {"reference": (self.reference, args, kwargs), "target": (self.target, args, kwargs)}
-        return _dual_module(reference, target, self._compare, origins)
+        made = {"classes": origins, "attributes": plain_attributes(reference)}
+        return _dual_module(reference, target, self._compare, made)
 
 
 def dual(reference: Any = None, target: Any = None, *, compare: Callable[..., Any] | None = None) -> Any:
@@ -108,20 +114,3 @@ def dual(reference: Any = None, target: Any = None, *, compare: Callable[..., An
         raise TypeError(f"dual: reference must be a function, class or module, got {reference!r}")
     is_module_class = isinstance(reference, type) and issubclass(reference, torch.nn.Module)
     return (_ModuleClass if is_module_class else DualObject)(reference, target, compare=compare)
-
-
-@contextmanager
-def functions_as_steps() -> Iterator[None]:
-    """`autograd.Function.apply` knows no `__torch_function__`, and would cut both sides' graphs."""
-    original = vars(torch.autograd.Function)["apply"]
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if running_case() and any(isinstance(each, DualTensor) for each in args):
-            return dual(cls.apply)(*args, **kwargs)
-        return original.__func__(cls, *args, **kwargs)
-
-    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        torch.autograd.Function.apply = original  # type: ignore[method-assign]

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from autotest import sbp as sbps
-from autotest.draw.generators import resolve
 from autotest.program.modules import named_tensors, with_tensors
 from autotest.program.tree import map_leaves
 from autotest.proxy.arguments import resolved
@@ -52,12 +51,6 @@ class DualModule(torch.nn.Module):
             case.lay_out(case.value_of(parameter), placement, fitting)
         return self
 
-    def train(self, mode: Any = True) -> "DualModule":
-        return super().train(resolve(mode, bool))
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        return super().to(*resolve(args), **resolve(kwargs))
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (case := running_case()) is None:
             return super().__call__(*args, **kwargs)
@@ -90,9 +83,8 @@ def mix_in(mixin: type, instance: Any) -> Any:
     return instance
 
 
-def make_dual(module: torch.nn.Module) -> torch.nn.Module:
+def make_dual(module: torch.nn.Module) -> Any:
     """Turn the module's tensors into dual ones, in place. Tied weights stay tied."""
-    case = running_case()
     duals: dict[int, tuple[torch.Tensor, DualTensor]] = {}
     for part in module.modules():
         mix_in(DualModule, part)
@@ -100,7 +92,7 @@ def make_dual(module: torch.nn.Module) -> torch.nn.Module:
             if tensor is None or isinstance(tensor, DualTensor) or torch.nn.parameter.is_lazy(tensor):
                 continue
             if id(tensor) not in duals:
-                dual = DualTensor(Value(new_leaf(tensor, tensor.requires_grad), case and case.recorder))
+                dual = DualTensor(Value(new_leaf(tensor, tensor.requires_grad)))
                 dual._is_param = isinstance(tensor, torch.nn.Parameter)  # type: ignore[attr-defined]
                 duals[id(tensor)] = tensor, dual
             setattr(part, name, duals[id(tensor)][1])

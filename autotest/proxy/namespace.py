@@ -107,6 +107,9 @@ class _Function(_Proxy):
         args, kwargs = map_leaves(unproxied, resolved(function, args, kwargs))
         if function.__name__ in _SIZED:
             _check_size(function, args, kwargs)
+        if function.__name__.endswith("tensor") and args and isinstance(args[0], list | tuple):
+            numbers = map_leaves(lambda x: x.tolist() if isinstance(x, plain_torch.Tensor) else x, args[0])
+            args = (numbers, *args[1:])
         if "device" in kwargs:
             kwargs["device"] = "cpu"
         if isinstance(function, types.BuiltinFunctionType) and not function.__name__.endswith("tensor"):

@@ -1,5 +1,7 @@
 """The user's own functions and objects, each call of which is one step."""
 
+import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import torch
 
 from autotest.catalog.names import op_name
-from autotest.program.modules import ModuleState, WithModules, named_tensors, with_tensors
+from autotest.program.modules import ModuleState, WithModules, named_tensors, plain_attributes, with_tensors
 from autotest.program.steps import Op
 from autotest.program.tree import map_leaves
 from autotest.proxy.arguments import resolved
@@ -18,11 +20,25 @@ from autotest.proxy.values import Pair
 def module_state(module: torch.nn.Module) -> ModuleState:
     """The module as it is now, for one step."""
     state = ModuleState(named_tensors(module))
-    twin, state.origins = vars(module).get("_twin") or (module, None)
+    twin, origins = vars(module).get("_twin") or (module, None)
     state.modules = {"reference": with_tensors(module, {}), "target": with_tensors(twin, {})}
-    modes = {name: part.training for name, part in module.named_modules()}
+    ours = dict(module.named_modules())
+    own = vars(module).setdefault("_target_attributes", {})
     for name, part in state.modules["target"].named_modules():
-        part.training = modes.get(name, module.training)
+        vars(part).update(own.get(name, {}), training=ours.get(name, module).training)
+    if origins and origins["attributes"] == plain_attributes(module) and not own:
+        state.origins = origins["classes"]
+
+    def keep(side: str, name: str, attribute: str, before: Any, after: Any) -> None:
+        """What `forward` stored in its module, which was a copy, is there for the next call."""
+        if side == "target":
+            own.setdefault(name, {})[attribute] = after
+        else:
+            vars(ours[name])[attribute] = after
+            if twin is module:
+                own.setdefault(name, {}).setdefault(attribute, before)
+
+    state.keepers = {side: functools.partial(keep, side) for side in state.modules}
     return state
 
 
@@ -30,13 +46,16 @@ def call_custom(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     case = running_case()
     assert case is not None
 
-    def prepare(each: Any) -> Any:
-        if isinstance(each, torch.nn.Module):
-            return module_state(each)
-        return map_leaves(lambda leaf: list(leaf) if isinstance(leaf, Iterator) else leaf, each)
+    states: list[ModuleState] = []
 
-    args, kwargs = [prepare(each) for each in args], {name: prepare(each) for name, each in kwargs.items()}
-    if any(isinstance(each, ModuleState) for each in (*args, *kwargs.values())):
+    def prepare(leaf: Any) -> Any:
+        if isinstance(leaf, torch.nn.Module):
+            states.append(module_state(leaf))
+            return states[-1]
+        return list(leaf) if inspect.isgenerator(leaf) else leaf  # such as `parameters()`
+
+    args, kwargs = map_leaves(prepare, (args, kwargs))
+    if states:
         sides = WithModules(op.reference, "reference"), WithModules(op.target, "target")
         op = Op(op.name, *sides, op.custom, op.repeatable, op.compare)
     return case.call(op, args, kwargs)

@@ -1,10 +1,13 @@
 """Give a new tensor its layout. Each rank cuts its own shard, with no communication."""
 
+import zlib
+
 import numpy as np
 import torch
 
 from autotest.draw.terms import partial_terms
 from autotest.oracle.closeness import identical
+from autotest.oracle.trace import raw_bytes
 from autotest.placement import Layout, members
 from autotest.program.replay import shard
 from autotest.program.steps import Place
@@ -22,12 +25,14 @@ def place(
 ) -> None:
     """`rng` draws the terms of a partial layout."""
     recorder.prepare(layout.placement)
+    if value.name is None and not is_gradient:
+        recorder.constants = zlib.crc32(raw_bytes(value.reference), recorder.constants)
     whole, requires_grad = frozen(value.reference), value.reference.requires_grad
     terms = [whole]
     if layout.pending:
         assert rng is not None
         terms = partial_terms(whole, layout.pending.reduction, layout.count_along("partial"), rng)
-    holder = value.holder = None
+    holder = None
     with torch.inference_mode(False), torch.enable_grad():
         if requires_grad and value.name is not None:
             # Autograd forbids writing to a leaf, so a drawn tensor is a copy of a hidden one.

@@ -17,7 +17,7 @@ from autotest.program.edges import Edges
 from autotest.program.replay import is_inexact
 from autotest.program.steps import Step, Var, step_name
 from autotest.proxy.running import Stop, UsageError, running
-from autotest.proxy.values import Value, frozen
+from autotest.proxy.values import Value, frozen, new_leaf
 from autotest.ranks.link import Level, Link, OutOfStep
 from autotest.targets.protocol import Piece, Target
 
@@ -61,8 +61,8 @@ class Recorder:
         self.values: list[Value] = []
         self.by_reference: dict[int, Value] = {}
         self.reached = 0  # how many steps this rank has been through on the target
+        self.constants = 0  # a checksum of the tensors that were not drawn
         self.repeats = 0  # extra calls of random ops
-        self.outsider = False  # this rank lies outside some placement of the case
         self.blame: int | None = None  # the forward step that a backward pass is in
         self._lockstep = limits.lockstep
 
@@ -72,11 +72,17 @@ class Recorder:
         self.by_reference[id(value.reference)] = value
         return value
 
+    def retire(self, value: Value) -> None:
+        """Make a placed value new again. The steps so far keep what it was."""
+        former = replace(value, handle=lambda: None)
+        self.values[value.placed.number] = self.by_reference[id(value.reference)] = former
+        again = Value(new_leaf(value.reference, value.reference.requires_grad), self, handle=value.handle)
+        vars(value).update(vars(again))
+
     def prepare(self, placement: Placement) -> None:
         if len(members(placement)) < self.link.size:
             # Ranks outside it would not notice that the others have failed.
             self._lockstep = True
-            self.outsider |= self.link.rank not in members(placement)
         if (self.target.name, placement) not in _prepared:
             self.link.exchange(Level.STEP, f"a first use of {placement}")
             self.target.prepare(placement)

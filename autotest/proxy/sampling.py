@@ -10,7 +10,7 @@ from autotest.oracle.assembly import Malformed, Whole, assemble, reduced, replic
 from autotest.oracle.closeness import identical, same_elements
 from autotest.oracle.problems import show
 from autotest.oracle.rules import rule_for
-from autotest.oracle.trace import piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
+from autotest.oracle.trace import SCALAR, piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
 from autotest.program.replay import filled, overwrite, shard
 from autotest.program.steps import Place, Var
 from autotest.program.tree import leaves, map_leaves
@@ -48,11 +48,24 @@ class Sampler:
         self.seed = call.step.seed or 0
         self.inputs: dict[Var, torch.Tensor] = {}  # the target's, whole
         self.samples: dict[str, Whole] = {}
+        # What is drawn: the results by path, and the arguments that it only writes to by key.
+        self.written = {v.key: v for v in call.changed if v in before and v not in call.made.values()}
+        self.drawn = call.made | self.written
 
     def check(self) -> None:
         try:
-            if self._take_over() and self.call.op.repeatable:
-                self._test_distribution()
+            if not self._take_over():
+                return
+            if (
+                not self.call.op.repeatable
+                or self.step.left_gradients
+                or any(key.startswith(SCALAR) for key in self.recorder.trace.expected[self.index])
+            ):
+                why = "cannot check a random Python number, or a random call that keeps state or gradients"
+                self.recorder.note(self.index, "refused", why)
+                return
+            self.step.follows_seed = self.step.differentiable and self._follows_seed()
+            self._test_distribution()
         except _Broken as broken:
             self.recorder.note(self.index, "random", str(broken), ranks=broken.ranks, witness=broken.witness)
         except Malformed:
@@ -64,25 +77,29 @@ class Sampler:
         self.recorder.repeats += 1
         self.recorder.link.beacon.restart_clock(self.recorder.limits.timeout)  # our repeats are no hang
 
+        copies: dict[str, Any] = {}
+
         def argument(leaf: Any) -> Any:
             piece = self.before.get(leaf) if isinstance(leaf, Value) else None
             if piece and fill is not None and leaf is self.call.inputs[0]:
                 return target.copy(leaf.target, torch.full_like(piece.local, fill))
             if piece and leaf in self.call.changed:
-                return target.copy(leaf.target, piece.local)
+                if leaf.key not in copies:
+                    copies[leaf.key] = target.copy(leaf.target, piece.local)
+                return copies[leaf.key]
             return leaf.target if isinstance(leaf, Value | Pair) else leaf
 
         with torch.no_grad():
             arguments = map_leaves(argument, self.call.arguments)
             seed_generators(self.call.generators, seed)
-            results = dict(leaves(self.call.call_target(arguments)))
+            results = dict(leaves(self.call.call_target(arguments))) | copies
             return {
                 path: self.recorder.read(target.adopt(results[path], self.step.placement))
-                for path in self.call.made
+                for path in self.drawn
             }
 
     def _gather(self, about: str, action: Callable[[], Any]) -> dict[int, Any] | None:
-        values = [*self.call.inputs, *self.call.made.values()]
+        values = [*self.call.inputs, *self.drawn.values()]
         runnable = all(value.target is not None for value in values)
         payload = self.recorder.attempt(self.index, action) if runnable else FAILED
         ok = payload is not FAILED
@@ -90,10 +107,11 @@ class Sampler:
 
     def _take_over(self) -> bool:
         def own_pieces() -> dict[str, Any]:
-            first = {path: value.piece for path, value in self.call.made.items()}
+            first = {path: value.piece for path, value in self.drawn.items()}
             groups: dict[str, Mapping[str, Any]] = {"first": first}
             groups["inputs"] = {str(value.placed.number): piece for value, piece in self.before.items()}
-            groups["again"] = self._draw(self.seed) if self.call.op.repeatable else first
+            again = self.call.op.repeatable and not self.step.left_gradients
+            groups["again"] = self._draw(self.seed) if again else first
             if self.rule.masks:
                 groups |= {"ones": self._draw(self.seed, 1), "zeros": self._draw(self.seed, 0)}
             return {
@@ -110,7 +128,7 @@ class Sampler:
 
         sources = {value.placed: whole("inputs", str(value.placed.number)) for value in self.before}
         self.inputs = {var: source.value for var, source in sources.items()}
-        for path, value in self.call.made.items():
+        for path, value in self.drawn.items():
             try:
                 sample = self.samples[path] = whole("first", path)
                 again = whole("again", path)
@@ -140,6 +158,14 @@ class Sampler:
                 one = source.count_along("partial") / source.divisor if source.divisor else 1
                 rise = whole("ones", path).value.double() - whole("zeros", path).value.double()
                 self.step.slope = rise / one
+        return True
+
+    def _follows_seed(self) -> bool:
+        """Whether the reference draws the same, as on broadcast tensors. Then gradients compare too."""
+        for path, sample in self.samples.items():
+            own = self._reference_draw(path, self.seed, torch.arange(sample.value.numel()))
+            if not torch.allclose(own, sample.value.reshape(-1).to(own.dtype), equal_nan=True):
+                return False
         return True
 
     def _check_support(
@@ -182,9 +208,7 @@ class Sampler:
                     {path: piece.local.reshape(-1)[:_KEPT] for path, piece in self._draw(each).items()}
                     for each in seeds
                 ]
-                return {
-                    path: tensor_to_json(torch.stack([row[path] for row in rows])) for path in self.call.made
-                }
+                return {path: tensor_to_json(torch.stack([row[path] for row in rows])) for path in self.drawn}
 
             if (replies := self._gather(f", {count} draws", own_draws)) is None:
                 return
@@ -262,4 +286,7 @@ class Sampler:
         for generator in self.call.generators:
             generator.manual_seed(seed)
         with running(None), torch.no_grad():
-            return dict(leaves(self.step.op.reference(*args, **kwargs)))[path].reshape(-1)[where]
+            results = dict(leaves(self.step.op.reference(*args, **kwargs)))
+        return (inputs[self.written[path].placed] if path in self.written else results[path]).reshape(-1)[
+            where
+        ]

@@ -213,10 +213,12 @@ def side_of(holder: Any, side: str) -> Any:
 
 def _value(tensor: Any) -> Value:
     if case := running_case():
-        return case.value_of(tensor)
+        value = case.value_of(tensor)
+        return value.heir or value
     if within_one_side():
         raise UsageError(
-            "code given to dual() used a dual tensor or module from outside; pass it as an argument"
+            "code that runs on one side, such as a hook, a checkpoint or what dual() was given, used a dual "
+            "tensor or module from outside; wrap it in dual() and pass that as an argument"
         )
     return tensor.value if isinstance(tensor, DualTensor) else Value(tensor)
 

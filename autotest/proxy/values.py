@@ -23,6 +23,7 @@ class Value:
     lost: bool = False  # all ranks know that the target has no such tensor
     floating: bool = False  # made of constants alone, so it may move to the placement of what it meets
     holder: "Value | None" = None  # where its gradient goes, if it is not a leaf itself
+    heir: "Value | None" = None  # of a new tensor: what `to_global` last made of it
     snapshot: torch.Tensor | None = None  # both sides as they were when last judged
     piece: Piece | None = None
     version: int = 0
@@ -36,6 +37,10 @@ class Value:
     @property
     def key(self) -> str:
         return self.placed.key
+
+    @property
+    def is_leaf(self) -> bool:
+        return not self.reference.requires_grad or keeps_gradient(self.reference)
 
     def take_snapshot(self) -> torch.Tensor:
         self.snapshot, self.version = frozen(self.reference), _version(self.reference)
@@ -75,3 +80,10 @@ def new_leaf(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
 
 def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def keeps_gradient(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad)
+    except RuntimeError:  # a view taken under `no_grad`, whose base has changed since
+        return False

@@ -172,13 +172,14 @@ class _Script:
 
     def _steps(self, steps: list[Step], ends_in_failure: bool) -> list[str]:
         written = {var for step in steps if isinstance(step, Call) for var in step.changed}
+        written |= {var for step in steps[-1:] for var in step.reads if var.key == self.witness.get("key")}
         used = {var.key for step in steps for var in step.reads} | {self.witness.get("key")}
         lines = []
         for step in steps:
             failing = ends_in_failure and step is steps[-1]
             if isinstance(step, Place):
                 lines += self._place(step, written)
-            elif step.seed is not None and not failing and ends_in_failure:
+            elif step.seed is not None and not (failing or step.follows_seed) and ends_in_failure:
                 if step.differentiable and isinstance(steps[-1], Call) and steps[-1].gradients is not None:
                     raise Unscriptable(
                         f"the gradient passes through {step.op.name}, whose draws differ between the sides"
@@ -188,7 +189,7 @@ class _Script:
                 lines += self._call(step, failing)
                 lines += [
                     f"{gradient.key} = {leaf.key}.grad"
-                    for leaf, gradient in (step.gradients or {}).items()
+                    for leaf, gradient in step.all_gradients.items()
                     if gradient.key in used
                 ]
         return lines
@@ -209,6 +210,7 @@ class _Script:
     def _call(self, step: Call, failing: bool) -> list[str]:
         call = self._expression(step)
         named = [(path, leaf) for path, leaf in leaves(step.result) if isinstance(leaf, Var)]
+        named = [(path, var) for path, var in named if not failing or var.key == self.witness.get("key")]
         if isinstance(step.result, Var):
             lines = [f"{step.result.key} = {call}"]
         elif named or (failing and step.result is not None):
@@ -224,7 +226,8 @@ class _Script:
                 f"with torch.autocast({world.device!r} if sharded else 'cpu', {step.modes.autocast}):",
                 *_indented(lines),
             ]
-        return lines if step.modes.grad else ["with torch.no_grad():", *_indented(lines)]
+        mode = "inference_mode" if step.modes.inference else "no_grad"
+        return lines if step.modes.grad else [f"with torch.{mode}():", *_indented(lines)]
 
     def _expression(self, step: Call) -> str:
         source, op, args = self.source, step.op, step.args
@@ -257,6 +260,8 @@ class _Script:
             step.result.key if isinstance(step.result, Var) else "None" if step.result is None else "result"
         )
         key = self.witness.get("key", RESULT + self.witness.get("path", ""))
+        if key.startswith(f"{RESULT}x"):  # an argument that a random op wrote to
+            return key.removeprefix(RESULT)
         if self.witness.get("compare") and step.op.compare:
             return f"{result}, {self.source.value(list(step.args))}, {self.source.value(step.kwargs)}"
         return (

@@ -17,7 +17,29 @@ def unpack(text: str, dtype: torch.dtype, shape: Any) -> torch.Tensor:
     return torch.frombuffer(bytearray(zlib.decompress(base64.b64decode(text))), dtype=dtype).reshape(shape)
 
 
+def holding(module: torch.nn.Module, tensors: dict[str, Any]) -> torch.nn.Module:
+    """The module with these parameters and buffers. A buffer that `forward` replaces is written to."""
+    slots = []
+    for name, tensor in tensors.items():
+        owner, key = module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
+        slots.append((owner._parameters if key in owner._parameters else owner._buffers, key, tensor))
+        slots[-1][0][key] = tensor
+
+    def write_back(*_: Any) -> None:
+        for slot, key, tensor in slots:
+            if (now := slot[key]) is not tensor:
+                tensor.detach().copy_(now)
+
+    module.register_forward_hook(write_back)
+    return module
+
+
 def check(actual: Any, expected: Any, atol: float | None = None, check_dtype: bool = True) -> None:
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), f"expected keys {list(expected)}, actual {list(actual)}"
+        actual, expected = [actual[key] for key in expected], list(expected.values())
+    if hasattr(expected, "__array__") and not isinstance(expected, torch.Tensor):
+        actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
     if isinstance(expected, list | tuple):
         assert len(actual) == len(expected), f"expected {len(expected)} results, actual {len(actual)}"
         for pair in zip(actual, expected, strict=True):

@@ -141,7 +141,7 @@ class Source:
     def _module(self, state: ModuleState) -> str:
         if state.origins is None:
             raise Unscriptable(
-                "a module instance cannot be imported by name; give its class to dual() instead"
+                "a module cannot be imported by name; give dual() its class, and leave it as it was built"
             )
         reference, target = (
             f"{self.named(kind)}({self.arguments(args, kwargs)})"
@@ -149,8 +149,7 @@ class Source:
         )
         made = reference if reference == target else f"({target} if sharded else {reference})"
         made += "" if state.modules["reference"].training else ".eval()"
-        call = f"torch.func.functional_call({made}, {self.value(dict(state))}, args, kwargs)"
-        return f"(lambda *args, **kwargs: {call})"
+        return f"holding({made}, {self.value(dict(state))})"
 
     def named(self, thing: Any) -> str:
         """An expression for a function, class or other object that can be found by name."""
