@@ -1,5 +1,6 @@
 """`dual`, which makes the user's own code dual."""
 
+import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -59,6 +60,17 @@ def _dual_module(reference: Any, target: Any, compare: Any, origins: Any = None)
     return module
 
 
+def _keeps_state(thing: Any) -> bool:
+    """Whether it is an instance of the user's own class, of which each side needs its own."""
+    return type(thing).__module__.partition(".")[0] not in (
+        "builtins",
+        "abc",
+        "functools",
+        "torch",
+        "numpy",
+    ) and not isinstance(thing, type)
+
+
 def _after_module(compare: Callable[..., Any]) -> Callable[..., Any]:
     return lambda actual, expected, _, *args, **kwargs: compare(actual, expected, *args, **kwargs)
 
@@ -112,5 +124,7 @@ def dual(reference: Any = None, target: Any = None, *, compare: Callable[..., An
         raise TypeError(f"dual: the reference is callable, so the target must be too, got {target!r}")
     if isinstance(reference, str | bytes | int | float):
         raise TypeError(f"dual: reference must be a function, class or module, got {reference!r}")
+    if target is reference and _keeps_state(reference):
+        target = copy.deepcopy(reference)
     is_module_class = isinstance(reference, type) and issubclass(reference, torch.nn.Module)
     return (_ModuleClass if is_module_class else DualObject)(reference, target, compare=compare)

@@ -137,8 +137,10 @@ class DualTensor(torch.Tensor):
 
     @data.setter
     def data(self, data: Any) -> None:
-        requires_grad = self.requires_grad
-        self.bind(_value(data.detach().requires_grad_(requires_grad)))
+        gradient = self.grad if self.is_leaf else None
+        self.bind(_value(data.detach().requires_grad_(self.requires_grad)))
+        if gradient is not None and gradient.shape == self.shape:
+            self.grad = gradient.to(self.dtype)
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:

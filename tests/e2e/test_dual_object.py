@@ -374,3 +374,43 @@ def test_a_result_that_nobody_reduces_does_not_trouble_the_next_case():
     return F.embedding(
         random_tensor(1, 6, low=0, high=8, dtype=int).to_global(EVERYONE, sbp.broadcast), rows(8, 64)
     )
+
+
+@few
+def test_a_plain_tensor_that_is_written_to_turns_dual_for_the_case():
+    out = plain.zeros(4)
+    out += rows(4).to_global(sbp=sbp.broadcast)
+    buffer = plain.zeros(4)
+    buffer[:] = out
+    agree(buffer * 2)
+    return buffer * 2
+
+
+@few
+def test_own_module_takes_layouts_and_generators():
+    block = Block(4).train(random_bool()).to(random_device()).to_global(EVERYONE, sbp.split(0))
+    assert block.scale.sbp == (sbp.split(0),)
+    with torch.no_grad():
+        block.to_global(EVERYONE, sbp.broadcast).linear.weight[0].zero_()
+    return block(rows(4, 4))
+
+
+class Warming(torch.nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+@few
+def test_each_side_keeps_its_own_python_state():
+    module, x = dual(Warming)(), rows(4)
+    assert plain.equal(module(x).reference * 2, module(x).reference)
+
+
+@few
+def test_a_new_tensor_is_what_to_global_made_of_it():
+    x = random_tensor(1, 4)
+    (2 * x.to_global(EVERYONE, sbp.split(0)) + 3 * x).sum().backward()
+    assert x.grad.tolist() == [5] * 4

@@ -38,8 +38,18 @@ FAULTS = {
     "test_bernoulli[ignores_the_seed]": ("random", "torch.bernoulli"),
     "test_own_random_op[narrow_noise]": ("random", "noise"),
     "test_own_comparison[one_percent]": ("value", "double"),
+    "test_random_module[NoisyAndSteep]": ("gradient", "Noisy"),
+    "test_backward_within_a_call[train_wrongly]": ("gradient", "train"),
+    "test_result_in_an_object[boxed_wrongly]": ("value", "boxed"),
     "test_must_raise[sound]": ("accepted", "refusing"),
     "test_must_raise[raising]": ("error", "refusing"),
+}
+OTHER_FAILURES = {
+    "test_two_faults": [("value", "same"), ("gradient", "double")],
+    "test_reference_with_state": [("value", "Counter")],
+    "test_assertion_after_a_subset": [("desync", "test body")],
+    "test_body_cut_short": [],
+    "test_constant_that_differs": [],
 }
 
 
@@ -52,9 +62,17 @@ def test_fault_is_caught(run, name):
 
 
 def test_everything_else_passes(run):
-    others = [test for test in run.report["tests"] if test["id"].partition("::")[2] not in FAULTS]
-    assert len(others) == 13
+    others = [
+        test for test in run.report["tests"] if test["id"].partition("::")[2] not in FAULTS | OTHER_FAILURES
+    ]
+    assert len(others) == 16
     assert [(test["id"], test["findings"]) for test in others if test["outcome"] != "passed"] == []
+
+
+@pytest.mark.parametrize("name", OTHER_FAILURES)
+def test_failure_is_not_lost(run, name):
+    assert run.test(name)["outcome"] == "failed"
+    assert sorted((each["kind"], each["op"]) for each in run.findings(name)) == sorted(OTHER_FAILURES[name])
 
 
 def test_a_fault_of_one_rank_names_it(run):
@@ -109,4 +127,5 @@ REPAIRS = """
 globals().update({each.__name__: sound for each in TARGETS}, one_rounding_off=sound, raising_backward=sound)
 globals().update({each.__name__: sound_draw for each in DRAWS}, narrow_noise=sound_noise)
 Miscounting = Stubborn = Counting
+NoisyAndSteep, train_wrongly, boxed_wrongly = Noisy, train, boxed
 """

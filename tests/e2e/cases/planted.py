@@ -7,7 +7,7 @@ import torch as plain
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
-from autotest import autotest, dual, raises, random, random_tensor, torch
+from autotest import all_placement, autotest, dual, globaltest, raises, random, random_tensor, sbp, torch
 
 F = torch.nn.functional
 
@@ -316,3 +316,100 @@ def refusing(x):
 def test_must_raise(target):
     with raises(ValueError, match="never"):
         dual(refusing, target)(random_tensor(1))
+
+
+class Noisy(plain.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = plain.nn.BatchNorm1d(3)
+
+    def forward(self, x):
+        return self.norm(F.dropout(x, 0.2))
+
+
+class NoisyAndSteep(Noisy):
+    def forward(self, x):
+        return wrong_gradient(super().forward(x) / 2)
+
+
+@pytest.mark.parametrize("target", [Noisy, NoisyAndSteep], ids=lambda kind: kind.__name__)
+@autotest(n=2)
+def test_random_module(target):
+    return dual(Noisy, target)()(random_tensor(2, 8, 3).to_global(sbp=sbp.broadcast))
+
+
+def train(x):
+    double(x).sum().backward()
+
+
+def train_wrongly(x):
+    wrong_gradient(x).sum().backward()
+
+
+@pytest.mark.parametrize("target", [train, train_wrongly], ids=lambda target: target.__name__)
+@autotest(n=3)
+def test_backward_within_a_call(target):
+    dual(train, target)(random_tensor(1))
+
+
+class Box:
+    def __init__(self, held):
+        self.held = held
+
+
+def boxed(x):
+    return Box(x * 2)
+
+
+def boxed_wrongly(x):
+    return Box(x * 3)
+
+
+@pytest.mark.parametrize("target", [boxed, boxed_wrongly], ids=lambda target: target.__name__)
+@autotest(n=3)
+def test_result_in_an_object(target):
+    return dual(boxed, target)(random_tensor(1))
+
+
+def same(x):
+    return x * 1
+
+
+def off_by_one(x):
+    return x + 1
+
+
+@autotest(n=3)
+def test_two_faults():
+    return dual(double, wrong_gradient)(dual(same, off_by_one)(random_tensor(1)))
+
+
+class Counter:
+    def __init__(self, factor):
+        self.factor, self.calls = factor, 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return x * self.calls * self.factor
+
+
+@autotest(n=3)
+def test_reference_with_state():
+    return dual(Counter(1), Counter(1.5))(random_tensor(1))
+
+
+@globaltest
+def test_assertion_after_a_subset():
+    for placement in all_placement():
+        assert random_tensor(1).to_global(placement, sbp.broadcast).sbp
+    assert dist.get_rank() != 0
+
+
+@globaltest
+def test_body_cut_short():
+    assert dual(double, declining)(random_tensor(1).to_global(sbp=sbp.split(0)) * 1).target is not None
+
+
+@autotest(n=2)
+def test_constant_that_differs():
+    return random_tensor(1) + torch.full([1], dist.get_rank())
