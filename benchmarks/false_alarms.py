@@ -9,7 +9,7 @@ from collections import Counter
 from runs import ROOT, run_tests
 
 # For each of 40 tests (10 programs in 4 dtypes) and each seed. Four ranks are slow on a small machine.
-CASES = {2: 44, 4: 7}
+CASES = {2: 46, 4: 5}
 
 
 def main() -> int:

@@ -35,7 +35,8 @@ def all_sbp(
     valid_split_axis: int | Sequence[int] | None = None,
 ) -> list[tuple[Sbp, ...]]:
     """Every layout on `placement`, with one sbp for each mesh axis: broadcast, a split of each dimension
-    below `max_dim` (and among `valid_split_axis`, if given), and `partial_sum`."""
+    below `max_dim` (and among `valid_split_axis`, if given), and each kind of partial, all of which
+    `except_partial_sum` leaves out. No layout mixes two kinds of partial."""
     axes = len(mesh_shape(checked_placement(resolve(placement))))
     max_dim, valid = resolve(max_dim, int), resolve(valid_split_axis, int)
     if not isinstance(max_dim, int) or max_dim < 0:
@@ -43,12 +44,12 @@ def all_sbp(
     dims = range(max_dim) if valid is None else [valid] if isinstance(valid, int) else valid
     kinds = [] if except_broadcast else [sbp.broadcast]
     kinds += [] if except_split else [sbp.split(dim) for dim in dims if dim < max_dim]
-    kinds += [] if except_partial_sum else PARTIALS[:1]
+    kinds += [] if except_partial_sum else PARTIALS
     if not kinds:
         raise ValueError(
             f"all_sbp: the options leave no sbp, with max_dim={max_dim} and valid_split_axis={valid!r}"
         )
-    return list(itertools.product(kinds, repeat=axes))
+    return [each for each in itertools.product(kinds, repeat=axes) if len(set(each) & set(PARTIALS)) < 2]
 
 
 def random_sbp(placement: Any, max_dim: Any = 0, **options: Any) -> Generator:

@@ -112,3 +112,15 @@ def op_name(function: Callable[..., Any]) -> str:
     if hasattr(function, "func"):
         return op_name(function.func)
     return getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+
+
+@cache
+def torch_op_names() -> frozenset[str]:
+    """The canonical names of torch's own ops, to tell a mistyped one."""
+    functions = (name for name in _public_paths().values() if name.count(".") > 1)
+    methods = (method_name(name) for name in (*dir(torch.Tensor), *_OPERATOR_METHODS.values()))
+    top_level = (method_name(name) for name, member in vars(torch).items() if inspect.isroutine(member))
+    others = (
+        f"torch.{name}" for name in (*EXTRA_OPS, *vars(torch)) if name in EXTRA_OPS or name.endswith("_")
+    )
+    return frozenset([*functions, *methods, *top_level, *others])

@@ -158,8 +158,6 @@ def checked_layout(placement: Placement, given: tuple[Sbp, ...], tensor: torch.T
                 f"sbp=split({each.dim}) splits dimension {each.dim}, which a tensor of shape "
                 f"{tuple(tensor.shape)} lacks"
             )
-        if not can_hold(each, tensor.dtype):
-            raise ValueError(f"sbp=partial_{each.reduction} has no meaning for a {tensor.dtype} tensor")
     if len({each for each in given if each.kind == "partial"}) > 1:
         raise ValueError(f"sbp={list(given)} mixes kinds of partial, whose order of reduction is undefined")
     return Layout(

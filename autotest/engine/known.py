@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version as installed
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import tomlkit
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from tomlkit.exceptions import TOMLKitError
 
+from autotest.catalog.names import torch_op_names
 from autotest.findings import KINDS, LAYOUT_KEYS, Finding, Tally
 from autotest.targets import find_target
 
@@ -57,7 +59,7 @@ def _document(path: Path) -> tomlkit.TOMLDocument:
 
 def _unknown(what: str, given: Any, options: Sequence[str]) -> ValueError:
     close = difflib.get_close_matches(str(given).lower(), options, 1)
-    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(options)}"
+    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(options[:12])}"
     return ValueError(f"unknown {what} {given!r}; {hint}")
 
 
@@ -85,6 +87,15 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         raise ValueError(
             f"versions must be a range such as '>=2.13,<2.14', got {text['versions']!r}"
         ) from None
+    op = text["op"]
+    # An entry for another version of torch may name an op that this one lacks.
+    checkable = (
+        op.startswith("torch.")
+        and not op.startswith("torch.ops.")
+        and versions.contains(installed("torch"), prereleases=True)
+    )
+    if checkable and op not in torch_op_names():
+        raise _unknown("op", op, sorted(torch_op_names()))
     return Entry(
         number,
         text["op"],

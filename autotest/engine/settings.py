@@ -26,10 +26,13 @@ class Options:
     auto_backward: bool | str = "auto"
     rtol: float | None = None
     atol: float | None = None
+    pcc: None = None
     check_dtype: bool = True
+    check_graph: bool = False
     check_errors: bool = False
     include_complex: bool = False
     target: str | None = None
+    reference: str = "torch"
     min_ranks: int = 1
 
     def __post_init__(self) -> None:
@@ -45,6 +48,8 @@ class Options:
         self._require(
             "auto_backward", isinstance(backward, bool) or backward == "auto", "True, False or 'auto'"
         )
+        for name, only in (("pcc", None), ("check_graph", False), ("reference", "torch")):
+            self._require(name, getattr(self, name) == only, f"{only!r} in this version")
         if self.target is not None:
             find_target(self.target)
 

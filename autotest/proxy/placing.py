@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 import torch
 
+from autotest.draw.layouts import can_hold
 from autotest.draw.terms import partial_terms
 from autotest.oracle.closeness import identical
 from autotest.oracle.trace import raw_bytes
@@ -29,7 +30,7 @@ def place(
         recorder.constants = zlib.crc32(raw_bytes(value.reference), recorder.constants)
     whole, requires_grad = frozen(value.reference), value.reference.requires_grad
     terms = [whole]
-    if layout.pending:
+    if layout.pending and can_hold(layout.pending, whole.dtype):
         assert rng is not None
         terms = partial_terms(whole, layout.pending.reduction, layout.count_along("partial"), rng)
     holder = None
@@ -54,6 +55,8 @@ def place(
 
 def _build(recorder: Recorder, index: int, step: Place, value: Value) -> None:
     whole, layout, rank, target = step.value, step.layout, recorder.link.rank, recorder.target
+    if layout.pending and not can_hold(layout.pending, whole.dtype):
+        raise NotImplementedError(f"{layout.pending} has no meaning for {whole.dtype}")
     local = whole.new_empty(0)
     if rank in members(layout.placement):
         held = layout.indices(whole.shape, rank)

@@ -352,7 +352,6 @@ def test_dtypes_and_odd_shapes(dtype):
         (lambda: random_tensor(2).to_global(EVERYONE, [sbp.broadcast] * 2), r"sbp=\[B, B\] has length 2"),
         (lambda: random_tensor(2).to_global(Placement("cpu", [0, 99])), "rank 99, outside the world"),
         (lambda: random_tensor(2).to_global(EVERYONE, "S0"), "sbp must be.*'S0'"),
-        (lambda: random_tensor(dtype=int).to_global(EVERYONE, sbp.partial_avg), "partial_avg.*int64"),
         (lambda: random_tensor(low=2, high=2), "empty: low=2, high=2"),
         (lambda: random_tensor(low=0.2, high=0.8, dtype=int), "low=0.2, high=0.8 holds no torch.int64"),
         (lambda: random_tensor(2, -1), "dim0=-1"),

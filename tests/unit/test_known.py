@@ -67,6 +67,13 @@ def test_a_typo_gets_the_file_the_entry_and_the_cause(tmp_path, right, wrong, ca
         read(tmp_path, ENTRY.replace(right, wrong))
 
 
+def test_a_mistyped_op_is_caught_if_the_entry_is_for_this_torch(tmp_path):
+    mistyped = ENTRY.replace("torch.add", "torch.addd")
+    assert read(tmp_path, mistyped.replace(">=2.13,<2.14", "<2"))
+    with pytest.raises(KnownFileError, match=r"unknown op 'torch\.addd'; did you mean 'torch\.add'"):
+        read(tmp_path, mistyped.replace(">=2.13,<2.14", ">=2"))
+
+
 @pytest.mark.parametrize("start", [ENTRY, ENTRY.rstrip(), ENTRY.replace("\n", "\r\n"), "", None])
 def test_adding_entries_keeps_what_is_there(tmp_path, start):
     path, new = tmp_path / "known.toml", finding("uneven", kind="value", message='"""\\ [[finding]]')

@@ -130,7 +130,10 @@ def test_four_ranks_have_a_square_and_subsets():
 
 def test_all_sbp():
     row = all_placement()[0]
-    assert all_sbp(row, max_dim=2) == [(sbp.broadcast,), (sbp.split(0),), (sbp.split(1),), (sbp.partial_sum,)]
+    assert (
+        repr(all_sbp(row, max_dim=2))
+        == "[(B,), (S(0),), (S(1),), (P(sum),), (P(avg),), (P(max),), (P(min),)]"
+    )
     assert all_sbp(row, 3, except_broadcast=True, except_partial_sum=True, valid_split_axis=[2]) == [
         (sbp.split(2),)
     ]
