@@ -8,6 +8,10 @@ from autotest.sbp import Sbp
 
 SPLIT = sbp.split(0)  # stands for a split of any dimension
 
+# Styles of values, simplest first.
+STYLES = 4
+SMALL_WHOLE_NUMBERS, UNIFORM, TIED_EXTREMES, WITH_EDGES = range(STYLES)
+
 
 @dataclass(frozen=True)
 class Aim:
@@ -17,7 +21,7 @@ class Aim:
     leader: int  # which tensor leads, in the order of first use
     dim: int | None  # split every tensor on this dimension, so that operands line up
     plain_mesh: bool
-    style: int  # see `draw.values.STYLES`
+    style: int
 
 
 def _partial(kind: Sbp) -> tuple[None, Sbp, tuple[Sbp, ...]]:
@@ -41,16 +45,21 @@ _TURNS: tuple[tuple[str | None, Sbp | None, tuple[Sbp | None, ...]], ...] = (
 )
 
 
-def aim_for(attempt: int, rng: random.Random) -> Aim:
+def aim_for(attempt: int, first_style: int, rng: random.Random) -> Aim:
+    """In four laps, each turn meets each style of values."""
     lap, turn = divmod(attempt, len(_TURNS))
     sizes, lead, others = _TURNS[turn]
     lined_up = attempt == 0 or (others == (SPLIT,) and lead == SPLIT and rng.random() < 0.7)
+    dim = (lap + turn) * (lap % 2 or turn) if lined_up else None
+    style = (first_style + lap + turn) % STYLES
+    if style == TIED_EXTREMES and attempt:
+        dim = -1  # so that the ranks' order is not the elements' order
     return Aim(
         sizes,
         lead,
         others,
         leader=0 if lap % 2 == 0 else rng.choice((0, 1, 1, 2)),
-        dim=(lap + turn) * (lap % 2 or turn) if lined_up else None,
+        dim=dim,
         plain_mesh=attempt < 3,
-        style=rng.choice((0, 1, 1, 2, 2)),
+        style=style,
     )

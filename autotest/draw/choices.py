@@ -5,6 +5,7 @@ in a sequence, keep their meaning when the shrinker changes one choice and other
 """
 
 import random
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ class Recipe:
 class Choices:
     def __init__(self, seed: str, recipe: Recipe) -> None:
         self.rng = random.Random(f"{seed}/{recipe.attempt}")
-        self.aim: Aim = aim_for(recipe.attempt, self.rng)
+        self.aim: Aim = aim_for(recipe.attempt, zlib.crc32(seed.encode()), self.rng)
         self.made: dict[str, int] = {}
         self.options: dict[str, int] = {}
         self.values: dict[Any, Any] = {}  # each generator's one value for this case

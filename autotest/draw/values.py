@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from autotest.draw.aims import SMALL_WHOLE_NUMBERS, STYLES, TIED_EXTREMES, WITH_EDGES
 from autotest.draw.choices import Choices
 from autotest.world import world
 
 MAX_ELEMENTS = 2**26
-STYLES = ("small whole numbers", "uniform", "uniform with edges")
 _SEEDS = 2**20
 
 
@@ -35,7 +35,7 @@ def draw_values(
     """A tensor with elements in [low, high), and in some cases with its dimensions permuted in memory."""
     chance = choices.rng.random
     style = choices.pick(
-        f"{name}.style", len(STYLES), lambda: choices.aim.style if chance() < 0.8 else int(chance() * 3)
+        f"{name}.style", STYLES, lambda: choices.aim.style if chance() < 0.9 else int(chance() * STYLES)
     )
     rng, count = value_rng(choices, name), math.prod(shape)
     if dtype.is_complex:
@@ -45,14 +45,37 @@ def draw_values(
         flat = _floats(rng, count, dtype, low, high, style)
     else:
         flat = _integers(rng, count, dtype, low, high, style)
-    if nonfinite and count and (kinds := choices.pick(f"{name}.nonfinite", 4)):
-        specials = ([math.nan], [math.inf, -math.inf], [math.nan, math.inf, -math.inf])[kinds - 1]
-        spots = rng.choice(count, rng.integers(1, count // 8 + 2), replace=False)
-        flat[spots] = torch.from_numpy(rng.choice(specials, len(spots))).to(dtype)
+    if style == TIED_EXTREMES and count > 2 and not dtype.is_complex:
+        _tie_extremes(flat, shape[-1], rng)
+    if nonfinite and count:
+        _add_nonfinite(
+            flat, choices.pick(f"{name}.nonfinite", 4, lambda: choices.rng.choice((0, 1, 1, 1, 2, 3))), rng
+        )
     tensor = flat.reshape(tuple(shape))
     if len(shape) > 1 and choices.pick(f"{name}.strided", 2, lambda: int(chance() < 0.15)):
         return tensor.mT.contiguous().mT
     return tensor.clone()
+
+
+def _add_nonfinite(flat: torch.Tensor, kinds: int, rng: np.random.Generator) -> None:
+    """Often just one, at an end: then one rank has it and the others do not."""
+    if specials := ([], [math.nan], [math.inf, -math.inf], [math.nan, math.inf, -math.inf])[kinds]:
+        anywhere = rng.choice(len(flat), rng.integers(1, len(flat) // 8 + 2), replace=False).tolist()
+        spots = ([-1], [-1], [0], anywhere, anywhere)[rng.integers(5)]
+        flat[spots] = torch.from_numpy(rng.choice(specials, len(spots))).to(flat.dtype)
+
+
+def _tie_extremes(flat: torch.Tensor, columns: int, rng: np.random.Generator) -> None:
+    """Move the largest and the smallest element to the end of the first row, and repeat them in the last.
+
+    However the tensor is split, the first and the last shard then tie, and under a split of the columns
+    the later rank has the earlier element.
+    """
+    extremes = rng.permutation([int(flat.double().argmax()), int(flat.double().argmin())]).tolist()
+    values = flat[extremes]
+    flat[extremes] = flat[int(rng.integers(len(flat)))].clone()
+    for offset, value in enumerate(values[: 1 + (columns > 3)]):
+        flat[columns - 1 - offset] = flat[len(flat) - columns + offset] = value
 
 
 def _range(low: float | None, high: float | None, reach: float, floor: float) -> tuple[float, float]:
@@ -82,10 +105,10 @@ def _integers(
     if first > last:
         raise _no_values(dtype, low, high)
     origin = min(max(0, first), last)
-    if style == 0:
+    if style == SMALL_WHOLE_NUMBERS:
         first, last = max(first, origin - 2), min(last, origin + 3)
     values = rng.integers(first, last, count, endpoint=True)
-    if style == 2:
+    if style == WITH_EDGES:
         values = np.where(rng.random(count) < 0.3, rng.choice([first, last, origin], count), values)
     return torch.from_numpy(values).to(dtype)
 
@@ -109,9 +132,9 @@ def _floats(
     simple = [x for x in range(origin - 2, origin + 4) if first <= x <= last]
     if len(simple) < 3:
         simple = sorted({*simple, *(first * (1 - k / 4) + min(high, info.max) * k / 4 for k in range(4))})  # type: ignore[arg-type]
-    if style == 0:
+    if style == SMALL_WHOLE_NUMBERS:
         values = rng.choice(np.array(simple, dtype=float), count)
-    elif style == 2 and count:
+    elif style == WITH_EDGES and count:
         edges = np.array([first, last, *simple, origin, origin + 0.5, origin - 0.5], dtype=float)
         values = np.where(rng.random(count) < 0.3, rng.choice(edges, count), values)
         repeats = rng.choice([values.max(), values.min(), values[0]], count)

@@ -72,6 +72,13 @@ class _Backward:
             for key, doubt in doubts.items():
                 if doubt.wrong.any():
                     return wrong_elements("gradient", self._label(key), key, doubt)
+            # Taking over a gradient also takes over what went wrong before it.
+            for key in doubts if any(isinstance(name, str) for name in self.inputs) else ():
+                for doubt in self._wrong_edges(self._path(key)).values():
+                    if doubt is not None:
+                        return wrong_elements(
+                            "gradient", f"on the way to {self._label(key)}, a gradient", key, doubt
+                        )
         return malformed
 
     def _take_over_edges(self) -> set[int]:
@@ -131,22 +138,25 @@ class _Backward:
 
     def blame(self, key: str) -> int | None:
         """The last forward step that handed a wrong gradient back towards the leaf."""
-        ledger, path = self.ledger, self._path(key)
+        path = self._path(key)
         if len(path) < 2 or not all(call.op.repeatable for call in self.calls.values()):
             custom = [at for at in path if self.calls[at].op.custom]
             return max(custom or path, default=None)
-        suspects, doubts = [], {}
+        return max(map(edge_step, self._wrong_edges(path)), default=path[0])
+
+    def _wrong_edges(self, path: list[int]) -> dict[str, Doubt | None]:
+        """The wrong gradients that these steps handed over; None for one that is malformed."""
+        ledger, doubts, malformed = self.ledger, {}, []
         own = attempt(self.run, {name: whole.value for name, whole in self.inputs.items()})
         for edge, expected in own.items():
-            if edge.startswith(EDGE) and edge_step(edge) in path:
+            if edge.startswith(EDGE) and edge_step(edge) in path and edge not in self.inputs:
                 try:
                     handed = self._handed_over(edge, expected)
                     doubts[edge] = Doubt.of(handed, expected, self.precision, ledger.strictness)
                 except Malformed:
-                    suspects.append(edge_step(edge))
+                    malformed.append(edge)
         ledger.weigh(self.run, self.inputs, doubts, list(self.calls.values()))
-        suspects += [edge_step(edge) for edge, doubt in doubts.items() if doubt.wrong.any()]
-        return max(suspects, default=path[0])
+        return {edge: doubt for edge, doubt in doubts.items() if doubt.wrong.any()} | dict.fromkeys(malformed)
 
     def _handed_over(self, edge: str, expected: torch.Tensor) -> Whole:
         """A step that uses a tensor twice hands over two gradients, which count as their sum."""

@@ -49,8 +49,10 @@ def _stopped(stops: dict[int, Event], ranks: Sequence[int]) -> Problem:
         if event.kind == "refused":
             return Problem("unsupported", raisers, event.message.partition("\n")[0][:200], blame=event.blame)
         return Problem("error", raisers, f"the target raised {event.message}", event.cause, event.blame)
+    # Ranks that have no part in the refused collectives have no vote on who is wrong.
+    involved = {rank for event in stops.values() for rank in event.ranks or ranks}
     doings: dict[str, list[int]] = {}
-    for rank in ranks:
+    for rank in sorted(involved):
         stop = stops.get(rank)
         doing = (
             "went on"

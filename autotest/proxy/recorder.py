@@ -156,7 +156,9 @@ class Recorder:
         if error is None and self.link.refused is None:
             return result
         if self.link.refused is not None:
-            self.note(index, "blocked", str(self.link.refused), blame=self.blame)
+            self.note(
+                index, "blocked", str(self.link.refused), blame=self.blame, ranks=self.link.refused.ranks
+            )
         elif error is not None and self.holds(index):
             refused = isinstance(error, Exception) and self.target.refuses(error)
             text = error_text(error)

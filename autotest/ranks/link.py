@@ -26,9 +26,9 @@ class Level(IntEnum):
 class OutOfStep(BaseException):
     """Another rank is somewhere else. Not an `Exception`, so that code under test does not swallow it."""
 
-    def __init__(self, level: Level, message: str) -> None:
+    def __init__(self, level: Level, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
-        self.level = level
+        self.level, self.ranks = level, list(ranks)
 
 
 class Link:
@@ -68,7 +68,7 @@ class Link:
                 self.exchange(Level.COLLECTIVE, f"{description} at {self.step}", ranks=ranks)
                 return
             except OutOfStep:
-                self.refused = OutOfStep(Level.COLLECTIVE, f"entered {description}")
+                self.refused = OutOfStep(Level.COLLECTIVE, f"entered {description}", ranks)
         raise self.refused
 
     def _receive(self, peer: int, level: Level, tag: str) -> Any:

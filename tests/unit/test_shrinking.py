@@ -11,7 +11,7 @@ START = {
     "size1": 27,
     "arg0": 9,
     "tensor0.sbp0": 4,
-    "tensor0.style": 2,
+    "tensor0.style": 3,
     "tensor0.seed": 77,
 }
 
