@@ -12,7 +12,7 @@ from autotest.proxy.modules import make_dual
 from autotest.proxy.running import running_case
 from autotest.proxy.tensor import DualTensor
 
-_apply = vars(torch.autograd.Function)["apply"].__func__
+_apply = vars(torch.autograd.Function)["apply"]
 _train, _to = torch.nn.Module.train, torch.nn.Module.to
 
 
@@ -20,7 +20,7 @@ def _apply_as_one_step(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """Left alone, it would run `forward` without gradients, and cut both sides' graphs."""
     if running_case() and any(isinstance(each, DualTensor) for each in args):
         return dual(cls.apply)(*args, **kwargs)
-    return _apply(cls, *args, **kwargs)
+    return _apply.__get__(None, cls)(*args, **kwargs)
 
 
 _apply_as_one_step.__name__ = "apply"

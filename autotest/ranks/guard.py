@@ -27,6 +27,7 @@ COLLECTIVES = {
     "_reduce_scatter_base_": ("input_tensor", True),
     "reduce_scatter_tensor_coalesced_": ("inputs", True),
     "gather_": ("input_tensors", True),
+    "gather_into_tensor_": ("input_tensor", True),  # from torch 2.14
     "scatter_": ("output_tensors", True),
     "alltoall_": ("input_tensors", False),
     "alltoall_base_": ("input", False),
@@ -65,5 +66,6 @@ def guard_collectives(link: Link) -> torch.library.Library:
     """Install the guard. It lasts as long as the returned object."""
     library = torch.library.Library("c10d", "IMPL")
     for name in COLLECTIVES:
-        library.impl(name, _guarded(name, link), "BackendSelect", with_keyset=True)
+        if hasattr(torch.ops.c10d, name):
+            library.impl(name, _guarded(name, link), "BackendSelect", with_keyset=True)
     return library

@@ -16,10 +16,10 @@ def test_the_guard_knows_every_collective():
         for name in plain._C._dispatch_get_all_op_names()
         if name.startswith("c10d::")
     }
-    assert ops - {"send", "recv_", "recv_any_source_", "monitored_barrier_", "check_for_nan"} == set(
-        COLLECTIVES
-    )
-    for name, (argument, _) in COLLECTIVES.items():
+    ops -= {"send", "recv_", "recv_any_source_", "monitored_barrier_", "check_for_nan"}
+    assert len(ops) >= 16 and ops <= set(COLLECTIVES)
+    for name in ops:
+        argument = COLLECTIVES[name][0]
         parameters = {each.name for each in getattr(plain.ops.c10d, name).default._schema.arguments}
         assert {argument or "tensor", "process_group"} <= parameters
 
