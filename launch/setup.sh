@@ -15,3 +15,5 @@ fi
 # shellcheck disable=SC1091
 source "$venv/bin/activate"
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+# DTensor picks some strategies in hash order, which would make some findings come and go.
+export PYTHONHASHSEED=${PYTHONHASHSEED:-0}

@@ -74,10 +74,10 @@ class _Backward:
                     return wrong_elements("gradient", self._label(key), key, doubt)
             # Taking over a gradient also takes over what went wrong before it.
             for key in doubts if any(isinstance(name, str) for name in self.inputs) else ():
-                for doubt in self._wrong_edges(self._path(key)).values():
-                    if doubt is not None:
+                for edge in self._wrong_edges(self._path(key)).values():
+                    if edge is not None:
                         return wrong_elements(
-                            "gradient", f"on the way to {self._label(key)}, a gradient", key, doubt
+                            "gradient", f"on the way to {self._label(key)}, a gradient", key, edge
                         )
         return malformed
 

@@ -94,6 +94,10 @@ def rule_out_rounding(
                 own[key], doubt.precision, strictness, doubt.actual.size_of_terms
             )
             doubt.accept(own[key])
+    for doubt in doubts.values():
+        if doubt.actual.terms or any(whole.terms for whole in inputs.values()):
+            # Divided by zero, terms of both signs are infinities that add up to NaN, under any linear rule.
+            doubt.wrong &= ~(doubt.expected.isinf() & doubt.actual.value.isnan())
     if not settled() and not strictness.given:
         for _ in _widen_allowances(run, inputs, doubts, own, chain):
             if settled():

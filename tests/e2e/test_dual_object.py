@@ -412,3 +412,8 @@ def test_a_new_tensor_is_what_to_global_made_of_it():
     x = random_tensor(1, 4)
     (2 * x.to_global(EVERYONE, sbp.split(0)) + 3 * x).sum().backward()
     assert x.grad.tolist() == [5] * 4
+
+
+@few
+def test_dividing_the_terms_of_a_sum_by_zero():
+    return random_tensor(1, 8).to_global(EVERYONE, sbp.partial_sum) / torch.zeros(8)
