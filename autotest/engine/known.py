@@ -132,7 +132,7 @@ def add_known(path: Path, findings: Iterable[tuple[str, Finding, str, str]]) -> 
     """Append an entry for each (test, finding, target, version), keeping all that the file holds."""
     entries: dict[tuple[str, ...], dict[str, Any]] = {}
     for test, finding, target, version in findings:
-        reason = f"Seen in {test}: {finding.message.partition(chr(10))[0][:200]}"
+        reason = f"Seen in {test}: {' '.join(finding.message.split())[:160]}"
         entry = entries.setdefault(
             (finding.op, finding.kind, target),
             {

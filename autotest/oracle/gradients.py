@@ -123,9 +123,9 @@ class _Backward:
         return path
 
     def _label(self, key: str) -> str:
-        for number, place in enumerate(self.places):
+        for place in self.places:
             if self.sources.get(key) in place.writes:
-                return f"the gradient of input {number} {tuple(place.value.shape)}"
+                return f"the gradient of {place.var.key}"
         return "a gradient"
 
     def cut(self, key: str) -> int | None:

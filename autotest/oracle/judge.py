@@ -85,4 +85,4 @@ def _backward_context(ledger: Ledger, index: int) -> str:
     seeds = variables((step.kwargs.get("grad_tensors"), step.kwargs.get("grad_outputs")))
     given = [each.sbp for var, each in zip(step.reads, _inputs(ledger, index), strict=False) if var in seeds]
     layouts = " and ".join(f"[{', '.join(sbp)}]" for sbp in given)
-    return f"in backward, with the output's gradient in {layouts}: " if given else "in backward: "
+    return f"in backward, from a gradient in {layouts}:\n" if given else "in backward: "

@@ -9,6 +9,7 @@ import pytest
 
 from autotest.marks import MARK
 from autotest.plugin.options import add_options, any_given, read_options
+from autotest.plugin.pytest_internals import redirect_terminal
 from autotest.ranks.launchers import detect
 from autotest.world import world
 
@@ -44,9 +45,8 @@ class _Waiting:
         # Only rank 0 reports, if the run does use autotest. So the others hold their output back.
         self.held: tuple[Any, io.StringIO] | None = None
         if self.launch and self.launch.rank and config.pluginmanager.has_plugin("terminalreporter"):
-            writer = config.get_terminal_writer()
-            self.held = writer._file, io.StringIO()
-            writer._file = self.held[1]
+            buffer = io.StringIO()
+            self.held = redirect_terminal(config, buffer), buffer
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self.wanted |= is_decorated(item)
@@ -76,7 +76,7 @@ class _Waiting:
 
     def pytest_unconfigure(self) -> None:
         if self.held:
-            self.config.get_terminal_writer()._file = self.held[0]
+            redirect_terminal(self.config, self.held[0])
             self.held[0].write(self.held[1].getvalue())
             self.held = None
 

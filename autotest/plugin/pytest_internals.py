@@ -1,6 +1,7 @@
-"""Every private pytest API that a worker needs to turn a copy of the session into one rank of it."""
+"""Every private pytest API that the plugin needs, mostly to turn a copy of the session into one rank."""
 
 from pathlib import Path
+from typing import TextIO
 
 import pytest
 from _pytest.capture import CaptureManager
@@ -39,3 +40,10 @@ def use_base_temp(config: pytest.Config, path: Path) -> None:
 
 def tear_down_everything(session: pytest.Session) -> None:
     session._setupstate.teardown_exact(None)
+
+
+def redirect_terminal(config: pytest.Config, file: TextIO) -> TextIO:
+    """Send pytest's own report to `file`, and return where it went before."""
+    writer = config.get_terminal_writer()
+    before, writer._file = writer._file, file
+    return before

@@ -78,7 +78,7 @@ class _Rank:
         if plan["rank"] != plan["keyboard"]:
             sys.breakpointhook = _no_breakpoint(plan["keyboard"])
             if config.pluginmanager.has_plugin("terminalreporter"):
-                config.get_terminal_writer()._file = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+                pytest_internals.redirect_terminal(config, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
         config.option.maxfail = 0  # the leader decides when to stop
         if plan["base_temp"]:
             pytest_internals.use_base_temp(config, Path(plan["base_temp"], plan["name"]))
