@@ -21,6 +21,7 @@ from autotest.oracle.closeness import (
     plain_allowance,
     size_of,
 )
+from autotest.oracle.jumps import OtherOrders, has_few_digits, nudge
 from autotest.program.replay import is_inexact, widened
 
 Tensors = dict[Hashable, torch.Tensor]
@@ -99,16 +100,27 @@ def rule_out_rounding(
             # Divided by zero, terms of both signs are infinities that add up to NaN, under any linear rule.
             doubt.wrong &= ~(doubt.expected.isinf() & doubt.actual.value.isnan())
     if not settled() and not strictness.given:
-        for _ in _widen_allowances(run, inputs, doubts, own, chain):
+        for _ in _widen_allowances(run, inputs, doubts, own, chain, custom):
             if settled():
                 break
-    for variant in other_readings(inputs, nudged=custom and not strictness.given):
-        if settled():
-            break
-        results = attempt(run, variant)
+    for results in () if settled() else _other_answers(run, inputs, custom and not strictness.given):
         for key, doubt in doubts.items():
             doubt.accept(results.get(key))
+        if settled():
+            break
     return True
+
+
+def _other_answers(
+    run: Run, inputs: Mapping[Hashable, Whole], may_jump: bool
+) -> Iterator[dict[str, torch.Tensor]]:
+    for variant in other_readings(inputs, nudged=may_jump):
+        yield attempt(run, variant)
+    other_orders, values = OtherOrders(), {key: whole.value for key, whole in inputs.items()}
+    for _ in range(_MIXES // 2 if may_jump else 0):
+        with other_orders:
+            results = attempt(run, values)
+        yield results
 
 
 def other_readings(inputs: Mapping[Hashable, Whole], nudged: bool = False) -> Iterator[Tensors]:
@@ -127,11 +139,7 @@ def other_readings(inputs: Mapping[Hashable, Whole], nudged: bool = False) -> It
                 picks = torch.randint(len(whole.roundings), (1, *value.shape), generator=generator)
                 value = whole.roundings.gather(0, picks)[0]
             if nudged and value.is_floating_point() and (trial % 2 or not unsure):
-                short = torch.frexp(value.double()).mantissa.mul(2**5).frac() == 0
-                steps = torch.randint(-2, 3, value.shape, generator=generator)
-                value = torch.where(
-                    short, value, (value.double() * (1 + epsilon(value.dtype) * steps)).to(value.dtype)
-                )
+                value = torch.where(has_few_digits(value), value, nudge(value, generator))
             variant[key] = value
         yield variant
 
@@ -142,6 +150,7 @@ def _widen_allowances(
     doubts: dict[str, Doubt],
     own: dict[str, torch.Tensor],
     chain: bool,
+    custom: bool,
 ) -> Iterator[None]:
     """Grow each allowance by what one trial after another shows, pausing after each."""
     inexact = {key: doubt for key, doubt in doubts.items() if is_inexact(doubt.precision) and key in own}
@@ -175,7 +184,11 @@ def _widen_allowances(
             moved, less = _gap(far, precise, key, sway[key]), _gap(near, precise, key, sway[key])
             # A jump, as of `ceil` at a whole number, does not shrink with the shaking, and excuses nothing.
             sway[key] = torch.maximum(sway[key], moved.masked_fill(less > moved / 2, 0))
-            error[key] = torch.maximum(error[key], _gap(low, high, key, sway[key]))
+            erred = _gap(low, high, key, sway[key])
+            if custom:  # nor does a jump that only the wider run makes, after a sum inside the step
+                smooth = 4 * (sway[key] + eps * size_of(doubt.expected))
+                erred = erred.masked_fill(_gap(high, precise, key, sway[key]) > smooth, 0)
+            error[key] = torch.maximum(error[key], erred)
             _apply(doubt, precise.get(key, own[key]), sway[key], error[key])
         yield
         hopeless = (
