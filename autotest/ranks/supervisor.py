@@ -1,5 +1,6 @@
 """Join the supervisors of a run. Rank 0's leads, and the others follow until it has reported."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -43,7 +44,7 @@ class Leading:
 
 
 def follow(launch: Launch, zygote: Zygote, hello: Any) -> NoReturn:
-    """Serve the leader, and exit with its status.
+    """Serve the leader, and exit with its status. The zygote follows by itself if this ends another way.
 
     Not before it has reported, because a launcher kills all ranks when one exits. And not by returning,
     because then this rank's plugins would write their empty reports over the leader's.
@@ -61,17 +62,22 @@ def follow(launch: Launch, zygote: Zygote, hello: Any) -> NoReturn:
                 told, status = True, _INTERRUPTED
             if signals and time.monotonic() - signals[0] > SILENCE_SECONDS:
                 break
+        agent.finished.set()
+        zygote.close()
         if agent.status is None:
             print(f"autotest: rank {launch.rank} has lost contact with rank 0", file=sys.stderr)
         else:
             status = agent.status
+            agent.join()
             store.add(f"goodbye {launch.rank}", 1)
+            if launch.launcher == "mpi":
+                # MPICH signs off in a C exit handler. Without it, mpiexec kills rank 0 and its status.
+                ctypes.CDLL(None).exit(status)
     except KeyboardInterrupt:
         status = _INTERRUPTED
     except Exception as error:
         if status == _LEADER_LOST:
             print(f"autotest: rank {launch.rank} cannot reach rank 0: {error}", file=sys.stderr)
     finally:
-        zygote.close()
         sys.stderr.flush()
         os._exit(status)

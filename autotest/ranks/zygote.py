@@ -52,10 +52,12 @@ class Zygote:
             pid = os.fork()
         if pid == 0:
             self._connection.close()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.setsid()
             _serve(theirs, work, preload, self.folder)
         theirs.close()
         if psutil.Process().num_threads() == 1:
+            self._pid = pid
             return lambda: os.waitpid(pid, 0)
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
@@ -68,7 +70,9 @@ class Zygote:
             plan = json.dumps([theirs.fileno(), work, preload, str(self.folder), sys.path])
             start = "import json, sys; plan = json.loads(sys.argv[1]); sys.path[:] = plan.pop()\n"
             command = [sys.executable, "-c", f"{start}from {__name__} import main; main(*plan)", plan]
-            return subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True).wait
+            process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+        self._pid = process.pid
+        return process.wait
 
     def send(self, **message: Any) -> None:
         with self._lock:
@@ -79,8 +83,7 @@ class Zygote:
         return json.loads(self._connection.recv_bytes()) if self._connection.poll(timeout) else None
 
     def close(self) -> None:
-        with suppress(OSError):
-            self.send(do="end")
+        os.kill(self._pid, signal.SIGTERM)  # unlike a message, this also stops it while it imports
         self._wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -92,15 +95,22 @@ def main(descriptor: int, work: str, preload: list[str], folder: str) -> None:
 
 def _serve(connection: Connection, work: Work, preload: list[str], folder: Path) -> NoReturn:
     workers: dict[str, int] = {}
+
+    def end(*_: Any) -> NoReturn:
+        try:
+            for child in psutil.Process().children():
+                _kill(child.pid)
+                os.waitpid(child.pid, 0)
+        finally:
+            os._exit(0)
+
     try:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until a worker has its handler for stack dumps
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        signal.signal(signal.SIGTERM, end)
         for module in preload:
             importlib.import_module(module)
         while True:
             order: Any = json.loads(connection.recv_bytes()) if connection.poll(0.02) else {"do": None}
-            if order["do"] == "end":
-                break
             if order["do"] == "start":
                 workers[order["name"]] = pid = _start(connection, work, order["plan"])
                 connection.send_bytes(json.dumps({"name": order["name"], "pid": pid}).encode())
@@ -117,10 +127,7 @@ def _serve(connection: Connection, work: Work, preload: list[str], folder: Path)
     except Exception:
         traceback.print_exc()
     finally:
-        for pid in workers.values():
-            _kill(pid)
-            os.waitpid(pid, 0)
-        os._exit(0)
+        end()
 
 
 def _kill(pid: int, reaped: bool = False) -> None:
