@@ -41,7 +41,13 @@ class Shrinker:
             self._reseeds = 10
             if not is_small() and self._values_matter():
                 self._run_to_a_standstill(
-                    (self.cap_sizes, self.simplify_values, self.lower_sizes, self.drop_dimensions)
+                    (
+                        self.cap_sizes,
+                        self.lower_numbers,
+                        self.lower_sizes,
+                        self.drop_dimensions,
+                        self.simplify_values,
+                    )
                 )
         except Exhausted:
             pass

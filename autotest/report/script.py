@@ -204,7 +204,7 @@ class _Script:
         made = f"place(sharded, {value}, {self._layout(step.layout)}{terms})"
         made += ".requires_grad_()" * step.requires_grad
         if step.holder and step.var in written:
-            return [f"{step.holder.key} = {made}", f"{step.var.key} = {step.holder.key}.clone()"]
+            return [f"{step.holder.key} = {made}", f"{step.var.key} = writable({step.holder.key})"]
         return [" = ".join([*(var.key for var in step.writes), made])]
 
     def _call(self, step: Call, failing: bool) -> list[str]:

@@ -47,6 +47,22 @@ def place(sharded: bool, value: torch.Tensor, mesh: Any, placements: Any, terms:
     return DTensor.from_local(local.clone(), mesh, placements, shape=value.shape, stride=value.stride())
 
 
+def writable(leaf: Any) -> torch.Tensor:
+    """A copy for in-place ops. `clone` could change the layout, and so hide the bug."""
+
+    class Copy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Any) -> Any:
+            local = x.to_local().clone()
+            return DTensor.from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            return gradients[0]
+
+    return Copy.apply(leaf) if isinstance(leaf, DTensor) else leaf.clone()
+
+
 def redistribute(sharded: bool, tensor: Any, mesh: Any, placements: Any) -> torch.Tensor:
     return tensor.redistribute(mesh, placements) if sharded else tensor.clone()
 
