@@ -294,7 +294,7 @@ class _Script:
             and isinstance(step, Call)
             and (step.seed is not None or kind != "desync")
         ):
-            return ["program(sharded=False)", "program(sharded=True)"]
+            return ["program(sharded=False)", "gather_all(program(sharded=True))"]
         atol = f", atol={witness['atol']!r}" if witness.get("atol", float("inf")) < float("inf") else ""
         lines = ["expected = program(sharded=False)", "actual = program(sharded=True)"]
         if kind == "replica" or "replicas differ" in self.finding.message:

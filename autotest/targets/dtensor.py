@@ -139,7 +139,7 @@ class DTensorTarget:
         self._pending |= {id(each): each for each in tensor.placements if each.is_partial()}
         local = internals.local_tensor(tensor)
         if dist.get_rank() in members(layout.placement):
-            local = internals.masked(local, tensor.placements)
+            local = internals.masked(local, tensor)
         return Piece(local.cpu(), tuple(tensor.shape), tensor.dtype, layout)
 
     def refuses(self, error: BaseException | None) -> bool:

@@ -1,6 +1,6 @@
 """Every private DTensor API that the adapter uses. `tests/unit/test_private_apis.py` watches them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._redistribute import _gen_transform_infos
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+from autotest.placement import chunk
 
 # Sharding propagation runs on tensors without data, and so declines ops whose shape depends on data.
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
@@ -39,13 +41,23 @@ def norm_power(placement: Any) -> float:
     return getattr(placement, "norm_type", 1)
 
 
-def masked(local: torch.Tensor, placements: Sequence[Any]) -> torch.Tensor:
+def masked(local: torch.Tensor, tensor: DTensor) -> torch.Tensor:
     """This rank's term of a `_MaskPartial`, which `embedding` returns. Reducing it would use up the mask."""
-    for placement in placements:
+    mesh = tensor.device_mesh
+    for placement in tensor.placements:
         buffer = getattr(placement, "mask_buffer", None)
         if buffer is not None and buffer.data is not None:
-            local = local.clone()
-            buffer.apply_mask(local)
+            mask, local = buffer.data, local.clone()
+            for axis, other in enumerate(tensor.placements):
+                # The mask may be from before another mesh axis split the index.
+                if (
+                    other.is_shard()
+                    and (dim := other.dim) < mask.ndim
+                    and mask.shape[dim] != local.shape[dim]
+                ):  # type: ignore[attr-defined]
+                    held = chunk(range(mask.shape[dim]), mesh.size(axis), mesh.get_local_rank(axis))
+                    mask = mask.narrow(dim, held[0] if held else 0, len(held))
+            local[mask] = 0
     return local
 
 
