@@ -50,11 +50,8 @@ def masked(local: torch.Tensor, tensor: DTensor) -> torch.Tensor:
             mask, local = buffer.data, local.clone()
             for axis, other in enumerate(tensor.placements):
                 # The mask may be from before another mesh axis split the index.
-                if (
-                    other.is_shard()
-                    and (dim := other.dim) < mask.ndim
-                    and mask.shape[dim] != local.shape[dim]
-                ):  # type: ignore[attr-defined]
+                dim = getattr(other, "dim", mask.ndim)
+                if dim < mask.ndim and mask.shape[dim] != local.shape[dim]:
                     held = chunk(range(mask.shape[dim]), mesh.size(axis), mesh.get_local_rank(axis))
                     mask = mask.narrow(dim, held[0] if held else 0, len(held))
             local[mask] = 0
