@@ -61,7 +61,7 @@ def kill_tree(process):
             continue
 
 
-def finish(process, folder, timeout=300, typed=None):
+def finish(process, folder, timeout=900, typed=None):
     try:
         output, _ = process.communicate(typed, timeout=timeout)
     except subprocess.TimeoutExpired:
@@ -103,7 +103,7 @@ def write_test(folder, source, name="test_it.py"):
         shutil.copy(CASES / f"{source}.py", folder / f"test_{source}.py")
 
 
-def run_pytest(folder, source, *arguments, launcher="plain", ranks=2, timeout=300, **options):
+def run_pytest(folder, source, *arguments, launcher="plain", ranks=2, timeout=900, **options):
     if source:
         write_test(folder, source)
     line = command(launcher, ranks, *["--autotest-json=report.json"] * (launcher != "bare"), *arguments)

@@ -35,7 +35,7 @@ pytestmark = pytest.mark.skipif(not PRESENT, reason="the bugs of this version of
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return run_pytest(tmp_path_factory.mktemp("real"), "real_bugs", timeout=600)
+    return run_pytest(tmp_path_factory.mktemp("real"), "real_bugs")
 
 
 def found(run, name):

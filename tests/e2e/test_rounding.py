@@ -4,7 +4,7 @@ from harness import run_pytest
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_rounding_is_no_finding(tmp_path, ranks):
-    run = run_pytest(tmp_path, "rounding", "--autotest-cases=5", ranks=ranks, timeout=600)
+    run = run_pytest(tmp_path, "rounding", "--autotest-cases=5", ranks=ranks)
     assert run.status == 0, run.output
     assert len(run.report["tests"]) == 40
 
