@@ -1,6 +1,7 @@
 """What a run found, as plain data that survives a trip through JSON."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,10 @@ SILENT_KINDS = ("value", "shape", "dtype", "replica", "gradient", "random", "acc
 KINDS = (*SILENT_KINDS, "error", "desync", "hang", "crash")
 LAYOUT_KEYS = ("even", "uneven", "empty", "partial", "broadcast")
 CASE_KEYS = ("checked", "rejected", "unsupported")
+# What can become of a call. "with_gradient" counts the right ones whose backward pass was compared too.
+CALL_KEYS = ("right", "with_gradient", "unsupported", "loud", "silent")
+
+CallCounts = dict[str, dict[str, dict[str, int]]]  # by op, layout class and one of `CALL_KEYS`; no zeros
 
 
 @dataclass
@@ -41,6 +46,7 @@ class Finding:
     script: str | None = None
     no_script: str = ""  # why there is no script
     repro: str | None = None
+    picture: dict[str, Any] | None = None  # of the wrong tensor; see `oracle/picture.py`
 
     @property
     def layout_class(self) -> str:
@@ -60,6 +66,19 @@ def layout_class(keys: set[str]) -> str:
     return "+".join(key for key in LAYOUT_KEYS if key in keys) or "none"
 
 
+def count_call(counts: CallCounts, op: str, layout: str, result: str, times: int = 1) -> None:
+    cell = counts.setdefault(op, {}).setdefault(layout, {})
+    cell[result] = cell.get(result, 0) + times
+
+
+def add_calls(counts: CallCounts, more: CallCounts, results: Collection[str] = CALL_KEYS) -> None:
+    for op, row in more.items():
+        for layout, cell in row.items():
+            for result, times in cell.items():
+                if result in results:
+                    count_call(counts, op, layout, result, times)
+
+
 @dataclass
 class Tally:
     """Everything that the cases of one test showed."""
@@ -68,11 +87,16 @@ class Tally:
     layouts: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)  # why cases were not checked
     findings: list[Finding] = field(default_factory=list)
-    ran: dict[str, list[str]] = field(default_factory=dict)  # for each op, the layout classes that it ran in
+    calls: CallCounts = field(default_factory=dict)
     forward_only: int = 0  # unsupported cases in which only backward was declined
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
     target: str = ""
     version: str = "0"
+
+    @property
+    def ran(self) -> dict[str, list[str]]:
+        """For each op, the layout classes that it ran in."""
+        return {op: list(row) for op, row in self.calls.items()}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Tally":

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autotest.findings import Finding, Tally
+from autotest.findings import CALL_KEYS, CallCounts, Finding, Tally, add_calls
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Outcome:
     reasons: list[str] = field(default_factory=list)  # for all that was not checked
     findings: list[Finding] = field(default_factory=list)
     layouts: dict[str, int] = field(default_factory=dict)
-    ran: list[list[str]] = field(default_factory=list)  # op and layout class
+    calls: CallCounts = field(default_factory=dict)
     choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the unit
     options: dict[str, int] = field(default_factory=dict)  # how many values each choice can take
     steps: int = 0
@@ -45,9 +45,9 @@ class Outcome:
         tally.forward_only += self.status == "unsupported" and self.forward_compared
         if self.status != "rejected":
             tally.layouts.update(Counter(self.layouts))
-        for op, layout in self.ran:
-            if layout not in tally.ran.setdefault(op, []):
-                tally.ran[op].append(layout)
+        # A case that does not count vouches for nothing, but what it found is still reported.
+        counts = self.status in ("checked", "unsupported")
+        add_calls(tally.calls, self.calls, CALL_KEYS if counts else ("loud", "silent"))
 
 
 class Journal:

@@ -4,15 +4,19 @@ Steps are judged in order, each on the target's own inputs. So a wrong step is b
 after it are not blamed for it.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotest.findings import Finding, Input
+from autotest.findings import SILENT_KINDS, Finding, Input
 from autotest.oracle.assembly import Malformed
 from autotest.oracle.calls import examine_call, reference_rejects
 from autotest.oracle.gradients import examine_backward
 from autotest.oracle.ledger import Ledger
+from autotest.oracle.picture import Picture, picture_of_doubt, picture_of_pieces
 from autotest.oracle.problems import Problem, problem_in
+from autotest.oracle.trace import SCALAR
 from autotest.program.steps import Call, Place, step_name, variables
 
 
@@ -21,6 +25,10 @@ class Verdict:
     findings: list[tuple[Finding, dict[str, Any]]] = field(default_factory=list)  # each with its witness
     unsupported: list[str] = field(default_factory=list)
     compared: int = 0  # calls, not counting backward passes
+    cleared: list[int] = field(default_factory=list)  # the steps that were judged and found right
+    declined: list[int] = field(default_factory=list)  # for a backward pass, the forward step
+    # By a finding's step. Made on demand, as most findings are only tries of the shrinker.
+    pictures: dict[int, Callable[[], Picture]] = field(default_factory=dict)
 
 
 def judge(ledger: Ledger, steps: int) -> Verdict:
@@ -34,6 +42,7 @@ def judge(ledger: Ledger, steps: int) -> Verdict:
         ledger.latest.update(ledger.after[index])
         if problem is None:
             verdict.compared += isinstance(step, Call) and step.gradients is None
+            verdict.cleared.append(index)
             continue
         ledger.faulty.add(index)
         ledger.unusable.update(var for var in step.writes if var.key not in ledger.after[index])
@@ -41,6 +50,7 @@ def judge(ledger: Ledger, steps: int) -> Verdict:
         op, backward = step_name(ledger.program[blamed]), _backward_context(ledger, index)
         if problem.kind == "unsupported":
             verdict.unsupported.append(f"{op}{' in backward' if backward else ''}: {problem.message}")
+            verdict.declined.append(blamed)
         elif problem.kind != "consequence":
             inputs = _inputs(ledger, blamed)
             finding = Finding(
@@ -48,7 +58,24 @@ def judge(ledger: Ledger, steps: int) -> Verdict:
             )
             finding.step = index
             verdict.findings.append((finding, {"blamed": blamed, **(problem.witness or {})}))
+            if problem.kind in SILENT_KINDS and (picture := _picture(ledger, index, problem)):
+                verdict.pictures[index] = picture
     return verdict
+
+
+def _picture(ledger: Ledger, index: int, problem: Problem) -> Callable[[], Picture] | None:
+    """The pieces are taken now, since later steps may write to the tensor."""
+    expected = ledger.trace.expected[index]
+    # A problem that names no tensor is about the result, if there is just one.
+    key = (problem.witness or {}).get("key", next(iter(expected)) if len(expected) == 1 else "")
+    pieces = ledger.pieces(index, key)
+    if problem.doubt:
+        # A gradient on its way to a leaf is filed under that leaf's key.
+        is_that_tensor = key.startswith(SCALAR) or ledger.after[index].get(key) is problem.doubt.actual
+        return functools.partial(picture_of_doubt, problem.doubt, pieces if is_that_tensor else {})
+    if pieces and key in expected:
+        return functools.partial(picture_of_pieces, problem.kind, pieces, expected[key])
+    return None
 
 
 def _examine(ledger: Ledger, index: int) -> Problem | None:

@@ -22,6 +22,7 @@ class Problem:
     cause: str = ""
     blame: int | None = None
     witness: dict[str, Any] | None = None
+    doubt: Doubt | None = None  # the wrong elements, for a picture
 
 
 def problem_in(events: Mapping[int, list[Event]], ranks: Sequence[int]) -> Problem | None:
@@ -72,18 +73,25 @@ def _stopped(stops: dict[int, Event], ranks: Sequence[int]) -> Problem:
     return Problem("desync", blamed, message, event.cause, event.blame)
 
 
+def worst_element(doubt: Doubt) -> tuple[int, ...]:
+    gaps = distance(doubt.actual.value, doubt.expected).masked_fill(~doubt.wrong, -1)
+    return tuple((gaps == gaps.max()).nonzero()[0].tolist())
+
+
 def wrong_elements(kind: str, label: str, key: str, doubt: Doubt) -> Problem:
     actual, expected = doubt.actual, doubt.expected
-    gaps = distance(actual.value, expected).masked_fill(~doubt.wrong, -1)
-    at = tuple((gaps == gaps.max()).nonzero()[0].tolist())
+    at = worst_element(doubt)
+    gap = distance(actual.value[at], expected[at]).item()
     message = (
         f"{label} is wrong in {int(doubt.wrong.sum())} of {doubt.wrong.numel()} elements, in layout "
         f"{list(actual.layout.sbp)}\nworst at index {at}: expected {show(expected[at])}, actual "
         f"{show(actual.value[at])} (allowed difference {doubt.allowance[at].item():.2g})"
     )
     # A script has one tolerance for all elements. It should pass any rounding, and fail the worst element.
-    atol = min(doubt.allowance.max().item(), (doubt.allowance[at].item() + gaps[at].item()) / 2)
-    return Problem(kind, actual.holders(doubt.wrong), message, witness={"key": key, "atol": atol})
+    atol = min(doubt.allowance.max().item(), (doubt.allowance[at].item() + gap) / 2)
+    return Problem(
+        kind, actual.holders(doubt.wrong), message, witness={"key": key, "atol": atol}, doubt=doubt
+    )
 
 
 def show(element: torch.Tensor) -> str:

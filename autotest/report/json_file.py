@@ -31,25 +31,32 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "reproduces": finding.reproduces,
         "no_repro_because": finding.no_script or None,
         "reason": finding.reason or None,
+        "picture": finding.picture,
     }
 
 
 class JsonReport:
-    def __init__(self, path: Path, seed: int, size: int, target: str) -> None:
+    def __init__(
+        self, path: Path | None, seed: int, size: int, target: str, *, about: dict[str, Any] | None = None
+    ) -> None:
+        """`about` has further top-level fields. Without a `path` the report is only kept in `data`."""
         self._path = path
-        self._tests: list[str] = []
+        self._lines: list[str] = []  # the tests, encoded once
         versions = {name: version(name) for name in ("torch", "numpy")} | {"autotest": __version__}
-        self._head = {
+        self.data: dict[str, Any] = {
             "format": FORMAT,
             "seed": seed,
             "world_size": size,
             "target": target,
             "versions": versions,
+            **(about or {}),
+            "tests": [],
         }
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._write()
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        self.write()
 
-    def add(self, test: str, outcome: str, tally: Tally) -> None:
+    def add(self, test: str, outcome: str, tally: Tally, *, skipped_because: str | None = None) -> None:
         """The file is whole after every test, so a run that is killed keeps its results."""
         entry = {
             "id": test,
@@ -58,12 +65,19 @@ class JsonReport:
             "layouts": {key: tally.layouts[key] for key in LAYOUT_KEYS},
             "findings": [_finding(each) for each in in_order(tally.findings)],
             "unchecked_because": dict(tally.reasons.most_common(5)),
+            "skipped_because": skipped_because,
+            "calls": tally.calls,
         }
-        self._tests.append(json.dumps(entry))
-        self._write()
+        self.data["tests"].append(entry)
+        self._lines.append(json.dumps(entry))
+        self.write()
 
-    def _write(self) -> None:
+    def write(self) -> None:
+        """Also to be called after changing a top-level field of `data`."""
+        if self._path is None:
+            return
+        head = json.dumps({name: value for name, value in self.data.items() if name != "tests"})
         scratch = self._path.with_name(f".{self._path.name}.part")
-        tests = ",\n".join(self._tests)
-        scratch.write_text(f'{json.dumps(self._head)[:-1]}, "tests": [\n{tests}\n]}}\n', encoding="ascii")
+        tests = ",\n".join(self._lines)
+        scratch.write_text(f'{head[:-1]}, "tests": [\n{tests}\n]}}\n', encoding="ascii")
         scratch.replace(self._path)
