@@ -8,7 +8,7 @@ import torch
 
 from autotest.draw.choices import Choices
 from autotest.draw.generators import NOTHING, SIZE, draw_integer, resolve
-from autotest.draw.values import check_size, draw_values, value_rng
+from autotest.draw.values import DTYPES, check_size, draw_values, value_rng
 from autotest.program.replay import is_inexact
 from autotest.proxy.case import Case
 from autotest.proxy.running import required_case
@@ -17,10 +17,6 @@ from autotest.proxy.tensor import DualTensor
 __all__ = ["choice_tensor", "random_tensor"]
 
 _PYTHON_DTYPES = {float: torch.float32, int: torch.int64, bool: torch.bool, complex: torch.complex64}
-_ORDINARY_DTYPES = (
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
-)
 _MOST_DIMENSIONS = 32
 
 
@@ -31,7 +27,7 @@ def _given(argument: Any, hint: Any = None, default: Any = None) -> Any:
 
 def _dtype(what: str, given: Any) -> torch.dtype:
     dtype = _PYTHON_DTYPES.get(given, given) if isinstance(given, type) else given
-    if dtype not in _ORDINARY_DTYPES:
+    if dtype not in DTYPES:
         raise TypeError(
             f"{what}: dtype must be float, int, bool, complex or an ordinary torch dtype, got {given!r}"
         )

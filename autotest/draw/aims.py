@@ -45,9 +45,16 @@ _TURNS: tuple[tuple[str | None, Sbp | None, tuple[Sbp | None, ...]], ...] = (
 )
 
 
+TURNS = len(_TURNS)
+
+
+def splits(turn: int) -> bool:
+    return SPLIT in (_TURNS[turn][1], *_TURNS[turn][2][:1])
+
+
 def aim_for(attempt: int, first_style: int, rng: random.Random) -> Aim:
     """In four laps, each turn meets each style of values."""
-    lap, turn = divmod(attempt, len(_TURNS))
+    lap, turn = divmod(attempt, TURNS)
     sizes, lead, others = _TURNS[turn]
     lined_up = attempt == 0 or (others == (SPLIT,) and lead == SPLIT and rng.random() < 0.7)
     dim = (lap + turn) * (lap % 2 or turn) if lined_up else None

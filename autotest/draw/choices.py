@@ -31,6 +31,7 @@ class Choices:
         self.made: dict[str, int] = {}
         self.options: dict[str, int] = {}
         self.values: dict[Any, Any] = {}  # each generator's one value for this case
+        self.notes: list[Any] = []  # for whatever plans the next case
         self._fixed = recipe.fixed
         self._counts: Counter[str] = Counter()
 

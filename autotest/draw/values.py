@@ -10,6 +10,10 @@ from autotest.draw.aims import SMALL_WHOLE_NUMBERS, STYLES, TIED_EXTREMES, WITH_
 from autotest.draw.choices import Choices
 from autotest.world import world
 
+DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+)
 MAX_ELEMENTS = 2**26
 _SEEDS = 2**20
 

@@ -23,6 +23,11 @@ def cannot_run(faults: list[dict[str, Any]]) -> bool:
     return (None, None, "body") in places or len(set(places)) < len(places)
 
 
+def fatal_to_reference(faults: list[dict[str, Any]]) -> str | None:
+    kinds = [fault["kind"] for fault in faults if fault["phase"] == "reference"]
+    return f"the reference itself ended in a {kinds[0]}" if kinds else None
+
+
 def avoid(faults: list[dict[str, Any]], limits: Limits) -> None:
     """Run around the steps that killed a worker, to judge the others and to record the program."""
     limits.skip = {fault["step"] for fault in faults if fault["phase"] != "body"}

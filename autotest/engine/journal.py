@@ -31,6 +31,16 @@ class Outcome:
     refusals: int = 0  # further unsupported steps of a @globaltest, each of which counts as a case
     forward_compared: bool = False  # although the target declined backward
     counted: bool = False  # one of the test's own cases
+    notes: list[Any] = field(default_factory=list)  # what rank 0's body tells the plan
+
+    @property
+    def counts(self) -> bool:
+        """Towards a test's `n`."""
+        return self.status in ("checked", "unsupported")
+
+    @property
+    def is_clean(self) -> bool:
+        return self.status == "checked" and not self.findings
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
@@ -46,8 +56,7 @@ class Outcome:
         if self.status != "rejected":
             tally.layouts.update(Counter(self.layouts))
         # A case that does not count vouches for nothing, but what it found is still reported.
-        counts = self.status in ("checked", "unsupported")
-        add_calls(tally.calls, self.calls, CALL_KEYS if counts else ("loud", "silent"))
+        add_calls(tally.calls, self.calls, CALL_KEYS if self.counts else ("loud", "silent"))
 
 
 class Journal:
@@ -56,6 +65,11 @@ class Journal:
         self._done = dict(map(json.loads, lines))
         self._faults = faults
         self._path = path
+
+    @classmethod
+    def of_job(cls, job: dict[str, Any], rank: int) -> "Journal":
+        """From what `RemoteTest` sent."""
+        return cls(job["journal"], job["faults"], None if rank else Path(job["journal_file"]))
 
     def faults(self, unit: str) -> list[dict[str, Any]]:
         return [fault for fault in self._faults if fault["unit"] == unit]

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version as installed
 from pathlib import Path
@@ -128,19 +128,22 @@ def read_known(path: Path) -> list[Entry]:
     return entries
 
 
-def add_known(path: Path, findings: Iterable[tuple[str, Finding, str, str]]) -> int:
-    """Append an entry for each (test, finding, target, version), keeping all that the file holds."""
+def add_known(path: Path, tallies: Mapping[str, Tally]) -> str:
+    """Append entries for the tests' new findings, keeping all that the file holds. Says what it did."""
     entries: dict[tuple[str, ...], dict[str, Any]] = {}
-    for test, finding, target, version in findings:
+    findings = ((test, finding, tally) for test, tally in tallies.items() for finding in tally.findings)
+    for test, finding, tally in findings:
+        if finding.known or not tally.target:
+            continue
         reason = f"Seen in {test}: {' '.join(finding.message.split())[:160]}"
         entry = entries.setdefault(
-            (finding.op, finding.kind, target),
+            (finding.op, finding.kind, tally.target),
             {
                 "op": finding.op,
                 "kind": finding.kind,
                 "layout": [],
-                "target": target,
-                "versions": f"=={version}",
+                "target": tally.target,
+                "versions": f"=={tally.version}",
                 "reason": reason,
             },
         )
@@ -150,7 +153,7 @@ def add_known(path: Path, findings: Iterable[tuple[str, Finding, str, str]]) -> 
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a", encoding="utf-8") as file:
             file.write(f"\n{text}" if file.tell() else f"format = {FORMAT}\n\n{text}")
-    return len(entries)
+    return f"{path}: added {len(entries)} entries; give each its real reason"
 
 
 def stale_entries(entries: Sequence[Entry], tallies: Sequence[Tally]) -> list[Entry]:

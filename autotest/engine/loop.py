@@ -1,6 +1,6 @@
 """The case loop: run a body for all its cases, then minimise and file each distinct finding."""
 
-import random
+import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +10,7 @@ from autotest.draw.choices import Recipe
 from autotest.engine.journal import Outcome
 from autotest.engine.known import Entry
 from autotest.engine.minimise import Minimiser
+from autotest.engine.plans import Plan, taking_turns
 from autotest.engine.runner import Runner, TestRun
 from autotest.engine.settings import Options
 from autotest.engine.tokens import Token
@@ -19,7 +20,6 @@ from autotest.targets import load_target
 
 REJECTIONS_PER_CASE = 20
 _HISTORY = 500  # how many cases back a finding's cause may lie
-_MOST_ECHOES = 3
 
 
 def run_test(
@@ -30,6 +30,7 @@ def run_test(
     *,
     is_global: bool,
     context: str = "",
+    plan: Plan | None = None,
 ) -> None:
     """Run a test, or with a `context` a helper that a test calls. What it finds goes to `test.tally`."""
     if test.helpers_off:
@@ -44,12 +45,13 @@ def run_test(
     else:
         test.link.exchange(Level.STEP, f"call {invocation} of a helper, {function.__name__}")
     test.tally.target, test.tally.version = target.name, target.version()
-    _Loop(runner, context, [each for each in test.known if each.applies(target.name, target.version())]).run()
+    known = [each for each in test.known if each.applies(target.name, target.version())]
+    _Loop(runner, plan or taking_turns(), context, known).run()
 
 
 class _Loop:
-    def __init__(self, runner: Runner, context: str, known: list[Entry]) -> None:
-        self.runner, self.test = runner, runner.test
+    def __init__(self, runner: Runner, plan: Plan, context: str, known: list[Entry]) -> None:
+        self.runner, self.test, self.plan = runner, runner.test, plan
         self.invocation, self.context, self.known = runner.invocation, context, known
         self.history: deque[Recipe] = deque(maxlen=_HISTORY)
         # By identity and layout class: the first finding, its case, and the cases before.
@@ -81,25 +83,16 @@ class _Loop:
             self._add(replace(finding, reproduces=True, earlier_cases=len(recipes) - 1), finding, recipes)
 
     def _cases(self, n: int) -> None:
-        attempt = counted = rejected = 0
-        echoes: list[Recipe] = []
-        echoed = 0
+        counted = rejected = 0
+        outcome: Any = None
         while counted < n and rejected < REJECTIONS_PER_CASE * n and self.runner.error is None:
-            recipe = echoes.pop() if echoes else Recipe(attempt)
+            try:
+                recipe = self.plan.send(outcome)
+            except StopIteration:
+                return
             outcome = self._case(recipe)
-            counted += outcome.status in ("checked", "unsupported")
+            counted += outcome.counts
             rejected += outcome.status == "rejected"
-            if not recipe.fixed:
-                attempt += 1
-                # The first cases go to the kinds of layout. After them, up to a third are echoes.
-                if (
-                    outcome.status == "checked"
-                    and not outcome.findings
-                    and attempt > 5
-                    and 3 * echoed < counted - 2
-                ):
-                    echoes = _echoes(recipe, outcome)
-                    echoed += len(echoes)
 
     def _case(self, recipe: Recipe) -> Outcome:
         outcome = self.runner.run([recipe], counted=True, described=self.sightings)
@@ -134,6 +127,7 @@ class _Loop:
         for filed in self.test.tally.findings:
             if filed.identity == finding.identity and filed.known == bool(entry):
                 same_fault = finding.kind in ("hang", "crash") and filed.ranks == finding.ranks
+                same_fault |= finding.kind == "error" and _gist(filed) == _gist(finding) != ""
                 if (
                     filed.reason == entry.reason
                     if entry
@@ -179,17 +173,10 @@ class _Loop:
         ).encode()
 
 
-def _echoes(recipe: Recipe, outcome: Outcome) -> list[Recipe]:
-    """The same case again with one argument changed, which is what shows a cache with a wrong key."""
-    made, rng = outcome.choices[0], random.Random(recipe.attempt)
-    names = [name for name, count in outcome.options.items() if name.startswith("arg") and count > 1]
-    return [
-        Recipe(
-            recipe.attempt,
-            {**made, name: (made[name] + rng.randrange(1, outcome.options[name])) % outcome.options[name]},
-        )
-        for name in rng.sample(names, min(len(names), _MOST_ECHOES))
-    ]
+def _gist(finding: Finding) -> str:
+    """An error's message and place, without the sizes and layouts of its case."""
+    text = finding.message.partition("the target raised ")[2]
+    return re.sub(r"[\d\s,-]+", "", re.split(r"[\n(\[]", text)[0]) + text.rpartition("\n")[2]
 
 
 def _add_note(error: BaseException, note: str) -> None:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from autotest.draw.choices import Recipe
 from autotest.engine.journal import Outcome
 from autotest.engine.runner import Runner
+from autotest.engine.settings import Settings
 from autotest.engine.shrink import Example, Exhausted, Shrinker
-from autotest.findings import Finding
+from autotest.findings import SILENT_KINDS, Finding
 
-MOST_CALLS = 300  # of the body, for one finding
-FEWEST_CALLS = 25  # once others of its kind and op have used those up
+_FEWEST = 1 / 12  # the share of its calls that a finding gets once others of its kind and op have used theirs
 _STEPS_PER_CALL = 25  # a longer body uses up its calls faster
 _SMALL = 8  # elements
 _MOST_CRASHES = 6  # each costs new workers
@@ -29,7 +29,9 @@ class Minimiser:
         self.runner, self.finding = runner, finding
         self._is_known, self._reported = is_known, reported
         self.calls = 0.0
-        self._most = MOST_CALLS
+        settings = runner.test.settings
+        self._budget = settings.silent_calls if finding.kind in SILENT_KINDS else settings.loud_calls
+        self._most: float = Settings.silent_calls  # to reproduce it at all
         self._outcome = Outcome("checked")
         self._last, self._needs = finding, list[int]()
 
@@ -45,7 +47,7 @@ class Minimiser:
             recipes = None
         if recipes is None:
             return replace(self.finding, reproduces=False), [recipe]
-        self.calls, self._most = 0, max(FEWEST_CALLS, MOST_CALLS - int(spent) // 2)
+        self.calls, self._most = 0, max(self._budget * _FEWEST, self._budget - spent // 2)
 
         def with_choices(example: Example) -> list[Recipe]:
             return [Recipe(each.attempt, made) for each, made in zip(recipes, example, strict=True)]
@@ -68,7 +70,7 @@ class Minimiser:
             raise Exhausted
         outcome = self.runner.run(recipes, focus=self.finding.op, described=() if final else None)
         self.calls += max(1, (outcome.steps + outcome.repeats / 3) / _STEPS_PER_CALL) * min(len(recipes), 4)
-        self.calls += sum(MOST_CALLS / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
+        self.calls += sum(self._most / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
         for finding, needs in zip(outcome.findings, outcome.needs, strict=True):
             # Sliding into a known finding would hide this one.
             if finding.identity == self.finding.identity and not self._is_known(finding):

@@ -8,7 +8,7 @@ from autotest.draw.choices import Choices, Recipe
 from autotest.engine.body import run_body
 from autotest.engine.classify import classify
 from autotest.engine.counting import count_clean, count_findings, count_judged
-from autotest.engine.faults import avoid, cannot_run, fault_finding
+from autotest.engine.faults import avoid, cannot_run, fatal_to_reference, fault_finding
 from autotest.engine.journal import Journal, Outcome
 from autotest.engine.known import Entry
 from autotest.engine.settings import Options, Settings
@@ -94,6 +94,10 @@ class Runner:
         for number, recipe in enumerate(recipes):
             beacon.restart_clock(self.test.settings.timeout)
             beacon.move(unit=unit, phase="body")
+            if self.test.settings.exploring and (fatal := fatal_to_reference(faults)):
+                outcome = Outcome("rejected", [fatal])
+                choices, related = [each.fixed for each in recipes], [[] for _ in recipes]
+                break
             if faults and (len(recipes) > 1 or cannot_run(faults)):
                 outcome = Outcome("checked", findings=[fault_finding(fault) for fault in faults])
                 choices, related = [each.fixed for each in recipes], [[] for _ in recipes]
@@ -155,6 +159,7 @@ class Runner:
             "choices": [choices.made],
             "options": choices.options,
             "steps": len(program),
+            "notes": choices.notes,
             "repeats": recorder.repeats,
             "related": [needed_steps(program, focused) if focused else []],
         }

@@ -16,6 +16,9 @@ class Settings:
     target: str = "dtensor"
     timeout: float = 60
     one_machine: bool = True
+    silent_calls: int = 300  # of the body, to shrink one silent finding
+    loud_calls: int = 300
+    exploring: bool = False  # no person wrote the calls, so one that crashes the reference is just rejected
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ Example = list[Made]  # the failing case comes last, after any that must run bef
 
 _SIZE = re.compile(r"(^|\.)size\d+$")
 _LAYOUT = re.compile(r"^mesh$|\.sbp\d+$|\.strided$")
-_NUMBER = re.compile(r"^arg\d+$|\.dim\d+$|\.nonfinite$|\.complex$")
+_NUMBER = re.compile(r"(^|\.)arg\d+$|\.dim\d+$|\.nonfinite$|\.complex$")
+_OPTIONAL = re.compile(r"\.on$")  # parts of a generated program
 
 
 class Exhausted(Exception):
@@ -36,7 +37,15 @@ class Shrinker:
             self.lower_numbers,
         )
         try:
-            self._run_to_a_standstill((self.simplify_layouts, *passes, self.simplify_values))
+            self._run_to_a_standstill(
+                (
+                    self.remove_steps,
+                    self.simplify_layouts,
+                    *passes,
+                    self.simplify_sample,
+                    self.simplify_values,
+                )
+            )
             # A bug that needs a tie or a NaN in the right place rarely keeps it when a size changes.
             self._reseeds = 10
             if not is_small() and self._values_matter():
@@ -59,6 +68,17 @@ class Shrinker:
             before = self.example
             for each in passes:
                 each()
+
+    def remove_steps(self) -> None:
+        """The last first, since nothing depends on it."""
+        for name in self._names(_OPTIONAL)[::-1]:
+            self._try([{**made, name: 0} if name in made else made for made in self.example])
+
+    def simplify_sample(self) -> None:
+        """A sweep's samples are in the order of their number of dimensions."""
+        self._lower_each(
+            re.compile("^sample$"), lambda old: sorted({old // 4, old // 2, old * 3 // 4} - {old})
+        )
 
     def cap_sizes(self) -> None:
         """All sizes at once, which gets most of the way in a call or two."""

@@ -1,7 +1,6 @@
-"""Run one item on a team of workers, replacing them as often as it takes, and report it to pytest."""
+"""One item that runs on a team of workers, and its reports for pytest."""
 
 import builtins
-import time
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -9,63 +8,33 @@ from typing import Any
 
 import pytest
 
-from autotest.engine.journal import read_journal, tally_so_far
-from autotest.findings import Finding, Tally
+from autotest.engine.resume import RemoteTest
 from autotest.plugin.reports import PHASES, failure, merge
 from autotest.ranks.diagnosis import Fault
-from autotest.ranks.leader import RanksLost
 from autotest.ranks.team import Team
 from autotest.report.terminal import headline
 
-_MOST_REPEATS = 3  # of one fault in a row, beyond which the engine is not getting past it
 
-
-class RemoteItem:
+class RemoteItem(RemoteTest):
     def __init__(self, item: pytest.Item, size: int, journal: Path) -> None:
-        self.item, self.size, self.journal = item, size, journal
+        super().__init__(journal)
+        self.item, self.size = item, size
         self.reports: dict[int, list[pytest.TestReport]] = defaultdict(list)
         self.warnings: dict[tuple[Any, ...], None] = {}
         self.output: list[tuple[str, str]] = []  # of workers that were replaced
-        self.fault: Fault | None = None  # one that ended the test
-        self._tally: Tally | None = None
-        self._lost_seconds = 0.0  # on workers that were replaced
-        journal.write_bytes(b"")
 
-    def run(self, team: Team, job: dict[str, Any]) -> None:
-        faults: list[dict[str, Any]] = []
-        while True:
+    def run_on(self, team: Team, job: dict[str, Any]) -> None:
+        self.run(team, job, self._listen, self._replaced)
+
+    def _replaced(self, fault: Fault, starts_again: bool) -> None:
+        if starts_again:
             self.reports.clear()
-            started = time.monotonic()
-            self._tally = None
-            resume = {
-                "journal_file": str(self.journal),
-                "journal": read_journal(self.journal),
-                "faults": faults,
-            }
-            try:
-                fault = team.run({**job, **resume}, self._listen)
-            except RanksLost as lost:
-                self.fault = Fault("crash", lost.ranks, str(lost), {"phase": "call"})
-                raise
-            if fault is None:
-                return
-            self._lost_seconds += time.monotonic() - started
-            for rank, state in sorted(fault.output.items()):
-                self.output += [
-                    (f"Captured {kind} before a {fault.kind} (rank {rank})", state[kind])
-                    for kind in ("stdout", "stderr")
-                    if state[kind]
-                ]
-            places = [(each["unit"], each.get("step")) for each in faults]
-            if (
-                "unit" not in fault.position
-                or places.count((fault.position["unit"], fault.position.get("step"))) >= _MOST_REPEATS
-            ):
-                self.fault = fault
-                return
-            faults.append(
-                {**fault.position, "kind": fault.kind, "ranks": fault.ranks, "message": fault.message}
-            )
+        for rank, state in sorted(fault.output.items()):
+            self.output += [
+                (f"Captured {kind} before a {fault.kind} (rank {rank})", state[kind])
+                for kind in ("stdout", "stderr")
+                if state[kind]
+            ]
 
     def _listen(self, message: dict[str, Any]) -> None:
         config = self.item.config
@@ -75,26 +44,8 @@ class RemoteItem:
                 report.longrepr = tuple(report.longrepr)
             report.user_properties = [tuple(each) for each in report.user_properties]
             self.reports[message["rank"]].append(report)
-        elif message["what"] == "tally":
-            self._tally = Tally.from_json(message["tally"])
         elif message["what"] == "warning":
             self.warnings[tuple(message["warning"])] = None
-        elif message["what"] == "unfit":
-            raise RanksLost([message["rank"]], f"rank {message['rank']} cannot go on: {message['why']}")
-
-    def tally(self) -> Tally:
-        tally = self._tally or tally_so_far(read_journal(self.journal))
-        if self.fault:
-            op = f"test {self.fault.position.get('phase', 'setup')}"
-            fault = Finding(
-                self.fault.kind,
-                op,
-                self.fault.ranks,
-                self.fault.message,
-                no_script="it happened outside any case",
-            )
-            return Tally(**{**vars(tally), "findings": [*tally.findings, fault]})
-        return tally
 
     def merged_reports(self) -> list[pytest.TestReport]:
         reports = merge(self.reports, self.size)
@@ -119,7 +70,7 @@ class RemoteItem:
             ]
         for report in reports:
             report.sections += self.output
-            report.duration += self._lost_seconds * (
+            report.duration += self.lost_seconds * (
                 report.when == "call" and type(report) is pytest.TestReport
             )
         return reports

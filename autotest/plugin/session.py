@@ -18,7 +18,7 @@ from autotest.plugin.remote import RemoteItem
 from autotest.plugin.results import Results
 from autotest.ranks.launchers import OWNER, Launch, signature
 from autotest.ranks.leader import RanksLost
-from autotest.ranks.supervisor import Leading, follow
+from autotest.ranks.supervisor import Leading, follow, interrupt
 from autotest.ranks.team import Team
 from autotest.ranks.zygote import Zygote
 from autotest.targets import find_target
@@ -71,7 +71,7 @@ class Session:
         )
         if not self.launch and not (runs and DECORATED in venues):
             return None
-        previous = signal.signal(signal.SIGTERM, _interrupt)
+        previous = signal.signal(signal.SIGTERM, interrupt)
         try:
             self._join(session, DECORATED in venues and runs)
             if runs:
@@ -177,7 +177,7 @@ class Session:
         remote = RemoteItem(item, self.options.ranks, self.journal)
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         try:
-            remote.run(team, job)
+            remote.run_on(team, job)
         except KeyboardInterrupt:
             self.results.add_interrupted(item, remote.tally())
             raise
@@ -228,8 +228,3 @@ class Session:
         elif self.leading:
             self.leading.close(self.status)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _interrupt(*_: Any) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise KeyboardInterrupt("SIGTERM")

@@ -123,8 +123,7 @@ class _Rank:
         self._enter("call")
         if not is_decorated(item):
             return (yield)
-        job, plan, first = self.job, self.plan, self.link.rank == 0
-        journal = Journal(job["journal"], job["faults"], Path(job["journal_file"]) if first else None)
+        plan, journal = self.plan, Journal.of_job(self.job, self.link.rank)
         leaving = (pytest.skip.Exception, pytest.xfail.Exception, pytest.exit.Exception, unittest.SkipTest)
         replay = Token.decode(plan["replay"]) if plan["replay"] else None
         test = self.test = TestRun(

@@ -27,6 +27,12 @@ def _join(number: int, address: Address, zygote: Zygote, hello: Any) -> tuple[Ag
     return agent, store
 
 
+def interrupt(*_: Any) -> None:
+    """The leader's handler for SIGTERM, after which it still reports."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt("SIGTERM")
+
+
 class Leading:
     """Rank 0's supervisor, or the only one."""
 

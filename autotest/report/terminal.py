@@ -3,9 +3,11 @@
 import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from autotest.findings import CASE_KEYS, LAYOUT_KEYS, SILENT_KINDS, Finding, Tally, name_ranks
+
+_IN_FULL = 8  # findings of a command, beyond which each takes one line
 
 
 def in_order(findings: Sequence[Finding]) -> list[Finding]:
@@ -17,8 +19,14 @@ def headline(finding: Finding) -> str:
     return f"{finding.kind} finding in {finding.op} on {name_ranks(finding.ranks)}"
 
 
-def finding_text(finding: Finding, seed: int, size: int, command: Sequence[str]) -> str:
-    """`command` runs the finding's test."""
+def is_alarming(finding: Finding) -> bool:
+    return not finding.known and finding.kind != "error"
+
+
+def finding_text(
+    finding: Finding, seed: int, size: int, command: Sequence[str], option: str = "--autotest-replay"
+) -> str:
+    """`command` runs the finding's test, and takes a token after `option`."""
     rows = [("helper", finding.context), ("call", finding.call)]
     for number, tensor in enumerate(finding.inputs):
         layout = f"[{', '.join(tensor.sbp)}] ({', '.join(tensor.classes)}) on ranks {tensor.placement}"
@@ -35,7 +43,7 @@ def finding_text(finding: Finding, seed: int, size: int, command: Sequence[str])
         rows.append(("note", "it did not reproduce when its case ran again, so it is not shrunk"))
     rows.append(("seed", str(seed)))
     if finding.replay:
-        rows.append(("replay", shlex.join([*command, f"--autotest-replay={finding.replay}"])))
+        rows.append(("replay", shlex.join([*command, f"{option}={finding.replay}"])))
     if finding.repro:
         rows.append(("script", shlex.join(["torchrun", "--nproc_per_node", str(size), finding.repro])))
     elif finding.no_script:
@@ -48,6 +56,33 @@ def failure_text(tally: Tally, seed: int, size: int, command: Sequence[str]) -> 
     new = [finding_text(each, seed, size, command) for each in in_order(tally.findings) if not each.known]
     known = [f"known: {headline(each)}: {each.reason}" for each in tally.findings if each.known]
     return "\n\n".join([*new, *known, f"cases: {counts_text(tally.cases, CASE_KEYS)}"])
+
+
+def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: Sequence[str]) -> str:
+    """A command's new findings, silent ones first, grouped by op, kind and layout class."""
+    new = [each for tally in tallies.values() for each in tally.findings if not each.known]
+    new = in_order(sorted(new, key=lambda each: (each.op, each.kind, len(each.layout_class))))
+    if len(new) <= _IN_FULL:
+        return "".join(f"\n{finding_text(each, seed, size, command, '--replay')}\n" for each in new)
+    lines = []
+    for silent, title in ((True, "Silently wrong"), (False, "Loud")):
+        groups: dict[tuple[str, str], list[str]] = {}
+        for each in new:
+            if (each.kind in SILENT_KINDS) == silent:
+                groups.setdefault((each.op, each.kind), []).extend([each.layout_class, *each.seen_in])
+        lines += ["", f"{title}:"] if groups else []
+        lines += [
+            f"  {op:<44} {kind:<9} {', '.join(dict.fromkeys(seen))}" for (op, kind), seen in groups.items()
+        ]
+    return "\n".join([*lines, ""])
+
+
+def tally_line(tally: Tally) -> str:
+    kinds = Counter("known" if each.known else each.kind for each in tally.findings)
+    found = f"; findings: {counts_text(kinds, list(kinds))}" if kinds else ""
+    if not tally.cases.total() and tally.reasons:
+        return next(iter(tally.reasons)) + found
+    return counts_text(tally.cases, CASE_KEYS) + found
 
 
 def counts_text(counts: Counter[str], keys: Sequence[str]) -> str:

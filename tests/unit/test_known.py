@@ -1,7 +1,7 @@
 import pytest
 
 from autotest.engine.known import KnownFileError, add_known, read_known
-from autotest.findings import Finding, Input
+from autotest.findings import Finding, Input, Tally
 
 ENTRY = """format = 1
 
@@ -79,6 +79,6 @@ def test_adding_entries_keeps_what_is_there(tmp_path, start):
     path, new = tmp_path / "known.toml", finding("uneven", kind="value", message='"""\\ [[finding]]')
     if start is not None:
         path.write_bytes(start.encode())
-    add_known(path, [("test_it", new, "dtensor", "2.13.0")])
+    add_known(path, {"test_it": Tally(findings=[new], target="dtensor", version="2.13.0")})
     assert path.read_bytes().startswith((start or "").encode())
     assert read_known(path)[-1].matches(new)

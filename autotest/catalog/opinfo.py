@@ -1,0 +1,124 @@
+"""Ops that come with sample inputs: torch's `op_db` and `module_db`, and the user's own `OpInfo`s.
+
+All of `torch.testing._internal` that the package uses is imported here, and only on demand: it takes seconds.
+"""
+
+import difflib
+import fnmatch
+import importlib
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An op, with the `OpInfo` of each of its variants; or a module, with its `ModuleInfo`."""
+
+    name: str
+    infos: tuple[Any, ...]
+    home: str | None = None  # the user's module that it came from
+
+
+def _internal(name: str) -> ModuleType:
+    # The import would forbid all later changes of `torch.backends` flags.
+    with mock.patch.object(torch.backends, "disable_global_flags"):
+        return importlib.import_module(f"torch.testing._internal.{name}")
+
+
+@cache
+def op_db() -> list[Any]:
+    return _internal("common_methods_invocations").op_db
+
+
+def is_module(info: Any) -> bool:
+    return hasattr(info, "module_cls")
+
+
+def _users_module(given: str) -> ModuleType:
+    """By its name, as seen from the working folder, or by the path of its file."""
+    path = Path(given)
+    folder, name = (path.parent, path.stem) if path.suffix == ".py" else (Path(), given)
+    if path.suffix == ".py" and not path.is_file():
+        raise ValueError(f"--ops-from={given}: no such file")
+    if str(folder.resolve()) not in sys.path:
+        sys.path.insert(0, str(folder.resolve()))
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        raise ValueError(
+            f"--ops-from={given}: importing it raised {type(error).__name__}: {error}"
+        ) from error
+    if path.suffix == ".py" and Path(module.__file__ or "").resolve() != path.resolve():
+        raise ValueError(f"--ops-from={given}: another module is called {name!r} already; rename the file")
+    return module
+
+
+def _users_ops(given: str) -> list[Subject]:
+    torchs_own, kind = {id(info) for info in op_db()}, _internal("opinfo.core").OpInfo
+    module = _users_module(given)
+    members = [each if isinstance(each, list | tuple) else [each] for each in vars(module).values()]
+    infos = {id(info): info for each in members for info in each if isinstance(info, kind)}
+    if not (own := [info for key, info in infos.items() if key not in torchs_own]):
+        raise ValueError(
+            f"--ops-from={given}: it has no OpInfo of its own at the top level, alone or in a list"
+        )
+    return _by_name(own, module.__name__)
+
+
+def _by_name(infos: Sequence[Any], home: str | None = None) -> list[Subject]:
+    names = dict.fromkeys(info.name for info in infos)
+    return [Subject(name, tuple(info for info in infos if info.name == name), home) for name in names]
+
+
+def _spellings(info: Any) -> list[str]:
+    names = [info.name, getattr(info, "full_name", info.name)]
+    names += [alias.name for alias in getattr(info, "aliases", ())]
+    if getattr(info, "inplace_variant", None):
+        names += [f"{name}_" for name in names]
+    return [home + name for home in ("", "torch.", "torch.Tensor.") for name in names]
+
+
+def _unknown(pattern: str, names: list[str], modules: bool) -> ValueError:
+    wanted = pattern.removeprefix("torch.").lower()
+
+    def likeness(name: str) -> float:
+        pairs = ((wanted, name.lower()), (wanted.rpartition(".")[2], name.rpartition(".")[2].lower()))
+        return sum(
+            difflib.SequenceMatcher(None, *pair).ratio() * (1 + 2 * at) for at, pair in enumerate(pairs)
+        )
+
+    nearest = ", ".join(sorted(names, key=likeness, reverse=True)[:4])
+    hint = "; modules need --modules" if not modules and pattern.rpartition(".")[2][:1].isupper() else ""
+    return ValueError(f"no op matches {pattern!r}; the nearest are {nearest}{hint}")
+
+
+def select(patterns: Sequence[str], modules: bool = False, ops_from: Sequence[str] = ()) -> list[Subject]:
+    """The subjects that the names or globs match. Without any: the user's own ops, or else all."""
+    own = [subject for given in ops_from for subject in _users_ops(given)]
+    classes = _by_name(_internal("common_modules").module_db) if modules else []
+    # One of the user's takes the place of torch's of the same name.
+    everything = list({each.name: each for each in (*_by_name(op_db()), *classes, *own)}.values())
+    if not patterns:
+        return own + classes if own else everything
+    chosen: set[int] = set()
+    infos = [info for subject in everything for info in subject.infos]
+    for pattern in patterns:
+        matches = [info for info in infos if pattern.removeprefix("torch.") == info.name] or [
+            info for info in infos if any(fnmatch.fnmatchcase(name, pattern) for name in _spellings(info))
+        ]
+        if not matches:
+            raise _unknown(pattern[:200], [each.name for each in everything], modules)
+        chosen.update(map(id, matches))
+    return [
+        Subject(subject.name, variants, subject.home)
+        for subject in everything
+        if (variants := tuple(info for info in subject.infos if id(info) in chosen))
+    ]

@@ -1,0 +1,153 @@
+"""Sweep one op: which of its samples meets which layout, dtype and variant, and the body that calls it."""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from autotest.draw.aims import TIED_EXTREMES, TURNS, splits
+from autotest.draw.choices import Recipe
+from autotest.draw.values import DTYPES
+from autotest.engine.journal import Outcome
+from autotest.engine.plans import Plan, echoes
+from autotest.explore.samples import Sample, Samples, supports
+from autotest.explore.variation import Variation
+from autotest.program.replay import is_inexact
+from autotest.proxy.running import required_case
+
+_MOST_LAPS = 3  # through all turns of layout, for an op whose samples have many different arguments
+_CANDIDATES = 48  # samples that are weighed for one case
+_TRIES = 3  # for one turn, while the reference rejects the case
+_HOPELESS = 6  # cases from the start that the target declines, after which it has no rule for the op
+# Integers go wrong in a pending sum first, so their few cases start there.
+_INTEGER_TURNS = (2, 1, 10, 5, 3, 6, 8, 0, 9, 11, 12, 4, 7)
+_INTEGER_CASES = 5
+
+
+def call_sample(samples: Samples, number: int) -> Any:
+    """The body of every case."""
+    case = required_case("a sweep")
+    pick = case.choices.pick
+    options = samples.of(number, DTYPES[pick("dtype", len(DTYPES))])
+    sample = options[pick("sample", len(options))]
+    in_place = pick("in_place", 2) and sample.in_place
+    variation = Variation(case, sample, in_place or sample.function)
+    variation.draw_sizes()
+    variation.draw_arguments()
+    return variation.call(
+        nonfinite=bool(pick("case.nonfinite", 2, lambda: int(case.choices.rng.random() < 0.05)))
+    )
+
+
+def _features(sample: Sample) -> list[Hashable]:
+    """What may send a sample down another path of a sharding rule."""
+    found: list[Hashable] = [
+        ("variant", id(sample.info)),
+        ("arguments", len(sample.leaves), *sample.arguments[1]),
+    ]
+    for path, leaf in zip(sample.paths, sample.leaves, strict=True):
+        if isinstance(leaf, torch.Tensor):
+            found.append((path, leaf.ndim, not leaf.numel()))
+        elif isinstance(leaf, bool | float | str | torch.dtype | None) or (
+            type(leaf) is int and path.count("[") < 3
+        ):
+            found.append((path, repr(leaf)))
+    return found
+
+
+class _Track:
+    """The cases of one dtype, out of place or in place. Each seeks new pairs of feature and turn."""
+
+    def __init__(
+        self, samples: list[Sample], dtype: torch.dtype, in_place: bool, number: int, seed: str
+    ) -> None:
+        self.samples, self.dtype, self.number = samples, dtype, number
+        self.fixed = {"dtype": DTYPES.index(dtype), "in_place": int(in_place)}
+        self.features = {
+            at: _features(each) for at, each in enumerate(samples) if each.in_place or not in_place
+        }
+        self.met: Counter[Hashable] = Counter()
+        self.rng = random.Random(f"{seed}/{number}")
+        self.cases = 0
+        self.compared = False
+
+    def laps(self) -> int:
+        values = Counter(feature[0] for feature in set().union(*self.features.values()))  # type: ignore[index]
+        return max(values.values())
+
+    def _next_sample(self, turn: int) -> int:
+        def promise(at: int) -> float:
+            features, tensors = self.features[at], self.samples[at].tensors.values()
+            pairs = [1 / (1 + self.met[each, turn]) + 1 / (1 + self.met[each]) for each in features]
+            novelty = (
+                (sum(pairs) / len(pairs) + max(pairs)) / 2 + 1 / (1 + self.met[at]) + self.rng.random() / 4
+            )
+            # Nothing splits a scalar, and what has no elements has no wrong ones.
+            roomy = max((each.ndim for each in tensors if each.numel() > 1), default=0)
+            return novelty * (1 + min(roomy, 2) / 8 if roomy else 0.4 if splits(turn) else 0.9)
+
+        best = max(self.rng.sample(list(self.features), min(len(self.features), _CANDIDATES)), key=promise)
+        self.met.update([best, *self.features[best], *((each, turn) for each in self.features[best])])
+        return best
+
+    def next_cases(self) -> Plan:
+        """A new case and its repeats. Those with other elements find all shardings cached, so are cheap."""
+        lap, turn = divmod(self.cases, TURNS)
+        turn = turn if is_inexact(self.dtype) else _INTEGER_TURNS[turn]
+        self.cases += 1
+        for tries in range(_TRIES):
+            # An even number of laps apart, so that all tracks start with their first tensor in the lead.
+            attempt = turn + TURNS * (lap + 10_002 * (tries + _TRIES * self.number))
+            outcome = yield Recipe(attempt, self.fixed | {"sample": self._next_sample(turn)})
+            if outcome.counts:
+                break
+        self.compared |= outcome.status == "checked" or outcome.forward_compared
+        if outcome.status == "checked" or outcome.forward_compared:
+            for recipe in self._repeats(attempt, outcome, turn):
+                _ = yield recipe
+
+    def _repeats(self, attempt: int, outcome: Outcome, turn: int) -> Iterator[Recipe]:
+        made = outcome.choices[0]
+        styles = [name for name in made if name.startswith("tensor") and name.endswith(".style")]
+        if outcome.faults or outcome.repeats:
+            return
+        if splits(turn) and styles:
+            if made[styles[0]] != TIED_EXTREMES:
+                yield Recipe(attempt, made | dict.fromkeys(styles, TIED_EXTREMES))
+            if is_inexact(self.dtype) and not made["case.nonfinite"]:
+                yield Recipe(
+                    attempt, made | {"case.nonfinite": 1, styles[0].replace("style", "nonfinite"): 1}
+                )
+        if outcome.is_clean and self.cases % 3 == 2:
+            yield from echoes(attempt, outcome, 2)
+
+
+def dtypes_for(samples: Samples, number: int, wanted: Sequence[torch.dtype]) -> list[torch.dtype]:
+    """Unless the user chose: float32 and int64, or else whichever the op takes."""
+    subject = samples.subjects[number]
+    usual = [each for each in wanted or (torch.float32, torch.int64) if supports(subject, each)]
+    others = [] if wanted else [each for each in (torch.complex64, *DTYPES) if supports(subject, each)]
+    return usual or others[:1]
+
+
+def plan_cases(
+    samples: Samples, number: int, dtypes: Sequence[torch.dtype], depth: int | None, seed: str
+) -> Plan:
+    """`depth` multiplies the usual number of cases. Without one, the plan has no end."""
+    shares: dict[_Track, float] = {}
+    for dtype, in_place in itertools.product(dtypes, (False, True)):
+        options = samples.of(number, dtype)
+        if any(each.in_place or not in_place for each in options):
+            track = _Track(options, dtype, in_place, len(shares), seed)
+            minor = dtype != dtypes[0] and not is_inexact(dtype)
+            laps = 1 if in_place else min(track.laps(), _MOST_LAPS)
+            shares[track] = _INTEGER_CASES / (1 + in_place) if minor else TURNS * laps
+    while tracks := [
+        track
+        for track, share in shares.items()
+        if depth is None or (track.cases < share * depth and (track.compared or track.cases < _HOPELESS))
+    ]:
+        yield from min(tracks, key=lambda track: (track.cases + 0.5) / shares[track]).next_cases()
