@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from autotest.oracle.assembly import Malformed, Whole
-from autotest.oracle.closeness import coarsest
+from autotest.oracle.closeness import coarsest, identical
 from autotest.oracle.ledger import Ledger
 from autotest.oracle.problems import Problem, show, wrong_elements
 from autotest.oracle.reruns import rerun_step
 from autotest.oracle.rounding import Doubt, attempt, other_readings
-from autotest.oracle.rules import rule_for
+from autotest.oracle.rules import rule_arguments, rule_for
 from autotest.oracle.trace import RESULT, SCALAR
 from autotest.program.replay import filled, is_inexact, run_call
 from autotest.program.steps import Call, Var, variables
@@ -64,7 +64,8 @@ def examine_call(ledger: Ledger, index: int, step: Call) -> Problem | None:
     numbers = {
         key: _numbers(ledger, index, key, doubts.pop(key)) for key in list(doubts) if key.startswith(SCALAR)
     }
-    run = functools.partial(rerun_step, step)
+    chosen = doubts.get(step.outcome.key) if rule.nearest and isinstance(step.outcome, Var) else None
+    run = functools.partial(rerun_step, step, chosen=chosen.actual.value if chosen else None)
     for key, by_rank in numbers.items():
         for doubt in by_rank.values():
             if doubt.wrong.any():
@@ -77,7 +78,10 @@ def examine_call(ledger: Ledger, index: int, step: Call) -> Problem | None:
     for key, doubt in doubts.items():
         if doubt.wrong.any():
             return wrong_elements(
-                _kind(step, key, "random" if rule.support else "value"), _label(step, key), key, doubt
+                _kind(step, key, "random" if rule.support and step.seed is not None else "value"),
+                _label(step, key),
+                key,
+                doubt,
             )
     return None
 
@@ -95,7 +99,11 @@ def _doubt(ledger: Ledger, index: int, step: Call, key: str) -> Doubt:
     precision = coarsest(whole.value.dtype, expected.dtype)
     if key.startswith(SCALAR) and is_inexact(precision):
         precision = coarsest(precision, *(ledger.latest[var.key].value.dtype for var in step.reads))
-    return Doubt.of(whole, expected, precision, ledger.strictness)
+    doubt = Doubt.of(whole, expected, precision, ledger.strictness)
+    for var, mask in step.undefined.items():
+        if var.key == key and mask.shape == doubt.wrong.shape:
+            doubt.wrong &= ~mask
+    return doubt
 
 
 def _numbers(ledger: Ledger, index: int, key: str, first: Doubt) -> dict[int, Doubt]:
@@ -137,6 +145,10 @@ def _compare(
         args, kwargs = filled((step.args, step.kwargs), {var: reading[var].clone() for var in step.reads})
         try:
             expected = run_call(step, {var: reading[var].clone() for var in step.reads})
+            if not step.op.compare:
+                if _same_results(actual, expected):
+                    return None
+                args, kwargs = rule_arguments(step, {var: reading[var] for var in step.reads})
             answer = compare(actual, expected, *args, **kwargs)
             if answer is None or answer:
                 return None
@@ -145,6 +157,12 @@ def _compare(
             named = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
             failure = failure or f"{'compare failed: ' if step.op.compare else ''}{named}{error}"
     return failure
+
+
+def _same_results(actual: Any, expected: Any) -> bool:
+    """The reference's own answer needs no rule, even for inputs on which it breaks down."""
+    pairs = zip(leaves(actual), leaves(expected), strict=True)
+    return all(identical(got, due) for (_, got), (_, due) in pairs if isinstance(due, torch.Tensor))
 
 
 def _kind(step: Call, key: str, otherwise: str) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Hashable
 import torch
 
 from autotest.oracle.assembly import Malformed, Whole
-from autotest.oracle.closeness import coarsest
+from autotest.oracle.closeness import coarsest, same_elements
 from autotest.oracle.ledger import Ledger
 from autotest.oracle.problems import Problem, wrong_elements
 from autotest.oracle.reruns import rerun_backward
 from autotest.oracle.rounding import Doubt, attempt
-from autotest.oracle.rules import rule_for
-from autotest.program.edges import EDGE, edge_step
+from autotest.oracle.rules import rule_arguments, rule_for
+from autotest.program.edges import EDGE, edge_receiver, edge_step
+from autotest.program.replay import filled
 from autotest.program.steps import Call, Place, Var, needed_steps, variables
 
 
@@ -41,7 +42,8 @@ class _Backward:
             if var.key in ledger.after[at]
         }
         dtypes = {key: whole.value.dtype for key, whole in self.inputs.items()}
-        self.run = functools.partial(rerun_backward, program, steps, dtypes)
+        self.opened: dict[str, torch.Tensor] = {}  # by edge, the elements that a rule has settled
+        self.run = functools.partial(rerun_backward, program, steps, dtypes, self.opened)
         self.precision = coarsest(torch.float64, *dtypes.values())
         # For each gradient, by key, the tensor that it is the gradient of.
         self.sources = {gradient.key: leaf for leaf, gradient in (step.gradients or {}).items()}
@@ -68,12 +70,15 @@ class _Backward:
                     doubt.precision = coarsest(self.precision, doubt.precision)
                 doubts[key] = doubt
         if doubts and not malformed:
+            self._follow_open_gradients()
             ledger.weigh(self.run, self.inputs, doubts, list(self.calls.values()))
             for key, doubt in doubts.items():
                 if doubt.wrong.any():
                     return wrong_elements("gradient", self._label(key), key, doubt)
             # Taking over a gradient also takes over what went wrong before it.
-            for key in doubts if any(isinstance(name, str) for name in self.inputs) else ():
+            for key in (
+                doubts if any(isinstance(name, str) for name in self.inputs.keys() - self.opened) else ()
+            ):
                 for edge in self._wrong_edges(self._path(key)).values():
                     if edge is not None:
                         return wrong_elements(
@@ -101,10 +106,46 @@ class _Backward:
                     unjudged.add(edge_step(edge))
         return unjudged
 
+    def _follow_open_gradients(self) -> None:
+        """Where a step has several right gradients, go on with the one nearest to the target's."""
+        for at, call in reversed(self.calls.items()):
+            nearest = rule_for(call.op.name).gradient
+            if nearest is None or not call.differentiable:
+                continue
+            own = attempt(self.run, {name: whole.value for name, whole in self.inputs.items()})
+            before = self._values_before(at)
+            args, kwargs = rule_arguments(call, before)
+            result = filled(call.outcome, self._values_before(at + 1))
+            for edge, expected in own.items():
+                if edge.startswith(EDGE) and edge_step(edge) == at and edge not in self.inputs:
+                    try:
+                        handed, source = self._handed_over(edge, expected), before[edge_receiver(edge)]
+                    except Malformed:
+                        continue
+                    if (
+                        expected.numel()
+                        and edge_receiver(edge) in call.reads
+                        and source.shape == expected.shape
+                    ):
+                        right = nearest(handed.value, expected, source, result, *args, **kwargs)
+                        self.opened[edge] = ~same_elements(right, expected)
+                        self.inputs[edge] = Whole(right.where(self.opened[edge], 0), handed.layout)
+
+    def _values_before(self, index: int) -> dict[Var, torch.Tensor]:
+        found = (
+            (name[1], whole.value)
+            for name, whole in self.inputs.items()
+            if isinstance(name, tuple) and name[0] < index
+        )
+        return dict(found)
+
     def _has_no_right_gradient(self, at: int) -> bool:
         """The step was found wrong already, or its derivative depends on a draw that we cannot see."""
         call = self.calls[at]
-        seen = call.follows_seed or call.slope is not None or rule_for(call.op.name).plain_gradient
+        seen = call.follows_seed or call.slope is not None
+        if plain := rule_for(call.op.name).plain_gradient:
+            args, kwargs = rule_arguments(call, {var: var for var in call.reads})
+            seen = seen or plain(*args, **kwargs)
         return (call.seed is not None and not seen) or at in self.ledger.faulty
 
     def _path(self, key: str) -> list[int]:
@@ -149,7 +190,8 @@ class _Backward:
         ledger, doubts, malformed = self.ledger, {}, []
         own = attempt(self.run, {name: whole.value for name, whole in self.inputs.items()})
         for edge, expected in own.items():
-            if edge.startswith(EDGE) and edge_step(edge) in path and edge not in self.inputs:
+            given = edge in self.inputs and edge not in self.opened
+            if edge.startswith(EDGE) and edge_step(edge) in path and not given:
                 try:
                     handed = self._handed_over(edge, expected)
                     doubts[edge] = Doubt.of(handed, expected, self.precision, ledger.strictness)

@@ -1,11 +1,12 @@
 """The reference as a function of the target's own values: one step, or a whole backward pass."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 
 from autotest.oracle.rounding import Tensors
+from autotest.oracle.rules import rule_arguments, rule_for
 from autotest.oracle.trace import RESULT, SCALAR, as_tensor, is_number, tensors_within
 from autotest.program.edges import Edges
 from autotest.program.replay import overwrite, run_call, widened
@@ -25,8 +26,11 @@ def _results(result: Any, tensors: dict[Var, torch.Tensor]) -> dict[str, torch.T
     return found
 
 
-def rerun_step(step: Call, inputs: Tensors) -> dict[str, torch.Tensor]:
-    """Run one step on copies of `inputs` that share memory as the originals did."""
+def rerun_step(step: Call, inputs: Tensors, chosen: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
+    """Run one step on copies of `inputs` that share memory as the originals did.
+
+    Of several right results, it gives the one nearest to `chosen`, the target's.
+    """
     tensors: dict[Var, torch.Tensor] = {}
     blocks: dict[int, torch.Tensor] = {}
     for var in (*step.memory, *step.reads):
@@ -40,17 +44,26 @@ def rerun_step(step: Call, inputs: Tensors) -> dict[str, torch.Tensor]:
         if var not in step.memory:
             source = tensors[leaf or var] = tensors[var].requires_grad_()
             tensors[var] = source if leaf == var else source.clone()
-    return _results(run_call(step, tensors), tensors)
+    result = run_call(step, tensors)
+    if chosen is not None and (nearest := rule_for(step.op.name).nearest):
+        args, kwargs = rule_arguments(step, {var: inputs[var] for var in step.reads})
+        own = tensors[step.outcome]
+        overwrite(own, nearest(chosen, own.detach(), *args, **kwargs))
+    return _results(result, tensors)
 
 
 def rerun_backward(
-    program: list[Step], steps: list[int], dtypes: dict[Hashable, torch.dtype], inputs: Tensors
+    program: list[Step],
+    steps: list[int],
+    dtypes: dict[Hashable, torch.dtype],
+    opened: Mapping[str, torch.Tensor],
+    inputs: Tensors,
 ) -> dict[str, torch.Tensor]:
     """Run `steps`, the last being the backward pass, and after each take over the target's values.
 
     `inputs` has those by step and variable. So `relu` and `max` go the way that they went on the target,
     and the gradients differ only by what the backward pass itself did. It may also have, by an edge's
-    key, a gradient to take over.
+    key, a gradient to take over: all of it, or the elements that are marked in `opened`.
     """
     wide = any(inputs[key].dtype != dtype for key, dtype in dtypes.items())
     tensors: dict[Var, torch.Tensor] = {}
@@ -71,6 +84,8 @@ def rerun_backward(
         for var in written:
             if var in tensors:
                 if isinstance(step, Call) and (index, var) in inputs:
+                    if reorder := rule_for(step.op.name).reorder:
+                        tensors[var] = reorder(inputs[index, var], tensors[var])
                     tensors[var] = widened(tensors[var]) if wide else tensors[var]
                     overwrite(tensors[var], inputs[index, var])
                 edges.note(index, var, tensors[var])
@@ -80,6 +95,7 @@ def rerun_backward(
         taken = None
         if key in inputs:  # all at once, though the step may hand it over in parts
             taken = torch.zeros_like(gradient) if key in handed else inputs[key].to(gradient.dtype)
+            taken = taken.where(opened[key], gradient) if key in opened else taken
         handed[key] = handed.get(key, 0) + (gradient.detach() if taken is None else taken)
         return taken
 

@@ -20,6 +20,11 @@ def edge_step(key: str) -> int:
     return int(key.split()[1])
 
 
+def edge_receiver(key: str) -> Var:
+    """The tensor whose gradient it is."""
+    return Var(int(key.split()[3].removeprefix("x")))
+
+
 class Edges:
     def __init__(self) -> None:
         self._roots: dict[int, list[Any]] = {}

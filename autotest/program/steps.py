@@ -127,6 +127,7 @@ class Call:
     slope: torch.Tensor | None = None  # for dropout: the derivative under the target's mask
     differentiable: bool = False
     sample: list[Place] = field(default_factory=list)  # for a random op: what the target drew
+    undefined: dict[Var, torch.Tensor] = field(default_factory=dict)  # masks of elements that mean nothing
     must_raise: tuple[Any, str | None] | None = None  # the reference raised: the error and pattern required
 
     @property
@@ -137,6 +138,11 @@ class Call:
     def writes(self) -> list[Var]:
         gradients = self.all_gradients
         return [*variables(self.result), *self.changed, *gradients, *gradients.values()]
+
+    @property
+    def outcome(self) -> Any:
+        """The result, or for an assignment such as `x[i] = y` the tensor that it wrote to."""
+        return self.reads[0] if self.result is None and self.reads else self.result
 
     @property
     def all_gradients(self) -> dict[Var, Var]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from autotest.program.steps import Call, Op, needed_steps
+from autotest.oracle.rules import rule_for
+from autotest.program.steps import Call, Op, needed_steps, step_name
 from autotest.proxy.calls import DualCall
 from autotest.proxy.values import Value, keeps_gradient
 
@@ -49,7 +50,8 @@ class BackwardCall(DualCall):
                 piece = recorder.read(recorder.target.adopt(gradient, self.step.placement))
                 recorder.trace.seen.actual[self.index][f"{edge}#{counts[edge]}"] = piece
 
-        watched = self.forward if len(self.forward) > 1 else []
+        has_rule = any(rule_for(step_name(recorder.trace.program[at])).gradient for at in self.forward)
+        watched = self.forward if len(self.forward) > 1 or has_rule else []
         with (
             recorder.edges.watching(watched, recorder.enter_backward_of, hand_over),
             recorder.target.allowing_constants() if self.custom else nullcontext(),

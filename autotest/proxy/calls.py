@@ -12,10 +12,11 @@ import torch
 
 from autotest.draw.seeds import rewinding
 from autotest.findings import Input
-from autotest.oracle.rules import rule_for
+from autotest.oracle.rules import rule_arguments, rule_for
 from autotest.oracle.trace import RESULT, SCALAR, as_tensor, is_number, tensors_within
 from autotest.placement import Layout, Placement
-from autotest.program.steps import Call, Modes, Op
+from autotest.program.replay import shard
+from autotest.program.steps import Call, Modes, Op, Var
 from autotest.program.tree import leaves, map_leaves
 from autotest.proxy.recorder import FAILED, Recorder, describe
 from autotest.proxy.running import running
@@ -68,6 +69,8 @@ class DualCall:
         self.leaves: list[Value] = []
         self.gradients: dict[Value, Value] = {}  # by leaf
         self.reference_returned = False
+        self.rule = rule_for(op.name)
+        self.undefined: dict[str, torch.Tensor] = {}  # by path, the elements that mean nothing
 
     def _stand_in(self, leaf: Any) -> Any:
         if isinstance(leaf, Value):
@@ -102,8 +105,12 @@ class DualCall:
                 leaf = value.holder or value
                 step.leaves[value.placed] = leaf.var if keeps_gradient(leaf.reference) else None
         states = [generator.get_state() for generator in self.generators]
+        # An in-place op may change its argument's shape and strides, but not those of a detached alias.
+        aliases = {v.placed: v.reference.detach() for v in self.inputs} if self.rule.undefined else {}
         result = _listed(self.call_reference())
         self.reference_returned = True
+        if self.rule.undefined:
+            self._blank_reference(result, aliases)
         drawn = [generator.get_state() for generator in self.generators]
         if step.gradients is None and not all(map(torch.equal, states, drawn)):
             step.seed = zlib.crc32(b"".join(state.numpy().tobytes() for state in states))
@@ -155,6 +162,34 @@ class DualCall:
         for value in (*self.new, *self.changed, *self.gradients.values()):
             value.lost, value.target = True, None
 
+    def _blank_reference(self, result: Any, inputs: dict[Var, torch.Tensor]) -> None:
+        """Both sides go on with zeros for what means nothing, so that all ranks have the same."""
+        assert self.rule.undefined
+        args, kwargs = rule_arguments(self.step, inputs)
+        masks = self.rule.undefined(result, *args, **kwargs)
+        for (path, leaf), mask in zip(leaves(result), masks, strict=True):
+            if mask is not None and mask.any():
+                self.undefined[path] = mask
+                if not self.rule.aliases:
+                    leaf.data.masked_fill_(mask, 0)
+
+    def _blanked(self, path: str, tensor: Any) -> Any:
+        """The same for one of the target's results. A malformed one stays as it is, for the judge."""
+        recorder, mask = self.recorder, self.undefined.get(path)
+        if self.rule.uninitialised:
+            return recorder.target.copy(tensor, torch.zeros_like(recorder.target.read(tensor).local))
+        if mask is None or self.rule.aliases:
+            return tensor
+        piece = recorder.target.read(tensor)
+        if recorder.holds(self.index) and piece.shape == mask.shape and piece.layout.fits(piece.shape):
+            mask = shard(mask, piece.layout.indices(piece.shape, recorder.link.rank))
+            if mask.shape == piece.local.shape:
+                blank = recorder.target.copy(tensor, piece.local.detach().masked_fill(mask, 0))
+                if tensor is self.made[path].target:
+                    self.made[path].target = blank
+                return blank
+        return tensor
+
     def _note_reference(self, result: Any, pair: Callable[[Any], Pair]) -> Any:
         recorder, step = self.recorder, self.step
         self._note_reference_gradients()
@@ -169,7 +204,7 @@ class DualCall:
         wrapped: dict[int, Any] = {}
         for path, leaf in leaves(result):
             if isinstance(leaf, torch.Tensor):
-                if rule_for(self.op.name).uninitialised:
+                if self.rule.uninitialised:
                     leaf.data.zero_()
                 value = recorder.by_reference.get(id(leaf))
                 if value is None or value.reference is not leaf:
@@ -184,6 +219,7 @@ class DualCall:
                 }
         result = map_leaves(lambda leaf: wrapped.get(id(leaf), leaf), result)
         step.result = map_leaves(lambda leaf: leaf.var if isinstance(leaf, Value) else leaf, result)
+        step.undefined = {self.made[path].placed: mask for path, mask in self.undefined.items()}
         step.changed = [value.placed for value in self.changed]
         for value in self.changed:
             value.floating &= floating
@@ -274,8 +310,7 @@ class DualCall:
                         recorder.target.adopt(held, placement)
                     )
         elif (value := self.made.get(path)) and tensor is not None:
-            if rule_for(self.op.name).uninitialised:
-                tensor = recorder.target.copy(tensor, torch.zeros_like(recorder.target.read(tensor).local))
+            tensor = self._blanked(path, tensor)
             if value in self.new and value.target is None:
                 value.target = tensor
                 recorder.observe(index, value)
@@ -284,6 +319,8 @@ class DualCall:
             elif tensor is not value.target and recorder.holds(index):
                 recorder.trace.expected[index][RESULT + path] = frozen(due)
                 recorder.trace.seen.actual[index][RESULT + path] = recorder.read(tensor)
+            else:  # `requires_grad_` changes no element, but makes a leaf
+                recorder.edges.note(index, value.placed, tensor)
         elif is_number(due) and is_number(leaf):
             if recorder.holds(index):
                 number = as_tensor(leaf)

@@ -22,8 +22,9 @@ from autotest.draw.layouts import (
     is_plain,
 )
 from autotest.draw.values import draw_values, value_rng
+from autotest.oracle.rules import rule_for
 from autotest.placement import Layout, Placement, members, mesh_shape
-from autotest.program.steps import TO_GLOBAL, Op, Redistribution
+from autotest.program.steps import TO_GLOBAL, Call, Op, Redistribution
 from autotest.program.tree import leaves, map_leaves
 from autotest.proxy.arguments import resolved
 from autotest.proxy.backward import BACKWARD, BackwardCall
@@ -257,6 +258,7 @@ class Case:
         roots = [value for value in roots if not value.lost]
         if not backward or not roots:
             return None
+        roots = [value for value in map(self._without_phase, roots) if not value.lost]
         by_placement: dict[Placement | None, list[Value]] = {}
         for root in roots:
             by_placement.setdefault(root.placement, []).append(root)
@@ -270,6 +272,20 @@ class Case:
                     raise
                 return f"the reference has no backward here: {str(error).partition(chr(10))[0][:200]}"
         return None
+
+    def _without_phase(self, root: Value) -> Value:
+        """An eigenvector has no gradient of its own, but the squared sizes of its elements have."""
+        phased = (
+            step.result[number]
+            for step in self.recorder.trace.program
+            if isinstance(step, Call) and isinstance(step.result, tuple)
+            for number in rule_for(step.op.name).phased
+        )
+        if root.var not in phased:
+            return root
+        tensor = self.handle(root)
+        size = tensor.abs() if root.reference.is_complex() else tensor
+        return self.value_of(size * size)
 
     def _output_gradient(self, root: Value) -> Value:
         """Random, since an all-ones gradient hides many a wrong formula, and in a drawn layout."""

@@ -9,8 +9,9 @@ from autotest.oracle import randomness
 from autotest.oracle.assembly import Malformed, Whole, assemble, reduced, replica_groups
 from autotest.oracle.closeness import identical, same_elements
 from autotest.oracle.problems import show
-from autotest.oracle.rules import rule_for
+from autotest.oracle.rules import rule_arguments, rule_for
 from autotest.oracle.trace import SCALAR, piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
+from autotest.placement import members
 from autotest.program.replay import filled, overwrite, shard
 from autotest.program.steps import Place, Var
 from autotest.program.tree import leaves, map_leaves
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from autotest.proxy.calls import DualCall
 
 _KEPT = 512  # the statistics look at this many elements of each shard
+_JOINT = 32  # how many draws of a round are also checked one by one
 
 
 def seed_generators(generators: Sequence[torch.Generator], seed: int) -> None:
@@ -65,7 +67,8 @@ class Sampler:
                 self.recorder.note(self.index, "refused", why)
                 return
             self.step.follows_seed = self.step.differentiable and self._follows_seed()
-            self._test_distribution()
+            if self.rule.statistics:
+                self._test_distribution()
         except _Broken as broken:
             self.recorder.note(self.index, "random", str(broken), ranks=broken.ranks, witness=broken.witness)
         except Malformed:
@@ -158,7 +161,24 @@ class Sampler:
                 one = source.count_along("partial") / source.divisor if source.divisor else 1
                 rise = whole("ones", path).value.double() - whole("zeros", path).value.double()
                 self.step.slope = rise / one
+        drawn = {self.drawn[path].placed: sample.value for path, sample in self.samples.items()}
+        self._check_jointly(drawn, self.seed)
+        if self.rule.slope:
+            args, kwargs = rule_arguments(self.step, self.inputs)
+            self.step.slope = self.rule.slope(drawn[self.step.outcome], *args, **kwargs)
         return True
+
+    def _check_jointly(self, drawn: Mapping[Var, torch.Tensor], seed: int) -> None:
+        if self.rule.joint is None:
+            return
+        args, kwargs = rule_arguments(self.step, self.inputs)
+        try:
+            self.rule.joint(filled(self.step.result, drawn), *args, **kwargs)
+        except AssertionError as error:
+            ranks = sorted(members(self.step.placement))
+            raise _Broken(
+                ranks, f"a draw that the op cannot give: {error}", random="joint", seed=seed
+            ) from None
 
     def _follows_seed(self) -> bool:
         """Whether the reference draws the same, as on broadcast tensors. Then gradients compare too."""
@@ -171,12 +191,16 @@ class Sampler:
     def _check_support(
         self, path: str, draws: torch.Tensor, positions: torch.Tensor, first_seed: int
     ) -> None:
-        if self.rule.support is None:
+        if self.rule.support is None or path != next(iter(self.drawn)):
             return
         sample = self.samples[path]
-        args, kwargs = filled((self.step.args, self.step.kwargs), self.inputs)
+        args, kwargs = rule_arguments(self.step, self.inputs)
         support = self.rule.support(*args, **kwargs)
         outside = randomness.outside_support(draws, support, sample.value.shape, positions)
+        if outside.any():
+            # Where an argument is not finite or a bound overflows, the reference leaves the support too.
+            own = torch.stack([self._reference_draw(path, self.seed + each, positions) for each in range(16)])
+            outside &= ~randomness.outside_support(own, support, sample.value.shape, positions).any(0)
         if outside.any():
             row, column = outside.nonzero()[0].tolist()
             marked = torch.zeros(sample.value.numel(), dtype=torch.bool)
@@ -253,6 +277,9 @@ class Sampler:
         draws = torch.cat([reduced(each, layout.pending, layout.divisor) for each in terms.values()], 1)
         where = torch.cat(list(positions.values()))
         self._check_support(path, draws, where, seed)
+        if self.rule.joint and len(self.drawn) == 1 and len(where) == shape.numel():
+            for row, whole in enumerate(draws[:_JOINT, where.argsort()]):
+                self._check_jointly({self.drawn[path].placed: whole.view(shape)}, seed + row)
         plain = [
             self._reference_draw(path, seed + count + each, where) for each in range(count + randomness.PILOT)
         ]

@@ -14,12 +14,13 @@ import torch
 
 from autotest.engine.runner import Excerpt
 from autotest.findings import SILENT_KINDS, Finding
+from autotest.oracle.rules import rule_for
 from autotest.oracle.trace import RESULT, SCALAR
 from autotest.placement import Layout, Placement, members
 from autotest.program.modules import WithModules, call_first
 from autotest.program.steps import Call, Place, Redistribution, Step, Var, variables
 from autotest.program.tree import leaves
-from autotest.report import script_checks
+from autotest.report import script_checks, script_rules
 from autotest.report.source import Source, Unscriptable, tensor_source
 from autotest.targets.protocol import Target
 from autotest.world import world
@@ -30,6 +31,7 @@ _STANDARD_MODULES = (
     "functools",
     "importlib",
     "itertools",
+    "math",
     "operator",
     "os",
     "re",
@@ -84,6 +86,7 @@ class _Script:
         self.finding, self.witness, self.target, self.source = finding, witness, target, source
         self.meshes: dict[Placement, str] = {}
         self.custom = False
+        self.follows = False  # the plain run takes over the sharded run's open choices
 
     def write(self, excerpts: list[Excerpt]) -> str:
         lines: list[str] = []
@@ -102,6 +105,7 @@ class _Script:
         seeded = ", seed=0" if "random" in self.witness else ""
         ranks = sorted({rank for placement in self.meshes for rank in members(placement)})
         main = [f"def program(sharded{seeded}):", *_indented(lines), "", "", *self._start(), ""]
+        main += ["seen = {}"] * self.follows
         main += [f"if dist.get_rank() in {ranks}:", *_indented(ending)] if len(ranks) < world.size else ending
         return self._assemble("\n".join([*main, "dist.destroy_process_group()"]))
 
@@ -187,6 +191,11 @@ class _Script:
                 lines += [line for drawn in step.sample for line in self._place(drawn, written)]
             else:
                 lines += self._call(step, failing)
+                if ends_in_failure and self.finding.kind in SILENT_KINDS and "random" not in self.witness:
+                    backward = isinstance(steps[-1], Call) and steps[-1].gradients is not None
+                    following = script_rules.following(self.source, step, failing, backward)
+                    self.follows |= bool(following)
+                    lines += following
                 lines += [
                     f"{gradient.key} = {leaf.key}.grad"
                     for leaf, gradient in step.all_gradients.items()
@@ -210,7 +219,11 @@ class _Script:
     def _call(self, step: Call, failing: bool) -> list[str]:
         call = self._expression(step)
         named = [(path, leaf) for path, leaf in leaves(step.result) if isinstance(leaf, Var)]
-        named = [(path, var) for path, var in named if not failing or var.key == self.witness.get("key")]
+        named = [
+            (path, var)
+            for path, var in named
+            if not failing or var.key == self.witness.get("key") or var in step.undefined
+        ]
         if isinstance(step.result, Var):
             lines = [f"{step.result.key} = {call}"]
         elif named or (failing and step.result is not None):
@@ -264,6 +277,8 @@ class _Script:
             return key.removeprefix(RESULT)
         if self.witness.get("compare") and step.op.compare:
             return f"{result}, {self.source.value(list(step.args))}, {self.source.value(step.kwargs)}"
+        if self.witness.get("compare") or self.witness.get("random") == "joint":
+            return f"{result}, {script_rules.arguments(self.source, step)}"
         return (
             result + key.removeprefix(RESULT).removeprefix(SCALAR)
             if key.startswith((RESULT, SCALAR))
@@ -287,6 +302,14 @@ class _Script:
                 f"answer = {self.source.value(step.op.compare)}(actual, expected, *args, **kwargs)",
                 "assert answer is None or answer, f'expected True from compare, actual {answer}'",
             ]
+        if witness.get("compare") and isinstance(step, Call):
+            return script_rules.compare_ending(self.source, step)
+        if witness.get("random") == "joint" and isinstance(step, Call):
+            return [
+                f"for seed in range({witness['seed']}, {witness['seed'] + 64}):",
+                "    drawn, args, kwargs = gather_all(program(True, seed))",
+                f"    {self.source.value(rule_for(step.op.name).joint)}(drawn, *args, **kwargs)",
+            ]
         if "random" in witness:
             return _random_ending(witness)
         if (
@@ -300,7 +323,7 @@ class _Script:
         if kind == "replica" or "replicas differ" in self.finding.message:
             return [*lines[1:], "check_replicas(actual)"]
         return [
-            *lines,
+            *(reversed(lines) if self.follows else lines),
             f"check(actual, expected{atol}{', check_dtype=False' * (kind in ('value', 'desync'))})",
         ]
 

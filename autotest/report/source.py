@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import operator
+import re
 import sys
 import zlib
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 
 from autotest.catalog.extras import EXTRA_OPS
 from autotest.catalog.names import BINARY_OPERATORS, COMPARISONS, torch_path
+from autotest.oracle import rules
 from autotest.oracle.trace import raw_bytes
 from autotest.program.modules import ModuleState
 from autotest.program.steps import Method, Var
@@ -158,6 +160,8 @@ class Source:
             if path.startswith("torch.ops.") and not path.startswith("torch.ops.aten.") and self.test_module:
                 self._imported(self.test_module)  # which registers the op, directly or not
             return path
+        if inspect.isfunction(thing) and thing.__module__.startswith(rules.__name__):
+            return self._copied(thing)
         if name in EXTRA_OPS and EXTRA_OPS[name] is thing:
             self.definitions[name] = inspect.getsource(thing)
             return name
@@ -176,6 +180,15 @@ class Source:
             else getattr(thing, "__qualname__", name)
         )
         raise Unscriptable(f"{what} cannot be imported by name; define it at the top level of a module")
+
+    def _copied(self, function: Any) -> str:
+        """A rule's function goes into the script, with those that it uses."""
+        if function.__name__ not in self.definitions:
+            text = self.definitions[function.__name__] = inspect.getsource(function)
+            for name in re.findall(r"(?<![\w.])\w+(?=\()", text):
+                if inspect.isfunction(used := function.__globals__.get(name)):
+                    self._copied(used)
+        return function.__name__
 
     def _imported(self, module: ModuleType) -> str:
         name = module.__name__.removeprefix("_") if module.__name__ == "_operator" else module.__name__

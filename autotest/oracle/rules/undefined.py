@@ -1,0 +1,47 @@
+"""Parts of results that mean nothing. The arguments have the shapes and strides from before the call."""
+
+from typing import Any
+
+import torch
+
+Masks = list[torch.Tensor | None]
+
+
+def _offsets(tensor: torch.Tensor) -> torch.Tensor:
+    """Where each element lies in the tensor's storage."""
+    offsets = torch.tensor(tensor.storage_offset())
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        offsets = offsets.unsqueeze(-1) + torch.arange(size) * stride
+    return offsets
+
+
+def beyond_input(result: torch.Tensor, input: torch.Tensor, *_: Any, **__: Any) -> Masks:
+    """What `resize_` adds, and what `as_strided` reaches outside the tensor."""
+    return [~torch.isin(_offsets(result), _offsets(input))]
+
+
+def copied_from_beyond(
+    result: torch.Tensor, input: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None
+) -> Masks:
+    return beyond_input(input.as_strided(size, stride, storage_offset), input)
+
+
+def results_from(first: int, result: Any, *_: Any, **__: Any) -> Masks:
+    """Work space that only the op's own backward reads."""
+    return [
+        torch.ones(each.shape, dtype=torch.bool) if number >= first and torch.is_tensor(each) else None
+        for number, each in enumerate(result)
+    ]
+
+
+def saved_statistics(result: Any, *args: Any, **kwargs: Any) -> Masks:
+    """Batch norm has none in eval mode. `training` is its only flag."""
+    flags = [each for each in args if isinstance(each, bool)]
+    return results_from(3 if kwargs.get("training", any(flags)) else 1, result)
+
+
+def failed_matrices(result: Any, *_: Any, **__: Any) -> Masks:
+    """Where `info` reports a failure, the result is whatever the routine had got to."""
+    values, info = result
+    failed = (info != 0).view(*info.shape, *[1] * (values.ndim - info.ndim))
+    return [failed.expand(values.shape), None]
