@@ -64,10 +64,22 @@ def rrelu_slope(result: torch.Tensor, input: torch.Tensor, *_: Any, **__: Any) -
     return (result.double() / input.double()).where((input < 0) & input.isfinite(), 1)
 
 
-def rrelu_gradient(actual: Any, expected: Any, source: Any, *_: Any, **__: Any) -> torch.Tensor:
-    """At zero the result does not show the slope, but it is no steeper than the positive side's."""
-    hidden = (source == 0) | ~source.isfinite()
-    return torch.where(hidden & (actual.abs() <= expected.abs()) & (actual != 0), actual, expected)
+def rrelu_gradient(
+    actual: Any,
+    expected: Any,
+    source: Any,
+    result: Any,
+    input: Any,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    *_: Any,
+    **__: Any,
+) -> torch.Tensor:
+    """Where the result does not show the slope, as at zero, it may be any that can be drawn."""
+    slope, slack = actual / expected, 4 * rounding_of(actual.dtype)
+    hidden = ((source == 0) | source.isneginf() | source.isnan()) & bool(training)
+    return torch.where(hidden & (slope >= lower - slack) & (slope <= upper + slack), actual, expected)
 
 
 def multinomial(input: torch.Tensor, *_: Any, **__: Any) -> Support:
