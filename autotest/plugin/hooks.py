@@ -14,6 +14,7 @@ from autotest.ranks.launchers import detect
 from autotest.world import world
 
 WORKER = "autotest-worker"  # the name of the plugin that a freshly started worker runs pytest with
+_NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -70,9 +71,14 @@ class _Waiting:
         session.select(items)
 
     def pytest_sessionstart(self) -> None:
-        files = self.options.json or self.options.replay or self.options.write_known
+        files = self.options.json or self.options.html or self.options.replay or self.options.write_known
         if self.config.pluginmanager.has_plugin("dsession") and (files or (self.launch and self.wanted)):
             raise pytest.UsageError(XDIST)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if run := self.config.pluginmanager.get_plugin("autotest-session"):
+            due = [item.nodeid for item in session.items if is_decorated(item)]
+            run.results.finish(due, exitstatus in _NORMAL_ENDS and not self.errors)
 
     def pytest_unconfigure(self) -> None:
         if self.held:

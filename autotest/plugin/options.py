@@ -26,6 +26,7 @@ _OPTIONS = {
     "known": ("FILE", "the TOML file of known findings"),
     "replay": ("TOKEN", "run only the case of this token"),
     "json": ("FILE", "write the report as JSON"),
+    "html": ("FILE", "write the report as one web page"),
     "pdb": ("RANK", "give this rank the terminal, for breakpoint() and --pdb; turns timeouts off"),
 }
 _WRITE_KNOWN = "autotest_write_known"
@@ -65,6 +66,7 @@ class RunOptions:
     write_known: bool
     replay: "Token | None"
     json: Path | None
+    html: Path | None
     pdb: int | None
 
 
@@ -96,6 +98,8 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
     write_known = config.getoption(_WRITE_KNOWN) or config.getini(_WRITE_KNOWN)
     if write_known and not path("known"):
         raise pytest.UsageError("--autotest-write-known needs --autotest-known=FILE")
+    if (html := path("html")) and html in (path("json"), path("known")):
+        raise pytest.UsageError(f"--autotest-html={html}: another option names that file too")
     seed = read("seed", lambda text: secrets.randbelow(10**9) if text == "random" else _whole(0)(text), 0)
     return RunOptions(
         ranks=ranks,
@@ -108,6 +112,7 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
         write_known=write_known,
         replay=replay,
         json=path("json"),
+        html=path("html"),
         pdb=read("pdb", _whole(0, ranks - 1)),
     )
 

@@ -1,6 +1,6 @@
-"""What a run found: the closing summary, the JSON report and the known-findings file."""
+"""What a run found: the closing summary, the reports and the known-findings file."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import pytest
@@ -8,6 +8,7 @@ import pytest
 from autotest.engine.known import Entry, KnownFileError, add_known, read_known, stale_entries
 from autotest.findings import Tally
 from autotest.plugin.options import RunOptions
+from autotest.report.html import write_html
 from autotest.report.json_file import JsonReport
 from autotest.report.terminal import headline, summary_lines
 
@@ -29,20 +30,45 @@ class Results:
     def begin(self, has_file: bool) -> None:
         options = self.options
         try:
-            if options.json and has_file:
-                self._json = JsonReport(options.json, options.seed, options.ranks, options.target)
+            if (options.json or options.html) and has_file:
+                self._json = JsonReport(
+                    options.json, options.seed, options.ranks, options.target, about={"complete": False}
+                )
         except OSError as error:
             raise pytest.UsageError(f"--autotest-json={options.json}: {error.strerror}") from None
+        # Now too, so that a bad path shows early and a killed run leaves no earlier run's page.
+        if why := self._write_html():
+            self._json = None
+            raise pytest.UsageError(why)
+
+    def finish(self, due: Collection[str], ended_normally: bool) -> None:
+        """`due` names the tests that were to run."""
+        if self._json:
+            self._json.data["complete"] = ended_normally and all(name in self._tallies for name in due)
+            self._json.write()
+        if why := self._write_html():
+            self.notes.append(why)
+        elif self._json and self.options.html:
+            self.notes.append(f"report: {self.options.html}")
+
+    def _write_html(self) -> str | None:
+        """Returns why it could not."""
+        try:
+            if self._json and self.options.html:
+                write_html(self._json.data, self.options.html)
+        except OSError as error:
+            return f"--autotest-html={self.options.html}: {error.strerror}"
+        return None
 
     def add(self, item: pytest.Item, reports: Sequence[pytest.TestReport], tally: Tally) -> None:
-        skips = [
-            "xfailed" if hasattr(each, "wasxfail") else "skipped"
-            for each in reports
-            if each.skipped and type(each) is pytest.TestReport
-        ]
-        self._add(
-            item, "failed" if any(each.failed for each in reports) else next(iter(skips), "passed"), tally
-        )
+        skip = next((each for each in reports if each.skipped and type(each) is pytest.TestReport), None)
+        if any(each.failed for each in reports):
+            self._add(item, "failed", tally)
+        elif skip is None or hasattr(skip, "wasxfail"):
+            self._add(item, "passed" if skip is None else "xfailed", tally)
+        else:
+            why = skip.longrepr[2] if isinstance(skip.longrepr, tuple) else skip.longreprtext
+            self._add(item, "skipped", tally, why.removeprefix("Skipped: "))
 
     def add_interrupted(self, item: pytest.Item, tally: Tally) -> None:
         if tally.findings:
@@ -52,10 +78,10 @@ class Results:
                 for each in tally.findings
             ]
 
-    def _add(self, item: pytest.Item, outcome: str, tally: Tally) -> None:
+    def _add(self, item: pytest.Item, outcome: str, tally: Tally, skipped_because: str | None = None) -> None:
         self._tallies[item.nodeid] = tally
         if self._json:
-            self._json.add(item.nodeid, outcome, tally)
+            self._json.add(item.nodeid, outcome, tally, skipped_because=skipped_because)
 
     def summarise(self, terminal: Any) -> None:
         if not self._tallies and not self.notes:
@@ -69,15 +95,7 @@ class Results:
             )
             lines += [f"  entry {each.number} ({each.op}, {each.kind})" for each in stale]
         if options.write_known and options.known:
-            new = [
-                (test, finding, tally.target, tally.version)
-                for test, tally in self._tallies.items()
-                for finding in tally.findings
-                if not finding.known and tally.target
-            ]
-            lines.append(
-                f"{options.known}: added {add_known(options.known, new)} entries; give each its real reason"
-            )
+            lines.append(add_known(options.known, self._tallies))
         terminal.section("autotest")
         for line in lines:
             terminal.line(line)
