@@ -68,7 +68,8 @@ class Results:
             self._add(item, "passed" if skip is None else "xfailed", tally)
         else:
             why = skip.longrepr[2] if isinstance(skip.longrepr, tuple) else skip.longreprtext
-            self._add(item, "skipped", tally, why.removeprefix("Skipped: "))
+            # A skip within a case carries the engine's note on how to replay it.
+            self._add(item, "skipped", tally, why.removeprefix("Skipped: ").partition("\nautotest: seed")[0])
 
     def add_interrupted(self, item: pytest.Item, tally: Tally) -> None:
         if tally.findings:

@@ -14,6 +14,7 @@ const RESULTS = {
 };
 const UNRUN = { sign: "·", name: data.counted ? "not run" : "not recorded" };
 const GROUPS_AT_ONCE = 100;
+const ROWS_AT_ONCE = 100;
 
 let selection = null; // the cell that was picked: { row, column }, with no column for the whole row
 let shown = { rows: [], columns: [] };
@@ -100,11 +101,20 @@ function drawMatrix(rows) {
   const heads = columns.map((column) => make("th", { scope: "col" }, column.replaceAll("+", "\n+")));
   byId("matrix").replaceChildren(
     make("thead", {}, make("tr", {}, make("th", { scope: "col" }, "op"), heads)),
-    make("tbody", {}, rows.map((row) => make("tr", {},
-      make("th", { scope: "row" }, opName(row.op)), columns.map((column) => matrixCell(row, column))))));
+    make("tbody", {}));
+  byId("matrix").parentNode.scrollTop = 0;
+  extendMatrix();
   byId("matrix").querySelector("tbody th")?.setAttribute("tabindex", 0);
   byId("op-count").textContent = share(rows.length, data.ops.length);
   byId("mixtures").hidden = byId("exact").checked;
+}
+
+/** Rows are added as they come near, since laying out a whole sweep would stall each keystroke. */
+function extendMatrix() {
+  const body = byId("matrix").tBodies[0];
+  const rows = shown.rows.slice(body.rows.length, body.rows.length + ROWS_AT_ONCE);
+  body.append(...rows.map((row) => make("tr", {},
+    make("th", { scope: "row" }, opName(row.op)), shown.columns.map((column) => matrixCell(row, column)))));
 }
 
 const share = (part, whole) => (part === whole ? count(whole) : `${count(part)} of ${count(whole)}`);
@@ -341,6 +351,9 @@ function start() {
   }
   byId("filters").addEventListener("submit", (event) => event.preventDefault());
   byId("exact").addEventListener("change", draw);
+  byId("matrix").parentNode.addEventListener("scroll", ({ target }) => {
+    if (target.scrollTop + 2 * target.clientHeight >= target.scrollHeight) extendMatrix();
+  });
   byId("matrix").addEventListener("keydown", onMatrixKey);
   byId("matrix").addEventListener("click", (event) => {
     const cell = event.target.closest("tbody :is(td, th)");

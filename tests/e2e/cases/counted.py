@@ -1,5 +1,6 @@
 """Calls whose fate is known in advance, for the counts and the pictures of the report."""
 
+import pytest
 import torch as plain
 from torch.distributed import get_rank
 from torch.distributed.tensor import DTensor
@@ -89,3 +90,8 @@ def test_replica():
 @autotest(n=1)
 def test_local_shape():
     return dual(same, drop_a_row)(tensor(4, 3, layout=sbp.split(0)))
+
+
+@autotest
+def test_skipped():
+    pytest.skip("not today")

@@ -1,0 +1,175 @@
+"""The HTML report, in a real browser."""
+
+import json
+import time
+
+import pytest
+from browser import chromium, requests
+from harness import run_pytest
+from reports import RELEASED, entry, finding, report
+
+from autotest.report.html import write_html
+
+HOSTILE = "</script><!-- <script> <img src=x.png onerror=\"document.title='taken'\"> &lt; $data \u2028 é"
+ENTER, RIGHT, DOWN, TAB = "\ue007", "\ue014", "\ue015", "\ue004"  # WebDriver's keys
+MIXED = report(
+    entry("abs", finding("torch.abs", "error", "empty"), op="torch.abs", empty={"loud": 1}),
+    entry("add", finding(), finding(kind="shape", layout="partial"), even={"silent": 1}, uneven={"right": 3}),
+    entry("cos", op="torch.cos", even={"unsupported": 2}),
+)
+
+
+class Page:
+    def __init__(self, browser, folder):
+        self.browser, self.path = browser, folder / "report.html"
+
+    def open(self, content=None):
+        if content:
+            write_html(content, self.path)
+        self.browser.get(self.path.as_uri())
+
+    def one(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+    def texts(self, selector):
+        code = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent.toWellFormed())"
+        return self.browser.execute_script(code, selector)
+
+    def expect(self, selector, texts):
+        deadline = time.monotonic() + 10
+        while self.texts(selector) != texts and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert self.texts(selector) == texts
+
+    def unfold(self):
+        code = "document.querySelectorAll('details').forEach(e => e.open = true)"
+        for _ in range(2):  # scripts lie within findings
+            self.browser.execute_script(code)
+            self.expect("details[open] > summary:only-child", [])
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("profile")) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    page = Page(browser, tmp_path)
+    yield page
+    asked, complaints = requests(browser), browser.get_log("browser")
+    assert {url for url in asked if not url.startswith("data:")} == {page.path.as_uri()}
+    assert complaints == []
+
+
+def test_matrix_search_and_filters(page):
+    page.open(MIXED)
+    assert page.texts("#matrix tbody th") == ["torch.add", "torch.abs", "torch.cos"]
+    assert page.texts("#matrix tbody tr:first-child td") == ["✕1", "✓3", "·", "✕", "·"]
+    assert page.texts(".group .badge") == ["✕ value", "✕ shape", "▲ error"]
+    assert not page.one("#incomplete").is_displayed()
+    page.one("#search").send_keys("ABS")
+    page.expect("#matrix tbody th", ["torch.abs"])
+    page.expect(".group .badge", ["▲ error"])
+    page.one("[type=reset]").click()
+    page.one("option[value=unsupported]").click()
+    page.expect("#matrix tbody th", ["torch.cos"])
+    page.one("[type=reset]").click()
+    page.one("option[value=partial]").click()
+    page.expect(".group .badge", ["✕ shape"])
+
+
+def test_a_cell_shows_its_findings_by_mouse_and_by_keyboard(page):
+    page.open(MIXED)
+    page.one("#matrix td.silent").click()
+    page.expect(".group .badge", ["✕ value"])
+    page.one("#selection button").click()
+    page.expect(".group .badge", ["✕ value", "✕ shape", "▲ error"])
+    page.one("#exact").send_keys(TAB)
+    for key in (DOWN, RIGHT, RIGHT, ENTER):
+        page.browser.switch_to.active_element.send_keys(key)
+    page.expect(".group .badge", ["▲ error"])
+
+
+def test_text_stays_text(page, tmp_path):
+    (tmp_path / "repro.py").write_text(HOSTILE, encoding="utf-8")
+    text = f"{HOSTILE}\ud800"
+    bad = finding(text, message=text, call=text, repro="repro.py")
+    skipped = entry(text, outcome="skipped") | {"skipped_because": text}
+    page.open(report(entry(text, bad), skipped, command=text, complete=False))
+    page.unfold()
+    for selector in (".message", "#matrix tbody th", "#skipped .why", "#facts div:last-child dd"):
+        assert page.texts(selector) == [f"{HOSTILE}\ufffd"]
+    assert page.texts(".script pre") == [HOSTILE]
+    assert (page.browser.title, page.texts("img")) == ("autotest report", [])
+    assert page.one("#incomplete").is_displayed()
+
+
+def test_a_report_of_the_first_release_opens_whole(page):
+    released = json.loads(RELEASED.read_text())
+    page.open(released)
+    page.unfold()
+    findings = [each for test in released["tests"] for each in test["findings"]]
+    assert {each["message"] for each in findings} <= set(page.texts(".message"))
+    assert len(page.texts("figure:has(table)")) == sum(len(each["inputs"]) for each in findings)
+    assert page.texts("#all tbody th") == [each["id"] for each in released["tests"]]
+    assert page.one("#uncounted").is_displayed()
+
+
+def test_a_full_sweep_fits_a_phone(page):
+    tests = [
+        entry(op, *[finding(op, layout=each) for each in ("even", "empty")], op=op, uneven={"right": 9})
+        for op in (f"torch.nn.functional.op{number}" for number in range(750))
+    ]
+    page.browser.set_window_size(400, 800)
+    page.open(report(*tests))
+    overflow = page.browser.execute_script("return document.documentElement.scrollWidth - innerWidth")
+    page.browser.set_window_size(1400, 1000)
+    assert overflow <= 0
+    assert (page.texts("#op-count"), len(page.texts(".group"))) == (["750"], 100)
+    page.browser.execute_script("setInterval(() => document.querySelector('.scroller').scrollBy(0, 1e5), 20)")
+    page.expect("#matrix tbody th", sorted(each["id"] for each in tests))
+    page.one("#groups > button").click()
+    assert (len(page.texts(".group")), len(page.texts("article"))) == (200, 1)
+
+
+def test_pytest_writes_it_with_pictures_and_scripts(page, tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nautotest_html = report.html\n")
+    run = run_pytest(tmp_path, "counted", "-k", "large or replica or local_shape or skipped", launcher="bare")
+    assert run.status == 1, run.output
+    page.open()
+    page.unfold()
+    assert [text[-4:] for text in page.texts("td.wrong")] == ["✕nan"] * 2
+    assert page.texts("td.wrong small") == ["r1"] * 2
+    assert page.texts("li.wrong") == ["rank 1: ✕ holds (1, 3), due (2, 3)"]
+    assert ["import torch" in each for each in page.texts(".script pre")] == [True] * 3
+    assert page.texts("#skipped .why") == ["not today"]
+    assert not page.one("#incomplete").is_displayed()
+
+
+INTERRUPTED = """
+from autotest import autotest, random_tensor
+
+@autotest(n=1)
+def test_first():
+    return random_tensor(1, 2).sin()
+
+def test_interrupt():
+    raise KeyboardInterrupt
+"""
+
+
+def test_an_interrupted_run_says_so(page, tmp_path):
+    run = run_pytest(tmp_path, INTERRUPTED, "--autotest-html=report.html")
+    assert (run.status, run.report["complete"]) == (2, False)
+    page.open()
+    assert "torch.sin" in page.texts("#matrix tbody th")
+    assert page.one("#incomplete").is_displayed()
+
+
+def test_a_bad_path_is_a_usage_error(tmp_path):
+    (tmp_path / "folder").mkdir()
+    run = run_pytest(tmp_path, INTERRUPTED, "--autotest-html=folder", launcher="bare")
+    assert run.status == 4
+    assert "folder: Is a directory" in run.output

@@ -1,0 +1,125 @@
+"""`autotest diff` calls nothing fixed that was not compared again, and reads any release's reports."""
+
+import argparse
+import json
+import subprocess
+import sys
+
+import pytest
+from reports import RELEASED, entry, finding, report
+
+from autotest.cli import diff
+from autotest.report.diff import Turn, changes
+from autotest.report.reading import read_report
+
+RIGHT, WRONG, REFUSED = {"right": 4}, {"right": 2, "silent": 2}, {"unsupported": 4}
+BUGGY, SOUND = entry("add", finding(), even=WRONG), entry(even=RIGHT)
+GRADIENT = entry("add", finding(kind="gradient"), even=WRONG)
+STORIES = {
+    "the same": (BUGGY, BUGGY, []),
+    "broke": (SOUND, BUGGY, [Turn.BROKE]),
+    "fixed": (BUGGY, SOUND, [Turn.FIXED]),
+    "a new test": (entry("other"), BUGGY, [Turn.APPEARED]),
+    "the test is gone": (BUGGY, entry("other"), [Turn.UNSEEN]),
+    "skipped": (BUGGY, entry(outcome="skipped"), [Turn.UNSEEN]),
+    "another layout ran": (BUGGY, entry(uneven=RIGHT), [Turn.UNSEEN]),
+    "another op ran": (BUGGY, entry(op="torch.sub", even=RIGHT), [Turn.UNSEEN]),
+    "only the right calls ran": (BUGGY, entry(even={"right": 2}), [Turn.UNSEEN]),
+    "refused": (BUGGY, entry(even=REFUSED), [Turn.DROPPED, Turn.REFUSED]),
+    "the wrong calls are refused": (BUGGY, entry(even={"right": 3, "unsupported": 1}), [Turn.REFUSED]),
+    "raises now": (
+        BUGGY,
+        entry("add", finding(kind="error"), even={"right": 3, "loud": 1}),
+        [Turn.BROKE, Turn.MASKED],
+    ),
+    "no backward": (GRADIENT, SOUND, [Turn.UNSEEN]),
+    "gradient fixed": (GRADIENT, entry(even={"right": 4, "with_gradient": 4}), [Turn.FIXED]),
+    "shrunk elsewhere": (
+        entry("add", finding(layout="empty", seen_in=["even"]), even=WRONG, empty=RIGHT, uneven=RIGHT),
+        entry("add", finding(layout="uneven", seen_in=["even"]), even=WRONG, empty=RIGHT, uneven=RIGHT),
+        [],
+    ),
+    "spread": (
+        entry("add", finding(), even=WRONG, empty=RIGHT),
+        entry("add", finding(seen_in=["even", "empty"]), even=WRONG, empty=WRONG),
+        [Turn.BROKE],
+    ),
+    "support lost": (SOUND, entry(even=REFUSED), [Turn.DROPPED]),
+    "support gained": (entry(even=REFUSED), SOUND, [Turn.GAINED]),
+    "fails without a finding": (SOUND, entry(outcome="failed"), [Turn.FAILING]),
+    "the body is fixed": (entry("add", finding("test body", "desync", "none")), SOUND, [Turn.FIXED]),
+}
+
+
+@pytest.mark.parametrize("story", STORIES)
+def test_turns(story):
+    old, new, turns = STORIES[story]
+    assert [each.turn for each in changes(report(old), report(new))] == turns
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(old, new):
+        for name, content in (("old", old), ("new", new)):
+            (tmp_path / name).mkdir(exist_ok=True)
+            (tmp_path / name / "report.json").write_text(json.dumps(content))
+        status = diff.run(argparse.Namespace(old=tmp_path / "old", new=tmp_path / "new" / "report.json"))
+        return status, capsys.readouterr().out
+
+    return run
+
+
+def test_status_and_text(run):
+    loud = entry("abs", finding("torch.abs", "error", message="\x1b[2J\ud800"), op="torch.abs")
+    new = report(loud, BUGGY, seed=7, versions={"torch": "2.14.0"}, complete=False)
+    status, text = run(report(entry("abs", op="torch.abs", even=RIGHT), SOUND), new)
+    assert status == 1
+    assert text.index("value in torch.add [even]  test add") < text.index("error in torch.abs [even]")
+    for part in ("OLD: torch 2.13.0", "NEW: torch 2.14.0", "seeds differ (0 and 7)", "did not finish"):
+        assert part in text
+    assert "\\x1b[2J\\ud800" in text
+    assert run(report(BUGGY), report(SOUND))[0] == 0
+
+
+def test_a_report_of_the_first_release(run):
+    released = json.loads(RELEASED.read_text())
+    status, text = run(released, released)
+    assert (status, text.splitlines()[-1]) == (0, "No change.")
+    quiet = released | {"tests": [each | {"findings": [], "outcome": "passed"} for each in released["tests"]]}
+    assert {each.turn for each in changes(released, quiet)} == {Turn.UNSEEN}
+    assert run(quiet, released)[0] == 1
+    later = report(entry("test_real.py::test_argmax", op="torch.argmax", uneven=RIGHT))
+    fixed = [each for each in changes(released, later) if each.turn is Turn.FIXED]
+    assert [(each.kind, each.layout) for each in fixed] == [("value", "uneven")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_report_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "report.json").write_bytes(RELEASED.read_text().replace("\n", "\r\n").encode(encoding))
+    assert read_report(tmp_path) == read_report(RELEASED)
+
+
+BAD_FILES = {
+    "No such file": None,
+    "the file is empty": b"",
+    "cut short": RELEASED.read_bytes()[:500],
+    "not JSON": b"\x89PNG\r\n\x1a\n",
+    "web page": b"<!doctype html>\n<html>",
+    "not a report": b"[1]",
+    "has format 2": b'{"format": 2}',
+    "report.seed is missing": b'{"format": 1}',
+    r"tests\[0\].findings\[0\].op must be text": json.dumps(report(entry("add", finding(3)))).encode(),
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_bad_files(tmp_path, message):
+    if BAD_FILES[message] is not None:
+        (tmp_path / "report.json").write_bytes(BAD_FILES[message])
+    with pytest.raises(ValueError, match=f"report.json: .*{message}"):
+        read_report(tmp_path)
+
+
+def test_it_needs_no_torch():
+    code = "import sys, autotest.cli.diff; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
