@@ -48,8 +48,8 @@ def read_report(path: Path) -> Json:
 
 
 def _flaw(value: Any, form: Any, where: str) -> str | None:
-    kind = form if isinstance(form, type) else type(form)
-    if value.__class__ is not kind:  # true is no whole number
+    kind: Any = form if isinstance(form, type) else type(form)
+    if not isinstance(value, kind):
         return f"{where} {'is missing' if value is None else f'must be {_NAMES[kind]}'}"
     parts: list[tuple[Any, Any, str]] = []
     if isinstance(form, list):
