@@ -70,7 +70,8 @@ class _Backward:
                     doubt.precision = coarsest(self.precision, doubt.precision)
                 doubts[key] = doubt
         if doubts and not malformed:
-            self._follow_open_gradients()
+            singular = self._follow_open_gradients()
+            doubts = {key: doubt for key, doubt in doubts.items() if singular.isdisjoint(self._path(key))}
             ledger.weigh(self.run, self.inputs, doubts, list(self.calls.values()))
             for key, doubt in doubts.items():
                 if doubt.wrong.any():
@@ -106,13 +107,18 @@ class _Backward:
                     unjudged.add(edge_step(edge))
         return unjudged
 
-    def _follow_open_gradients(self) -> None:
-        """Where a step has several right gradients, go on with the one nearest to the target's."""
+    def _follow_open_gradients(self) -> set[int]:
+        """Where a step has several right gradients, go on with the one nearest to the target's.
+
+        Returns the decompositions, if torch has no gradient at all for the vectors that the target chose.
+        """
         for at, call in reversed(self.calls.items()):
             nearest = rule_for(call.op.name).gradient
             if nearest is None or not call.differentiable:
                 continue
             own = attempt(self.run, {name: whole.value for name, whole in self.inputs.items()})
+            if not own and rule_for(call.op.name).phased:
+                return {at for at, each in self.calls.items() if rule_for(each.op.name).phased}
             before = self._values_before(at)
             args, kwargs = rule_arguments(call, before)
             result = filled(call.outcome, self._values_before(at + 1))
@@ -130,6 +136,7 @@ class _Backward:
                         right = nearest(handed.value, expected, source, result, *args, **kwargs)
                         self.opened[edge] = ~same_elements(right, expected)
                         self.inputs[edge] = Whole(right.where(self.opened[edge], 0), handed.layout)
+        return set()
 
     def _values_before(self, index: int) -> dict[Var, torch.Tensor]:
         found = (

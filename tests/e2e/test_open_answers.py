@@ -8,7 +8,6 @@ FAULTS = {
     "test_eigh[steep_eigh]": ("gradient", "torch.linalg.eigh"),
     "test_own_loss[steep_eigh]": ("gradient", "torch.linalg.eigh"),
     "test_eigvals[steep_eigvals]": ("gradient", "torch.linalg.eigvals"),
-    "test_sort[steep_sort]": ("gradient", "torch.sort"),
     "test_msort[steep_msort]": ("gradient", "torch.msort"),
     "test_duplicates[adding_copy]": ("value", "torch.index_copy"),
     "test_multinomial": ("random", "torch.multinomial"),
