@@ -83,7 +83,7 @@ class Run:
         return json.loads(path.read_text())
 
     def test(self, name):
-        found = [test for test in self.report["tests"] if test["id"].endswith(f"::{name}")]
+        found = [test for test in self.report["tests"] if f"::{test['id']}".endswith(f"::{name}")]
         assert len(found) == 1, f"{name} is not in the report:\n{self.output}"
         return found[0]
 
@@ -108,6 +108,13 @@ def run_pytest(folder, source, *arguments, launcher="plain", ranks=2, timeout=90
         write_test(folder, source)
     line = command(launcher, ranks, *["--autotest-json=report.json"] * (launcher != "bare"), *arguments)
     return finish(start(line, folder, **options), folder, timeout)
+
+
+def run_command(folder, *arguments, launcher="plain"):
+    """`autotest sweep` or `autotest fuzz`, with its reports in the folder."""
+    torchrun = [BIN / "torchrun", "--standalone", "--nproc_per_node=2", "-m", "--", "autotest"]
+    line = [*(torchrun if launcher == "torchrun" else [BIN / "autotest"]), *arguments, "--out=."]
+    return finish(start(line, folder), folder)
 
 
 def run_script(path, ranks=2):

@@ -111,7 +111,7 @@ class Campaign:
         arguments, earlier = self.arguments, self.checkpoints.read()
         fixed = arguments.replay.seed if arguments.replay else earlier[0]["seed"] if earlier else None
         self.seed = parsing.seed(arguments.seed) if fixed is None else fixed
-        about = {"command": self.command, "complete": False}
+        about = {"command": self.command, "complete": False, "dtype": getattr(arguments, "dtype", [])}
         self.report = JsonReport(
             arguments.out / "report.json", self.seed, self.ranks, self.target, about=about
         )

@@ -25,6 +25,7 @@ class Outcome:
     options: dict[str, int] = field(default_factory=dict)  # how many values each choice can take
     steps: int = 0
     repeats: int = 0  # of random ops
+    work: int = 0  # see `Target.work`
     needs: list[list[int]] = field(default_factory=list)  # for each finding, the steps that it depends on
     related: list[list[int]] = field(default_factory=list)  # for each case, what its calls of one op need
     faults: list[str] = field(default_factory=list)  # kinds

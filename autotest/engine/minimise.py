@@ -13,6 +13,7 @@ from autotest.findings import SILENT_KINDS, Finding
 
 _FEWEST = 1 / 12  # the share of its calls that a finding gets once others of its kind and op have used theirs
 _STEPS_PER_CALL = 25  # a longer body uses up its calls faster
+_WORK_PER_CALL = 25
 _SMALL = 8  # elements
 _MOST_CRASHES = 6  # each costs new workers
 
@@ -69,7 +70,8 @@ class Minimiser:
         if self.calls >= self._most and not final:
             raise Exhausted
         outcome = self.runner.run(recipes, focus=self.finding.op, described=() if final else None)
-        self.calls += max(1, (outcome.steps + outcome.repeats / 3) / _STEPS_PER_CALL) * min(len(recipes), 4)
+        steps = outcome.steps + outcome.repeats / 3
+        self.calls += max(1, steps / _STEPS_PER_CALL, outcome.work / _WORK_PER_CALL) * min(len(recipes), 4)
         self.calls += sum(self._most / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
         for finding, needs in zip(outcome.findings, outcome.needs, strict=True):
             # Sliding into a known finding would hide this one.

@@ -138,6 +138,7 @@ class Runner:
             include_complex=options.include_complex,
         )
         case.check_errors = options.check_errors
+        work_before = recorder.target.work()
         ending, error = run_body(case, self.body, options, self.seed, self.test.leaving, self.is_global)
         program = recorder.trace.program
 
@@ -159,6 +160,7 @@ class Runner:
             "choices": [choices.made],
             "options": choices.options,
             "steps": len(program),
+            "work": recorder.target.work() - work_before,
             "notes": choices.notes,
             "repeats": recorder.repeats,
             "related": [needed_steps(program, focused) if focused else []],

@@ -54,7 +54,7 @@ def edits_of(sample: Sample) -> list[Edit]:
     edits = [
         Edit(at, _other_values(leaf, ndim))
         for at, (path, leaf) in enumerate(zip(sample.paths, sample.leaves, strict=True))
-        if not path.startswith(fixed)
+        if not path.startswith(fixed) and not (sample.is_trusted and type(leaf) is int)
     ]
     optional = {} if is_module(sample.info) else _optional_parameters(sample.info.name, sample.info.op)
     for name, default in optional.items():

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -21,6 +22,7 @@ from autotest.proxy.modules import make_dual
 from autotest.proxy.running import running, running_case
 
 MOST_ELEMENTS = 100_000  # in one tensor of a sample
+_LOW_LEVEL = re.compile(r"^(_[^_]|native_|torch\.)|_backward$")
 Range = tuple[float, float]
 
 
@@ -45,6 +47,15 @@ class Sample:
     @cached_property
     def tensors(self) -> dict[int, torch.Tensor]:
         return {at: leaf for at, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)}
+
+    @cached_property
+    def is_trusted(self) -> bool:
+        """Whether the op may take its caller's word that the arguments fit, and write out of bounds if not.
+
+        Low-level ops do, and those that are given a factorisation with its pivots.
+        """
+        structured = {is_inexact(each.dtype) for at, each in self.tensors.items() if at not in self.ranges}
+        return len(structured) == 2 or bool(_LOW_LEVEL.search(self.info.name))
 
     def holding(self, others: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with other leaves."""

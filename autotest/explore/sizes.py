@@ -105,6 +105,8 @@ def _candidates(sample: Sample, first: Slot, equal: list[Slot]) -> Iterator[tupl
 def find_groups(sample: Sample, accepts: Accepts) -> list[Group]:
     """Sizes 0 and 1 are left as they are: they are what their samples are about."""
     leaves = sample.leaves
+    if sample.is_trusted:
+        return []
     slots: list[Slot] = [(at, dim) for at, tensor in sample.tensors.items() for dim in range(tensor.ndim)]
     slots += [(at, None) for at, leaf in enumerate(leaves) if type(leaf) is int]
     free = [slot for slot in slots if _size_at(leaves, slot) > 1]

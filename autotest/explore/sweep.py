@@ -25,6 +25,8 @@ _HOPELESS = 6  # cases from the start that the target declines, after which it h
 # Integers go wrong in a pending sum first, so their few cases start there.
 _INTEGER_TURNS = (2, 1, 10, 5, 3, 6, 8, 0, 9, 11, 12, 4, 7)
 _INTEGER_CASES = 5
+_WORK = 300  # for one op; see `Target.work`
+_FEWEST_CASES = 6
 
 
 def call_sample(samples: Samples, number: int) -> Any:
@@ -35,8 +37,9 @@ def call_sample(samples: Samples, number: int) -> Any:
     sample = options[pick("sample", len(options))]
     in_place = pick("in_place", 2) and sample.in_place
     variation = Variation(case, sample, in_place or sample.function)
-    variation.draw_sizes()
-    variation.draw_arguments()
+    if not pick("as_it_is", 2, lambda: 0):
+        variation.draw_sizes()
+        variation.draw_arguments()
     return variation.call(
         nonfinite=bool(pick("case.nonfinite", 2, lambda: int(case.choices.rng.random() < 0.05)))
     )
@@ -71,8 +74,10 @@ class _Track:
         }
         self.met: Counter[Hashable] = Counter()
         self.rng = random.Random(f"{seed}/{number}")
-        self.cases = 0
+        self.cases = self.work = 0
         self.compared = False
+        self.fragile: set[int] = set()  # samples of which a variation has crashed the reference
+        self.repeats: list[Recipe] = []
 
     def laps(self) -> int:
         values = Counter(feature[0] for feature in set().union(*self.features.values()))  # type: ignore[index]
@@ -101,13 +106,20 @@ class _Track:
         for tries in range(_TRIES):
             # An even number of laps apart, so that all tracks start with their first tensor in the lead.
             attempt = turn + TURNS * (lap + 10_002 * (tries + _TRIES * self.number))
-            outcome = yield Recipe(attempt, self.fixed | {"sample": self._next_sample(turn)})
+            sample = self._next_sample(turn)
+            outcome = yield Recipe(
+                attempt, self.fixed | {"sample": sample, "as_it_is": int(sample in self.fragile)}
+            )
+            if outcome.faults and outcome.status == "rejected":
+                self.fragile.add(sample)
+            self.work += outcome.work
             if outcome.counts:
                 break
-        self.compared |= outcome.status == "checked" or outcome.forward_compared
         if outcome.status == "checked" or outcome.forward_compared:
-            for recipe in self._repeats(attempt, outcome, turn):
-                _ = yield recipe
+            self.compared = True
+            self.repeats += self._repeats(attempt, outcome, turn)
+        while self.repeats and self.cases >= _INTEGER_CASES:  # the main kinds of layout come first
+            self.work += (yield self.repeats.pop(0)).work
 
     def _repeats(self, attempt: int, outcome: Outcome, turn: int) -> Iterator[Recipe]:
         made = outcome.choices[0]
@@ -138,16 +150,23 @@ def plan_cases(
 ) -> Plan:
     """`depth` multiplies the usual number of cases. Without one, the plan has no end."""
     shares: dict[_Track, float] = {}
-    for dtype, in_place in itertools.product(dtypes, (False, True)):
+    for (order, dtype), in_place in itertools.product(enumerate(dtypes), (False, True)):
         options = samples.of(number, dtype)
         if any(each.in_place or not in_place for each in options):
-            track = _Track(options, dtype, in_place, len(shares), seed)
-            minor = dtype != dtypes[0] and not is_inexact(dtype)
+            # In place it draws the same as out of place, and so finds most of backward cached.
+            track = _Track(options, dtype, in_place, order, seed)
             laps = 1 if in_place else min(track.laps(), _MOST_LAPS)
+            minor = order and not is_inexact(dtype)
             shares[track] = _INTEGER_CASES / (1 + in_place) if minor else TURNS * laps
-    while tracks := [
-        track
-        for track, share in shares.items()
-        if depth is None or (track.cases < share * depth and (track.compared or track.cases < _HOPELESS))
-    ]:
-        yield from min(tracks, key=lambda track: (track.cases + 0.5) / shares[track]).next_cases()
+
+    def is_open(track: _Track) -> bool:
+        if depth is None:
+            return True
+        hopeless = not track.compared and track.cases >= _HOPELESS
+        overspent = sum(each.work for each in shares) / (_WORK * depth)
+        # However slow the op, its first cases cover the main kinds of layout.
+        owed = _FEWEST_CASES * depth if track is next(iter(shares)) and overspent < 3 else 0
+        return not hopeless and track.cases < (shares[track] * depth if overspent < 1 else owed)
+
+    while tracks := list(filter(is_open, shares)):
+        yield from min(tracks, key=lambda track: track.cases / shares[track]).next_cases()

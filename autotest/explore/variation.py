@@ -41,12 +41,12 @@ class Variation:
         return args, {name: each for name, each in (kwargs | keywords).items() if each is not OMITTED}
 
     def _runs(self, function: Callable[..., Any], leaves: list[Any], keywords: dict[str, Any]) -> bool:
+        beacon = self.case.recorder.link.beacon
+        # Odd arguments can crash plain torch, which is not the target's fault.
+        beacon.update(phase="reference")
         copies = [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         args, kwargs = self._arguments(copies, keywords)
-        beacon, state = self.case.recorder.link.beacon, torch.get_rng_state()
-        beacon.update(
-            phase="reference"
-        )  # odd arguments can crash plain torch, which is not the target's fault
+        state = torch.get_rng_state()
         try:
             with running(None):
                 function(*args, **kwargs)

@@ -12,7 +12,7 @@ from autotest.findings import name_ranks
 State = dict[str, Any]  # a beacon's reading, with the process's CPU time and stack
 
 _PREPARING = re.compile(
-    r"<frozen importlib|_dynamo/convert_frame\.py|"
+    r"<frozen importlib|_dynamo/convert_frame\.py|tensor/_decompositions\.py|"
     r"_inductor/(compile_fx|codecache|async_compile)\.py|cpp_extension\.py"
 )
 _IN_TORCH_DISTRIBUTED = re.compile(
@@ -36,7 +36,7 @@ class Fault:
 
 
 def is_preparing(state: State) -> bool:
-    """Importing or compiling, which may take long the first time."""
+    """Importing, compiling or tracing, which may take long the first time."""
     return _PREPARING.search(state["stack"]) is not None
 
 
@@ -61,6 +61,8 @@ def _stack(state: State) -> str:
 def _place(position: dict[str, Any]) -> str:
     phase = position.get("phase")
     if phase in ("target", "reference"):
+        if "step" not in position:
+            return f"before the first step, on the {phase}"
         return f"in step {position['step']}, {position['op']}, on the {phase}"
     if phase == "body":
         return "in the test's body" + (

@@ -84,6 +84,7 @@ class DTensorTarget:
     script: ModuleType = dtensor_script
 
     def __init__(self) -> None:
+        internals.spare_stack_traces()
         self._meshes: dict[Placement, DeviceMesh] = {}
         self._pending: dict[int, Any] = {}  # the partial placements of this case's results
         self._placements: dict[DeviceMesh, Placement] = {}
@@ -96,6 +97,9 @@ class DTensorTarget:
 
     def reset(self) -> None:
         internals.clear_caches()
+
+    def work(self) -> int:
+        return internals.propagations()
 
     def end_case(self) -> None:
         internals.release_masks(self._pending.values())

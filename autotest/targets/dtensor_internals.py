@@ -1,14 +1,21 @@
 """Every private DTensor API that the adapter uses. `tests/unit/test_private_apis.py` watches them."""
 
+import traceback
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._redistribute import _gen_transform_infos
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.distributed.tensor.debug import (
+    _clear_sharding_prop_cache,
+    _get_fast_path_sharding_prop_cache_stats,
+    _get_python_sharding_prop_cache_info,
+)
 
 from autotest.placement import chunk
 
@@ -19,6 +26,17 @@ DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 def clear_caches() -> None:
     _clear_sharding_prop_cache()
     _gen_transform_infos.cache_clear()
+
+
+def propagations() -> int:
+    """Only the tracing of decompositions uses the Python cache, and a hit there costs a call on meta tensors."""
+    traced = _get_python_sharding_prop_cache_info()
+    return _get_fast_path_sharding_prop_cache_stats()[1] + traced.misses + traced.hits // 4
+
+
+def spare_stack_traces() -> None:
+    """Each propagation makes a `FakeTensorMode`, which reads the whole stack for a debugging message."""
+    fake_tensor.traceback = SimpleNamespace(**vars(traceback) | {"extract_stack": list})  # type: ignore[assignment]
 
 
 def local_tensor(tensor: DTensor) -> torch.Tensor:

@@ -42,6 +42,13 @@ class Target(Protocol):
     def reset(self) -> None:
         """Clear the framework's caches, so that earlier calls cannot affect later ones."""
 
+    def work(self) -> int:
+        """A count of the slow things done since `reset`, such as cache misses, at about 3 ms each.
+
+        Budgets go by this and not by the clock, so that a seed gives the same cases on every machine.
+        """
+        return 0
+
     def end_case(self) -> None:
         """Let go of what the case's results still hold, as using them up would have."""
 

@@ -1,0 +1,127 @@
+"""Choosing ops by name, and taking their samples apart."""
+
+import pytest
+import torch
+
+from autotest.catalog.opinfo import select
+from autotest.cli.main import main
+from autotest.explore.edits import OMITTED, edits_of
+from autotest.explore.samples import Samples
+from autotest.explore.sizes import find_groups, largest_size, with_sizes
+
+
+def sample_of(name, *shapes):
+    samples = Samples(select([name]), 0, 1).of(0, torch.float32)
+    return next(each for each in samples if tuple(t.shape for t in each.tensors.values()) == shapes)
+
+
+def acceptor(sample):
+    def accepts(leaves):
+        args, kwargs = sample.holding(leaves)
+        try:
+            sample.function(*args, **kwargs)
+        except (RuntimeError, IndexError):
+            return False
+        return True
+
+    return accepts
+
+
+def names(*patterns, **options):
+    return [each.name for each in select(patterns, **options)]
+
+
+def test_ops_go_by_name_glob_alias_and_canonical_name():
+    assert names("torch.ceil") == names("ceil_") == names("cei?") == ["ceil"]
+    assert names("multiply", "mul") == ["mul"]
+    assert names("fft.*2")[0] == "fft.fft2"
+    assert names("nn.Linear", modules=True) == ["nn.Linear"]
+    assert len(select(["max"])[0].infos) == 3
+    assert len(select(["max.binary"])[0].infos) == 1
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("ciel", "ceil"),
+        ("mse_loss", "are nn.functional.mse_loss"),
+        ("F.conv2d", "are nn.functional.conv2d"),
+        ("nn.Linear", "--modules"),
+    ],
+)
+def test_an_unknown_op_gets_the_nearest_names(typed, hint):
+    with pytest.raises(ValueError, match=hint):
+        select(["ceil", typed])
+
+
+def test_importing_op_db_leaves_the_backends_flags_free():
+    select(["ceil"])
+    assert not torch.backends.flags_frozen()
+
+
+def test_equal_sizes_part_where_the_op_allows_it():
+    sample = sample_of("mm", (5, 10), (10, 5))
+    groups = {frozenset(each.slots) for each in find_groups(sample, acceptor(sample))}
+    assert groups == {frozenset({(0, 0)}), frozenset({(0, 1), (1, 0)}), frozenset({(1, 1)})}
+
+
+def test_a_size_in_an_argument_follows_its_tensor():
+    sample = sample_of("view", (5, 5, 5))
+    groups = find_groups(sample, acceptor(sample))
+    leaves = with_sizes(sample.leaves, dict.fromkeys(groups, 2), acceptor(sample))
+    assert leaves[0].shape == (2, 2, 2)
+
+
+def test_indices_are_brought_into_a_smaller_size():
+    sample = sample_of("gather", (10, 5), (5, 5))
+    [rows] = [each for each in find_groups(sample, acceptor(sample)) if each.size == 10]
+    leaves = with_sizes(sample.leaves, {rows: 2}, acceptor(sample))
+    assert leaves[0].shape == (2, 5)
+    assert leaves[2].max() == 1
+
+
+def test_only_random_tensors_get_new_elements_and_larger_sizes():
+    assert sample_of("acos", (20,)).ranges[0] == pytest.approx((-1, 1), abs=1e-3)
+    definite = sample_of("linalg.cholesky", (5, 5))
+    assert not definite.ranges
+    assert [largest_size(definite, each) for each in find_groups(definite, acceptor(definite))] == [5]
+
+
+def test_arguments_change_come_and_go():
+    bare = {edit.where: edit.options for edit in edits_of(sample_of("argmax", (3, 5)))}
+    assert bare == {"dim": (0, -1), "keepdim": (True,)}
+    given = Samples(select(["argmax"]), 0, 1).of(0, torch.float32)[-1]
+    edits = {edit.where: edit.options for edit in edits_of(given)}
+    assert given.arguments[1] == {"dim": 2, "keepdim": True}
+    assert edits == {1: (-2, 1, 3), 2: (False,), "dim": (OMITTED,), "keepdim": (OMITTED,)}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "required: command"),
+        ("sweep --shard 0/2", "I from 1 to N"),
+        ("sweep --shard 3/2", "I from 1 to N"),
+        ("sweep --dtype float33", "choose from float32"),
+        ("sweep --cases 0", "from 1 up"),
+        ("sweep --target nope", "unknown target"),
+        ("sweep ceil --ranks 1000", "limit of 64"),
+        ("sweep ceil --known missing.toml", "missing.toml"),
+        ("sweep ceil --write-known", "needs --known"),
+        ("sweep ciel", "ceil"),
+        ("sweep --ops-from missing.py", "no such file"),
+        ("sweep --ops-from json", "no OpInfo"),
+        ("fuzz --time -1", "positive number"),
+        ("fuzz --replay nonsense", "not a whole replay token"),
+    ],
+)
+def test_wrong_usage_names_its_cause_and_writes_nothing(line, cause, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        status = main(line.split())
+    except SystemExit as error:
+        status = error.code
+    assert status == 2
+    assert cause in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
