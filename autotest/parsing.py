@@ -3,12 +3,14 @@
 import math
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from autotest.engine.tokens import Token
 
 MOST_RANKS = 64  # that are started without a launcher
+_SHARDED_DEVICES = ("cpu", "cuda")
 
 
 def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -33,9 +35,19 @@ def seconds(text: str) -> float:
 
 
 def device(text: str) -> str:
-    if text not in ("cpu", "cuda"):
-        raise ValueError("must be cpu or cuda")
-    return text
+    if text in _SHARDED_DEVICES:
+        return text
+    import torch
+
+    if text.isidentifier() and hasattr(getattr(torch, text, None), "is_available"):
+        with suppress(RuntimeError):  # torch has such modules for other things than devices too
+            return torch.device(text).type
+    raise ValueError("must be cpu, cuda or another device type that this torch knows, such as xpu or mps")
+
+
+def check_device(device: str, target: str) -> None:
+    if device not in _SHARDED_DEVICES and target != "torch":
+        raise ValueError(f"only the target torch runs on {device}, and the run's is {target}")
 
 
 def target(text: str) -> str:

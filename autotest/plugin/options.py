@@ -1,7 +1,6 @@
 """The plugin's options, each also an ini setting."""
 
 import math
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,19 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from autotest import parsing
 from autotest.ranks.launchers import Launch
 
 if TYPE_CHECKING:
     from autotest.engine.tokens import Token
-
-MOST_RANKS = 64  # that plain pytest starts
 
 _OPTIONS = {
     "ranks": ("N", "how many ranks to start when no launcher has (default 2)"),
     "seed": ("N|random", "the seed of all cases (default 0)"),
     "cases": ("N", "cases for each test, instead of its own n"),
     "target": ("NAME", "the framework under test (default dtensor)"),
-    "device": ("cpu|cuda", "where the target's tensors live (default cpu)"),
+    "device": ("TYPE", "where the target's tensors live: cpu (default), cuda, or for the target torch any"),
     "timeout": ("SECONDS", "how long one case may take (default 60)"),
     "known": ("FILE", "the TOML file of known findings"),
     "replay": ("TOKEN", "run only the case of this token"),
@@ -84,8 +82,12 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
         base = config.inipath.parent if in_ini and config.inipath else config.invocation_params.dir
         return read(name, lambda text: base / Path(text).expanduser() if text else None)
 
-    replay = read("replay", _token)
-    ranks = read("ranks", _whole(1, math.inf if launch else MOST_RANKS), replay.world_size if replay else 2)
+    replay = read("replay", parsing.token)
+    ranks = read(
+        "ranks",
+        parsing.whole(1, math.inf if launch else parsing.MOST_RANKS),
+        replay.world_size if replay else 2,
+    )
     if launch and config.getoption("autotest_ranks") and ranks != launch.size:
         raise pytest.UsageError(
             f"--autotest-ranks={ranks}, but {launch.launcher} has started {launch.size} ranks"
@@ -100,53 +102,20 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
         raise pytest.UsageError("--autotest-write-known needs --autotest-known=FILE")
     if (html := path("html")) and html in (path("json"), path("known")):
         raise pytest.UsageError(f"--autotest-html={html}: another option names that file too")
-    seed = read("seed", lambda text: secrets.randbelow(10**9) if text == "random" else _whole(0)(text), 0)
+    seed = read("seed", parsing.seed, 0)
+    target = read("target", parsing.target, replay.target if replay else "dtensor")
+    read("device", lambda text: parsing.check_device(parsing.device(text), target))
     return RunOptions(
         ranks=ranks,
         seed=replay.seed if replay else seed,
-        cases=read("cases", _whole(1)),
-        target=read("target", _target, replay.target if replay else "dtensor"),
-        device=read("device", _device, "cpu"),
-        timeout=read("timeout", _seconds, 60.0),
+        cases=read("cases", parsing.whole(1)),
+        target=target,
+        device=read("device", parsing.device, "cpu"),
+        timeout=read("timeout", parsing.seconds, 60.0),
         known=path("known"),
         write_known=write_known,
         replay=replay,
         json=path("json"),
         html=path("html"),
-        pdb=read("pdb", _whole(0, ranks - 1)),
+        pdb=read("pdb", parsing.whole(0, ranks - 1)),
     )
-
-
-def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise ValueError(
-                f"must be a whole number from {least} {'up' if most == math.inf else f'to {most}'}"
-            )
-        return int(text)
-
-    return convert
-
-
-def _seconds(text: str) -> float:
-    if not (text.replace(".", "", 1).isdecimal() and float(text) > 0):
-        raise ValueError("must be a positive number of seconds")
-    return float(text)
-
-
-def _device(text: str) -> str:
-    if text not in ("cpu", "cuda"):
-        raise ValueError("must be cpu or cuda")
-    return text
-
-
-def _target(text: str) -> str:
-    from autotest.targets import find_target
-
-    return find_target(text).name
-
-
-def _token(text: str) -> "Token":
-    from autotest.engine.tokens import Token
-
-    return Token.decode(text)

@@ -37,6 +37,7 @@ from autotest.proxy.running import Stop, UsageError
 from autotest.proxy.tensor import DualTensor
 from autotest.proxy.values import Pair, Value, new_leaf
 from autotest.sbp import Sbp
+from autotest.targets.protocol import as_used, shards
 from autotest.world import world
 
 
@@ -115,6 +116,7 @@ class Case:
             layout = checked_layout(placement, sbp, value.reference)
         if value.var is not None:
             self.recorder.retire(value)
+        layout = as_used(self.recorder.target, layout)
         self.layouts.update(layout.classes(value.reference.shape))
         place(
             self.recorder, value, layout, value_rng(self.choices, f"{name}.terms") if layout.pending else None
@@ -170,6 +172,9 @@ class Case:
             )
         else:
             layout = checked_layout(placement, given, reference)
+        if not shards(self.recorder.target):  # every rank has it already, so nothing moves
+            placement = value.placement or placement
+            layout = Layout.broadcast(placement)
         self.recorder.prepare(placement)
         if value.floating and reference.is_leaf:
             self.lay_out(value, placement, Layout.broadcast(placement).sbp)
@@ -294,6 +299,7 @@ class Case:
         drawn = draw_values(self.choices, name, like.shape, like.dtype).contiguous()
         value = Value(drawn.masked_fill(drawn == 0, 1.5), self.recorder)
         layout = draw_layout(self.choices, name, root.placement, drawn, PARTIALS[:1], aimed=False)
+        layout = as_used(self.recorder.target, layout)
         place(
             self.recorder,
             value,

@@ -14,7 +14,7 @@ from autotest.program.replay import shard
 from autotest.program.steps import Place
 from autotest.proxy.recorder import FAILED, Recorder, describe
 from autotest.proxy.values import Value, frozen
-from autotest.targets.protocol import Piece
+from autotest.targets.protocol import Piece, shards
 
 
 def place(
@@ -57,7 +57,7 @@ def _build(recorder: Recorder, index: int, step: Place, value: Value) -> None:
     whole, layout, rank, target = step.value, step.layout, recorder.link.rank, recorder.target
     if layout.pending and not can_hold(layout.pending, whole.dtype):
         raise NotImplementedError(f"{layout.pending} has no meaning for {whole.dtype}")
-    local = whole.new_empty(0)
+    local = whole.new_empty(0) if shards(target) else whole
     if rank in members(layout.placement):
         held = layout.indices(whole.shape, rank)
         # `empty_like` keeps the order in which the dimensions lie in memory.

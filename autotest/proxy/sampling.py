@@ -32,8 +32,8 @@ _JOINT = 32  # how many draws of a round are also checked one by one
 def seed_generators(generators: Sequence[torch.Generator], seed: int) -> None:
     for generator in generators:
         generator.manual_seed(seed)
-    if world.device == "cuda":
-        torch.cuda.manual_seed(seed)
+    if world.device != "cpu":
+        torch.get_device_module(world.device).manual_seed(seed)
 
 
 class _Broken(Exception):

@@ -89,8 +89,19 @@ class Worker:
             )
             torch.backends.cudnn.allow_tf32 = False  # it is off for matrix products already
             backend = "cpu:gloo,cuda:nccl"
+        elif plan["device"] != "cpu":
+            _use_device(plan["device"], plan["local_rank"])
         store = dist.PrefixStore(f"{plan['team']}/groups", Address(**plan["address"]).connect())
         dist.init_process_group(backend, store=store, rank=plan["rank"], world_size=plan["size"])
+
+
+def _use_device(kind: str, local_rank: int) -> None:
+    """No collective runs on such a device, so ranks may share one."""
+    module = torch.get_device_module(kind)
+    if not module.is_available():
+        raise RuntimeError(f"--autotest-device={kind}, but torch finds no such device on this machine")
+    if hasattr(module, "set_device"):
+        module.set_device(local_rank % module.device_count())
 
 
 def device_index(local_rank: int, local_size: int, devices: int, one_each: bool) -> int:

@@ -22,7 +22,7 @@ from autotest.program.steps import Call, Place, Redistribution, Step, Var, varia
 from autotest.program.tree import leaves
 from autotest.report import script_checks, script_rules
 from autotest.report.source import Source, Unscriptable, tensor_source
-from autotest.targets.protocol import Target
+from autotest.targets.protocol import Target, shards
 from autotest.world import world
 
 _STANDARD_MODULES = (
@@ -102,11 +102,14 @@ class _Script:
         lines.append(f"return {self._returned(failing)}")
         if self.custom:
             lines = [f"with {self.target.script.CONSTANTS}:", *_indented(lines)]
+        if not shards(self.target) and world.device != "cpu":
+            lines = [f"with torch.device({world.device!r} if sharded else 'cpu'):", *_indented(lines)]
         seeded = ", seed=0" if "random" in self.witness else ""
         ranks = sorted({rank for placement in self.meshes for rank in members(placement)})
         main = [f"def program(sharded{seeded}):", *_indented(lines), "", "", *self._start(), ""]
         main += ["seen = {}"] * self.follows
-        main += [f"if dist.get_rank() in {ranks}:", *_indented(ending)] if len(ranks) < world.size else ending
+        only_some = len(ranks) < world.size and shards(self.target)
+        main += [f"if dist.get_rank() in {ranks}:", *_indented(ending)] if only_some else ending
         return self._assemble("\n".join([*main, "dist.destroy_process_group()"]))
 
     def _start(self) -> list[str]:

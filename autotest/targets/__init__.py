@@ -8,7 +8,10 @@ if TYPE_CHECKING:
     from autotest.targets.protocol import Target
 
 _GROUP = "autotest.targets"
-_BUILT_IN = {"dtensor": "autotest.targets.dtensor:DTensorTarget"}
+_BUILT_IN = {
+    "dtensor": "autotest.targets.dtensor:DTensorTarget",
+    "torch": "autotest.targets.plain:PlainTarget",
+}
 
 
 @cache

@@ -27,6 +27,7 @@ class Target(Protocol):
     """A framework adapter. Register its class under the entry point group `autotest.targets`.
 
     Every rank makes the same calls in the same order, also ranks outside a tensor's placement.
+    An adapter that sets `shards = False` gets each tensor whole on every rank, whatever its layout.
     """
 
     name: str
@@ -75,3 +76,12 @@ class Target(Protocol):
 
     def refuses(self, error: Exception) -> bool:
         """Whether the framework raised `error` on purpose, to say that it does not support the call."""
+
+
+def shards(target: Target) -> bool:
+    return getattr(target, "shards", True)
+
+
+def as_used(target: Target, layout: Layout) -> Layout:
+    """The layout that a tensor really gets, which is the one that reports must name."""
+    return layout if shards(target) else Layout.broadcast(layout.placement)
