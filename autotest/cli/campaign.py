@@ -204,6 +204,6 @@ class Campaign:
             *arguments.ops,
             *(f"--ops-from={each}" for each in arguments.ops_from),
         ]
-        command += ["--modules"] * self.selection["modules"]
+        command += [f"--{flag}" for flag in ("modules", "errors") if getattr(arguments, flag, False)]
         command += [f"--device={arguments.device}"] * (arguments.device != "cpu")
         return [*command, f"--out={arguments.out / 'replay'}"]

@@ -109,6 +109,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     sweep.add_argument(
         "--cases", metavar="N", type=_parsed(parsing.whole(1)), help="for each op (default by its samples)"
     )
+    sweep.add_argument("--errors", action="store_true", help="try the calls that must raise, and no others")
     sweep.add_argument("--modules", action="store_true", help="also the modules of torch's module_db")
     sweep.add_argument(
         "--shard", metavar="I/N", type=_parsed(_shard), default=(1, 1), help="every Nth op, from the Ith on"

@@ -3,13 +3,14 @@
 import argparse
 from typing import Any
 
+from autotest.catalog.error_inputs import has_error_inputs
 from autotest.cli.campaign import Campaign
 from autotest.cli.progress import Progress
 from autotest.findings import Tally
 from autotest.report.terminal import is_alarming, tally_line
 
 _FEW = 40  # ops, up to which each gets more cases and a longer search for its smallest findings
-_DEPTH = 4
+_DEPTH = 6
 
 
 class Sweep(Campaign):
@@ -18,8 +19,15 @@ class Sweep(Campaign):
     def __init__(self, arguments: argparse.Namespace) -> None:
         super().__init__(arguments)
         index, count = arguments.shard
-        self.numbers = list(range(len(self.subjects)))[index - 1 :: count]
-        self.thorough = len(self.subjects) <= _FEW  # whatever the shard, so that shards add up to the whole
+        if arguments.errors and arguments.dtype:
+            raise ValueError("--errors takes no --dtype: each error input has its own")
+        wanted = [
+            at
+            for at, subject in enumerate(self.subjects)
+            if arguments.ops or not arguments.errors or any(map(has_error_inputs, subject.infos))
+        ]
+        self.numbers = wanted[index - 1 :: count]
+        self.thorough = len(wanted) <= _FEW  # whatever the shard, so that shards add up to the whole
         if token := arguments.replay:
             self.numbers = [at for at, each in enumerate(self.subjects) if each.name == token.test]
             if not self.numbers:
@@ -30,7 +38,8 @@ class Sweep(Campaign):
         return {"cases": self.arguments.cases, "silent_calls": silent, "loud_calls": loud}
 
     def details(self) -> dict[str, Any]:
-        return {"dtypes": list(dict.fromkeys(self.arguments.dtype)), "depth": _DEPTH if self.thorough else 1}
+        dtypes, depth = list(dict.fromkeys(self.arguments.dtype)), _DEPTH if self.thorough else 1
+        return {"dtypes": dtypes, "depth": depth, "errors": self.arguments.errors}
 
     def explore(self, earlier: list[Any]) -> None:
         for entry in earlier:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from autotest.catalog.error_inputs import error_inputs
 from autotest.catalog.names import torch_path
 from autotest.catalog.opinfo import Subject, is_module
 from autotest.draw.seeds import rewinding, seed_everything
+from autotest.draw.values import DTYPES
 from autotest.oracle.trace import raw_bytes
 from autotest.program.replay import is_inexact
 from autotest.program.tree import leaves, with_leaves
@@ -35,6 +37,7 @@ class Sample:
     # By position among the leaves, for tensors that are just random. Any other may have a structure that the
     # op relies on, such as being sorted or positive definite, and so keeps its elements.
     ranges: dict[int, Range] = field(default_factory=dict)
+    must_raise: tuple[Any, str | None] | None = None  # the error's type, and a pattern in its message
 
     @cached_property
     def paths(self) -> list[str]:
@@ -109,12 +112,20 @@ def _module_samples(info: Any, dtype: torch.dtype) -> Iterator[Sample]:
                 yield Sample(info, _ModuleCall(module), None, (tuple(given.args), dict(given.kwargs)))
 
 
-def _op_samples(info: Any, dtype: torch.dtype, users_own: bool) -> Iterator[Sample]:
-    def callable_of(function: Any) -> Any:
-        """The user's own code is one step, and sees the target's tensors."""
-        return dual(function) if users_own and function and not torch_path(function) else function
+def _callable(function: Any, users_own: bool) -> Any:
+    """The user's own code is one step, and sees the target's tensors."""
+    return dual(function) if users_own and function and not torch_path(function) else function
 
-    function, in_place = callable_of(info.op), callable_of(info.inplace_variant)
+
+def _error_samples(info: Any, users_own: bool) -> Iterator[Sample]:
+    for args, kwargs, error, pattern in error_inputs(info):
+        yield Sample(
+            info, _callable(info.op, users_own), None, (args, kwargs), must_raise=(error, pattern or None)
+        )
+
+
+def _op_samples(info: Any, dtype: torch.dtype, users_own: bool) -> Iterator[Sample]:
+    function, in_place = _callable(info.op, users_own), _callable(info.inplace_variant, users_own)
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     for each in info.sample_inputs_func(info, "cpu", dtype, differentiable and is_inexact(dtype)):
         fits = None if each.broadcasts_input else in_place
@@ -124,7 +135,11 @@ def _op_samples(info: Any, dtype: torch.dtype, users_own: bool) -> Iterator[Samp
 def _usable(sample: Sample) -> bool:
     tensors = sample.tensors.values()
     return bool(tensors) and all(
-        each.layout is torch.strided and each.numel() <= MOST_ELEMENTS for each in tensors
+        each.layout is torch.strided
+        and each.is_cpu
+        and each.dtype in DTYPES
+        and each.numel() <= MOST_ELEMENTS
+        for each in tensors
     )
 
 
@@ -135,8 +150,9 @@ def supports(subject: Subject, dtype: torch.dtype) -> bool:
 class Samples:
     """Makes each subject's samples on first use, the same in every process."""
 
-    def __init__(self, subjects: list[Subject], seed: int, kept: int) -> None:
-        self.subjects, self._seed = subjects, seed
+    def __init__(self, subjects: list[Subject], seed: int, kept: int, errors: bool = False) -> None:
+        """With `errors`, the samples are the calls that must raise."""
+        self.subjects, self._seed, self.errors = subjects, seed, errors
         self.of = lru_cache(kept)(self._make)
 
     def _make(self, number: int, dtype: torch.dtype) -> list[Sample]:
@@ -145,13 +161,15 @@ class Samples:
         with running(None), rewinding(), _RandomTensors() as drawn:
             seed_everything(f"{self._seed}/{subject.name}")
             for info in subject.infos:
-                if dtype in info.supported_dtypes("cpu"):
-                    own = subject.home is not None
+                own = subject.home is not None
+                if self.errors:
+                    samples += _error_samples(info, own)
+                elif dtype in info.supported_dtypes("cpu"):
                     samples += (
                         _module_samples(info, dtype) if is_module(info) else _op_samples(info, dtype, own)
                     )
         samples = list(filter(_usable, samples))
-        for sample in samples:
+        for sample in () if self.errors else samples:
             found = {at: drawn.ranges.get(raw_bytes(tensor)) for at, tensor in sample.tensors.items()}
             sample.ranges = {at: bounds for at, bounds in found.items() if bounds}
         return sorted(

@@ -16,6 +16,8 @@ from autotest.engine.plans import Plan, echoes
 from autotest.explore.samples import Sample, Samples, supports
 from autotest.explore.variation import Variation
 from autotest.program.replay import is_inexact
+from autotest.proxy.calls import is_expected
+from autotest.proxy.case import Case
 from autotest.proxy.running import required_case
 
 _MOST_LAPS = 3  # through all turns of layout, for an op whose samples have many different arguments
@@ -25,7 +27,9 @@ _HOPELESS = 6  # cases from the start that the target declines, after which it h
 # Integers go wrong in a pending sum first, so their few cases start there.
 _INTEGER_TURNS = (2, 1, 10, 5, 3, 6, 8, 0, 9, 11, 12, 4, 7)
 _INTEGER_CASES = 5
-_WORK = 300  # for one op; see `Target.work`
+_IN_PLACE_CASES = 8
+# What an op may cost, in the units of `Target.work`: to start with, and more for each lap.
+_BUDGET, _BUDGET_PER_LAP = 70, 40
 _FEWEST_CASES = 6
 
 
@@ -37,6 +41,8 @@ def call_sample(samples: Samples, number: int) -> Any:
     sample = options[pick("sample", len(options))]
     in_place = pick("in_place", 2) and sample.in_place
     variation = Variation(case, sample, in_place or sample.function)
+    if sample.must_raise:
+        return _call_wrongly(case, variation, sample.must_raise)
     if not pick("as_it_is", 2, lambda: 0):
         variation.draw_sizes()
         variation.draw_arguments()
@@ -45,12 +51,26 @@ def call_sample(samples: Samples, number: int) -> Any:
     )
 
 
+def _call_wrongly(case: Case, variation: Variation, expectation: tuple[Any, str | None]) -> None:
+    """Only the layouts vary, since the expected message may hold the sample's sizes and elements."""
+    case.expectation = expectation
+    try:
+        variation.call()
+    except Exception as error:
+        if error is not case.rejection or not is_expected(error, expectation):
+            raise
+    else:
+        with case.rejecting():
+            raise LookupError("no error on copies of the arguments, which no longer share memory")
+
+
 def _features(sample: Sample) -> list[Hashable]:
     """What may send a sample down another path of a sharding rule."""
     found: list[Hashable] = [
         ("variant", id(sample.info)),
         ("arguments", len(sample.leaves), *sample.arguments[1]),
     ]
+    found += [("error", str(sample.must_raise))] * bool(sample.must_raise)
     for path, leaf in zip(sample.paths, sample.leaves, strict=True):
         if isinstance(leaf, torch.Tensor):
             found.append((path, leaf.ndim, not leaf.numel()))
@@ -59,6 +79,10 @@ def _features(sample: Sample) -> list[Hashable]:
         ):
             found.append((path, repr(leaf)))
     return found
+
+
+def _cost(outcome: Outcome) -> float:
+    return 1.3 + outcome.work + outcome.repeats / 15
 
 
 class _Track:
@@ -74,14 +98,18 @@ class _Track:
         }
         self.met: Counter[Hashable] = Counter()
         self.rng = random.Random(f"{seed}/{number}")
-        self.cases = self.work = 0
+        self.cases, self.cost = 0, 0.0
         self.compared = False
         self.fragile: set[int] = set()  # samples of which a variation has crashed the reference
         self.repeats: list[Recipe] = []
 
     def laps(self) -> int:
         values = Counter(feature[0] for feature in set().union(*self.features.values()))  # type: ignore[index]
-        return max(values.values())
+        return min(max(values.values()), _MOST_LAPS)
+
+    def is_lead(self, first: torch.dtype) -> bool:
+        """Whether it has a budget of its own, and is not just a few cases on the side."""
+        return not self.fixed["in_place"] and (self.dtype == first or is_inexact(self.dtype))
 
     def _next_sample(self, turn: int) -> int:
         def promise(at: int) -> float:
@@ -112,21 +140,21 @@ class _Track:
             )
             if outcome.faults and outcome.status == "rejected":
                 self.fragile.add(sample)
-            self.work += outcome.work
+            self.cost += _cost(outcome)
             if outcome.counts:
                 break
         if outcome.status == "checked" or outcome.forward_compared:
             self.compared = True
             self.repeats += self._repeats(attempt, outcome, turn)
         while self.repeats and self.cases >= _INTEGER_CASES:  # the main kinds of layout come first
-            self.work += (yield self.repeats.pop(0)).work
+            self.cost += _cost((yield self.repeats.pop(0)))
 
     def _repeats(self, attempt: int, outcome: Outcome, turn: int) -> Iterator[Recipe]:
         made = outcome.choices[0]
         styles = [name for name in made if name.startswith("tensor") and name.endswith(".style")]
         if outcome.faults or outcome.repeats:
             return
-        if splits(turn) and styles:
+        if splits(turn) and styles and not made["in_place"]:
             if made[styles[0]] != TIED_EXTREMES:
                 yield Recipe(attempt, made | dict.fromkeys(styles, TIED_EXTREMES))
             if is_inexact(self.dtype) and not made["case.nonfinite"]:
@@ -140,6 +168,8 @@ class _Track:
 def dtypes_for(samples: Samples, number: int, wanted: Sequence[torch.dtype]) -> list[torch.dtype]:
     """Unless the user chose: float32 and int64, or else whichever the op takes."""
     subject = samples.subjects[number]
+    if samples.errors:
+        return [torch.float32]  # which stands for whatever the error inputs have
     usual = [each for each in wanted or (torch.float32, torch.int64) if supports(subject, each)]
     others = [] if wanted else [each for each in (torch.complex64, *DTYPES) if supports(subject, each)]
     return usual or others[:1]
@@ -155,17 +185,20 @@ def plan_cases(
         if any(each.in_place or not in_place for each in options):
             # In place it draws the same as out of place, and so finds most of backward cached.
             track = _Track(options, dtype, in_place, order, seed)
-            laps = 1 if in_place else min(track.laps(), _MOST_LAPS)
-            minor = order and not is_inexact(dtype)
-            shares[track] = _INTEGER_CASES / (1 + in_place) if minor else TURNS * laps
+            if order and not is_inexact(dtype):
+                shares[track] = _INTEGER_CASES / (1 + in_place)
+            else:
+                shares[track] = _IN_PLACE_CASES if in_place else TURNS * track.laps()
+    leads = [track for track in shares if track.is_lead(dtypes[0])]
+    budget = sum(_BUDGET + _BUDGET_PER_LAP * track.laps() for track in leads or list(shares)[:1])
 
     def is_open(track: _Track) -> bool:
         if depth is None:
             return True
         hopeless = not track.compared and track.cases >= _HOPELESS
-        overspent = sum(each.work for each in shares) / (_WORK * depth)
+        overspent = sum(each.cost for each in shares) / (budget * depth)
         # However slow the op, its first cases cover the main kinds of layout.
-        owed = _FEWEST_CASES * depth if track is next(iter(shares)) and overspent < 3 else 0
+        owed = _FEWEST_CASES * depth if track in leads and overspent < 3 else 0
         return not hopeless and track.cases < (shares[track] * depth if overspent < 1 else owed)
 
     while tracks := list(filter(is_open, shares)):

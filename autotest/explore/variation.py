@@ -10,9 +10,10 @@ import torch
 from autotest.draw.generators import draw_integer
 from autotest.draw.values import draw_values
 from autotest.explore.edits import OMITTED, Edit, edits_of
-from autotest.explore.samples import Sample
+from autotest.explore.samples import MOST_ELEMENTS, Sample
 from autotest.explore.sizes import Group, find_groups, largest_size, with_most_sizes
 from autotest.program.replay import is_inexact
+from autotest.program.tree import leaves as leaves_of
 from autotest.proxy.case import Case
 from autotest.proxy.running import running
 
@@ -49,13 +50,14 @@ class Variation:
         state = torch.get_rng_state()
         try:
             with running(None):
-                function(*args, **kwargs)
+                result = function(*args, **kwargs)
         except Exception:
             return False
         finally:
             torch.set_rng_state(state)
             beacon.update(phase="body")
-        return True
+        tensors = (leaf for _, leaf in leaves_of(result) if isinstance(leaf, torch.Tensor))
+        return all(each.numel() <= MOST_ELEMENTS for each in tensors)
 
     def accepts(self, leaves: list[Any], keywords: dict[str, Any] | None = None) -> bool:
         whole = [self.given[at].reference if at in self.given else leaf for at, leaf in enumerate(leaves)]

@@ -43,7 +43,8 @@ def work(plan: dict[str, Any], subjects: list[Subject] | None = None) -> None:
 class _Rank:
     def __init__(self, plan: dict[str, Any], subjects: list[Subject]) -> None:
         self.plan, self.settings = plan, Settings(**plan["settings"])
-        self.samples = Samples(subjects, self.settings.seed, kept=4096 if plan["command"] == "fuzz" else 16)
+        kept = 4096 if plan["command"] == "fuzz" else 16
+        self.samples = Samples(subjects, self.settings.seed, kept, plan.get("errors", False))
         self.known = read_known(Path(plan["known"])) if plan["known"] else []
         self.worker = worker.Worker(plan)
         self.link = self.worker.link
@@ -85,7 +86,8 @@ class _Rank:
                 f"it does not take {' or '.join(map(dtype_name, wanted)) or 'any dtype'} on a CPU"
             ] = 1
         elif not any(samples.of(number, dtype) for dtype in dtypes):
-            test.tally.reasons["its samples have no dense tensor to distribute"] = 1
+            what = "error input" if samples.errors else "sample"
+            test.tally.reasons[f"it has no {what} with a dense tensor to distribute"] = 1
         else:
             depth = None if self.settings.cases else self.plan["depth"]
             plan = plan_cases(samples, number, dtypes, depth, f"{self.settings.seed}/{test.name}")

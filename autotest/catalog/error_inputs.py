@@ -1,0 +1,35 @@
+"""Calls that must raise, for ops whose `OpInfo` has none."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+# The arguments, the keywords, the error's type, and a pattern in its message.
+WrongCall = tuple[tuple[Any, ...], dict[str, Any], type[Exception], str]
+
+
+def _repeat_interleave() -> Iterator[WrongCall]:
+    """The message has both sizes. A target that checks its shards would give each rank's own."""
+    for repeats, rows in ((2, 4), (4, 2), (3, 5), (2, 1), (6, 4)):
+        for keywords, size in (({"dim": 0}, rows), ({}, rows * 4)):
+            sizes = re.escape(f"repeats.size(0) = {repeats} and input.size(0) = {size}") + r"\b"
+            if repeats != size:
+                arguments = torch.arange(rows * 4.0).view(rows, 4), torch.arange(1, repeats + 1)
+                yield arguments, keywords, RuntimeError, sizes
+    yield (torch.ones(2), torch.tensor([1, -2])), {}, RuntimeError, "repeats can not be negative"
+
+
+EXTRA_ERROR_INPUTS: dict[str, Callable[[], Iterator[WrongCall]]] = {"repeat_interleave": _repeat_interleave}
+
+
+def has_error_inputs(info: Any) -> bool:
+    return bool(getattr(info, "error_inputs_func", None)) or info.name in EXTRA_ERROR_INPUTS
+
+
+def error_inputs(info: Any) -> Iterator[WrongCall]:
+    for each in info.error_inputs("cpu") if getattr(info, "error_inputs_func", None) else ():
+        sample = each.sample_input
+        yield (sample.input, *sample.args), dict(sample.kwargs), each.error_type, each.error_regex
+    yield from EXTRA_ERROR_INPUTS.get(info.name, tuple)()
