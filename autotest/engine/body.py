@@ -12,6 +12,7 @@ from autotest.draw.choices import drawing_from
 from autotest.draw.seeds import seed_everything
 from autotest.engine.settings import Options
 from autotest.engine.settle import Ending
+from autotest.program.steps import Call
 from autotest.proxy.case import Case
 from autotest.proxy.patches import patched_torch
 from autotest.proxy.recorder import error_text
@@ -51,6 +52,9 @@ def run_body(
     except BaseException as error:
         cause = type(error).__name__
         if error is case.rejection:
+            last = next(reversed(recorder.trace.program), None)
+            if options.check_errors and isinstance(last, Call) and last.must_raise:
+                return Ending("done"), None  # the two sides' errors were compared
             return Ending("rejected", error_text(error), cause, len(recorder.trace.program) - 1), error
         if case.outsider_at == len(recorder.trace.program) and not is_global:
             # It has just looked at a tensor that this rank does not hold, which means nothing.

@@ -82,7 +82,8 @@ class Minimiser:
 
     def _reproduce(self, recipe: Recipe, history: list[Recipe]) -> list[Recipe] | None:
         """The case alone or, if a cache carries the bug over, after as few earlier cases as will do."""
-        for earlier in ([], history[-1:]):
+        echoed = [each for each in history[:-1] if each.attempt == recipe.attempt][:1]
+        for earlier in ([], history[-1:], *[echoed] * len(echoed)):
             if self._shows([*earlier, recipe]):
                 return [*earlier, recipe]
         if len(history) < 2 or not self._shows([*history, recipe]):
