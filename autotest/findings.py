@@ -13,6 +13,9 @@ CASE_KEYS = ("checked", "rejected", "unsupported")
 CALL_KEYS = ("right", "with_gradient", "unsupported", "loud", "silent")
 
 CallCounts = dict[str, dict[str, dict[str, int]]]  # by op, layout class and one of `CALL_KEYS`; no zeros
+# Where NumPy is the reference: calls by op, under `BY_NUMPY` or else under why torch stood in.
+References = dict[str, dict[str, int]]
+BY_NUMPY = "numpy"
 
 
 @dataclass
@@ -79,6 +82,17 @@ def add_calls(counts: CallCounts, more: CallCounts, results: Collection[str] = C
                     count_call(counts, op, layout, result, times)
 
 
+def add_references(counts: References, more: References) -> None:
+    for op, row in more.items():
+        counts[op] = dict(Counter(counts.get(op, {})) + Counter(row))
+
+
+def without_numpy(counts: References) -> References:
+    """The ops for which torch stood in, with the reasons."""
+    rows = {op: {why: times for why, times in row.items() if why != BY_NUMPY} for op, row in counts.items()}
+    return {op: row for op, row in sorted(rows.items()) if row}
+
+
 @dataclass
 class Tally:
     """Everything that the cases of one test showed."""
@@ -92,6 +106,8 @@ class Tally:
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
     target: str = ""
     version: str = "0"
+    reference: str = "torch"
+    references: References = field(default_factory=dict)
 
     @property
     def ran(self) -> dict[str, list[str]]:

@@ -102,7 +102,8 @@ def autotest(function: Callable[..., Any] | None = None, /, **options: Any) -> A
     rtol=None, atol=None: replace the automatic allowance for rounding.
     check_dtype=True: whether results must have the reference's dtype.
     check_errors=False: whether the target must reject what the reference rejects.
-    include_complex=False: whether some cases draw complex tensors for `dtype=float`.
+    include_complex=False: whether some cases draw complex tensors for `dtype=float`, and conjugate views.
+    reference="torch": "numpy" judges each step that has a counterpart in NumPy or SciPy against that.
     target=None: the framework under test, if not the run's.
     min_ranks=1: the test is skipped on fewer.
     """

@@ -8,7 +8,8 @@ import torch
 
 from autotest.draw.choices import Choices
 from autotest.draw.generators import NOTHING, SIZE, draw_integer, resolve
-from autotest.draw.values import DTYPES, check_size, draw_values, value_rng
+from autotest.draw.matrices import STRUCTURES, draw_matrices
+from autotest.draw.values import DTYPES, check_size, draw_values, sometimes_conjugated, value_rng
 from autotest.program.replay import is_inexact
 from autotest.proxy.case import Case
 from autotest.proxy.running import required_case
@@ -45,24 +46,40 @@ def _sizes(what: str, name: str, given: Any) -> list[int]:
     return [_count(what, f"{name}[{dim}]", size) for dim, size in enumerate(sizes)]
 
 
-def _shape(choices: Choices, name: str, ndim: Any, dims: list[Any], shape: Any) -> list[int]:
+def _shape(choices: Choices, name: str, ndim: Any, dims: list[Any], shape: Any, square: bool) -> list[int]:
     ndim, dims, shape = _given(ndim, int), [_given(size, SIZE) for size in dims], _given(shape, SIZE)
     if shape is not None:
         sizes = _sizes("random_tensor", "shape", shape)
         if ndim not in (None, len(sizes)) or any(size is not None for size in dims):
             raise ValueError(f"random_tensor: give either shape={shape!r} or ndim and dim0 to dim4, not both")
-        return sizes
+        return _squared(choices, name, sizes) if square else sizes
     if ndim is None:
-        least = max((dim + 1 for dim, size in enumerate(dims) if size is not None), default=1)
+        least = max([1 + square, *(dim + 1 for dim, size in enumerate(dims) if size is not None)])
         ndim = draw_integer(choices, least, max(least, 4) + 1, f"{name}.ndim")
     if _count("random_tensor", "ndim", ndim) > _MOST_DIMENSIONS:
         raise ValueError(f"random_tensor: ndim={ndim} is past the limit of {_MOST_DIMENSIONS}")
-    return [
-        draw_integer(choices, 1, 9, f"{name}.size{dim}")
-        if size is None
-        else _count("random_tensor", f"dim{dim}", size)
+    given = [
+        None if size is None else _count("random_tensor", f"dim{dim}", size)
         for dim, size in enumerate([*dims, *[None] * ndim][:ndim])
     ]
+    return [
+        draw_integer(choices, 1, 9, f"{name}.size{dim}") if size is None else size
+        for dim, size in enumerate(_squared(choices, name, given) if square else given)
+    ]
+
+
+def _squared(choices: Choices, name: str, sizes: list[Any]) -> list[Any]:
+    """Of the last two sizes, one that is left out follows the other."""
+    if len(sizes) < 2:
+        raise ValueError(f"random_tensor: a structure needs at least 2 dimensions, got ndim={len(sizes)}")
+    given = {size for size in sizes[-2:] if size is not None}
+    if len(given) > 1:
+        raise ValueError(
+            f"random_tensor: a structure needs square matrices, but the last two sizes are {sizes[-2]} and "
+            f"{sizes[-1]}; give both the same generator, or leave one out"
+        )
+    size = given.pop() if given else draw_integer(choices, 1, 9, f"{name}.size{len(sizes) - 2}")
+    return [*sizes[:-2], size, size]
 
 
 def _bounds(low: Any, high: Any) -> tuple[Any, Any]:
@@ -77,9 +94,10 @@ def _bounds(low: Any, high: Any) -> tuple[Any, Any]:
 
 def _finished(case: Case, name: str, values: torch.Tensor, requires_grad: Any) -> DualTensor:
     with torch.inference_mode(False):
-        leaf = values.clone().requires_grad_(
-            bool(_given(requires_grad, bool, True)) and is_inexact(values.dtype)
-        )
+        leaf = values.clone()
+        if case.include_complex:
+            leaf = sometimes_conjugated(case.choices, name, leaf)
+        leaf.requires_grad_(bool(_given(requires_grad, bool, True)) and is_inexact(values.dtype))
     return case.new_tensor(leaf, name)
 
 
@@ -97,21 +115,35 @@ def random_tensor(
     *,
     shape: Any = None,
     nonfinite: Any = False,
+    structure: Any = None,
 ) -> DualTensor:
     """A drawn tensor with elements in [low, high). Any argument may be a generator.
 
     Left out, `ndim` is 1 to 4, a size is 1 to 8, and the range is [-2, 2), or [-10, 10) for integers.
     `nonfinite=True` mixes in NaN and infinities. In-place ops on the tensor are legal.
+
+    `structure="hermitian"` or `"positive_definite"` gives such matrices in the last two dimensions. `low` and
+    `high` then bound their eigenvalues, by default to [-2, 2) and to [1/4, 2).
     """
     case = required_case("random_tensor")
     choices, name = case.choices, case.choices.name("tensor")
-    sizes = _shape(choices, name, ndim, [dim0, dim1, dim2, dim3, dim4], shape)
+    if (structure := _given(structure)) not in (None, *STRUCTURES):
+        raise ValueError(
+            f"random_tensor: structure must be {' or '.join(map(repr, STRUCTURES))}, got {structure=}"
+        )
+    sizes = _shape(choices, name, ndim, [dim0, dim1, dim2, dim3, dim4], shape, structure is not None)
     check_size("random_tensor", sizes)
     given = _given(dtype, default=float)
     if given is float and case.include_complex and choices.pick("case.complex", 2):
         given = complex
     kind, specials = _dtype("random_tensor", given), bool(_given(nonfinite, bool, False))
-    values = draw_values(choices, name, sizes, kind, *_bounds(low, high), specials and is_inexact(kind))
+    if structure is None:
+        values = draw_values(choices, name, sizes, kind, *_bounds(low, high), specials and is_inexact(kind))
+    elif specials or not is_inexact(kind):
+        got = "nonfinite=True" if specials else f"dtype={kind}"
+        raise ValueError(f"random_tensor: {structure=} needs finite floats or complex numbers, got {got}")
+    else:
+        values = draw_matrices(choices, name, sizes, kind, structure, *_bounds(low, high))
     return _finished(case, name, values, requires_grad)
 
 

@@ -38,6 +38,12 @@ def op_db() -> list[Any]:
     return _internal("common_methods_invocations").op_db
 
 
+def operands_of(info: Any) -> int:
+    """1 or 2 for an elementwise op, and 0 for any other."""
+    core = _internal("opinfo.core")
+    return 1 if isinstance(info, core.UnaryUfuncInfo) else 2 * isinstance(info, core.BinaryUfuncInfo)
+
+
 def is_module(info: Any) -> bool:
     return hasattr(info, "module_cls")
 

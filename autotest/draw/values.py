@@ -61,6 +61,20 @@ def draw_values(
     return tensor.clone()
 
 
+def sometimes_conjugated(choices: Choices, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """The same elements, for a complex tensor in some cases as a view whose memory holds their conjugates."""
+    if tensor.is_complex() and choices.pick(
+        f"{name}.conjugated", 2, lambda: int(choices.rng.random() < 0.35)
+    ):
+        return tensor.conj_physical().conj().detach()
+    return tensor
+
+
+def whole_range(low: float | None, high: float | None) -> tuple[float, float]:
+    """The bounds of floats, with those filled in that were left out."""
+    return _range(low, high, 2, -math.inf)
+
+
 def _add_nonfinite(flat: torch.Tensor, kinds: int, rng: np.random.Generator) -> None:
     """Often just one, at an end: then one rank has it and the others do not."""
     if specials := ([], [math.nan], [math.inf, -math.inf], [math.nan, math.inf, -math.inf])[kinds]:
@@ -126,7 +140,7 @@ def _floats(
     style: int,
 ) -> torch.Tensor:
     info = torch.finfo(dtype)
-    low, high = _range(low, high, 2, -math.inf)
+    low, high = whole_range(low, high)
     first, last = _representable(dtype, max(low, info.min), min(high, info.max))
     if not low <= first <= last < high:
         raise _no_values(dtype, low, high)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autotest.findings import CALL_KEYS, CallCounts, Finding, Tally, add_calls
+from autotest.findings import CALL_KEYS, CallCounts, Finding, References, Tally, add_calls, add_references
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     layouts: dict[str, int] = field(default_factory=dict)
     calls: CallCounts = field(default_factory=dict)
+    references: References = field(default_factory=dict)
     choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the unit
     options: dict[str, int] = field(default_factory=dict)  # how many values each choice can take
     steps: int = 0
@@ -58,6 +59,10 @@ class Outcome:
             tally.layouts.update(Counter(self.layouts))
         # A case that does not count vouches for nothing, but what it found is still reported.
         add_calls(tally.calls, self.calls, CALL_KEYS if self.counts else ("loud", "silent"))
+        judged = ("right", "silent") if self.counts else ("silent",)
+        for op, row in self.references.items():
+            if any(result in cell for cell in self.calls.get(op, {}).values() for result in judged):
+                add_references(tally.references, {op: row})
 
 
 class Journal:

@@ -11,6 +11,7 @@ from autotest.engine.journal import Outcome
 from autotest.engine.known import Entry
 from autotest.engine.minimise import Minimiser
 from autotest.engine.plans import Plan, taking_turns
+from autotest.engine.references import load_counterparts
 from autotest.engine.runner import Runner, TestRun
 from autotest.engine.settings import Options
 from autotest.engine.tokens import Token
@@ -44,6 +45,9 @@ def run_test(
         return
     else:
         test.link.exchange(Level.STEP, f"call {invocation} of a helper, {function.__name__}")
+    if options.reference == "numpy":
+        test.tally.reference = options.reference
+        load_counterparts(test.link)
     test.tally.target, test.tally.version = target.name, target.version()
     known = [each for each in test.known if each.applies(target.name, target.version())]
     _Loop(runner, plan or taking_turns(), context, known).run()

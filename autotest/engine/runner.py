@@ -11,6 +11,7 @@ from autotest.engine.counting import count_clean, count_findings, count_judged
 from autotest.engine.faults import avoid, cannot_run, fatal_to_reference, fault_finding
 from autotest.engine.journal import Journal, Outcome
 from autotest.engine.known import Entry
+from autotest.engine.references import count_references
 from autotest.engine.settings import Options, Settings
 from autotest.engine.settle import BODY, settle
 from autotest.engine.tokens import Token
@@ -137,7 +138,7 @@ class Runner:
             explicit=self.is_global or self.invocation > 0,
             include_complex=options.include_complex,
         )
-        case.check_errors = options.check_errors
+        case.check_errors, case.reference = options.check_errors, options.reference
         work_before = recorder.target.work()
         ending, error = run_body(case, self.body, options, self.seed, self.test.leaving, self.is_global)
         program = recorder.trace.program
@@ -157,6 +158,7 @@ class Runner:
         facts = {
             "layouts": dict(case.layouts),
             "calls": count_clean(recorder.trace) if link.rank == 0 else {},
+            "references": count_references(recorder.trace),
             "choices": [choices.made],
             "options": choices.options,
             "steps": len(program),

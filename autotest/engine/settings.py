@@ -51,7 +51,8 @@ class Options:
         self._require(
             "auto_backward", isinstance(backward, bool) or backward == "auto", "True, False or 'auto'"
         )
-        for name, only in (("pcc", None), ("check_graph", False), ("reference", "torch")):
+        self._require("reference", self.reference in ("torch", "numpy"), "'torch' or 'numpy'")
+        for name, only in (("pcc", None), ("check_graph", False)):
             self._require(name, getattr(self, name) == only, f"{only!r} in this version")
         if self.target is not None:
             find_target(self.target)

@@ -41,6 +41,15 @@ def reference_rejects(ledger: Ledger, index: int) -> bool:
 
 
 def examine_call(ledger: Ledger, index: int, step: Call) -> Problem | None:
+    problem = _examine(ledger, index, step)
+    if problem and step.with_numpy and problem.kind == "value" and (problem.doubt or step.op.compare):
+        problem.message += "\nthe reference is NumPy"
+        # torch may have the same fault as the target, so a script has to carry NumPy's numbers.
+        problem.witness = {**(problem.witness or {}), "numpy": ledger.trace.expected[index]}
+    return problem
+
+
+def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
     inputs = _inputs(ledger, step)
     unusable = {var.key for var in ledger.unusable}
     doubts: dict[str, Doubt] = {}

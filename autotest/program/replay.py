@@ -21,6 +21,14 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
+def copied(tensor: torch.Tensor) -> torch.Tensor:
+    """Like `clone`, but the copy of a conjugate view is one too."""
+    copy = tensor.clone()
+    if tensor.is_conj():
+        copy.data = copy.data.conj_physical().conj()
+    return copy
+
+
 def filled(node: Any, tensors: Mapping[Var, Any]) -> Any:
     return map_leaves(lambda leaf: tensors[leaf] if isinstance(leaf, Var) else leaf, node)
 
@@ -44,7 +52,9 @@ def run_call(step: Call, tensors: dict[Var, torch.Tensor]) -> Any:
     if step.seed is not None and step.follows_seed:
         torch.default_generator.manual_seed(step.seed)
     with modes_of(step):
-        if step.slope is None:
+        if step.with_numpy:
+            result = step.with_numpy(step.op.reference, args, kwargs)[0]
+        elif step.slope is None:
             result = step.op.reference(*args, **kwargs)
         else:
             source = tensors[step.reads[0]]

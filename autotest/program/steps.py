@@ -87,7 +87,7 @@ class Place:
     """A tensor enters the program in a layout."""
 
     var: Var
-    value: torch.Tensor
+    value: torch.Tensor  # a conjugate view if the tensor is one
     layout: Layout
     terms: list[torch.Tensor]  # what the ranks' shards are cut from: just the value, unless it is partial
     requires_grad: bool
@@ -129,6 +129,9 @@ class Call:
     sample: list[Place] = field(default_factory=list)  # for a random op: what the target drew
     undefined: dict[Var, torch.Tensor] = field(default_factory=dict)  # masks of elements that mean nothing
     must_raise: tuple[Any, str | None] | None = None  # the reference raised: the error and pattern required
+    # Where NumPy is the reference: (function, args, kwargs) gives torch's result with NumPy's numbers, first.
+    with_numpy: Callable[..., tuple[Any, ...]] | None = None
+    without_numpy: str = ""  # why torch stands in for it, for all elements or for some
 
     @property
     def reads(self) -> list[Var]:

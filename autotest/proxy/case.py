@@ -30,6 +30,7 @@ from autotest.proxy.arguments import resolved
 from autotest.proxy.backward import BACKWARD, BackwardCall
 from autotest.proxy.calls import DualCall, is_expected
 from autotest.proxy.guests import Guests
+from autotest.proxy.numpy_calls import NumpyCall
 from autotest.proxy.objects import DualObject
 from autotest.proxy.placing import place
 from autotest.proxy.recorder import Recorder
@@ -52,6 +53,7 @@ class Case:
         self.rejection: BaseException | None = None  # the last error that came from the reference
         self.expectation: tuple[Any, str | None] | None = None  # inside `raises`
         self.check_errors = False
+        self.reference = "torch"
         self.outsider_at: int | None = None  # the steps so far, when the body last saw what it does not hold
         self.compared = False
         self._placement: Placement | None = None
@@ -214,7 +216,8 @@ class Case:
         args, kwargs = map_leaves(convert, (tuple(args), kwargs))
         placement = self._meet(values)
         self.recorder.prepare(placement)
-        kind = BackwardCall if op is BACKWARD or op.reference is torch.autograd.grad else DualCall
+        kind = NumpyCall if self.reference == "numpy" and op.name != TO_GLOBAL else DualCall
+        kind = BackwardCall if op is BACKWARD or op.reference is torch.autograd.grad else kind
         call = kind(self.recorder, op, args, kwargs, placement)
         try:
             result = call.run(lambda made: DualObject(made, None, stateful=True))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autotest import __version__
-from autotest.findings import CASE_KEYS, LAYOUT_KEYS, Finding, Tally
+from autotest.findings import BY_NUMPY, CASE_KEYS, LAYOUT_KEYS, Finding, Tally, without_numpy
 from autotest.report.terminal import in_order
 
 FORMAT = 1
@@ -67,6 +67,9 @@ class JsonReport:
             "unchecked_because": dict(tally.reasons.most_common(5)),
             "skipped_because": skipped_because,
             "calls": tally.calls,
+            "reference": tally.reference,
+            "with_numpy": {op: row[BY_NUMPY] for op, row in tally.references.items() if BY_NUMPY in row},
+            "without_numpy": without_numpy(tally.references),
         }
         self.data["tests"].append(entry)
         self._lines.append(json.dumps(entry))

@@ -301,6 +301,7 @@ class _Script:
         if witness.get("compare") and isinstance(step, Call) and step.op.compare:
             return [
                 "expected, args, kwargs = program(sharded=False)",
+                *script_rules.numpy_results(step, witness),
                 "actual = gather_all(program(sharded=True)[0])",
                 f"answer = {self.source.value(step.op.compare)}(actual, expected, *args, **kwargs)",
                 "assert answer is None or answer, f'expected True from compare, actual {answer}'",
@@ -323,6 +324,7 @@ class _Script:
             return ["program(sharded=False)", "gather_all(program(sharded=True))"]
         atol = f", atol={witness['atol']!r}" if witness.get("atol", float("inf")) < float("inf") else ""
         lines = ["expected = program(sharded=False)", "actual = program(sharded=True)"]
+        lines[0] = script_rules.numpy_result(witness) or lines[0]
         if kind == "replica" or "replicas differ" in self.finding.message:
             return [*lines[1:], "check_replicas(actual)"]
         return [

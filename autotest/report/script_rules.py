@@ -1,9 +1,12 @@
 """The lines by which a script accepts every right answer of an op that has a rule."""
 
 import functools
+from typing import Any
 
 from autotest.oracle.rules import rule_arguments, rule_for
-from autotest.program.steps import Call, Method, variables
+from autotest.oracle.trace import SCALAR
+from autotest.program.steps import Call, Method, Var, variables
+from autotest.program.tree import leaves
 from autotest.report.source import Source, tensor_source
 
 
@@ -21,6 +24,24 @@ def compare_ending(source: Source, step: Call) -> list[str]:
         "actual, args, kwargs = gather_all(program(sharded=True))",
         f"expected = {name}(*args, **kwargs)",
         f"{source.value(rule_for(step.op.name).compare)}(actual, expected, *args, **kwargs)",
+    ]
+
+
+def numpy_result(witness: dict[str, Any]) -> str | None:
+    """The line that gives the right numbers, if they are NumPy's and so not the plain run's."""
+    numbers = witness.get("numpy", {}).get(key := witness.get("key", ""))
+    if numbers is None:
+        return None
+    item = ".item()" * (key.startswith(SCALAR) and not numbers.ndim)
+    return f"expected = {tensor_source(numbers)}{item}  # what NumPy gave"
+
+
+def numpy_results(step: Call, witness: dict[str, Any]) -> list[str]:
+    """The same for all the tensors that a call returned."""
+    return [
+        f"expected{path}.data = {tensor_source(witness['numpy'][var.key])}  # what NumPy gave"
+        for path, var in leaves(step.result)
+        if isinstance(var, Var) and var.key in witness.get("numpy", {})
     ]
 
 

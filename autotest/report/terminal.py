@@ -5,9 +5,21 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from autotest.findings import CASE_KEYS, LAYOUT_KEYS, SILENT_KINDS, Finding, Tally, name_ranks
+from autotest.findings import (
+    BY_NUMPY,
+    CASE_KEYS,
+    LAYOUT_KEYS,
+    SILENT_KINDS,
+    Finding,
+    References,
+    Tally,
+    add_references,
+    name_ranks,
+    without_numpy,
+)
 
 _IN_FULL = 8  # findings of a command, beyond which each takes one line
+_NAMED = 20  # ops, in a line of the summary
 
 
 def in_order(findings: Sequence[Finding]) -> list[Finding]:
@@ -94,6 +106,22 @@ def reasons_text(tally: Tally) -> str:
     return "\n".join([counts_text(tally.cases, CASE_KEYS), *reasons])
 
 
+def _reference_lines(tallies: Sequence[Tally]) -> list[str]:
+    """A pass must not look like NumPy's where it is torch's."""
+    if all(each.reference != "numpy" for each in tallies):
+        return []
+    counts: References = {}
+    for tally in tallies:
+        add_references(counts, tally.references)
+    calls = [row[BY_NUMPY] for row in counts.values() if BY_NUMPY in row]
+    lines = [f"judged against NumPy: {sum(calls)} calls of {len(calls)} ops; gradients are torch's"]
+    for in_part, title in ((False, "judged against torch instead"), (True, "in part against torch")):
+        if ops := [op for op in without_numpy(counts) if (BY_NUMPY in counts[op]) == in_part]:
+            more = f" and {len(ops) - _NAMED} more, which the report names" * (len(ops) > _NAMED)
+            lines.append(f"{title}: {', '.join(ops[:_NAMED])}{more}")
+    return lines
+
+
 def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
     cases = sum((each.cases for each in tallies), Counter[str]())
     layouts = sum((each.layouts for each in tallies), Counter[str]())
@@ -104,5 +132,6 @@ def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
         f"{targets + ' on ' if targets else ''}{size} ranks, seed {seed}",
         f"cases: {counts_text(cases, CASE_KEYS)}",
         f"layouts of inputs: {counts_text(layouts, LAYOUT_KEYS)}",
+        *_reference_lines(tallies),
         f"findings: {len(findings) - known} new, {known} known",
     ]
