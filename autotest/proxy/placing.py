@@ -10,7 +10,7 @@ from autotest.draw.terms import partial_terms
 from autotest.oracle.closeness import identical
 from autotest.oracle.trace import raw_bytes
 from autotest.placement import Layout, members
-from autotest.program.replay import shard
+from autotest.program.replay import copied, shard
 from autotest.program.steps import Place
 from autotest.proxy.recorder import FAILED, Recorder, describe
 from autotest.proxy.values import Value, frozen
@@ -33,12 +33,14 @@ def place(
     if layout.pending and can_hold(layout.pending, whole.dtype):
         assert rng is not None
         terms = partial_terms(whole, layout.pending.reduction, layout.count_along("partial"), rng)
+    if value.reference.is_conj():
+        whole = whole.conj_physical().conj()
     holder = None
     with torch.inference_mode(False), torch.enable_grad():
         if requires_grad and value.name is not None:
             # Autograd forbids writing to a leaf, so a drawn tensor is a copy of a hidden one.
             holder = value.holder = recorder.register(Value(value.reference, value.owner), layout.placement)
-            value.reference = value.reference.clone()
+            value.reference = copied(value.reference)
         recorder.register(value, layout.placement)
         value.take_snapshot()
         step = Place(
@@ -64,9 +66,11 @@ def _build(recorder: Recorder, index: int, step: Place, value: Value) -> None:
         local = torch.empty_like(shard(whole, held)).copy_(
             shard(step.terms[layout.index_along("partial", rank)], held)
         )
+    if whole.is_conj():
+        local = local.resolve_conj().conj_physical().conj()
     piece = Piece(local, tuple(whole.shape), whole.dtype, layout)
     value.target = target.place(
-        Piece(local.clone(), piece.shape, piece.dtype, layout), whole.stride(), step.requires_grad
+        Piece(copied(local), piece.shape, piece.dtype, layout), whole.stride(), step.requires_grad
     )
     if value.holder:
         value.holder.target, value.target = value.target, target.copy(value.target)

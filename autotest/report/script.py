@@ -210,6 +210,7 @@ class _Script:
         value = tensor_source(step.value) + (
             "" if step.value.is_contiguous() or step.value.ndim < 2 else ".mT.contiguous().mT"
         )
+        value += ".conj_physical().conj()" * step.value.is_conj()
         terms = f", terms=[{', '.join(map(tensor_source, step.terms))}]" if step.layout.pending else ""
         if step.layout.pending and len(step.terms) != step.layout.count_along("partial"):
             raise Unscriptable("a random op gave a pending result, whose terms were not kept")

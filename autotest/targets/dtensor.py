@@ -14,6 +14,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from autotest import sbp
 from autotest.placement import Layout, Placement, members
+from autotest.program.replay import copied
 from autotest.sbp import Sbp
 from autotest.targets import dtensor_internals as internals
 from autotest.targets import dtensor_script
@@ -57,7 +58,7 @@ class _Copy(torch.autograd.Function):
     def forward(ctx: Any, tensor: DTensor, local: torch.Tensor | None) -> DTensor:
         ctx.set_materialize_grads(False)
         own = internals.local_tensor(tensor)
-        return internals.with_local(tensor, own.clone() if local is None else local.to(own.device, copy=True))
+        return internals.with_local(tensor, copied(own) if local is None else local.to(own.device, copy=True))
 
     @staticmethod
     def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None]:  # type: ignore[override]

@@ -44,7 +44,8 @@ def place(sharded: bool, value: torch.Tensor, mesh: Any, placements: Any, terms:
             local = terms[holders.index(tuple(mesh.get_local_rank(axis) for axis in axes))]
         local = shard_of(local, mesh, placements).contiguous()
         local = local if value.is_contiguous() else local.mT.contiguous().mT
-    return DTensor.from_local(local.clone(), mesh, placements, shape=value.shape, stride=value.stride())
+    local = local.resolve_conj().conj_physical().conj() if value.is_conj() else local.clone()
+    return DTensor.from_local(local, mesh, placements, shape=value.shape, stride=value.stride())
 
 
 def writable(leaf: Any) -> torch.Tensor:
@@ -53,14 +54,16 @@ def writable(leaf: Any) -> torch.Tensor:
     class Copy(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, x: Any) -> Any:
-            local = x.to_local().clone()
+            local = x.to_local().conj().clone().conj().data if x.is_conj() else x.to_local().clone()
             return DTensor.from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> Any:
             return gradients[0]
 
-    return Copy.apply(leaf) if isinstance(leaf, DTensor) else leaf.clone()
+    if isinstance(leaf, DTensor):
+        return Copy.apply(leaf)
+    return leaf.conj().clone().conj() if leaf.is_conj() else leaf.clone()
 
 
 def redistribute(sharded: bool, tensor: Any, mesh: Any, placements: Any) -> torch.Tensor:

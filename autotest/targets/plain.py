@@ -9,6 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autotest.placement import Layout, Placement
+from autotest.program.replay import copied
 from autotest.targets import plain_script
 from autotest.targets.protocol import Piece
 from autotest.world import world
@@ -18,7 +19,7 @@ class _WithData(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        return data.to(tensor.device, copy=True)
+        return copied(data.to(tensor.device))
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
@@ -54,11 +55,14 @@ class PlainTarget:
 
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> torch.Tensor:
         placement = piece.layout.placement
-        return self._on(placement, piece.local.to(placement.type).requires_grad_(requires_grad))
+        local = piece.local
+        # A move to another device would resolve a conjugate view.
+        local = local.conj().to(placement.type).conj().data if local.is_conj() else local.to(placement.type)
+        return self._on(placement, local.requires_grad_(requires_grad))
 
     def copy(self, tensor: torch.Tensor, local: torch.Tensor | None = None) -> torch.Tensor:
-        copied = _WithData.apply(tensor, tensor.detach() if local is None else local)
-        return self._on(self._placements[tensor], copied)
+        twin = _WithData.apply(tensor, tensor.detach() if local is None else local)
+        return self._on(self._placements[tensor], twin)
 
     def redistribute(self, tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
         return self._on(layout.placement, tensor.to(layout.placement.type, copy=True))

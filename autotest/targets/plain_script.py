@@ -19,11 +19,13 @@ def sbp_source(kind: str, dim: int, reduction: str) -> str:
 
 def place(sharded: bool, value: torch.Tensor, mesh: Any, placements: Any) -> torch.Tensor:
     """`value`, or for the run under test a copy of it on the device."""
+    if sharded and value.is_conj():
+        return value.conj().to(mesh, copy=True).conj()
     return value.to(mesh, copy=True) if sharded else value
 
 
 def writable(leaf: torch.Tensor) -> torch.Tensor:
-    return leaf.clone()
+    return leaf.conj().clone().conj() if leaf.is_conj() else leaf.clone()
 
 
 def redistribute(sharded: bool, tensor: torch.Tensor, mesh: Any, placements: Any) -> torch.Tensor:

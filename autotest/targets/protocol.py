@@ -54,7 +54,10 @@ class Target(Protocol):
         """Let go of what the case's results still hold, as using them up would have."""
 
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> Any:
-        """A new leaf tensor made of this rank's piece, without communication."""
+        """A new leaf tensor made of this rank's piece, without communication.
+
+        The piece may be a conjugate view. A framework that has none takes `piece.local.resolve_conj()`.
+        """
 
     def copy(self, tensor: Any, local: torch.Tensor | None = None) -> Any:
         """A differentiable copy in the same layout, without communication; `local` replaces its data."""
