@@ -205,5 +205,6 @@ class Campaign:
             *(f"--ops-from={each}" for each in arguments.ops_from),
         ]
         command += [f"--{flag}" for flag in ("modules", "errors") if getattr(arguments, flag, False)]
+        command += ["--reference=numpy"] * (getattr(arguments, "reference", "") == "numpy")
         command += [f"--device={arguments.device}"] * (arguments.device != "cpu")
         return [*command, f"--out={arguments.out / 'replay'}"]

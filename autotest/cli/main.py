@@ -109,6 +109,12 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     sweep.add_argument(
         "--cases", metavar="N", type=_parsed(parsing.whole(1)), help="for each op (default by its samples)"
     )
+    sweep.add_argument(
+        "--reference",
+        choices=("torch", "numpy"),
+        default="torch",
+        help="numpy judges each op that has a counterpart against that, also in complex64 (default torch)",
+    )
     sweep.add_argument("--errors", action="store_true", help="try the calls that must raise, and no others")
     sweep.add_argument("--modules", action="store_true", help="also the modules of torch's module_db")
     sweep.add_argument(

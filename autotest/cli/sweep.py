@@ -21,6 +21,8 @@ class Sweep(Campaign):
         index, count = arguments.shard
         if arguments.errors and arguments.dtype:
             raise ValueError("--errors takes no --dtype: each error input has its own")
+        if arguments.errors and arguments.reference != "torch":
+            raise ValueError(f"--errors takes no --reference={arguments.reference}: the errors are torch's")
         wanted = [
             at
             for at, subject in enumerate(self.subjects)
@@ -39,7 +41,12 @@ class Sweep(Campaign):
 
     def details(self) -> dict[str, Any]:
         dtypes, depth = list(dict.fromkeys(self.arguments.dtype)), _DEPTH if self.thorough else 1
-        return {"dtypes": dtypes, "depth": depth, "errors": self.arguments.errors}
+        return {
+            "dtypes": dtypes,
+            "depth": depth,
+            "errors": self.arguments.errors,
+            "reference": self.arguments.reference,
+        }
 
     def explore(self, earlier: list[Any]) -> None:
         for entry in earlier:

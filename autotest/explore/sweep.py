@@ -165,12 +165,15 @@ class _Track:
             yield from echoes(attempt, outcome, 2)
 
 
-def dtypes_for(samples: Samples, number: int, wanted: Sequence[torch.dtype]) -> list[torch.dtype]:
+def dtypes_for(
+    samples: Samples, number: int, wanted: Sequence[torch.dtype], with_complex: bool = False
+) -> list[torch.dtype]:
     """Unless the user chose: float32 and int64, or else whichever the op takes."""
     subject = samples.subjects[number]
     if samples.errors:
         return [torch.float32]  # which stands for whatever the error inputs have
-    usual = [each for each in wanted or (torch.float32, torch.int64) if supports(subject, each)]
+    defaults = (torch.float32, torch.int64, torch.complex64)[: 2 + with_complex]
+    usual = [each for each in wanted or defaults if supports(subject, each)]
     others = [] if wanted else [each for each in (torch.complex64, *DTYPES) if supports(subject, each)]
     return usual or others[:1]
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from autotest.draw.generators import draw_integer
-from autotest.draw.values import draw_values
+from autotest.draw.values import draw_values, sometimes_conjugated
 from autotest.explore.edits import OMITTED, Edit, edits_of
 from autotest.explore.samples import MOST_ELEMENTS, Sample
 from autotest.explore.sizes import Group, find_groups, largest_size, with_most_sizes
@@ -109,6 +109,7 @@ class Variation:
             values = draw_values(self.case.choices, name, values.shape, values.dtype, low, high, special)
         else:
             values = values.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+        values = sometimes_conjugated(self.case.choices, name, values)
         return self.case.new_tensor(values.requires_grad_(original.requires_grad), name)
 
     def call(self, nonfinite: bool = False) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autotest.catalog.counterparts import add_users_refs
 from autotest.catalog.opinfo import Subject, select
 from autotest.engine.journal import Journal
 from autotest.engine.known import read_known
@@ -45,6 +46,7 @@ class _Rank:
         self.plan, self.settings = plan, Settings(**plan["settings"])
         kept = 4096 if plan["command"] == "fuzz" else 16
         self.samples = Samples(subjects, self.settings.seed, kept, plan.get("errors", False))
+        self.options = Options(n=_NO_LIMIT, reference=plan.get("reference", "torch"))
         self.known = read_known(Path(plan["known"])) if plan["known"] else []
         self.worker = worker.Worker(plan)
         self.link = self.worker.link
@@ -75,12 +77,12 @@ class _Rank:
             self.worker.files.take(kind)
 
     def _run(self, test: TestRun, body: Any, plan: Plan, owner: Any = None) -> None:
-        run_test(test, owner or body.func, body, Options(n=_NO_LIMIT), is_global=False, plan=plan)
+        run_test(test, owner or body.func, body, self.options, is_global=False, plan=plan)
 
     def _sweep(self, test: TestRun, job: dict[str, Any]) -> None:
         number, samples = job["subject"], self.samples
         wanted = [getattr(torch, name) for name in self.plan["dtypes"]]
-        dtypes = dtypes_for(samples, number, wanted)
+        dtypes = dtypes_for(samples, number, wanted, with_complex=self.options.reference == "numpy")
         if not dtypes:
             test.tally.reasons[
                 f"it does not take {' or '.join(map(dtype_name, wanted)) or 'any dtype'} on a CPU"
@@ -92,6 +94,7 @@ class _Rank:
             depth = None if self.settings.cases else self.plan["depth"]
             plan = plan_cases(samples, number, dtypes, depth, f"{self.settings.seed}/{test.name}")
             subject = samples.subjects[number]
+            add_users_refs(subject.infos if subject.home else ())
             owner = subject.infos[0].sample_inputs_func if subject.home else None
             self._run(test, functools.partial(call_sample, samples, number), plan, owner)
 

@@ -8,6 +8,7 @@ import torch
 
 from autotest.oracle.closeness import identical
 from autotest.placement import Placement
+from autotest.program.replay import copied
 from autotest.program.steps import Var
 from autotest.targets.protocol import Piece
 
@@ -75,7 +76,7 @@ def address(tensor: torch.Tensor) -> int:
 
 def new_leaf(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     with torch.inference_mode(False):
-        return tensor.detach().to("cpu", copy=True).requires_grad_(requires_grad)
+        return copied(tensor.detach().cpu()).requires_grad_(requires_grad)
 
 
 def _version(tensor: torch.Tensor) -> int:
