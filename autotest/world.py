@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+LOOPBACK = "127.0.0.1"
+
 
 @dataclass
 class World:
     size: int = 2
     device: str = "cpu"
+    host: str = LOOPBACK  # in a worker: where the others reach rank 0
 
 
 world = World()

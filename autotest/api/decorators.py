@@ -14,7 +14,7 @@ from autotest.draw.seeds import rewinding
 from autotest.engine.loop import run_test
 from autotest.engine.runner import TestRun
 from autotest.engine.settings import Options
-from autotest.marks import MARK
+from autotest.marks import MARK, TARGET
 from autotest.proxy.calls import is_expected
 from autotest.proxy.running import UsageError, required_case, running_case
 from autotest.world import world
@@ -71,6 +71,7 @@ def _decorate(function: Any, options: Options, is_global: bool) -> Callable[...,
         return conclude() if outer is None else outer.recorder.after_helper(test.invocations - 1)
 
     setattr(wrapper, MARK, name)
+    setattr(wrapper, TARGET, options.target)
     return wrapper
 
 

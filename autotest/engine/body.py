@@ -33,7 +33,9 @@ def run_body(
 ) -> tuple[Ending, BaseException | None]:
     """`leaving` has the exceptions that end a test without failing it."""
     recorder = case.recorder
-    seed_generators([], seed_everything(f"{seed}/{case.choices.pick('constants.seed', 2**20)}"))
+    seed_generators(
+        recorder.target, [], seed_everything(f"{seed}/{case.choices.pick('constants.seed', 2**20)}")
+    )
     try:
         with (
             drawing_from(case.choices),

@@ -14,7 +14,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from autotest.catalog.names import torch_op_names
 from autotest.findings import KINDS, LAYOUT_KEYS, Finding, Tally
-from autotest.targets import find_target
+from autotest.targets import registered_target
 
 FORMAT = 1
 _REQUIRED = ("op", "kind", "layout", "reason")
@@ -80,7 +80,7 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
     if text["kind"] not in KINDS:
         raise _unknown("kind", text["kind"], KINDS)
     if "target" in text:
-        find_target(text["target"])
+        registered_target(text["target"])
     try:
         versions = SpecifierSet(text.get("versions", ""))
     except InvalidSpecifier:

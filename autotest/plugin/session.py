@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from autotest.engine.settings import Settings
+from autotest.marks import TARGET
 from autotest.plugin import pytest_internals
 from autotest.plugin.hooks import XDIST, is_decorated
 from autotest.plugin.items import addresses, difference, test_name
@@ -86,7 +87,9 @@ class Session:
     def _join(self, session: pytest.Session, needs_target: bool) -> None:
         from autotest.plugin import worker
 
-        preload = [find_target(self.options.target).module, "torch._dynamo"] if needs_target else []
+        named = (getattr(getattr(item, "function", None), TARGET, None) for item in session.items)
+        modules = [find_target(name).module for name in dict.fromkeys([self.options.target, *named]) if name]
+        preload = [*modules, "torch._dynamo"] if needs_target else []
         pytest_internals.stop_capturing(self.config)
         zygote = Zygote(functools.partial(worker.forked, session), f"{worker.__name__}:fresh", preload)
         pytest_internals.resume_capturing(self.config)

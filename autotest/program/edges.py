@@ -25,7 +25,13 @@ def edge_receiver(key: str) -> Var:
     return Var(int(key.split()[3].removeprefix("x")))
 
 
+def edge_key(step: int, receiver: Var, maker: int) -> str:
+    return f"{EDGE} {step} to {receiver.key} of {maker}"
+
+
 class Edges:
+    """For torch's tensors, whose graph can be walked. `proxy.taps` does the same for any others."""
+
     def __init__(self) -> None:
         self._roots: dict[int, list[Any]] = {}
         self._owners: dict[tuple[Any, int], tuple[int, Var]] = {}
@@ -70,7 +76,7 @@ class Edges:
         for slot, edge in enumerate(node.next_functions):
             owner = self._owners.get(edge) or self._leaves.get(id(getattr(edge[0], "variable", None)))
             if owner is not None and owner[0] < step:
-                exits[slot] = f"{EDGE} {step} to {owner[1].key} of {owner[0]}"
+                exits[slot] = edge_key(step, owner[1], owner[0])
             elif edge[0] is not None and not hasattr(edge[0], "variable"):
                 waiting.append(edge[0])
         return exits

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,11 @@ from autotest.placement import Layout, Placement
 from autotest.program.replay import shard
 from autotest.program.steps import Call, Modes, Op, Var
 from autotest.program.tree import leaves, map_leaves
+from autotest.proxy.foreign import counterpart
 from autotest.proxy.recorder import FAILED, Recorder, describe
 from autotest.proxy.running import running
 from autotest.proxy.sampling import Sampler, seed_generators
+from autotest.proxy.taps import Taps
 from autotest.proxy.values import Pair, Value, frozen, keeps_gradient
 from autotest.proxy.writes import bystanders, shared_memory, written
 from autotest.targets.protocol import Piece
@@ -40,6 +43,7 @@ _PLAIN_DATA = (
     torch.layout,
     type(NotImplemented),
 )
+_VIEWS = "it writes to memory that another tensor shares, and frameworks differ in which results are views"
 
 
 def side(node: Any, name: str) -> Any:
@@ -71,6 +75,7 @@ class DualCall:
         self.reference_returned = False
         self.rule = rule_for(op.name)
         self.undefined: dict[str, torch.Tensor] = {}  # by path, the elements that mean nothing
+        self._tapped: dict[Value, Any] = {}  # the copies that the target got; see `Taps`
 
     def _stand_in(self, leaf: Any) -> Any:
         if isinstance(leaf, Value):
@@ -87,14 +92,30 @@ class DualCall:
             return self.op.reference(*args, **kwargs)
 
     def call_target(self, arguments: Any = None) -> Any:
-        args, kwargs = arguments or side(self.arguments, "target")
+        args, kwargs = arguments or self._target_arguments()
         target, cast = self.recorder.target, self.step.modes.autocast
         on_gpu = cast is not None and self.step.placement.type != "cpu"
         with (
             target.allowing_constants() if self.op.custom else nullcontext(),
             torch.autocast(self.step.placement.type, cast) if on_gpu else nullcontext(),
         ):
-            return target.call(self.op.target, args, kwargs)
+            return target.call(self.step.counterpart or self.op.target, args, kwargs)
+
+    def _target_arguments(self) -> Any:
+        step, edges = self.step, self.recorder.edges
+        if self.step.counterpart and step.memory:
+            raise NotImplementedError(_VIEWS)
+        if not (isinstance(edges, Taps) and step.differentiable) or step.all_gradients:
+            return side(self.arguments, "target")
+        self._tapped = tapped = {
+            v: edges.tapped(self.index, v.placed, v.target) for v in dict.fromkeys(self.inputs)
+        }
+        for value in set(self.changed) & tapped.keys():
+            value.target = tapped[value]  # the write goes into its graph
+        return side(
+            map_leaves(lambda leaf: tapped[leaf] if isinstance(leaf, Value) else leaf, self.arguments),
+            "target",
+        )
 
     def run(self, pair: Callable[[Any], Pair]) -> Any:
         """The reference's result, with `Value`s for its tensors. `pair` wraps any other object."""
@@ -104,6 +125,11 @@ class DualCall:
             if value.reference.requires_grad:
                 leaf = value.holder or value
                 step.leaves[value.placed] = leaf.var if keeps_gradient(leaf.reference) else None
+        if recorder.target.calls is not None:
+            with running(None):
+                step.counterpart = counterpart(
+                    recorder.target.calls, step, *side(self.arguments, "reference")
+                )
         states = [generator.get_state() for generator in self.generators]
         # An in-place op may change its argument's shape and strides, but not those of a detached alias.
         aliases = {v.placed: v.reference.detach() for v in self.inputs} if self.rule.undefined else {}
@@ -120,7 +146,7 @@ class DualCall:
             self.lose()
         else:
             if step.seed is not None:
-                seed_generators(self.generators, step.seed)
+                seed_generators(recorder.target, self.generators, step.seed)
             runnable = all(value.target is not None for value in self.inputs)
             ok = runnable and recorder.attempt(index, lambda: self.run_target(result)) is not FAILED
             if not ok:
@@ -257,9 +283,8 @@ class DualCall:
     def _note_target_gradients(self) -> None:
         recorder, index = self.recorder, self.index
         for leaf in self.leaves:
-            gradient = (
-                None if leaf.target is None else recorder.target.adopt(leaf.target.grad, self.step.placement)
-            )
+            left = None if leaf.target is None else recorder.target.gradient(leaf.target)
+            gradient = recorder.target.adopt(left, self.step.placement)
             if (value := self.gradients.get(leaf)) is not None:
                 value.target, value.piece = gradient, None
                 if gradient is not None:
@@ -277,10 +302,9 @@ class DualCall:
         for value in recorder.values if self.gradients else ():
             if value.holder and value.holder in self.gradients and value.target is not None:
                 # So that `x.reference.grad` and `x.target.grad` show it too.
-                value.reference.grad, value.target.grad = (
-                    value.holder.reference.grad,
-                    value.holder.target.grad,
-                )
+                value.reference.grad = value.holder.reference.grad
+                if isinstance(value.target, torch.Tensor):
+                    value.target.grad = value.holder.target.grad
 
     def run_target(self, reference_result: Any) -> None:
         result = _listed(self.call_target())
@@ -314,7 +338,7 @@ class DualCall:
             if value in self.new and value.target is None:
                 value.target = tensor
                 recorder.observe(index, value)
-                if due.requires_grad and not tensor.requires_grad and recorder.holds(index):
+                if due.requires_grad and not recorder.target.requires_grad(tensor) and recorder.holds(index):
                     recorder.note(index, "detached", "the result does not require a gradient")
             elif tensor is not value.target and recorder.holds(index):
                 recorder.trace.expected[index][RESULT + path] = frozen(due)
@@ -342,12 +366,20 @@ class DualCall:
             if value.target is not None:
                 recorder.observe(self.index, value)
         rest = [value for value in dict.fromkeys(self.inputs) if value not in self.changed]
+        for value in rest:
+            if value in self._tapped and recorder.changed_on_target(
+                replace(value, target=self._tapped[value])
+            ):
+                value.target = self._tapped[value]
         surprises = [value for value in rest if recorder.changed_on_target(value)]
         if self.changed or surprises or not self.op.repeatable:
             others = bystanders(
                 recorder.values, [*self.inputs, *self.changed, *self.new, *self.gradients.values()]
             )
-            surprises += [value for value in others if recorder.changed_on_target(value)]
+            viewers = [value for value in others if recorder.changed_on_target(value)]
+            if viewers and self.changed and self.step.counterpart:
+                raise NotImplementedError(_VIEWS)
+            surprises += viewers
         for value in surprises:
             recorder.observe(self.index, value, on_all_ranks=False)
 

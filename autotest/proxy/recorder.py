@@ -17,6 +17,7 @@ from autotest.program.edges import Edges
 from autotest.program.replay import is_inexact
 from autotest.program.steps import Step, Var, step_name
 from autotest.proxy.running import Stop, UsageError, running
+from autotest.proxy.taps import Taps
 from autotest.proxy.values import Value, frozen, new_leaf
 from autotest.ranks.link import Level, Link, OutOfStep
 from autotest.targets.protocol import Piece, Target
@@ -57,7 +58,7 @@ class Recorder:
     def __init__(self, link: Link, target: Target, strictness: Strictness, limits: Limits) -> None:
         self.link, self.target, self.strictness, self.limits = link, target, strictness, limits
         self.trace = Trace()
-        self.edges = Edges()
+        self.edges = Edges() if target.calls is None else Taps(target)
         self.values: list[Value] = []
         self.by_reference: dict[int, Value] = {}
         self.reached = 0  # how many steps this rank has been through on the target

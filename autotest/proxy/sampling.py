@@ -19,7 +19,7 @@ from autotest.proxy.recorder import FAILED
 from autotest.proxy.running import running
 from autotest.proxy.values import Pair, Value
 from autotest.ranks.link import Level
-from autotest.targets.protocol import Piece
+from autotest.targets.protocol import Piece, Target
 from autotest.world import world
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ _KEPT = 512  # the statistics look at this many elements of each shard
 _JOINT = 32  # how many draws of a round are also checked one by one
 
 
-def seed_generators(generators: Sequence[torch.Generator], seed: int) -> None:
+def seed_generators(target: Target, generators: Sequence[torch.Generator], seed: int) -> None:
+    target.seed(seed)
     for generator in generators:
         generator.manual_seed(seed)
     if world.device != "cpu":
@@ -94,7 +95,7 @@ class Sampler:
 
         with torch.no_grad():
             arguments = map_leaves(argument, self.call.arguments)
-            seed_generators(self.call.generators, seed)
+            seed_generators(target, self.call.generators, seed)
             results = dict(leaves(self.call.call_target(arguments))) | copies
             return {
                 path: self.recorder.read(target.adopt(results[path], self.step.placement))

@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from autotest.ranks.launchers import Launch
+from autotest.world import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 STARTUP_SECONDS = 600  # for a rank to import, collect or compile
 
 

@@ -36,7 +36,7 @@ def enter(plan: dict[str, Any]) -> None:
             os.environ.setdefault(variable, "lo" if sys.platform == "linux" else "lo0")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # as torchrun does
-    world.size, world.device = plan["size"], plan["device"]
+    world.size, world.device, world.host = plan["size"], plan["device"], plan["address"]["host"]
     if plan["rank"] not in plan["uncaptured"]:
         files = WorkerFiles(Path(plan["folder"]), plan["name"])
         for descriptor, kind in ((1, "stdout"), (2, "stderr")):

@@ -109,6 +109,7 @@ def _serve(connection: Connection, work: Work, preload: list[str], folder: Path)
         signal.signal(signal.SIGTERM, end)
         for module in preload:
             importlib.import_module(module)
+            signal.signal(signal.SIGTERM, end)  # a framework may have put in a handler of its own
         while True:
             order: Any = json.loads(connection.recv_bytes()) if connection.poll(0.02) else {"do": None}
             if order["do"] == "start":

@@ -10,6 +10,7 @@ from autotest.findings import BY_NUMPY, CASE_KEYS, LAYOUT_KEYS, Finding, Tally, 
 from autotest.report.terminal import in_order
 
 FORMAT = 1
+_PARTS_OF_TORCH = ("dtensor", "torch")
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
@@ -71,6 +72,8 @@ class JsonReport:
             "with_numpy": {op: row[BY_NUMPY] for op, row in tally.references.items() if BY_NUMPY in row},
             "without_numpy": without_numpy(tally.references),
         }
+        if tally.target and tally.target not in _PARTS_OF_TORCH:
+            self.data["versions"][tally.target] = tally.version
         self.data["tests"].append(entry)
         self._lines.append(json.dumps(entry))
         self.write()

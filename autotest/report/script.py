@@ -22,6 +22,7 @@ from autotest.program.steps import Call, Place, Redistribution, Step, Var, varia
 from autotest.program.tree import leaves
 from autotest.report import script_checks, script_rules
 from autotest.report.source import Source, Unscriptable, tensor_source
+from autotest.targets.mapping import Counterpart
 from autotest.targets.protocol import Target, shards
 from autotest.world import world
 
@@ -99,7 +100,8 @@ class _Script:
             lines += self._steps([program[at] for at in kept if at < len(program)], last)
         failing = excerpts[-1][0][excerpts[-1][1][-1]]
         ending = self._ending(failing)
-        lines.append(f"return {self._returned(failing)}")
+        returned = self._returned(failing)
+        lines.append(f"return {returned if self.target.calls is None else f'as_torch({returned})'}")
         if self.custom:
             lines = [f"with {self.target.script.CONSTANTS}:", *_indented(lines)]
         if not shards(self.target) and world.device != "cpu":
@@ -235,18 +237,22 @@ class _Script:
         else:
             lines = [call]
         if step.seed is not None:
-            lines.insert(
-                0, f"torch.manual_seed({'seed' if failing and 'random' in self.witness else step.seed})"
-            )
+            seed = "seed" if failing and "random" in self.witness else step.seed
+            own = [self.target.script.SEED.format(seed)] if step.counterpart else []
+            lines = [f"torch.manual_seed({seed})", *own, *lines]
         if step.modes.autocast:
             lines = [
                 f"with torch.autocast({world.device!r} if sharded else 'cpu', {step.modes.autocast}):",
                 *_indented(lines),
             ]
         mode = "inference_mode" if step.modes.inference else "no_grad"
-        return lines if step.modes.grad else [f"with torch.{mode}():", *_indented(lines)]
+        own = f", {self.target.script.NO_GRAD}" if step.counterpart else ""
+        return lines if step.modes.grad else [f"with torch.{mode}(){own}:", *_indented(lines)]
 
     def _expression(self, step: Call) -> str:
+        if isinstance(step.counterpart, Counterpart):
+            theirs = step.counterpart.source(step.args, step.kwargs, self.source.value)
+            return f"({theirs}) if sharded else {self.source.call(step.op.reference, step.args, step.kwargs)}"
         source, op, args = self.source, step.op, step.args
         reference, target = (
             each.function if isinstance(each, WithModules) else each for each in (op.reference, op.target)

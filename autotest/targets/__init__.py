@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,11 +12,14 @@ _GROUP = "autotest.targets"
 _BUILT_IN = {
     "dtensor": "autotest.targets.dtensor:DTensorTarget",
     "torch": "autotest.targets.plain:PlainTarget",
+    "paddle": "autotest.targets.paddle:PaddleTarget",
 }
+# For a target whose framework is optional: the module that it needs, and how to get that.
+_OPTIONAL = {"paddle": ("paddle", "pip install '.[paddle]'")}
 
 
 @cache
-def find_target(name: str) -> EntryPoint:
+def registered_target(name: str) -> EntryPoint:
     if name in _BUILT_IN:
         return EntryPoint(name, _BUILT_IN[name], _GROUP)
     installed = {entry.name: entry for entry in entry_points(group=_GROUP)}
@@ -24,6 +28,18 @@ def find_target(name: str) -> EntryPoint:
     return installed[name]
 
 
+def find_target(name: str) -> EntryPoint:
+    """One that can run here. Nothing is imported, as a framework may take seconds and start threads."""
+    if name in _OPTIONAL and find_spec(_OPTIONAL[name][0]) is None:
+        raise ValueError(
+            f"the target {name} needs a framework that is not installed; in autotest's clone, run: "
+            f"{_OPTIONAL[name][1]}"
+        )
+    return registered_target(name)
+
+
 @cache
 def load_target(name: str) -> "Target":
-    return find_target(name).load()()
+    from autotest.targets.protocol import with_defaults
+
+    return with_defaults(find_target(name).load()())

@@ -29,7 +29,7 @@ def clear_caches() -> None:
 
 
 def propagations() -> int:
-    """Only the tracing of decompositions uses the Python cache, and a hit there costs a call on meta tensors."""
+    """Only tracing decompositions uses the Python cache, and a hit there costs a call on meta tensors."""
     traced = _get_python_sharding_prop_cache_info()
     return _get_fast_path_sharding_prop_cache_stats()[1] + traced.misses + traced.hits // 4
 

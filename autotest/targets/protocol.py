@@ -3,14 +3,27 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any, Protocol
 
 import torch
 
 from autotest.placement import Layout, Placement
+from autotest.targets.mapping import CallMap
 
 __all__ = ["Target"]
+
+_OPTIONAL = (
+    "shards",
+    "calls",
+    "reset",
+    "work",
+    "end_case",
+    "seed",
+    "requires_grad",
+    "gradient",
+    "on_gradient",
+)
 
 
 @dataclass(frozen=True)
@@ -27,12 +40,16 @@ class Target(Protocol):
     """A framework adapter. Register its class under the entry point group `autotest.targets`.
 
     Every rank makes the same calls in the same order, also ranks outside a tensor's placement.
-    An adapter that sets `shards = False` gets each tensor whole on every rank, whatever its layout.
+    Whatever has a default here may be left out.
     """
 
     name: str
     script: ModuleType
     """What repro scripts copy: the same names as `autotest.targets.dtensor_script` has."""
+    shards: bool = True
+    """If not, each tensor is whole on every rank, whatever its layout."""
+    calls: CallMap | None = None
+    """For a framework whose tensors are not torch's: its counterparts of torch's calls."""
 
     def version(self) -> str:
         """The framework's version, for reports and known findings."""
@@ -42,6 +59,7 @@ class Target(Protocol):
 
     def reset(self) -> None:
         """Clear the framework's caches, so that earlier calls cannot affect later ones."""
+        return None
 
     def work(self) -> int:
         """A count of the slow things done since `reset`, such as cache misses, at about 3 ms each.
@@ -52,6 +70,11 @@ class Target(Protocol):
 
     def end_case(self) -> None:
         """Let go of what the case's results still hold, as using them up would have."""
+        return None
+
+    def seed(self, seed: int) -> None:
+        """Seed the framework's generator, if it is not torch's."""
+        return None
 
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> Any:
         """A new leaf tensor made of this rank's piece, without communication.
@@ -66,7 +89,7 @@ class Target(Protocol):
         """The framework's own move to another layout. The result shares no memory with `tensor`."""
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The framework's counterpart of a torch call."""
+        """Make a call. With `calls`, `function` is a counterpart, or the user's code for the target."""
 
     def allowing_constants(self) -> AbstractContextManager[Any]:
         """A context in which plain tensors that the user's code makes count as broadcast."""
@@ -77,12 +100,32 @@ class Target(Protocol):
     def read(self, tensor: Any) -> Piece:
         """This rank's piece on the CPU, without communication and without any effect on the tensor."""
 
+    def requires_grad(self, tensor: Any) -> bool:
+        return tensor.requires_grad
+
+    def gradient(self, tensor: Any) -> Any:
+        """What backward passes have left for a leaf, or None."""
+        return tensor.grad
+
+    def on_gradient(self, tensor: Any, report: Callable[[Any], None]) -> None:
+        """With `calls`: let `report` see each gradient of the tensor as it is now, before any later write."""
+        tensor.register_hook(report)
+
     def refuses(self, error: Exception) -> bool:
         """Whether the framework raised `error` on purpose, to say that it does not support the call."""
 
 
+def with_defaults(adapter: Any) -> Target:
+    """An adapter need not derive from `Target`, and may be older than some of its members."""
+    for name in _OPTIONAL:
+        if not hasattr(adapter, name):
+            default = getattr(Target, name)
+            setattr(adapter, name, MethodType(default, adapter) if callable(default) else default)
+    return adapter
+
+
 def shards(target: Target) -> bool:
-    return getattr(target, "shards", True)
+    return target.shards
 
 
 def as_used(target: Target, layout: Layout) -> Layout:
