@@ -6,6 +6,7 @@ function here has torch's own signature, after the `ref`, and a call that does n
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -153,6 +154,20 @@ def _activation(ref: Ref, input: Any, *args: Any, inplace: Any = False, **kwargs
     return ref(input, *args, **kwargs)
 
 
+def _elu(ref: Ref, input: Any, alpha: Any = 1.0, inplace: Any = False) -> Any:
+    _require(alpha >= 0)
+    return ref(input, alpha)
+
+
+def _search(ref: Ref, sorted_sequence: Any, input: Any, *, sorter: Any = None, **options: Any) -> Any:
+    ordered = sorted_sequence if sorter is None else np.take_along_axis(sorted_sequence, sorter, -1)
+    is_sorted = np.all(ordered[..., :-1] <= ordered[..., 1:]) and not np.isnan(ordered).any()
+    _require(is_sorted, "the result is open for a sequence that is not sorted")
+    if not isinstance(input, np.ndarray):
+        input = np.asarray(input, ordered.dtype if ordered.dtype.kind == "f" else None)
+    return ref(sorted_sequence, input, sorter=sorter, **options)
+
+
 def _all(names: str, convention: Ref, home: str = "torch") -> dict[str, Ref]:
     return {f"{home}.{name}": convention for name in names.split()}
 
@@ -175,6 +190,9 @@ CONVENTIONS: dict[str, Ref] = {
     "torch.broadcast_to": _broadcast,
     **_all("squeeze squeeze_copy", _squeeze),
     "torch.meshgrid": _grid,
+    "torch.searchsorted": _search,
+    "torch.equal": lambda ref, input, other: input.shape == other.shape and ref(input, other),
+    **_all("real imag", lambda ref, input, attribute=None: ref(input)),
     "torch.where": _where,
     "torch.Tensor.where": lambda ref, input, condition, other: _where(ref, condition, input, other),
     **_all("polygamma special.polygamma", lambda ref, n, input: ref(input, n)),
@@ -204,7 +222,8 @@ CONVENTIONS: dict[str, Ref] = {
     **_all("l1_loss mse_loss", _loss, _FUNCTIONAL),
     f"{_FUNCTIONAL}.smooth_l1_loss": _smooth_loss,
     **_all("relu mish hardsigmoid", lambda ref, input, inplace=False: ref(input), _FUNCTIONAL),
-    **_all("elu celu selu silu prelu softplus threshold", _activation, _FUNCTIONAL),
+    f"{_FUNCTIONAL}.elu": _elu,
+    **_all("celu selu silu prelu softplus threshold", _activation, _FUNCTIONAL),
 }
 
 
@@ -247,12 +266,18 @@ OPEN_ELEMENTS: dict[str, tuple[Ref, str]] = {
 }
 
 
+# How far a NaN or an infinity spreads in these depends on the algorithm.
+_MIXING = re.compile(r"\.(fft|linalg)\.|_norm$|\.(addbmm|prelu|std|var|pdist|pairwise_distance)$")
+
+
 def open_elements(name: str, operands: list[Any], torchs: Any, numpys: Any) -> Iterator[tuple[Any, str]]:
     """Masks of the result's elements for which neither library is wrong, each with where they lie."""
     numbers = [each for each in operands if isinstance(each, np.ndarray | float | complex)]
     if name in OPEN_ELEMENTS:
         find, where = OPEN_ELEMENTS[name]
         yield find(*numbers), where
+    if _MIXING.search(name) and not all(np.isfinite(each).all() for each in numbers):
+        yield ~np.isfinite(torchs) | ~np.isfinite(numpys), "that a NaN or an infinity reaches"
     if any(map(np.iscomplexobj, (*numbers, torchs))):
         # Which parts of an infinite complex number are NaN depends on how the formula is arranged.
         yield ~np.isfinite(torchs) & ~np.isfinite(numpys), "that are complex and not finite"

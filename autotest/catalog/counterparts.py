@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from autotest.catalog import conventions
 from autotest.catalog.conventions import Ref, Unfit
@@ -35,6 +36,13 @@ class Counterpart:
     convention: Ref
     elementwise: bool = False
     users_own: bool = False  # it gets the arguments as they are, and nothing is left open for it
+
+
+class _WithoutTorch(TorchFunctionMode):
+    """Some `ref`s are written in torch, and their numbers must not pass for NumPy's."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise Unfit("its counterpart calls torch")
 
 
 def _named(path: str) -> str | None:
@@ -67,6 +75,7 @@ def torchs_counterparts() -> dict[str, Counterpart]:
         found[name] = Counterpart(name, ref, conventions.CONVENTIONS.get(name, usual), operands > 0)
     for name in ("relu", "selu", "celu", "prelu", "threshold"):  # which `x.relu()` and `torch.relu` also are
         found[f"torch.{name}"] = found[f"torch.nn.functional.{name}"]
+    found["_VariableFunctionsClass.meshgrid"] = found["torch.meshgrid"]  # as it is called given a list
     return found
 
 
@@ -171,7 +180,8 @@ def _answers(counterpart: Counterpart, args: Any, kwargs: Any, own: list[Any]) -
         args, kwargs = map_leaves(_array, (args, kwargs))
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            answer = counterpart.convention(counterpart.ref, *args, **kwargs)
+            with _WithoutTorch():
+                answer = counterpart.convention(counterpart.ref, *args, **kwargs)
             parts = list(answer) if isinstance(answer, list | tuple) else [answer]
             if [np.shape(each) for each in parts] != [tuple(getattr(each, "shape", ())) for each in own]:
                 raise Unfit("its counterpart gives another shape")

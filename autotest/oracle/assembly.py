@@ -28,6 +28,8 @@ class Whole:
     value: torch.Tensor
     layout: Layout
     terms: list[torch.Tensor] = field(default_factory=list)  # of a pending sum or mean of inexact numbers
+    # It goes into two libraries, of which one may fuse `a * b - a * b` and so not get zero.
+    ties_may_part: bool = False
 
     @functools.cached_property
     def size_of_terms(self) -> torch.Tensor | None:

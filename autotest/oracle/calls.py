@@ -83,7 +83,7 @@ def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
             return _wrong_numbers(_label(step, key), key, wrong)
     doubts = {key: doubt for key, doubt in doubts.items() if doubt.wrong.any()}
     if doubts and step.seed is None:
-        ledger.weigh(run, inputs, doubts, [step])
+        ledger.weigh(run, _for_numpy(step, inputs, doubts) if step.with_numpy else inputs, doubts, [step])
     for key, doubt in doubts.items():
         if doubt.wrong.any():
             return wrong_elements(
@@ -93,6 +93,23 @@ def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
                 doubt,
             )
     return None
+
+
+def _for_numpy(step: Call, inputs: dict[Hashable, Whole], doubts: dict[str, Doubt]) -> dict[Hashable, Whole]:
+    """Two libraries round differently even where one library's two runs never would.
+
+    That includes the integers which an op such as `sin` takes as floats, so these are shaken as floats.
+    """
+    dtype = coarsest(*(doubt.precision for doubt in doubts.values()))
+    as_floats = len(inputs) == 1 and dtype.is_floating_point and not (step.op.custom or step.changed)
+    return {
+        var: replace(
+            whole,
+            value=whole.value.to(dtype) if as_floats and not is_inexact(whole.value.dtype) else whole.value,
+            ties_may_part=True,
+        )
+        for var, whole in inputs.items()
+    }
 
 
 def _doubt(ledger: Ledger, index: int, step: Call, key: str) -> Doubt:

@@ -1,6 +1,7 @@
 """The reference as a function of the target's own values: one step, or a whole backward pass."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -79,7 +80,7 @@ def rerun_backward(
                 tensors[step.var] = leaf.clone()
             written = step.writes
         else:
-            run_call(step, tensors)
+            run_call(replace(step, with_numpy=None), tensors)  # gradients are torch's
             written = [*variables(step.result), *step.changed, *step.all_gradients.values()]
         for var in written:
             if var in tensors:

@@ -237,8 +237,10 @@ def _noise(whole: Whole, number: int, trial: int, eps: float, chain: bool) -> to
     if trial % 2:
         if whole.layout.count_along("split") > 1:
             noise += parts * _signs(whole.shard_numbers().unsqueeze(-1) + 0.37 + number / 7, trial) * eps / 2
+        place = torch.arange(parts.numel(), dtype=torch.float64).view(parts.shape) + fraction * 131.7
+        if whole.ties_may_part:
+            noise += parts * _signs(place + 0.83 + number / 7, trial) * eps / 2
         if whole.size_of_terms is not None:
-            place = torch.arange(parts.numel(), dtype=torch.float64).view(parts.shape) + fraction * 131.7
             noise += whole.size_of_terms.unsqueeze(-1) * _signs(place + 0.61 + number / 7, trial) * own_eps
     return torch.view_as_complex(noise.contiguous()) if value.is_complex() else noise.squeeze(-1)
 

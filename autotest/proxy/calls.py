@@ -300,7 +300,8 @@ class DualCall:
                     index, "gradient", message, blame=recorder.blame, witness={"key": f"{leaf.key}.grad"}
                 )
         for value in recorder.values if self.gradients else ():
-            if value.holder and value.holder in self.gradients and value.target is not None:
+            alike = value.holder and value.reference.shape == value.holder.reference.shape  # unless `t_()`
+            if alike and value.holder and value.holder in self.gradients and value.target is not None:
                 # So that `x.reference.grad` and `x.target.grad` show it too.
                 value.reference.grad = value.holder.reference.grad
                 if isinstance(value.target, torch.Tensor):

@@ -4,10 +4,20 @@ import functools
 import json
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from autotest.findings import CASE_KEYS, KINDS, LAYOUT_KEYS, SILENT_KINDS, CallCounts, add_calls
+from autotest.findings import (
+    CASE_KEYS,
+    KINDS,
+    LAYOUT_KEYS,
+    SILENT_KINDS,
+    CallCounts,
+    References,
+    add_calls,
+    add_references,
+)
 from autotest.outline import outline
 from autotest.placement import Layout, Placement, members
 from autotest.report.reading import Json, classes_of, shrunk_class
@@ -30,15 +40,32 @@ def page_data(report: Json, folder: Path) -> Json:
         "ops": _ops(tests),
         "groups": _groups(tests, folder),
         "tests": [_test(test) for test in tests],
+        "without_numpy": _without_numpy(tests),
     }
 
 
 def _facts(report: Json) -> list[list[str]]:
     """As text, since JavaScript would round a long seed."""
     facts = {"target": report["target"], "ranks": report["world_size"], "seed": report["seed"]}
+    if by_numpy := sum(test.get("reference") == "numpy" for test in report["tests"]):
+        facts["reference"] = "NumPy" + f", in {by_numpy} of the tests" * (by_numpy < len(report["tests"]))
     command = report.get("command")
     facts |= report["versions"] | {"command": shlex.join(command) if isinstance(command, list) else command}
     return [[name, str(value)] for name, value in facts.items() if value is not None]
+
+
+def _without_numpy(tests: list[Json]) -> list[Json]:
+    """The ops for which torch stood in, with how many of their calls NumPy did judge."""
+    reasons: References = {}
+    judged = Counter[str]()
+    for test in tests:
+        add_references(reasons, test.get("without_numpy", {}))
+        judged.update(test.get("with_numpy", {}))
+    return [{"op": op, "judged": judged[op], "why": _counted(reasons[op])} for op in sorted(reasons)]
+
+
+def _counted(reasons: dict[str, int]) -> list[str]:
+    return [f"{count} \N{MULTIPLICATION SIGN} {why}" for why, count in reasons.items()]
 
 
 def _result(finding: Json) -> str:
@@ -119,9 +146,7 @@ def _script(finding: Json, folder: Path) -> Json:
 
 
 def _test(test: Json) -> Json:
-    reasons = [
-        f"{count} \N{MULTIPLICATION SIGN} {why}" for why, count in test.get("unchecked_because", {}).items()
-    ]
+    reasons = _counted(test.get("unchecked_because", {}))
     return {
         "id": test["id"],
         "outcome": test["outcome"],

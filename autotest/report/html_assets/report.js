@@ -269,6 +269,25 @@ function drawFindings(matching) {
 
 const findingsIn = (groups) => groups.reduce((total, group) => total + group.findings.length, 0);
 
+// Where torch stood in for NumPy
+
+function referenceTable(ops) {
+  const heads = ["op", "calls judged against NumPy", "against torch because"];
+  const row = ({ op, judged, why }) => make("tr", {},
+    make("th", { scope: "row" }, op), make("td", {}, judged), make("td", { class: "why" }, why.join("\n")));
+  return make("div", { class: "scroller", tabindex: 0 }, make("table", {},
+    make("thead", {}, make("tr", {}, heads.map((head) => make("th", { scope: "col" }, head)))),
+    make("tbody", {}, ops.map(row))));
+}
+
+function drawReferences({ found }) {
+  const [id, all] = ["without-numpy", data.without_numpy];
+  const ops = all.filter(({ op, why }) => found([op, ...why].join("\n").toLowerCase()));
+  const heading = make("h2", {}, "Judged against torch instead of NumPy ", make("span", {}, share(ops.length, all.length)));
+  const open = byId(id)?.open ?? all.length <= 20;
+  byId("references").replaceChildren(...(all.length ? [folded({ id }, heading, () => referenceTable(ops), open)] : []));
+}
+
 // Tests
 
 function testTable(tests) {
@@ -325,6 +344,7 @@ function draw() {
   selection = null;
   drawMatrix(matchingRows(now, groups));
   drawFindings(groups);
+  drawReferences(now);
   drawTests(now);
 }
 
