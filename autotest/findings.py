@@ -49,6 +49,7 @@ class Finding:
     script: str | None = None
     no_script: str = ""  # why there is no script
     repro: str | None = None
+    backend: str = ""  # for a finding of a compiled run
     picture: dict[str, Any] | None = None  # of the wrong tensor; see `oracle/picture.py`
 
     @property
@@ -56,9 +57,9 @@ class Finding:
         return layout_class({key for tensor in self.inputs for key in tensor.classes})
 
     @property
-    def identity(self) -> tuple[str, str, str]:
+    def identity(self) -> tuple[str, str, str, str]:
         """What shrinking must keep."""
-        return self.kind, self.op, self.cause
+        return self.kind, self.op, self.cause, self.backend
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Finding":
@@ -106,6 +107,8 @@ class Tally:
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
     target: str = ""
     version: str = "0"
+    compiled: Counter[str] = field(default_factory=Counter)  # cases, by each backend that was asked for
+    not_compiled: Counter[str] = field(default_factory=Counter)  # why cases were not
     reference: str = "torch"
     references: References = field(default_factory=dict)
 
@@ -116,7 +119,8 @@ class Tally:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Tally":
-        counts = {name: Counter(data[name]) for name in ("cases", "layouts", "reasons")}
+        names = ("cases", "layouts", "reasons", "compiled", "not_compiled")
+        counts = {name: Counter(data[name]) for name in names}
         return cls(**{**data, **counts, "findings": [Finding.from_json(each) for each in data["findings"]]})
 
 

@@ -101,6 +101,9 @@ def autotest(function: Callable[..., Any] | None = None, /, **options: Any) -> A
     n=50: how many cases. Those that the reference rejects do not count.
     auto_backward="auto": False for forward only; True if a case without a backward should not count.
     rtol=None, atol=None: replace the automatic allowance for rounding.
+    pcc=None: the least Pearson correlation of results and gradients, to go with loose tolerances.
+    check_graph: a few cases also run through `torch.compile`, with the backend of this name, with this
+        callable, or for True with the run's. Left out, they do only under `--autotest-graph=BACKEND`.
     check_dtype=True: whether results must have the reference's dtype.
     check_errors=False: whether the target must reject what the reference rejects.
     include_complex=False: whether some cases draw complex tensors for `dtype=float`, and conjugate views.

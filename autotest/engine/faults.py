@@ -14,13 +14,22 @@ def fault_finding(fault: dict[str, Any]) -> Finding:
     finding = Finding(fault["kind"], BODY, fault["ranks"], fault["message"], step=fault.get("step"))
     if fault["phase"] != "body":
         finding.op, finding.inputs = fault["op"], [Input(**each) for each in fault["inputs"]]
+    if "stage" in fault:
+        label_compiled(finding, *fault["stage"])
     return finding
+
+
+def label_compiled(finding: Finding, backend: str, how: str) -> None:
+    finding.backend = backend
+    finding.message = f"compiled with {backend}, {how}; the eager run is right\n{finding.message}"
 
 
 def cannot_run(faults: list[dict[str, Any]]) -> bool:
     """The body failed before its first step, or twice in one place."""
-    places = [(fault.get("step"), fault.get("helper"), fault["phase"]) for fault in faults]
-    return (None, None, "body") in places or len(set(places)) < len(places)
+    places = [
+        (fault.get("step"), fault.get("helper"), fault["phase"], *fault.get("stage", ())) for fault in faults
+    ]
+    return (None, None, "body") in [place[:3] for place in places] or len(set(places)) < len(places)
 
 
 def fatal_to_reference(faults: list[dict[str, Any]]) -> str | None:

@@ -32,6 +32,8 @@ class Outcome:
     faults: list[str] = field(default_factory=list)  # kinds
     refusals: int = 0  # further unsupported steps of a @globaltest, each of which counts as a case
     forward_compared: bool = False  # although the target declined backward
+    doubted: bool = False  # the screen did not clear it
+    compiled: bool = False  # it is the outcome of a compiled run, which is checked only if the backend ran
     counted: bool = False  # one of the test's own cases
     notes: list[Any] = field(default_factory=list)  # what rank 0's body tells the plan
 

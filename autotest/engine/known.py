@@ -18,7 +18,7 @@ from autotest.targets import registered_target
 
 FORMAT = 1
 _REQUIRED = ("op", "kind", "layout", "reason")
-_OPTIONAL = ("target", "versions", "message")
+_OPTIONAL = ("target", "versions", "message", "backend")
 
 
 class KnownFileError(ValueError):
@@ -35,6 +35,7 @@ class Entry:
     target: str | None
     versions: SpecifierSet
     message: str
+    backend: str = ""  # a bug of eager mode must not hide one of a compiler, nor the other way round
 
     def applies(self, target: str, version: str) -> bool:
         return self.target in (None, target) and self.versions.contains(version, prereleases=True)
@@ -44,8 +45,8 @@ class Entry:
         return any(keys >= each - {"*"} if "*" in each else keys == each for each in self.layouts)
 
     def matches(self, finding: Finding, layout_class: str | None = None) -> bool:
-        same = (self.op, self.kind) == (finding.op, finding.kind) and self.message in finding.message
-        return same and self.covers(layout_class or finding.layout_class)
+        same = (self.op, self.kind, self.backend) == (finding.op, finding.kind, finding.backend)
+        return same and self.message in finding.message and self.covers(layout_class or finding.layout_class)
 
 
 def _document(path: Path) -> tomlkit.TOMLDocument:
@@ -105,6 +106,7 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         text.get("target"),
         versions,
         text.get("message", ""),
+        text.get("backend", ""),
     )
 
 
@@ -137,13 +139,14 @@ def add_known(path: Path, tallies: Mapping[str, Tally]) -> str:
             continue
         reason = f"Seen in {test}: {' '.join(finding.message.split())[:160]}"
         entry = entries.setdefault(
-            (finding.op, finding.kind, tally.target),
+            (finding.op, finding.kind, tally.target, finding.backend),
             {
                 "op": finding.op,
                 "kind": finding.kind,
                 "layout": [],
                 "target": tally.target,
                 "versions": f"=={tally.version}",
+                **({"backend": finding.backend} if finding.backend else {}),
                 "reason": reason,
             },
         )
@@ -161,6 +164,7 @@ def stale_entries(entries: Sequence[Entry], tallies: Sequence[Tally]) -> list[En
     stale = []
     for entry in entries:
         relevant = [tally for tally in tallies if entry.applies(tally.target, tally.version)]
+        relevant = [tally for tally in relevant if not entry.backend or tally.compiled[entry.backend]]
         ran = any(entry.covers(layout) for tally in relevant for layout in tally.ran.get(entry.op, []))
         if ran and not any(entry.number in tally.matched for tally in relevant):
             stale.append(entry)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from autotest.draw.choices import Recipe
+from autotest.engine.backends import backend_name
+from autotest.engine.compiling import COMPILED, MOST_CASES, Compiling, worth_compiling
 from autotest.engine.journal import Outcome
 from autotest.engine.known import Entry
 from autotest.engine.minimise import Minimiser
@@ -15,7 +17,7 @@ from autotest.engine.references import load_counterparts
 from autotest.engine.runner import Runner, TestRun
 from autotest.engine.settings import Options
 from autotest.engine.tokens import Token
-from autotest.findings import Finding
+from autotest.findings import Finding, add_calls
 from autotest.ranks.link import Level
 from autotest.targets import load_target
 
@@ -60,6 +62,7 @@ class _Loop:
         self.history: deque[Recipe] = deque(maxlen=_HISTORY)
         # By identity and layout class: the first finding, its case, and the cases before.
         self.sightings: dict[Any, tuple[Finding, Recipe, list[Recipe]]] = {}
+        self.clean: list[tuple[Recipe, Outcome]] = []  # if there is a backend to compile some with
 
     def run(self) -> None:
         replay = self.test.replay
@@ -69,6 +72,7 @@ class _Loop:
             self._case(Recipe(0))
         else:
             self._cases(self.test.settings.cases or self.runner.options.n)
+            self._compile_some()
         error, self.test.helpers_off = self.runner.error, self.runner.is_global
         try:
             for finding, recipe, history in sorted(
@@ -82,7 +86,9 @@ class _Loop:
 
     def _replay(self, recipes: list[Recipe]) -> None:
         outcome = self.runner.run(recipes, described=())
-        outcome.add_to(self.test.tally)
+        if outcome.compiled:
+            self._count_compiled(outcome)
+        (Outcome("checked") if outcome.compiled else outcome).add_to(self.test.tally)
         for finding in outcome.findings:
             self._add(replace(finding, reproduces=True, earlier_cases=len(recipes) - 1), finding, recipes)
 
@@ -110,6 +116,8 @@ class _Loop:
                 self.sightings[key] = finding, made, list(self.history)
             if finding.kind == "hang":
                 self.test.hangs.add(finding.op)
+        if outcome.is_clean and self.runner.backend is not None:
+            self.clean.append((made, outcome))
         if self.runner.error is not None:
             seed, token = self.test.settings.seed, self._token([made])
             _add_note(self.runner.error, f"autotest: seed {seed}; replay with --autotest-replay={token}")
@@ -118,6 +126,37 @@ class _Loop:
         else:
             self.history.append(recipe)
         return outcome
+
+    def _compile_some(self) -> None:
+        """Of the cases that are right in eager mode. A helper's share is spread over its calls, by layout."""
+        if self.runner.backend is None or self.runner.error is not None:
+            return
+        progress, tally = self._progress(), self.test.tally
+        tally.compiled.setdefault(backend_name(self.runner.backend), 0)
+        if not self.clean:
+            tally.not_compiled["no case was both checked and right in eager mode"] += 1
+        cases = worth_compiling(self.clean, progress.tried, only_new=self.invocation > 0)
+        while progress.cases < MOST_CASES and not progress.failed and (recipe := next(cases, None)):
+            outcome = self.runner.run([recipe], described=self.sightings)
+            self._count_compiled(outcome)
+            for finding in outcome.findings:
+                self.sightings.setdefault((finding.identity, finding.layout_class), (finding, recipe, []))
+                progress.failed |= not self._entry(finding)
+            if self.runner.error is not None:
+                return
+
+    def _progress(self) -> Compiling:
+        asked = self.runner.options.check_graph is not None
+        return self.test.compiling.setdefault(self.runner.function.__qualname__, Compiling(asked))
+
+    def _count_compiled(self, outcome: Outcome) -> None:
+        assert self.runner.backend is not None
+        tally, compared = self.test.tally, outcome.compiled and outcome.status == "checked"
+        self._progress().cases += compared
+        tally.compiled[backend_name(self.runner.backend)] += compared
+        if not compared:
+            tally.not_compiled.update(outcome.reasons or ["its eager run went wrong the second time"])
+        add_calls(tally.calls, outcome.calls, ("loud", "silent"))
 
     def _entry(self, finding: Finding) -> Entry | None:
         entries = [entry for entry in self.known if entry.matches(finding)]
@@ -171,9 +210,10 @@ class _Loop:
 
     def _token(self, recipes: list[Recipe]) -> str:
         cases = [(recipe.attempt, recipe.fixed) for recipe in recipes]
-        test = self.test
+        test, settings = self.test, self.test.settings
+        graph = settings.graph if COMPILED in recipes[-1].fixed else None
         return Token(
-            test.name, self.invocation, test.settings.seed, test.link.size, test.settings.target, cases
+            test.name, self.invocation, settings.seed, test.link.size, settings.target, cases, graph
         ).encode()
 
 

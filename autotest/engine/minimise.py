@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from autotest.draw.choices import Recipe
+from autotest.engine.compiling import COMPILED
 from autotest.engine.journal import Outcome
 from autotest.engine.runner import Runner
 from autotest.engine.settings import Settings
@@ -16,6 +17,7 @@ _STEPS_PER_CALL = 25  # a longer body uses up its calls faster
 _WORK_PER_CALL = 25
 _SMALL = 8  # elements
 _MOST_CRASHES = 6  # each costs new workers
+_MOST_COMPILED = 8  # cases, for all findings of one kind and op
 
 
 class Minimiser:
@@ -51,7 +53,8 @@ class Minimiser:
         self.calls, self._most = 0, max(self._budget * _FEWEST, self._budget - spent // 2)
 
         def with_choices(example: Example) -> list[Recipe]:
-            return [Recipe(each.attempt, made) for each, made in zip(recipes, example, strict=True)]
+            mark = {COMPILED: 1} if self.finding.backend else {}
+            return [Recipe(each.attempt, made | mark) for each, made in zip(recipes, example, strict=True)]
 
         def reproduce(example: Example) -> Example | None:
             if self._reported(self._last):
@@ -73,6 +76,7 @@ class Minimiser:
         steps = outcome.steps + outcome.repeats / 3
         self.calls += max(1, steps / _STEPS_PER_CALL, outcome.work / _WORK_PER_CALL) * min(len(recipes), 4)
         self.calls += sum(self._most / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
+        self.calls += outcome.compiled * self._budget / _MOST_COMPILED
         for finding, needs in zip(outcome.findings, outcome.needs, strict=True):
             # Sliding into a known finding would hide this one.
             if finding.identity == self.finding.identity and not self._is_known(finding):

@@ -1,14 +1,17 @@
 """Run a body once, on all ranks together, and say what came of it."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from autotest.draw.choices import Choices, Recipe
+from autotest.engine.backends import Backend, NotCompiled, backend_name, chosen_backend, compiling
 from autotest.engine.body import run_body
 from autotest.engine.classify import classify
+from autotest.engine.compiled_case import CompiledCase
+from autotest.engine.compiling import COMPILED, Compiling, run_stages
 from autotest.engine.counting import count_clean, count_findings, count_judged
-from autotest.engine.faults import avoid, cannot_run, fatal_to_reference, fault_finding
+from autotest.engine.faults import avoid, cannot_run, fatal_to_reference, fault_finding, label_compiled
 from autotest.engine.journal import Journal, Outcome
 from autotest.engine.known import Entry
 from autotest.engine.references import count_references
@@ -18,6 +21,7 @@ from autotest.engine.tokens import Token
 from autotest.findings import Finding, Tally
 from autotest.oracle.closeness import Strictness
 from autotest.oracle.judge import Verdict
+from autotest.oracle.trace import Trace
 from autotest.program.steps import Call, Step, needed_steps, step_name
 from autotest.proxy.case import Case
 from autotest.proxy.recorder import Limits, Recorder
@@ -44,6 +48,7 @@ class TestRun:
     tally: Tally = field(default_factory=Tally)
     hangs: set[str] = field(default_factory=set)
     spent: dict[Any, float] = field(default_factory=dict)  # calls on shrinking, by a finding's identity
+    compiling: dict[str, Compiling] = field(default_factory=dict)  # by decorated function
     invocations: int = 0
     helpers_off: bool = False  # while a @globaltest runs again for a finding of its own
 
@@ -66,6 +71,10 @@ class Runner:
     @property
     def target_name(self) -> str:
         return self.options.target or self.test.settings.target
+
+    @property
+    def backend(self) -> Backend | None:
+        return None if self.is_global else chosen_backend(self.options.check_graph, self.test.settings.graph)
 
     def run(
         self,
@@ -103,9 +112,16 @@ class Runner:
                 outcome = Outcome("checked", findings=[fault_finding(fault) for fault in faults])
                 choices, related = [each.fixed for each in recipes], [[] for _ in recipes]
                 outcome.needs, outcome.calls = [[] for _ in faults], count_findings(outcome.findings, {})
+                outcome.compiled = any("stage" in fault for fault in faults)
                 break
             last = number == len(recipes) - 1
-            outcome, program = self._run_case(recipe, faults, earlier, focus, described if last else None)
+            outcome, trace = self._run_case(
+                self.body, recipe, faults, earlier, focus, described if last else None
+            )
+            if COMPILED in recipe.fixed and self.backend is not None and outcome.is_clean:
+                again = self._run_compiled(self.backend, trace, faults, focus, described)
+                outcome = _after_eager(again, outcome)
+            program = trace.program
             earlier.append((program, list(range(len(program))) if recipe.only is None else recipe.only))
             choices += outcome.choices
             related += outcome.related
@@ -117,18 +133,48 @@ class Runner:
         beacon.move(**outer)
         return outcome
 
+    def _run_compiled(
+        self,
+        backend: Backend,
+        eager: Trace,
+        faults: list[dict[str, Any]],
+        focus: str | None,
+        described: Collection[Any] | None,
+    ) -> Outcome:
+        beacon, target = self.test.link.beacon, load_target(self.target_name)
+        try:
+            if not hasattr(target, "traceable_move"):
+                raise NotCompiled(f"torch.compile cannot trace the tensors of the target {target.name}")
+            case = CompiledCase(eager, backend)
+        except NotCompiled as why:
+            return Outcome("unsupported", [str(why)])
+
+        def run(body: Callable[[], Any], how: str) -> Outcome:
+            stage = [backend_name(backend), how]
+            beacon.move(unit=beacon.position["unit"], phase="body", stage=stage)
+            with compiling(beacon, self.test.settings.timeout):
+                return self._run_case(body, Recipe(0), faults, [], None, described, stage)[0]
+
+        return run_stages(case, run, focus)
+
     def _run_case(
         self,
+        body: Callable[[], Any],
         recipe: Recipe,
         faults: list[dict[str, Any]],
         earlier: list[Excerpt],
         focus: str | None,
         described: Collection[Any] | None,
-    ) -> tuple[Outcome, list[Step]]:
+        stage: list[str] | None = None,
+    ) -> tuple[Outcome, Trace]:
+        """A `stage` has the backend's name and how it is used, for a body that compiles a program."""
         settings, options, link = self.test.settings, self.options, self.test.link
+        faults = [fault for fault in faults if fault.get("stage") == stage]
+        if stage:  # such a body has a backward pass of its own
+            options = replace(options, auto_backward=False, check_errors=False)
         exact_replicas = settings.one_machine and world.device == "cpu"
-        strictness = Strictness(options.rtol, options.atol, options.check_dtype, exact_replicas)
-        limits = Limits(settings.timeout, self.is_global, recipe.only, hangs=self.test.hangs)
+        strictness = Strictness(options.rtol, options.atol, options.check_dtype, exact_replicas, options.pcc)
+        limits = Limits(settings.timeout, self.is_global or bool(stage), recipe.only, hangs=self.test.hangs)
         avoid(faults, limits)
         recorder = Recorder(link, load_target(self.target_name), strictness, limits)
         choices = Choices(self.seed, recipe)
@@ -140,10 +186,12 @@ class Runner:
         )
         case.check_errors, case.reference = options.check_errors, options.reference
         work_before = recorder.target.work()
-        ending, error = run_body(case, self.body, options, self.seed, self.test.leaving, self.is_global)
+        ending, error = run_body(case, body, options, self.seed, self.test.leaving, self.is_global)
         program = recorder.trace.program
 
         def annotate(verdict: Verdict) -> dict[str, Any]:
+            for finding, _ in verdict.findings if stage else ():
+                label_compiled(finding, *stage or ())
             verdict.findings += [(fault_finding(fault), {}) for fault in faults]
             return self._annotate(verdict, recorder, recipe, earlier, described)
 
@@ -169,7 +217,7 @@ class Runner:
         }
         level = Level.OUTER_CASE if self.is_global else Level.CASE
         endings, facts, judged = settle(recorder, level, ending, facts, annotate)
-        outcome = Outcome("checked", **facts)
+        outcome = Outcome("checked", **facts, doubted=bool(judged))
         if judged:
             outcome.findings = [Finding.from_json(each) for each in judged["findings"]]
             outcome.needs, outcome.reasons = judged["needs"], judged["unsupported"]
@@ -180,7 +228,7 @@ class Runner:
         compared = bool(judged and judged["compared"])
         fatal = classify(outcome, endings, error, options, is_global=self.is_global, calls_compared=compared)
         self.error = self.error if fatal is None else fatal
-        return outcome, program
+        return outcome, recorder.trace
 
     def _annotate(
         self,
@@ -212,3 +260,16 @@ class Runner:
             "compared": verdict.compared,
             "calls": count_judged(recorder.trace, verdict),
         }
+
+
+def _after_eager(compiled: Outcome, eager: Outcome) -> Outcome:
+    """The compiled run's verdict, with the choices and steps by which its case is shrunk."""
+    return replace(
+        eager,
+        status=compiled.status,
+        reasons=compiled.reasons,
+        findings=compiled.findings,
+        needs=[[] for _ in compiled.findings],
+        calls=count_findings(compiled.findings, {}),
+        compiled=True,
+    )

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from autotest.engine.backends import Backend, find_backend
 from autotest.targets import find_target
 
 
@@ -19,6 +20,7 @@ class Settings:
     silent_calls: int = 300  # of the body, to shrink one silent finding
     loud_calls: int = 300
     exploring: bool = False  # no person wrote the calls, so one that crashes the reference is just rejected
+    graph: str | None = None  # "off", or the run's backend
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ class Options:
     auto_backward: bool | str = "auto"
     rtol: float | None = None
     atol: float | None = None
-    pcc: None = None
+    pcc: float | None = None
     check_dtype: bool = True
-    check_graph: bool = False
+    check_graph: bool | Backend | None = None  # None: only if the run names a backend
     check_errors: bool = False
     include_complex: bool = False
     target: str | None = None
@@ -52,8 +54,13 @@ class Options:
             "auto_backward", isinstance(backward, bool) or backward == "auto", "True, False or 'auto'"
         )
         self._require("reference", self.reference in ("torch", "numpy"), "'torch' or 'numpy'")
-        for name, only in (("pcc", None), ("check_graph", False)):
-            self._require(name, getattr(self, name) == only, f"{only!r} in this version")
+        is_threshold = self.pcc is None or (_is_tolerance(self.pcc) and 0 < self.pcc <= 1)
+        self._require("pcc", is_threshold, "None or a number above 0 and at most 1, such as 0.999")
+        graph = self.check_graph
+        is_backend = isinstance(graph, bool | str | None) or callable(graph)
+        self._require("check_graph", is_backend, "True, False, a backend's name or a callable backend")
+        if isinstance(graph, str):
+            find_backend(graph)
         if self.target is not None:
             find_target(self.target)
 

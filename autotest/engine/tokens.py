@@ -18,6 +18,7 @@ class Token:
     world_size: int
     target: str
     cases: list[tuple[int, dict[str, int]]]  # the attempt and the choices of each
+    graph: str | None = None  # the run's backend, if the case is compiled
 
     def encode(self) -> str:
         packed = zlib.compress(json.dumps(astuple(self), separators=(",", ":")).encode(), 9)
@@ -33,7 +34,7 @@ class Token:
             )
         try:
             unpacker = zlib.decompressobj()
-            test, *numbers, target, cases = json.loads(
+            test, *numbers, target, cases, graph = json.loads(
                 unpacker.decompress(base64.urlsafe_b64decode(body + "=="), _LONGEST)
             )
             invocation, seed, size = map(int, numbers)
@@ -42,7 +43,7 @@ class Token:
                 for attempt, made in cases
             ]
             if colon and unpacker.eof and cases and size > 0:
-                return cls(str(test), invocation, seed, size, str(target), cases)
+                return cls(str(test), invocation, seed, size, str(target), cases, graph and str(graph))
         except (ValueError, TypeError, AttributeError, zlib.error):
             pass
         raise ValueError(f"{text[:60]!r} is not a whole replay token; copy it from the failure message")

@@ -1,7 +1,7 @@
 """The plain comparison of two tensors. What it accepts is right; what it doubts goes on to `rounding`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -22,10 +22,16 @@ class Strictness:
     atol: float | None = None
     check_dtype: bool = True
     exact_replicas: bool = True  # False where equal work may round differently: GPUs, several machines
+    pcc: float | None = None
 
     @property
     def given(self) -> bool:
         return self.rtol is not None or self.atol is not None
+
+    @property
+    def automatic(self) -> "Strictness":
+        """Without the user's tolerances. What passes so is only rounding, and needs no correlation."""
+        return replace(self, rtol=None, atol=None)
 
     def tolerances(self, dtype: torch.dtype) -> tuple[float, float]:
         rtol, atol = _TORCH_TOLERANCES.get(dtype.to_real(), (0.0, 0.0))

@@ -12,10 +12,11 @@ from typing import Any
 from autotest.findings import SILENT_KINDS, Finding, Input
 from autotest.oracle.assembly import Malformed
 from autotest.oracle.calls import examine_call, reference_rejects
+from autotest.oracle.correlation import correlation
 from autotest.oracle.gradients import examine_backward
 from autotest.oracle.ledger import Ledger
 from autotest.oracle.picture import Picture, picture_of_doubt, picture_of_pieces
-from autotest.oracle.problems import Problem, problem_in
+from autotest.oracle.problems import Problem, poor_correlation, problem_in
 from autotest.oracle.trace import SCALAR
 from autotest.program.steps import Call, Place, step_name, variables
 
@@ -38,7 +39,7 @@ def judge(ledger: Ledger, steps: int) -> Verdict:
         if index in ledger.trace.skipped or ledger.unusable.intersection(step.reads):
             ledger.unusable.update(step.writes)
             continue
-        problem = _examine(ledger, index)
+        problem = _examine(ledger, index) or _correlate(ledger, index)
         ledger.latest.update(ledger.after[index])
         if problem is None:
             verdict.compared += isinstance(step, Call) and step.gradients is None
@@ -99,6 +100,29 @@ def _examine(ledger: Ledger, index: int) -> Problem | None:
     return (
         examine_call(ledger, index, step) if step.gradients is None else examine_backward(ledger, index, step)
     )
+
+
+def _correlate(ledger: Ledger, index: int) -> Problem | None:
+    """For a step that is within the user's tolerances. Without any, it is right to a rounding already."""
+    step, least = ledger.program[index], ledger.strictness.pcc
+    if least is None or not ledger.strictness.given or not isinstance(step, Call) or step.op.compare:
+        return None
+    with ledger.correlating():
+        problem = _examine(ledger, index)
+    if problem is None:
+        return None
+    if problem.doubt:
+        found = correlation(problem.doubt.actual.value, problem.doubt.expected)
+        return poor_correlation(problem, found, least, (problem.witness or {}).get("key", ""))
+    for key, expected in ledger.trace.expected[index].items():  # the op's rule has rejected its results
+        whole = ledger.after[index].get(key)
+        if (
+            whole
+            and whole.value.shape == expected.shape
+            and (found := correlation(whole.value, expected)) < least
+        ):
+            return poor_correlation(problem, found, least, key)
+    return None
 
 
 def _inputs(ledger: Ledger, index: int) -> list[Input]:

@@ -1,11 +1,14 @@
 """The target's tensors, put together from all ranks' pieces, as they stand after each step."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from autotest.oracle.assembly import Malformed, Whole, assemble, check_declared
 from autotest.oracle.closeness import Strictness, epsilon, size_of
+from autotest.oracle.correlation import correlation
+from autotest.oracle.graphs import graph_among, weigh_graph
 from autotest.oracle.rounding import Doubt, Run, rule_out_rounding
 from autotest.oracle.trace import SCALAR, Sighting, Trace
 from autotest.placement import members
@@ -23,6 +26,17 @@ class Ledger:
         self.faulty: set[int] = set()
         self.unusable: set[Var] = set()  # has no well-formed value on the target
         self._pieces: dict[str, dict[int, Piece]] = {}
+        self._least_correlation: float | None = None
+
+    @contextmanager
+    def correlating(self) -> Iterator[None]:
+        """Within, tolerances do not count: a result is right if it is only rounded, or correlates well."""
+        given = self.strictness
+        self.strictness, self._least_correlation = given.automatic, given.pcc
+        try:
+            yield
+        finally:
+            self.strictness, self._least_correlation = given, None
 
     def ranks(self, index: int) -> list[int]:
         """Only a placement's own ranks have a say."""
@@ -63,7 +77,21 @@ class Ledger:
         self, run: Run, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt], steps: Sequence[Call]
     ) -> None:
         """Clear from `doubts` what the rounding of `steps` explains."""
-        custom, chain = any(step.op.custom for step in steps), len(steps) > 1
+        if (graph := graph_among(steps)) is None:
+            self._weigh(run, inputs, doubts, steps)
+        elif graph.open_gradients and len(steps) > 1:  # they are judged when each op is compiled alone
+            for doubt in doubts.values():
+                doubt.wrong.zero_()
+        else:
+            weigh_graph(graph, run, inputs, doubts, lambda: self._weigh(run, inputs, doubts, steps))
+        if (least := self._least_correlation) is not None:
+            for doubt in doubts.values():
+                doubt.wrong &= correlation(doubt.actual.value, doubt.expected) < least
+
+    def _weigh(
+        self, run: Run, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt], steps: Sequence[Call]
+    ) -> None:
+        custom, chain = any(step.op.custom for step in steps), len(steps) > 1 or bool(graph_among(steps))
         repeatable = all(step.op.repeatable for step in steps)
         if repeatable and rule_out_rounding(run, inputs, doubts, self.strictness, chain=chain, custom=custom):
             return

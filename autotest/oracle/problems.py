@@ -1,7 +1,7 @@
 """What went wrong in one step, in words: from wrong elements, or from the errors that the ranks met."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -92,6 +92,14 @@ def wrong_elements(kind: str, label: str, key: str, doubt: Doubt) -> Problem:
     return Problem(
         kind, actual.holders(doubt.wrong), message, witness={"key": key, "atol": atol}, doubt=doubt
     )
+
+
+def poor_correlation(problem: Problem, found: float, least: float, key: str) -> Problem:
+    """`problem` is what the automatic allowance finds."""
+    message = f"expected a correlation of pcc={least} or more, actual {found:.7g}"
+    message += f"\nbeyond rounding, {problem.message}"
+    kept = {name: each for name, each in (problem.witness or {}).items() if name != "compare"}
+    return replace(problem, message=message, witness={**kept, "key": key, "pcc": least})
 
 
 def show(element: torch.Tensor) -> str:

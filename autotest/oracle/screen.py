@@ -7,6 +7,8 @@ has any doubt, and sends only what it cannot check alone: checksums of replicas 
 import zlib
 from typing import Any
 
+import torch
+
 from autotest.oracle.assembly import reduced, size_of_terms
 from autotest.oracle.closeness import Strictness, differing, identical
 from autotest.oracle.trace import SCALAR, Trace, raw_bytes, tensor_from_json, tensor_to_json
@@ -50,10 +52,18 @@ def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any]
                 }
                 if entry["part"][1] == 0:
                     entry["due"] = tensor_to_json(due)
-            elif not identical(local, due) and differing(local, due, due.dtype, strictness).any():
+            elif not identical(local, due) and _in_doubt(local, due, strictness):
                 return None
             summary[f"{index} {key}"] = entry
     return summary
+
+
+def _in_doubt(
+    actual: torch.Tensor, due: torch.Tensor, strictness: Strictness, terms: torch.Tensor | None = None
+) -> bool:
+    """A correlation takes the whole tensor, so only the judge can tell it."""
+    tests = [strictness, strictness.automatic] if strictness.pcc else [strictness]
+    return any(differing(actual, due, due.dtype, each, terms).any() for each in tests)
 
 
 def all_clear(summaries: list[dict[str, Any] | None], strictness: Strictness) -> bool:
@@ -83,6 +93,6 @@ def _terms_add_up(entries: list[dict[str, Any]], strictness: Strictness) -> bool
             terms = [tensor_from_json(entry["term"]) for part, entry in parts.items() if part[0] == number]
             total = reduced(terms, pending, divisor)
             size = size_of_terms(terms, divisor)
-            if not identical(total, due) and differing(total, due, due.dtype, strictness, size).any():
+            if not identical(total, due) and _in_doubt(total, due, strictness, size):
                 return False
     return True

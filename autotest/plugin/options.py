@@ -20,6 +20,10 @@ _OPTIONS = {
     "cases": ("N", "cases for each test, instead of its own n"),
     "target": ("NAME", "the framework under test (default dtensor)"),
     "device": ("TYPE", "where the target's tensors live: cpu (default), cuda, or for the target torch any"),
+    "graph": (
+        "off|BACKEND",
+        "compile a few cases of each test with this torch.compile backend, or none at all",
+    ),
     "timeout": ("SECONDS", "how long one case may take (default 60)"),
     "known": ("FILE", "the TOML file of known findings"),
     "replay": ("TOKEN", "run only the case of this token"),
@@ -59,6 +63,7 @@ class RunOptions:
     cases: int | None
     target: str
     device: str
+    graph: str | None
     timeout: float
     known: Path | None
     write_known: bool
@@ -111,6 +116,7 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
         cases=read("cases", parsing.whole(1)),
         target=target,
         device=read("device", parsing.device, "cpu"),
+        graph=read("graph", str, replay and replay.graph),
         timeout=read("timeout", parsing.seconds, 60.0),
         known=path("known"),
         write_known=write_known,

@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from autotest.engine.backends import OFF, find_backend
 from autotest.engine.settings import Settings
 from autotest.marks import TARGET
 from autotest.plugin import pytest_internals
@@ -33,6 +34,11 @@ class Session:
     ) -> None:
         self.config, self.options, self.launch, self.errors = config, options, launch, errors
         self.under_xdist = hasattr(config, "workerinput")
+        if options.graph not in (None, OFF):  # only now, as a test file may register the backend
+            try:
+                find_backend(options.graph or "")
+            except ValueError as error:
+                raise pytest.UsageError(f"--autotest-graph={options.graph}: {error}") from None
         self.results = Results(options)
         self.leading: Leading | None = None
         self.teams: dict[str, Team] = {}
@@ -120,7 +126,12 @@ class Session:
             base_temp = pytest_internals.base_temp(config)
             everyone = list(range(options.ranks))
             settings = Settings(
-                options.seed, options.cases, options.target, options.timeout, leader.address.one_machine
+                options.seed,
+                options.cases,
+                options.target,
+                options.timeout,
+                leader.address.one_machine,
+                graph=options.graph,
             )
             plan = {
                 "process_group": venue == DECORATED,

@@ -17,6 +17,10 @@ class FewCasesChecked(UserWarning):
     pass
 
 
+class NothingCompiled(UserWarning):
+    pass
+
+
 def failure_message(test: TestRun, command: Sequence[str]) -> str | None:
     if all(finding.known for finding in test.tally.findings):
         return None
@@ -31,6 +35,11 @@ def conclude(test: TestRun, command: Sequence[str], has_cases: bool) -> None:
         raise TestFailed(message)
     if not (tally.cases["checked"] or tally.forward_only) and (total or has_cases):
         raise TestFailed(f"nothing was compared, so the test cannot pass: {reasons_text(tally)}")
+    if lacking := {name: each for name, each in test.compiling.items() if not each.cases}:
+        why = "".join(f"\n  {count} x {reason}" for reason, count in tally.not_compiled.most_common(3))
+        if asked := [name for name, each in lacking.items() if each.asked]:
+            raise TestFailed(f"{asked[0]} asks for check_graph, but no case was compiled:{why}")
+        warnings.warn(NothingCompiled(f"no case was compiled:{why}"), stacklevel=1)
     if 2 * tally.cases["checked"] < total:
         warnings.warn(
             FewCasesChecked(f"under half of the cases were checked: {reasons_text(tally)}"), stacklevel=1

@@ -23,16 +23,17 @@ def place(
     layout: Layout,
     rng: np.random.Generator | None,
     is_gradient: bool = False,
+    terms: list[torch.Tensor] | None = None,
 ) -> None:
-    """`rng` draws the terms of a partial layout."""
+    """`rng` draws the terms of a partial layout, unless they are given."""
     recorder.prepare(layout.placement)
     if value.name is None and not is_gradient:
         recorder.constants = zlib.crc32(raw_bytes(value.reference), recorder.constants)
     whole, requires_grad = frozen(value.reference), value.reference.requires_grad
-    terms = [whole]
-    if layout.pending and can_hold(layout.pending, whole.dtype):
+    if terms is None and layout.pending and can_hold(layout.pending, whole.dtype):
         assert rng is not None
         terms = partial_terms(whole, layout.pending.reduction, layout.count_along("partial"), rng)
+    terms = terms or [whole]
     if value.reference.is_conj():
         whole = whole.conj_physical().conj()
     holder = None

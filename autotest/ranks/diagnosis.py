@@ -37,7 +37,7 @@ class Fault:
 
 def is_preparing(state: State) -> bool:
     """Importing, compiling or tracing, which may take long the first time."""
-    return _PREPARING.search(state["stack"]) is not None
+    return state["position"].get("compiling", False) or _PREPARING.search(state["stack"]) is not None
 
 
 def _frames(dump: str) -> list[str]:

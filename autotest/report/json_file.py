@@ -32,6 +32,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "reproduces": finding.reproduces,
         "no_repro_because": finding.no_script or None,
         "reason": finding.reason or None,
+        "backend": finding.backend or None,
         "picture": finding.picture,
     }
 
@@ -68,6 +69,8 @@ class JsonReport:
             "unchecked_because": dict(tally.reasons.most_common(5)),
             "skipped_because": skipped_because,
             "calls": tally.calls,
+            "compiled": dict(tally.compiled),
+            "not_compiled_because": dict(tally.not_compiled.most_common(5)),
             "reference": tally.reference,
             "with_numpy": {op: row[BY_NUMPY] for op, row in tally.references.items() if BY_NUMPY in row},
             "without_numpy": without_numpy(tally.references),

@@ -17,10 +17,11 @@ from autotest.findings import SILENT_KINDS, Finding
 from autotest.oracle.rules import rule_for
 from autotest.oracle.trace import RESULT, SCALAR
 from autotest.placement import Layout, Placement, members
+from autotest.program.graph import Graph
 from autotest.program.modules import WithModules, call_first
 from autotest.program.steps import Call, Place, Redistribution, Step, Var, variables
 from autotest.program.tree import leaves
-from autotest.report import script_checks, script_rules
+from autotest.report import script_checks, script_graph, script_rules
 from autotest.report.source import Source, Unscriptable, tensor_source
 from autotest.targets.mapping import Counterpart
 from autotest.targets.protocol import Target, shards
@@ -52,7 +53,9 @@ def describe(
     """Fill in the finding's call, and its script or the reason why it has none."""
     program = excerpts[-1][0]
     step = program[witness.get("blamed", excerpts[-1][1][-1])]
-    if isinstance(step, Call) and not isinstance(step.op.reference, Redistribution):
+    if isinstance(step, Call) and isinstance(step.op.reference, Graph):
+        finding.call = f"graph({Source(None).arguments(step.args, {})})"
+    elif isinstance(step, Call) and not isinstance(step.op.reference, Redistribution):
         function = getattr(step.op.reference, "function", step.op.reference)
         finding.call = Source(None, lenient=True).call(function, step.args, step.kwargs)[:300]
     elif isinstance(step, Call):
@@ -258,6 +261,8 @@ class _Script:
             each.function if isinstance(each, WithModules) else each for each in (op.reference, op.target)
         )
         self.custom |= op.custom
+        if compiled := script_graph.compiled_call(source, step, self._expression):
+            return compiled
         if isinstance(reference, Redistribution):
             return f"redistribute(sharded, {source.value(args[0])}, {self._layout(reference.layout)})"
         if reference is call_first:
@@ -334,10 +339,10 @@ class _Script:
         lines[0] = script_rules.numpy_result(witness) or lines[0]
         if kind == "replica" or "replicas differ" in self.finding.message:
             return [*lines[1:], "check_replicas(actual)"]
-        return [
-            *(reversed(lines) if self.follows else lines),
-            f"check(actual, expected{atol}{', check_dtype=False' * (kind in ('value', 'desync'))})",
-        ]
+        check = f"check(actual, expected{atol}{', check_dtype=False' * (kind in ('value', 'desync'))})"
+        if "pcc" in witness:
+            check = f"check_correlation(actual, expected, {witness['pcc']!r})"
+        return [*(reversed(lines) if self.follows else lines), check]
 
 
 def _random_ending(witness: dict[str, Any]) -> list[str]:

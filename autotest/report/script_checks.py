@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from autotest.oracle.correlation import correlation
+
 # Each target brings its own.
 gather: Callable[[Any], torch.Tensor]
 check_shard: Callable[[Any, torch.Tensor], None]
@@ -63,6 +65,17 @@ def check(actual: Any, expected: Any, atol: float | None = None, check_dtype: bo
     torch.testing.assert_close(
         actual, expected, **close, equal_nan=True, check_dtype=False, msg=lambda why: message + why
     )  # type: ignore[arg-type]
+
+
+def check_correlation(actual: Any, expected: Any, least: float) -> None:
+    actual = gather(actual) if isinstance(actual, torch.Tensor) else torch.as_tensor(actual)  # noqa: F821
+    found = correlation(actual, torch.as_tensor(expected))
+    message = f"expected a correlation of {least} or more, actual {found}"
+    assert found >= least, f"{message}\nexpected {expected}\nactual   {actual}"
+
+
+def compiled(sharded: bool, function: Any, backend: Any) -> Any:
+    return torch.compile(function, backend=backend, fullgraph=True, dynamic=False) if sharded else function
 
 
 def follow(sharded: bool, seen: dict[Any, Any], name: str, result: Any, nearest: Any = None) -> None:

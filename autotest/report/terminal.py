@@ -122,6 +122,15 @@ def _reference_lines(tallies: Sequence[Tally]) -> list[str]:
     return lines
 
 
+def _compiled_lines(tallies: Sequence[Tally]) -> list[str]:
+    counts = Counter[str]()
+    for tally in tallies:
+        counts.update(tally.compiled)
+    without = sum(bool(tally.compiled) and not tally.compiled.total() for tally in tallies)
+    text = ", ".join(f"{count} with {backend}" for backend, count in counts.items())
+    return [f"compiled cases: {text}{f'; none in {without} test(s)' * bool(without)}"] if counts else []
+
+
 def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
     cases = sum((each.cases for each in tallies), Counter[str]())
     layouts = sum((each.layouts for each in tallies), Counter[str]())
@@ -133,5 +142,6 @@ def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
         f"cases: {counts_text(cases, CASE_KEYS)}",
         f"layouts of inputs: {counts_text(layouts, LAYOUT_KEYS)}",
         *_reference_lines(tallies),
+        *_compiled_lines(tallies),
         f"findings: {len(findings) - known} new, {known} known",
     ]

@@ -121,6 +121,10 @@ class DTensorTarget:
         moved = tensor.redistribute(self._meshes[layout.placement], [_to_torch(each) for each in layout.sbp])
         return self.copy(moved)
 
+    def traceable_move(self, layout: Layout) -> Callable[[DTensor], Any]:
+        mesh, placements = self._meshes[layout.placement], [_to_torch(each) for each in layout.sbp]
+        return lambda tensor: tensor.redistribute(mesh, placements).clone()
+
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 

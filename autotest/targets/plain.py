@@ -67,6 +67,9 @@ class PlainTarget:
     def redistribute(self, tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
         return self._on(layout.placement, tensor.to(layout.placement.type, copy=True))
 
+    def traceable_move(self, layout: Layout) -> Callable[[torch.Tensor], torch.Tensor]:
+        return torch.clone
+
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self.allowing_constants():  # so that `torch.full` and its kin run on the device too
             return function(*args, **kwargs)

@@ -40,7 +40,8 @@ class Target(Protocol):
     """A framework adapter. Register its class under the entry point group `autotest.targets`.
 
     Every rank makes the same calls in the same order, also ranks outside a tensor's placement.
-    Whatever has a default here may be left out.
+    Whatever has a default here may be left out. An adapter whose tensors `torch.compile` can trace also has
+    `traceable_move(layout)`, which gives `redistribute` as a traceable function of the tensor.
     """
 
     name: str
