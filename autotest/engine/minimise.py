@@ -73,7 +73,7 @@ class Minimiser:
         if self.calls >= self._most and not final:
             raise Exhausted
         outcome = self.runner.run(recipes, focus=self.finding.op, described=() if final else None)
-        steps = outcome.steps + outcome.repeats / 3
+        steps = outcome.steps * (1 + outcome.repeats / 6)
         self.calls += max(1, steps / _STEPS_PER_CALL, outcome.work / _WORK_PER_CALL) * min(len(recipes), 4)
         self.calls += sum(self._most / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
         self.calls += outcome.compiled * self._budget / _MOST_COMPILED

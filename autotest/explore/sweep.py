@@ -82,7 +82,7 @@ def _features(sample: Sample) -> list[Hashable]:
 
 
 def _cost(outcome: Outcome) -> float:
-    return 1.3 + outcome.work + outcome.repeats / 15
+    return 1.3 + outcome.work + outcome.repeats * outcome.steps / 30
 
 
 class _Track:

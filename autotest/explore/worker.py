@@ -1,7 +1,9 @@
 """A worker's side of the commands: sweep the op, or fuzz the round, that the leader names."""
 
+import ctypes
 import functools
 import gc
+import sys
 import traceback
 import warnings
 from pathlib import Path
@@ -31,6 +33,7 @@ from autotest.report.script import describe, save_script
 
 ROUND = 26  # programs, between which the fuzzer looks at the clock
 _PATIENCE = 10  # times the timeout, for making samples
+_M_PERTURB = -6
 _NO_LIMIT = 10**9
 
 
@@ -38,6 +41,9 @@ def work(plan: dict[str, Any], subjects: list[Subject] | None = None) -> None:
     """A forked worker has its supervisor's `subjects`."""
     worker.enter(plan)
     warnings.simplefilter("ignore")
+    if sys.platform == "linux":
+        # With odd arguments a kernel may leave its result unwritten. Both sides then get the same NaN.
+        ctypes.CDLL(None).mallopt(_M_PERTURB, 0x100)
     _Rank(plan, subjects or select(**plan["selection"])).serve()
 
 

@@ -54,6 +54,8 @@ def is_half(dtype: torch.dtype) -> bool:
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
+    if first.dtype is torch.complex32:  # which torch cannot compare
+        first, second = widened(first), widened(second)
     return torch.equal(first, second) or bool(same_elements(first, second).all())
 
 
@@ -68,6 +70,8 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     gap = (first.to(common) - second.to(common)).abs().nan_to_num(nan=math.inf, posinf=math.inf)
     if not is_inexact(first.dtype) and not is_inexact(second.dtype):
         gap = gap.clamp(min=1)  # large integers can differ by less than float64 tells apart
+    if common.is_complex:  # beside a part that is not finite, the other has no meaning
+        return gap.masked_fill(~first.to(common).isfinite() & ~second.to(common).isfinite(), 0)
     return gap.masked_fill(same_elements(first, second), 0)
 
 

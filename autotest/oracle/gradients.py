@@ -65,6 +65,7 @@ class _Backward:
                     )
                 continue
             doubt = Doubt.of(whole, expected, coarsest(whole.value.dtype, expected.dtype), ledger.strictness)
+            self._allow_nan(key, doubt)
             if doubt.wrong.any() and not unjudged.intersection(path):
                 if not ledger.strictness.given:
                     doubt.precision = coarsest(self.precision, doubt.precision)
@@ -86,6 +87,12 @@ class _Backward:
                             "gradient", f"on the way to {self._label(key)}, a gradient", key, edge
                         )
         return malformed
+
+    def _allow_nan(self, key: str, doubt: Doubt) -> None:
+        """At a NaN, torch's vector loop and the scalar one for a shard's tail may give different slopes."""
+        for place in self.places:
+            if self.sources.get(key) in place.writes and place.value.shape == doubt.wrong.shape:
+                doubt.wrong &= ~(place.value.isnan() & (doubt.actual.value.isnan() | doubt.expected.isnan()))
 
     def _take_over_edges(self) -> set[int]:
         """Where a step has no right gradient, go on with the target's, so that the others are still judged.
