@@ -4,13 +4,14 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 venv=${VENV:-.venv}
 constraints=${CONSTRAINTS:-launch/constraints.txt}
+extras=${extras:-dev}
 wanted=$({ pwd; cat pyproject.toml "$constraints"; } | cksum)
 
 [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
-if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
+if [ "$(cat "$venv/installed-$extras" 2>/dev/null)" != "$wanted" ]; then
     "$venv/bin/python" -m pip install --quiet --constraint "$constraints" torch
-    "$venv/bin/python" -m pip install --quiet --constraint "$constraints" --editable '.[dev]'
-    echo "$wanted" > "$venv/installed"
+    "$venv/bin/python" -m pip install --quiet --constraint "$constraints" --editable ".[$extras]"
+    echo "$wanted" > "$venv/installed-$extras"
 fi
 # shellcheck disable=SC1091
 source "$venv/bin/activate"

@@ -280,12 +280,21 @@ class DualCall:
         found = self.step.left_gradients if self.step.gradients is None else self.step.gradients
         found.update({leaf.placed: gradient.placed for leaf, gradient in self.gradients.items()})
 
+    def _zeros_like(self, leaf: Value) -> Any:
+        """Another framework may leave no gradient where torch leaves zeros."""
+        target = self.recorder.target
+        with torch.no_grad():
+            return target.copy(leaf.target, torch.zeros_like(target.read(leaf.target).local))
+
     def _note_target_gradients(self) -> None:
         recorder, index = self.recorder, self.index
         for leaf in self.leaves:
             left = None if leaf.target is None else recorder.target.gradient(leaf.target)
             gradient = recorder.target.adopt(left, self.step.placement)
             if (value := self.gradients.get(leaf)) is not None:
+                missing = gradient is None and leaf.target is not None
+                if missing and self.step.counterpart and not value.reference.any():
+                    gradient = self._zeros_like(leaf)
                 value.target, value.piece = gradient, None
                 if gradient is not None:
                     recorder.observe(index, value)

@@ -47,6 +47,8 @@ _REFUSALS = re.compile(
             "Type promotion only support",
             "Can not reshard from in_dist_attr",
             "Unsupported reduce type",
+            "only support local shape dim is divisible",
+            "SPMDRule Receive Unsupported",
             r"The data type of '\w+' in \w+ must be",
         )
     )

@@ -21,7 +21,7 @@ def _in_place(names: str) -> str:
     return " ".join(":".join(f"{part}_" for part in name.split(":")) for name in names.split())
 
 
-_SMOOTH = "acos acosh asin asinh atan atanh cos cosh exp expm1 log log10 log1p log2 reciprocal rsqrt sin sinh"
+_SMOOTH = "acos acosh asin asinh atan atanh cos cosh exp log log10 log1p log2 reciprocal rsqrt sin sinh"
 _SMOOTH += " sqrt tan tanh sigmoid"
 _REAL = "ceil floor trunc frac digamma lgamma erfinv i0 sinc"
 _PAIR, _BOTH = "input, other", "(input, operand(other, input))"
@@ -29,9 +29,9 @@ _LOGICAL = "logical_and logical_or logical_xor"
 _BITWISE = "bitwise_and bitwise_or bitwise_xor"
 
 _POINTWISE = merged(
-    _function(_SMOOTH, "input", "paddle.{op}(input)", "inexact(input)"),
-    _function(f"{_REAL} erf deg2rad rad2deg frexp", "input", "paddle.{op}(input)", "floats(input)"),
-    _function(_in_place(f"{_SMOOTH} {_REAL}"), "input", "paddle.{op}(input)", "floats(input)"),
+    _function(f"{_SMOOTH} expm1", "input", "paddle.{op}(input)", "inexact(input)"),
+    _function(f"{_REAL} erf deg2rad rad2deg", "input", "paddle.{op}(input)", "floats(input)"),
+    _function(_in_place(f"{_SMOOTH} {_REAL}"), "input", "input.{op}()", "floats(input)"),
     _function("abs neg square sign abs_ neg_ square_", "input", "paddle.{op}(input)", "arithmetic(input)"),
     _function("positive conj conj_physical:conj", "input", "paddle.{op}(input)", "arithmetic(input)"),
     _function("sgn angle", "input", "paddle.{op}(input)", "inexact(input)"),
@@ -40,7 +40,8 @@ _POINTWISE = merged(
     _function("real imag", "input", "paddle.{op}(input)", "input.is_complex()"),
     _method("real imag", "input, name", "paddle.{op}(input)", "name and input.is_complex()"),
     _function("view_as_real:as_real view_as_complex:as_complex", "input", "paddle.{op}(input)"),
-    _function("round round_", "input, *, decimals=0", "paddle.{op}(input, decimals)", "floats(input)"),
+    _function("round", "input, *, decimals=0", "paddle.round(input, decimals)", "floats(input)"),
+    _function("round_", "input", "input.round_()", "floats(input)"),
     _function("logit logit_", "input, eps=None", "paddle.{op}(input, eps)", "floats(input) and not eps"),
     _function(
         "nan_to_num nan_to_num_",
@@ -48,8 +49,10 @@ _POINTWISE = merged(
         "paddle.{op}(input, nan or 0.0, posinf, neginf)",
         "floats(input)",
     ),
-    _function("polygamma", "n, input", "paddle.polygamma(input, n)", "floats(input)"),
-    _method("polygamma polygamma_", "input, n", "paddle.{op}(input, n)", "floats(input)"),
+    _function("polygamma", "n, input", "paddle.polygamma(input, n)", "floats(input) and (input > 0).all()"),
+    _method(
+        "polygamma polygamma_", "input, n", "paddle.{op}(input, n)", "floats(input) and (input > 0).all()"
+    ),
     _special("i0 i0e i1 i1e erf erfinv expm1 log1p", "input", "paddle.{op}(input)", "floats(input)"),
     _special("expit:sigmoid gammaln digamma psi:digamma", "input", "paddle.{op}(input)", "floats(input)"),
     _function("add:+ sub:- mul:*", _PAIR, "input {op} other", "arithmetic(input, other)"),
@@ -57,7 +60,7 @@ _POINTWISE = merged(
     _function(
         "add sub:subtract add_ sub_:subtract_",
         "input, other, *, alpha=1",
-        "paddle.{op}(input, operand(other, input), alpha=alpha)",
+        "input.{op}(operand(other, input), alpha=alpha)",
         "tensors(input) and arithmetic(input, other, alpha)",
     ),
     _function("mul_:multiply_", _PAIR, "paddle.{op}" + _BOTH, "arithmetic(input, other)"),
@@ -88,14 +91,22 @@ _POINTWISE = merged(
         "tensors(other) and alike(input, other) and smooth(input, other)",
     ),
     _function(
-        "atan2 hypot logaddexp nextafter copysign",
+        "atan2 hypot logaddexp copysign",
         _PAIR,
         "paddle.{op}" + _BOTH,
         "floats(input, other) and smooth(input, 0)",
     ),
+    _function(
+        "nextafter",
+        _PAIR,
+        "paddle.nextafter(input, other)",
+        "floats(input, other) and no_gradient(input, other)",
+    ),
     _function("heaviside", "input, values", "paddle.heaviside(input, values)", "alike(input, values)"),
     _function("complex", "real, imag", "paddle.complex(real, imag)"),
-    _function("polar", "abs, angle", "paddle.polar(abs, angle)"),
+    _function(
+        "polar", "abs, angle", "paddle.polar(abs, angle)", "no_gradient(abs, angle) or (abs > 0).all()"
+    ),
     _function(
         "isclose",
         "input, other, rtol=1e-5, atol=1e-8, equal_nan=False",
@@ -105,19 +116,22 @@ _POINTWISE = merged(
     _function(
         "clamp:clip clamp_:clip_",
         "input, min=None, max=None",
-        "paddle.{op}(input, min, max)",
+        "input.{op}(min, max)",
         "numbers(min, max) and alike(input, min, max) and smooth(input, min, max) and finite(input)"
         " and (min is None or max is None or min <= max)",
     ),
     _function(
-        "lerp lerp_", "input, end, weight", "paddle.{op}(input, end, weight)", "floats(input, end, weight)"
+        "lerp lerp_",
+        "input, end, weight",
+        "input.{op}(end, weight)",
+        "floats(input, end, weight) and no_gradient(weight)",
     ),
     # Paddle has no fused form of these, which optimizers need.
     *(
         _function(
-            f"{name}:paddle.add {name}_:paddle.add_",
+            f"{name}:add {name}_:add_",
             "input, tensor1, tensor2, *, value=1",
-            f"{{op}}(input, value * tensor1 {symbol} tensor2)",
+            f"input.{{op}}(value * tensor1 {symbol} tensor2)",
             "floats(input, tensor1, tensor2, value)",
         )
         for name, symbol in (("addcmul", "*"), ("addcdiv", "/"))
@@ -359,7 +373,7 @@ _INDEXING = merged(
     _function(
         "scatter:put_along_axis scatter_:put_along_axis_",
         "input, dim, index, src",
-        "paddle.{op}(input, index, src, dim, broadcast=False)",
+        "input.{op}(index, src, dim, broadcast=False)",
         "tensors(src) and filled(input, index, src)",
     ),
     _function(
@@ -411,7 +425,12 @@ _LINEAR_ALGEBRA = merged(
         "paddle.cross(input, other, dim)",
         "dim is not None and input.shape == other.shape",
     ),
-    _function("einsum", "equation, *operands", "paddle.einsum(equation, *operands)", "tensors(*operands)"),
+    _function(
+        "einsum",
+        "equation, *operands",
+        "paddle.einsum(equation, *operands)",
+        "tensors(*operands) and '...' not in equation",
+    ),
     _linalg("det inv svdvals matrix_exp", "input", "paddle.linalg.{op}(input)"),
     _function("det inverse:inv", "input", "paddle.linalg.{op}(input)"),
     _linalg("slogdet", "input", "paddle.compat.slogdet(input)"),

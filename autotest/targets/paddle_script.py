@@ -85,12 +85,14 @@ def from_local(local: torch.Tensor, shape: Any, mesh: Any, placements: Any) -> A
     plain = paddle.to_tensor(to_array(local), place=paddle.CPUPlace())
     if mesh is None:
         return plain
+    if not shape:  # `dims=[]` would count as not given
+        return paddle.base.core.dtensor_from_local(plain, mesh, placements)
     return paddle.Tensor(plain, dims=list(shape), process_mesh=mesh, placements=placements)
 
 
 def shard_of(whole: torch.Tensor, mesh: Any, placements: Any, rank: int) -> torch.Tensor:
     """The part of a whole tensor that a rank should hold; a view of it."""
-    coordinate = (torch.tensor(mesh.mesh) == rank).nonzero()[0].tolist()
+    coordinate = (torch.tensor(mesh.process_ids).view(mesh.shape) == rank).nonzero()[0].tolist()
     for placement, count, at in zip(placements, mesh.shape, coordinate, strict=True):
         if placement.is_shard():
             dim = placement.get_dim()
@@ -100,7 +102,7 @@ def shard_of(whole: torch.Tensor, mesh: Any, placements: Any, rank: int) -> torc
 
 def term_of(mesh: Any, placements: Any, rank: int) -> int:
     """Which of a partial layout's terms a rank holds."""
-    coordinate = (torch.tensor(mesh.mesh) == rank).nonzero()[0].tolist()
+    coordinate = (torch.tensor(mesh.process_ids).view(mesh.shape) == rank).nonzero()[0].tolist()
     axes = [axis for axis, placement in enumerate(placements) if placement.is_partial()]
     holders = list(itertools.product(*(range(mesh.shape[axis]) for axis in axes)))
     return holders.index(tuple(coordinate[axis] for axis in axes))
