@@ -146,6 +146,8 @@ def _fate(finding: Json, layout: str, was: _Test, now: _Test) -> tuple[Turn, str
         return Turn.UNSEEN, "the test is not in NEW"
     if now.outcome == "skipped":
         return Turn.UNSEEN, "the test was skipped"
+    if now.calls is None and now.outcome == "passed" and now.cases.get("checked"):
+        return Turn.FIXED, "the test passes; NEW does not say in which layouts"
     if now.calls is None:
         return Turn.UNSEEN, "NEW does not say which calls it compared"
     return Turn.UNSEEN, "its gradient was not compared" if after.get("right") else "no such call was compared"
