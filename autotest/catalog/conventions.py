@@ -235,6 +235,7 @@ def _within(input: Any, eps: float) -> Any:
 MORE_REFS: dict[str, Ref] = {
     "torch.mul": np.multiply,
     "torch.div": np.true_divide,
+    "torch.floor_divide": np.floor_divide,  # that of `op_db` calls torch
     "torch.atan2": np.arctan2,
     "torch.hypot": np.hypot,
     **_all("matmul mm bmm mv dot linalg.matmul", np.matmul),
@@ -244,7 +245,7 @@ MORE_REFS: dict[str, Ref] = {
     "torch.cumprod": np.cumprod,
     "torch.reshape": np.reshape,
 }
-MORE_ELEMENTWISE = frozenset(f"torch.{name}" for name in ("mul", "div", "atan2", "hypot"))
+MORE_ELEMENTWISE = frozenset(f"torch.{name}" for name in ("mul", "div", "floor_divide", "atan2", "hypot"))
 
 _CUT_ON_REAL_AXIS = "sqrt rsqrt log log2 log10 log1p acos asin acosh atanh angle pow float_power"
 

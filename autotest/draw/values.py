@@ -63,9 +63,7 @@ def draw_values(
 
 def sometimes_conjugated(choices: Choices, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The same elements, for a complex tensor in some cases as a view whose memory holds their conjugates."""
-    if tensor.is_complex() and choices.pick(
-        f"{name}.conjugated", 2, lambda: int(choices.rng.random() < 0.35)
-    ):
+    if tensor.is_complex() and choices.pick(f"{name}.conjugated", 2):
         return tensor.conj_physical().conj().detach()
     return tensor
 

@@ -15,6 +15,7 @@ from autotest.oracle.reruns import rerun_step
 from autotest.oracle.rounding import Doubt, attempt, other_readings
 from autotest.oracle.rules import rule_arguments, rule_for
 from autotest.oracle.trace import RESULT, SCALAR
+from autotest.oracle.wrappers import decompositions_in
 from autotest.program.replay import filled, is_inexact, run_call
 from autotest.program.steps import Call, Var, variables
 from autotest.program.tree import leaves, with_leaves
@@ -70,6 +71,9 @@ def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
             ranks = {rank for key in differing for rank in doubts[key].actual.holders(doubts[key].wrong)}
             return Problem("value", sorted(ranks) or ledger.ranks(index), failure, witness={"compare": True})
         doubts = {key: doubt for key, doubt in doubts.items() if key not in returned}
+    elif differing and step.op.custom and step.op.repeatable and step.seed is None:
+        if problem := _judge_factors(ledger, index, step, inputs, doubts):
+            return problem
     numbers = {
         key: _numbers(ledger, index, key, doubts.pop(key)) for key in list(doubts) if key.startswith(SCALAR)
     }
@@ -92,6 +96,19 @@ def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
                 key,
                 doubt,
             )
+    return None
+
+
+def _judge_factors(
+    ledger: Ledger, index: int, step: Call, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]
+) -> Problem | None:
+    """Take out of `doubts` the results that come straight from a decomposition, and are right by its rule."""
+    for inner in decompositions_in(step, {var: inputs[var].value for var in step.reads}):
+        factors = [var for _, var in inner.returned.values()]
+        if all(var.key in doubts for var in factors):
+            step.open_results = True
+            if failure := inner.failure({var: doubts.pop(var.key).actual.value for var in factors}):
+                return Problem("value", ledger.ranks(index), failure, witness={"inner": inner})
     return None
 
 

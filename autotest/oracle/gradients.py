@@ -119,6 +119,9 @@ class _Backward:
 
         Returns the decompositions, if torch has no gradient at all for the vectors that the target chose.
         """
+        wrappers = {at for at, call in self.calls.items() if call.open_results}
+        if wrappers and not attempt(self.run, {name: whole.value for name, whole in self.inputs.items()}):
+            return wrappers
         for at, call in reversed(self.calls.items()):
             nearest = rule_for(call.op.name).gradient
             if nearest is None or not call.differentiable:

@@ -22,7 +22,7 @@ from autotest.draw.layouts import (
     is_plain,
 )
 from autotest.draw.values import draw_values, value_rng
-from autotest.oracle.rules import rule_for
+from autotest.oracle.rules import is_open_factor, rule_for
 from autotest.placement import Layout, Placement, members, mesh_shape
 from autotest.program.steps import TO_GLOBAL, Call, Op, Redistribution
 from autotest.program.tree import leaves, map_leaves
@@ -289,7 +289,7 @@ class Case:
             if isinstance(step, Call) and isinstance(step.result, tuple)
             for number in rule_for(step.op.name).phased
         )
-        if root.var not in phased:
+        if root.var not in phased and not is_open_factor(root.reference):
             return root
         tensor = self.handle(root)
         size = tensor.abs() if root.reference.is_complex() else tensor

@@ -85,6 +85,8 @@ class DualObject(Pair):
         return call_custom(op, *resolved(function, (self, *args), {}))
 
     def __getattr__(self, name: str) -> Any:
+        if name == "reference":  # of a copy in the making, as `OpInfo` makes of its `op`
+            raise AttributeError(name)
         found = getattr(self.reference, name)
         if name.startswith("__") or isinstance(found, str | None):
             return found

@@ -310,6 +310,8 @@ class _Script:
                 *(matches if pattern else ["    pass"]),
                 *("else:", "    raise AssertionError('expected an error, actual none')"),
             ]
+        if "inner" in witness:
+            return script_rules.inner_ending(self.source, witness["inner"])
         if witness.get("compare") and isinstance(step, Call) and step.op.compare:
             return [
                 "expected, args, kwargs = program(sharded=False)",

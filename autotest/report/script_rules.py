@@ -5,6 +5,7 @@ from typing import Any
 
 from autotest.oracle.rules import rule_arguments, rule_for
 from autotest.oracle.trace import SCALAR
+from autotest.oracle.wrappers import Inner
 from autotest.program.steps import Call, Method, Var, variables
 from autotest.program.tree import leaves
 from autotest.report.source import Source, tensor_source
@@ -24,6 +25,22 @@ def compare_ending(source: Source, step: Call) -> list[str]:
         "actual, args, kwargs = gather_all(program(sharded=True))",
         f"expected = {name}(*args, **kwargs)",
         f"{source.value(rule_for(step.op.name).compare)}(actual, expected, *args, **kwargs)",
+    ]
+
+
+def inner_ending(source: Source, inner: Inner) -> list[str]:
+    """For a decomposition inside the user's function, whose matrix the script cannot reach."""
+    expected = [tensor_source(each) for each in inner.factors]
+    actual = [
+        f"actual{inner.returned[number][0]}" if number in inner.returned else f"expected[{number}]"
+        for number in range(len(expected))
+    ]
+    rest = source.arguments(inner.args[1:], inner.kwargs)
+    return [
+        f"matrix = {tensor_source(inner.args[0])}  # that the reference decomposed",
+        f"expected = [{', '.join(expected)}]",
+        "actual = gather_all(program(sharded=True))",
+        f"{source.value(inner.rule.compare)}([{', '.join(actual)}], expected, matrix{rest and ', '}{rest})",
     ]
 
 
@@ -49,6 +66,7 @@ def following(source: Source, step: Call, failing: bool, backward: bool) -> list
     """What goes after a call, so that the plain run makes the choices that the sharded run made."""
     rule, results, lines = rule_for(step.op.name), variables(step.outcome), []
     args, kwargs = rule_arguments(step, {var: var for var in step.reads})
+    is_open = rule.compare or rule.nearest or step.op.compare or step.open_results
     for var in results:
         nearest = None
         if var in step.undefined:
@@ -58,7 +76,7 @@ def following(source: Source, step: Call, failing: bool, backward: bool) -> list
         elif rule.nearest and failing:
             given = source.arguments(args, kwargs)
             nearest = f", lambda actual, expected: {source.value(rule.nearest)}(actual, expected, {given})"
-        elif rule.uninitialised or ((rule.compare or rule.nearest) and not failing):
+        elif rule.uninitialised or (is_open and not failing):
             nearest = ""
         if rule.reorder and not failing:
             reordered = f"{source.value(rule.reorder)}(seen[{var.key!r}], {var.key})"

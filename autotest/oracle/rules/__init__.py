@@ -4,6 +4,6 @@ Repro scripts copy a rule's functions, so those use only torch, `math` and each 
 """
 
 from autotest.oracle.rules.rule import Rule, Support, rule_arguments
-from autotest.oracle.rules.table import RULES, rule_for
+from autotest.oracle.rules.table import RULES, is_open_factor, rule_for
 
-__all__ = ["RULES", "Rule", "Support", "rule_arguments", "rule_for"]
+__all__ = ["RULES", "Rule", "Support", "is_open_factor", "rule_arguments", "rule_for"]

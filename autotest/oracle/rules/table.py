@@ -1,5 +1,6 @@
 """The one table of rules, by canonical op name."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -154,3 +155,9 @@ _NO_RULE = Rule()
 
 def rule_for(op: str) -> Rule:
     return RULES.get(op, _NO_RULE)
+
+
+def is_open_factor(tensor: torch.Tensor) -> bool:
+    """Whether it comes straight from a decomposition, also from one inside the user's own function."""
+    made = re.fullmatch(r"Linalg(\w+)Backward0", tensor.grad_fn.name()) if tensor.grad_fn else None
+    return made is not None and tensor.output_nr in rule_for(f"torch.linalg.{made[1].lower()}").phased

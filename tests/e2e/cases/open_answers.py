@@ -9,7 +9,7 @@ import pytest
 import torch as plain
 from torch.distributed.tensor import DTensor, Replicate
 
-from autotest import autotest, dual, random_tensor, torch
+from autotest import autotest, dual, random_tensor, sbp, torch
 
 F = plain.nn.functional
 
@@ -89,6 +89,44 @@ def test_own_loss(kernel):
 def test_repeated_eigenvalues():
     column = random_tensor(2, 4, 1)
     return dual(torch.linalg.eigh, other_eigh)(column @ column.T)
+
+
+def wrapped_eigh(a):
+    values, vectors = plain.linalg.eigh(2 * a, UPLO="U")
+    return {"vectors": vectors, "halves": values / 2}
+
+
+def wrapping(kernel):
+    def call(a):
+        values, vectors = kernel(2 * a)
+        return {"vectors": vectors, "halves": values / 2}
+
+    return call
+
+
+other_wrapper, swapped_wrapper, steep_wrapper = map(wrapping, (other_eigh, swapped_eigh, steep_eigh))
+
+
+def hermitian():
+    return random_tensor(2, 3, dtype=complex, structure="hermitian").to_global(sbp=sbp.split(0))
+
+
+@kernels("other_wrapper swapped_wrapper steep_wrapper")
+@autotest(n=2, auto_backward=True)
+def test_wrapped(kernel):
+    return dual(wrapped_eigh, globals()[kernel])(hermitian())
+
+
+def solves(actual, expected, a):
+    values, vectors = actual
+    assert (a @ vectors - vectors * expected[0]).abs().max() < 1e-4, "expected A V = V diag(w)"
+    plain.testing.assert_close(values, expected[0])
+
+
+@kernels("other_eigh swapped_eigh")
+@autotest(n=2, auto_backward=True)
+def test_own_rule(kernel):
+    return dual(torch.linalg.eigh, globals()[kernel], compare=solves)(hermitian())
 
 
 @kernels("other_eigvals steep_eigvals")
