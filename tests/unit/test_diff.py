@@ -86,7 +86,9 @@ def test_a_report_of_the_first_release(run):
     status, text = run(released, released)
     assert (status, text.splitlines()[-1]) == (0, "No change.")
     quiet = released | {"tests": [each | {"findings": [], "outcome": "passed"} for each in released["tests"]]}
-    assert {each.turn for each in changes(released, quiet)} == {Turn.UNSEEN}
+    assert {each.turn for each in changes(released, quiet)} == {Turn.FIXED}
+    unchecked = quiet | {"tests": [each | {"cases": {"checked": 0}} for each in quiet["tests"]]}
+    assert {each.turn for each in changes(released, unchecked)} == {Turn.UNSEEN}
     assert run(quiet, released)[0] == 1
     later = report(entry("test_real.py::test_argmax", op="torch.argmax", uneven=RIGHT))
     fixed = [each for each in changes(released, later) if each.turn is Turn.FIXED]
