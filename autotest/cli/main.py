@@ -116,6 +116,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         help="numpy judges each op that has a counterpart against that, also in complex64 (default torch)",
     )
     sweep.add_argument("--errors", action="store_true", help="try the calls that must raise, and no others")
+    sweep.add_argument("--graph", metavar="BACKEND", help="also compile a few cases of each op with it")
     sweep.add_argument("--modules", action="store_true", help="also the modules of torch's module_db")
     sweep.add_argument(
         "--shard", metavar="I/N", type=_parsed(_shard), default=(1, 1), help="every Nth op, from the Ith on"

@@ -6,6 +6,7 @@ from typing import Any
 from autotest.catalog.error_inputs import has_error_inputs
 from autotest.cli.campaign import Campaign
 from autotest.cli.progress import Progress
+from autotest.engine.backends import OFF, find_backend
 from autotest.findings import Tally
 from autotest.report.terminal import is_alarming, tally_line
 
@@ -23,6 +24,9 @@ class Sweep(Campaign):
             raise ValueError("--errors takes no --dtype: each error input has its own")
         if arguments.errors and arguments.reference != "torch":
             raise ValueError(f"--errors takes no --reference={arguments.reference}: the errors are torch's")
+        self.graph = arguments.graph or (arguments.replay and arguments.replay.graph)
+        if self.graph not in (None, OFF):
+            find_backend(self.graph)
         wanted = [
             at
             for at, subject in enumerate(self.subjects)
@@ -37,7 +41,12 @@ class Sweep(Campaign):
 
     def effort(self) -> dict[str, Any]:
         silent, loud = (150, 24) if self.thorough else (30, 4)
-        return {"cases": self.arguments.cases, "silent_calls": silent, "loud_calls": loud}
+        return {
+            "cases": self.arguments.cases,
+            "silent_calls": silent,
+            "loud_calls": loud,
+            "graph": self.graph,
+        }
 
     def details(self) -> dict[str, Any]:
         dtypes, depth = list(dict.fromkeys(self.arguments.dtype)), _DEPTH if self.thorough else 1

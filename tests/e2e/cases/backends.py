@@ -97,7 +97,7 @@ def crashing(graph, examples):
 
 
 def slow(graph, examples):
-    time.sleep(4 * dist.get_rank() if os.environ.pop("SLOW", None) else 0)
+    time.sleep(5 * dist.get_rank())
     return graph
 
 
