@@ -56,10 +56,9 @@ def no_gradient(*given: Any) -> bool:
 
 
 def smooth(tensor: torch.Tensor, *kinks: Any) -> bool:
-    """Whether no gradient is due at a kink, where any value between the two slopes is a fair choice."""
-    return no_gradient(tensor, kinks) or not any(
-        bool((tensor == kink).any()) for kink in kinks if kink is not None
-    )
+    """Whether no gradient is due at a kink or a NaN, where a framework may choose its own."""
+    at_kink = any(bool((tensor == kink).any()) for kink in kinks if kink is not None)
+    return no_gradient(tensor, kinks) or (finite(tensor, kinks) and not at_kink)
 
 
 def plain_index(index: Any) -> bool:
