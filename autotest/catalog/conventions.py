@@ -161,7 +161,7 @@ def _elu(ref: Ref, input: Any, alpha: Any = 1.0, inplace: Any = False) -> Any:
 
 def _search(ref: Ref, sorted_sequence: Any, input: Any, *, sorter: Any = None, **options: Any) -> Any:
     ordered = sorted_sequence if sorter is None else np.take_along_axis(sorted_sequence, sorter, -1)
-    is_sorted = np.all(ordered[..., :-1] <= ordered[..., 1:]) and not np.isnan(ordered).any()
+    is_sorted = bool(np.all(ordered[..., :-1] <= ordered[..., 1:])) and not np.isnan(ordered).any()
     _require(is_sorted, "the result is open for a sequence that is not sorted")
     if not isinstance(input, np.ndarray):
         input = np.asarray(input, ordered.dtype if ordered.dtype.kind == "f" else None)
@@ -247,22 +247,40 @@ MORE_REFS: dict[str, Ref] = {
 }
 MORE_ELEMENTWISE = frozenset(f"torch.{name}" for name in ("mul", "div", "floor_divide", "atan2", "hypot"))
 
-_CUT_ON_REAL_AXIS = "sqrt rsqrt log log2 log10 log1p acos asin acosh atanh angle pow float_power"
+_CUTS_ON_REAL_AXIS = {
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "angle"), (0, np.inf)),
+    **dict.fromkeys(("acos", "asin", "atanh"), (-1, 1)),
+    "acosh": (1, np.inf),
+    "log1p": (-1, np.inf),
+}
 
 
-def _on_real_axis(input: Any, *_: Any) -> Any:
-    return np.iscomplexobj(input) and (np.imag(input) == 0) & ((np.real(input) <= 0) | (np.real(input) >= 1))
+def _on_real_axis(low: float, high: float, input: Any) -> Any:
+    """Up to `low`, or from `high` on."""
+    real = np.real(input)
+    return np.iscomplexobj(input) and (np.imag(input) == 0) & ((real <= low) | (real >= high))
 
 
 def _on_imaginary_axis(input: Any) -> Any:
     return np.iscomplexobj(input) and (np.real(input) == 0) & (np.abs(np.imag(input)) >= 1)
 
 
+def _open_power(input: Any, exponent: Any) -> Any:
+    """torch takes a complex power through the logarithm, and a real one of 1/2 as a square root."""
+    if np.result_type(input, exponent).kind != "c":
+        return np.isneginf(input) & (np.abs(exponent) == 0.5)
+    return ((np.imag(input) == 0) & (np.real(input) <= 0)) | ~np.isfinite(input) | ~np.isfinite(exponent)
+
+
 # The elements at which the two libraries may differ by convention, from the operands; and why.
 OPEN_ELEMENTS: dict[str, tuple[Ref, str]] = {
-    **{f"torch.{name}": (_on_real_axis, "on a branch cut") for name in _CUT_ON_REAL_AXIS.split()},
+    **{
+        f"torch.{name}": (functools.partial(_on_real_axis, *ends), "on a branch cut")
+        for name, ends in _CUTS_ON_REAL_AXIS.items()
+    },
     **{f"torch.{name}": (_on_imaginary_axis, "on a branch cut") for name in ("atan", "asinh")},
     **{f"torch.{name}": (np.isnan, "at NaN") for name in ("sign", "sgn")},
+    **{f"torch.{name}": (_open_power, "on a branch cut or not finite") for name in ("pow", "float_power")},
     "torch.heaviside": (lambda input, _: np.isnan(input), "at NaN"),
 }
 
@@ -273,7 +291,7 @@ _MIXING = re.compile(r"\.(fft|linalg)\.|_norm$|\.(addbmm|prelu|std|var|pdist|pai
 
 def open_elements(name: str, operands: list[Any], torchs: Any, numpys: Any) -> Iterator[tuple[Any, str]]:
     """Masks of the result's elements for which neither library is wrong, each with where they lie."""
-    numbers = [each for each in operands if isinstance(each, np.ndarray | float | complex)]
+    numbers = [each for each in operands if isinstance(each, np.ndarray | int | float | complex)]
     if name in OPEN_ELEMENTS:
         find, where = OPEN_ELEMENTS[name]
         yield find(*numbers), where

@@ -98,9 +98,9 @@ def add_users_refs(infos: Iterable[Any]) -> None:
 def counterpart_of(op: Op) -> Counterpart:
     """Raises `Unfit` if there is none."""
     function = op.reference.func if isinstance(op.reference, functools.partial) else op.reference
-    for own, counterpart in _users:
+    for own, users in _users:
         if own is op.reference or (not op.custom and op_name(own) == op.name):
-            return counterpart
+            return users
     name = op.name if op.name.endswith("__") else op.name.removesuffix("_")
     name = method_name(name.removeprefix("torch.Tensor.")) if name.startswith("torch.Tensor.") else name
     if (counterpart := torchs_counterparts().get(name)) is None:
@@ -128,7 +128,7 @@ def call_with_numpy(
     result = function(*args, **kwargs)
     own = [leaf for _, leaf in leaves(result)]
     try:
-        theirs, note = _answers(counterpart, *before, own)
+        theirs, note = _answers(counterpart, before[0], before[1], own)
     except Unfit as why:
         if not lenient:
             raise

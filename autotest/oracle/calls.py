@@ -71,9 +71,8 @@ def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
             ranks = {rank for key in differing for rank in doubts[key].actual.holders(doubts[key].wrong)}
             return Problem("value", sorted(ranks) or ledger.ranks(index), failure, witness={"compare": True})
         doubts = {key: doubt for key, doubt in doubts.items() if key not in returned}
-    elif differing and step.op.custom and step.op.repeatable and step.seed is None:
-        if problem := _judge_factors(ledger, index, step, inputs, doubts):
-            return problem
+    elif differing and (problem := _judge_factors(ledger, index, step, inputs, doubts)):
+        return problem
     numbers = {
         key: _numbers(ledger, index, key, doubts.pop(key)) for key in list(doubts) if key.startswith(SCALAR)
     }
@@ -103,10 +102,13 @@ def _judge_factors(
     ledger: Ledger, index: int, step: Call, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]
 ) -> Problem | None:
     """Take out of `doubts` the results that come straight from a decomposition, and are right by its rule."""
+    if not (step.op.custom and step.op.repeatable and step.seed is None):
+        return None
     for inner in decompositions_in(step, {var: inputs[var].value for var in step.reads}):
         factors = [var for _, var in inner.returned.values()]
         if all(var.key in doubts for var in factors):
             step.open_results = True
+            step.open_gradient |= inner.is_degenerate
             if failure := inner.failure({var: doubts.pop(var.key).actual.value for var in factors}):
                 return Problem("value", ledger.ranks(index), failure, witness={"inner": inner})
     return None

@@ -157,13 +157,13 @@ class _Backward:
         return dict(found)
 
     def _has_no_right_gradient(self, at: int) -> bool:
-        """The step was found wrong already, or its derivative depends on a draw that we cannot see."""
+        """The step was found wrong already, or its derivative depends on a choice that we cannot see."""
         call = self.calls[at]
         seen = call.follows_seed or call.slope is not None
         if plain := rule_for(call.op.name).plain_gradient:
             args, kwargs = rule_arguments(call, {var: var for var in call.reads})
             seen = seen or plain(*args, **kwargs)
-        return (call.seed is not None and not seen) or at in self.ledger.faulty
+        return (call.seed is not None and not seen) or call.open_gradient or at in self.ledger.faulty
 
     def _path(self, key: str) -> list[int]:
         """The differentiable steps that the gradient passes through, in forward order."""

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from autotest.catalog.names import op_name
 from autotest.oracle.rounding import attempt
 from autotest.oracle.rules import Rule, rule_for
+from autotest.oracle.rules.residuals import crowded
 from autotest.program.replay import run_call
 from autotest.program.steps import Call, Var
 from autotest.program.tree import leaves
@@ -24,6 +25,12 @@ class Inner:
     kwargs: dict[str, Any]
     factors: tuple[torch.Tensor, ...]
     returned: dict[int, tuple[str, Var]]  # by factor, its path in the step's result and its variable
+
+    @property
+    def is_degenerate(self) -> bool:
+        """Whether it has repeated eigenvalues or singular values, and so no single gradient."""
+        spectra = (each for number, each in enumerate(self.factors) if number not in self.rule.phased)
+        return any(each.numel() and crowded(each, each.dtype).any() for each in spectra)
 
     def failure(self, values: Mapping[Var, torch.Tensor]) -> str | None:
         """Why the target's `values` are no right factors, together with those that were not returned."""
@@ -71,6 +78,6 @@ def decompositions_in(step: Call, inputs: Mapping[Var, torch.Tensor]) -> list[In
             number: (path, var)
             for number, factor in enumerate(result)
             for path, var in leaves(step.result)
-            if produced.get(path) is factor and torch.equal(factor, inner.factors[number])
+            if produced.get(path) is factor and inner.factors[number].equal(result[number])
         }
     return [inner for inner, _ in watch.seen if inner.returned.keys() >= set(inner.rule.phased)]

@@ -131,6 +131,7 @@ class Call:
     must_raise: tuple[Any, str | None] | None = None  # the reference raised: the error and pattern required
     counterpart: Callable[..., Any] | None = None  # what a target that is not torch calls for it
     open_results: bool = False  # the judge has found that the user's code returns a decomposition's factors
+    open_gradient: bool = False  # and that these have no single gradient
     # Where NumPy is the reference: (function, args, kwargs) gives torch's result with NumPy's numbers, first.
     with_numpy: Callable[..., tuple[Any, ...]] | None = None
     without_numpy: str = ""  # why torch stands in for it, for all elements or for some

@@ -216,7 +216,7 @@ class Case:
         args, kwargs = map_leaves(convert, (tuple(args), kwargs))
         placement = self._meet(values)
         self.recorder.prepare(placement)
-        kind = NumpyCall if self.reference == "numpy" and op.name != TO_GLOBAL else DualCall
+        kind: type[DualCall] = NumpyCall if self.reference == "numpy" and op.name != TO_GLOBAL else DualCall
         kind = BackwardCall if op is BACKWARD or op.reference is torch.autograd.grad else kind
         call = kind(self.recorder, op, args, kwargs, placement)
         try:

@@ -66,7 +66,9 @@ def page(browser, tmp_path):
 def test_it_lists_the_ops_for_which_torch_stood_in(page):
     fields = {"reference": "numpy", "with_numpy": {"torch.max": 4}}
     page.open(report(entry() | fields | {"without_numpy": {"torch.max": {"it has no counterpart": 2}}}))
-    page.expect("#references tbody :is(th, td)", ["torch.max", "4", "2 \N{MULTIPLICATION SIGN} it has no counterpart"])
+    page.expect(
+        "#references tbody :is(th, td)", ["torch.max", "4", "2 \N{MULTIPLICATION SIGN} it has no counterpart"]
+    )
     assert "NumPy" in page.texts("#facts dd")
 
 

@@ -112,7 +112,7 @@ def hermitian():
 
 
 @kernels("other_wrapper swapped_wrapper steep_wrapper")
-@autotest(n=2, auto_backward=True)
+@autotest(n=5, auto_backward=True)
 def test_wrapped(kernel):
     return dual(wrapped_eigh, globals()[kernel])(hermitian())
 
