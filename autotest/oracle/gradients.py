@@ -89,10 +89,10 @@ class _Backward:
         return malformed
 
     def _allow_nan(self, key: str, doubt: Doubt) -> None:
-        """At a NaN, torch's vector loop and the scalar one for a shard's tail may give different slopes."""
+        """At a NaN or an infinity, whether the slope is NaN depends on which of torch's own loops runs."""
         for place in self.places:
             if self.sources.get(key) in place.writes and place.value.shape == doubt.wrong.shape:
-                doubt.wrong &= ~(place.value.isnan() & (doubt.actual.value.isnan() | doubt.expected.isnan()))
+                doubt.wrong &= place.value.isfinite() | ~(doubt.actual.value.isnan() | doubt.expected.isnan())
 
     def _take_over_edges(self) -> set[int]:
         """Where a step has no right gradient, go on with the target's, so that the others are still judged.

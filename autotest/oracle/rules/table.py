@@ -149,6 +149,11 @@ RULES: dict[str, Rule] = {
         "torch.ops.aten",
     ),
     **_all("cholesky_ex inv_ex solve_ex", Rule(undefined=undefined.failed_matrices), "torch.linalg"),
+    **_all(
+        " ".join(name for name in dir(torch.special) if "_polynomial_" in name),
+        Rule(undefined=undefined.at_nonfinite),
+        "torch.special",
+    ),
 }
 _NO_RULE = Rule()
 

@@ -26,6 +26,11 @@ def copied_from_beyond(
     return beyond_input(input.as_strided(size, stride, storage_offset), input)
 
 
+def at_nonfinite(result: torch.Tensor, input: Any, *_: Any, **__: Any) -> Masks:
+    """torch's recurrences for polynomials stop at a NaN, and return a variable that they never set."""
+    return [~torch.as_tensor(input).isfinite().expand(result.shape)]
+
+
 def results_from(first: int, result: Any, *_: Any, **__: Any) -> Masks:
     """Work space that only the op's own backward reads."""
     return [
