@@ -1,5 +1,6 @@
 """From a recorded program to a graph, and from the graph to a Python function that dynamo can trace."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -86,6 +87,8 @@ def _check(steps: list[Call]) -> None:
 
 def target_side(step: Call, target: Any) -> Callable[..., Any]:
     reference = step.op.reference
+    if reference is operator.setitem:  # which dynamo cannot trace
+        return Method("__setitem__")
     return (
         target.traceable_move(reference.layout) if isinstance(reference, Redistribution) else step.op.target
     )

@@ -152,7 +152,7 @@ def test_dropout():
 def test_float32_intermediates():
     x, y = (random_tensor(2, 16, 16, dtype=torch.bfloat16) for _ in range(2))
     z = x * y * 37
-    return z.floor(), z > 3, (x + 100) - 100
+    return z.floor(), z > 3, (x + 100) - 100, x + 100 > 100
 
 
 @autotest(n=1, check_graph=other_ties, target="torch")
