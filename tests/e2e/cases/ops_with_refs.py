@@ -1,7 +1,6 @@
 """A user's own OpInfos, for a sweep against NumPy."""
 
 import numpy as np
-import torch
 from torch.testing import make_tensor
 from torch.testing._internal.common_dtype import floating_and_complex_types
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput

@@ -79,7 +79,8 @@ forgets_conjugate = locally(Square.apply)
 @pytest.mark.parametrize("kernel", ["right", "reads_memory", "forgets_conjugate"])
 @autotest(n=20, include_complex=True)
 def test_complex(kernel):
-    return dual(torch.square, globals()[kernel])(random_tensor(1, 3).to_global(sbp=sbp.split(0)))
+    x = random_tensor(1, 3, requires_grad=kernel != "reads_memory")
+    return dual(torch.square, globals()[kernel])(x.to_global(sbp=sbp.split(0)))
 
 
 @pytest.mark.parametrize("kernel", ["reads_memory", "forgets_conjugate"])
