@@ -9,7 +9,7 @@ from autotest.engine.backends import find_backend
 from autotest.engine.graphs import graph_lines
 from autotest.program.graph import Compiled, Graph
 from autotest.program.modules import WithModules, call_first
-from autotest.program.steps import Call
+from autotest.program.steps import Call, Method
 from autotest.report.source import Source, Unscriptable
 from autotest.world import world
 
@@ -22,7 +22,7 @@ def compiled_call(source: Source, step: Call, expression: Callable[[Call], str])
 
     def plain(call: Call) -> str:
         is_assignment = call.op.reference is operator.setitem
-        return source.call(operator.setitem, call.args, {}) if is_assignment else expression(call)
+        return source.call(Method("__setitem__"), call.args, {}) if is_assignment else expression(call)
 
     backend, reference = _backend(source, side), step.op.reference
     if isinstance(reference, Graph):

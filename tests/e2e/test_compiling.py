@@ -34,6 +34,7 @@ def run(tmp_path_factory):
         ("test_dropout", {"faithful": 1}),
         ("test_float32_intermediates", {"keeps_float32": 2}),
         ("test_other_ties", {"other_ties": 1}),
+        ("test_writes", {"aot_eager": 1}),
         ("test_left_to_the_run", {}),
     ],
 )

@@ -182,6 +182,16 @@ def test_graph_break():
     return dual(breaks)(random_tensor(1))
 
 
+@autotest(n=1, check_graph=True, target="torch")
+def test_writes():
+    x = random_tensor(2, 3, 3)
+    y = x * 2
+    y[0, 1:] = 5
+    with torch.no_grad():
+        z = y + 1
+    return torch.cat([y, z], dim=0), torch.empty_like(x)
+
+
 @autotest(n=1, check_graph=slow, target="torch")
 def test_slow():
     return chain()
