@@ -527,7 +527,7 @@ _NETWORKS = merged(
         "layer_norm",
         None,
         _F + ".layer_norm(input, list(normalized_shape), weight, bias, eps)",
-        "len(normalized_shape) == 1",
+        "len(normalized_shape) == 1 < input.ndim",
     ),
     _nn(
         "group_norm",
