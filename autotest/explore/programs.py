@@ -45,6 +45,7 @@ class Note:
     before: str  # the state of its source
     after: str | None  # of its result; None if it has none on the target
     steps: list[int]  # of the recorded program; none if no sample fitted
+    repeats: int  # of a random op
 
 
 def _layout_state(layout: Layout, shape: Any) -> str:
@@ -87,12 +88,12 @@ class _Program:
         return address(tensor.reference) not in self.read_only and not _overlaps_itself(tensor.reference)
 
     def step(self, slot: int) -> None:
-        name, trace = f"step{slot}.", self.case.recorder.trace
+        name, recorder, trace = f"step{slot}.", self.case.recorder, self.case.recorder.trace
         origin = self.pick(f"{name}from", slot, lambda: slot - 1)
         source = result = self.tensors[origin]
         if self.pick(f"{name}on", 2, lambda: 0):
             move = self.pick(f"{name}move", move_for(len(self.samples.subjects), False))
-            before, first = self.state(source), len(trace.program)
+            before, first, repeats = self.state(source), len(trace.program), recorder.repeats
             made = self._attempt(name, move, source)
             usable = [
                 each
@@ -106,7 +107,8 @@ class _Program:
                 result = usable[self.pick(f"{name}result", len(usable)) if len(usable) > 1 else 0]
             steps = list(range(first, len(trace.program)))
             if before:
-                note = Note(slot, origin, move, before, self.state(result) if usable else None, steps)
+                after = self.state(result) if usable else None
+                note = Note(slot, origin, move, before, after, steps, recorder.repeats - repeats)
                 self.case.choices.notes.append(vars(note))
         self.tensors.append(result)
 

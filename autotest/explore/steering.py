@@ -13,6 +13,7 @@ from autotest.draw.choices import Recipe
 from autotest.engine.journal import Outcome
 from autotest.engine.plans import Plan
 from autotest.explore.programs import CAST, FIRST_OP, REDISTRIBUTE, SLOTS, Note, move_for
+from autotest.findings import SILENT_KINDS
 
 _KEPT = 4  # programs for each state
 _FRESH = 0.35  # the share of programs that start from nothing
@@ -27,7 +28,11 @@ class Coverage:
     starts: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by state: programs that reach it
     # By move, counts: "dud" for no result on the target, "pending" for a reduction that it left open,
     # "view" for a view that it made, and "ran" for any result.
+    # Also "cost", the repeats that checking it as a random op took.
     records: dict[str, dict[str, int]] = field(default_factory=dict)
+    wrong: dict[str, int] = field(
+        default_factory=dict
+    )  # by state: how many steps from it were silently wrong
 
     @property
     def pairs(self) -> int:
@@ -68,6 +73,7 @@ class Steering:
                 * (1 + record.get("ran", 0))
                 / (1 + record.get("ran", 0) + record.get("dud", 0))
             )
+            found /= 1 + record.get("cost", 0) / 50
             if state is None:
                 return found * (3 if not record or record.get("view") else 1)
             if "view of" in state and move >= FIRST_OP and (move - FIRST_OP) % 2:
@@ -78,15 +84,17 @@ class Steering:
 
         return self.rng.choices(list(self.weights), list(map(weight, self.weights)), k=count)
 
+    def _promise(self, state: str) -> float:
+        """A state from which most steps go wrong has one bug, which every further op would show again."""
+        tried, wrong = len(self.coverage.tried.get(state, ())), self.coverage.wrong.get(state, 0)
+        return _appeal(state) / (10 + tried) ** 0.5 / (1 + (4 * wrong / (4 + tried)) ** 2 * wrong)
+
     def _next_choices(self) -> dict[str, int]:
         starts = self.coverage.starts
         fixed: dict[str, int] = {}
         state, source = None, 0
         if starts and self.rng.random() > _FRESH:
-            weights = [
-                _appeal(each) / (10 + len(self.coverage.tried.get(each, ()))) ** 0.5 for each in starts
-            ]
-            [state] = self.rng.choices(list(starts), weights)
+            [state] = self.rng.choices(list(starts), list(map(self._promise, starts)))
             start = self.rng.choice(starts[state])
             fixed, source = dict(start["choices"]), start["slot"]
         origin = source
@@ -98,11 +106,16 @@ class Steering:
     def _learn(self, outcome: Outcome) -> None:
         notes = {note.slot: note for note in (Note(**each) for each in outcome.notes)}
         faulty = {finding.step for finding in outcome.findings}
+        silent = {finding.step for finding in outcome.findings if finding.kind in SILENT_KINDS}
         for note in notes.values():
             tried = self.coverage.tried.setdefault(note.before, [])
             if note.steps and note.move not in tried:
                 tried.append(note.move)
             record = self.coverage.records.setdefault(str(note.move), {})
+            if silent.intersection(note.steps):
+                self.coverage.wrong[note.before] = self.coverage.wrong.get(note.before, 0) + 1
+            if note.repeats:
+                record["cost"] = record.get("cost", 0) + note.repeats
             after = note.after or ""
             signs = {"dud": not after, "ran": after, "view": "view" in after and "view" not in note.before}
             for sign, shown in (signs | {"pending": _is_pending(after)}).items():
