@@ -66,7 +66,8 @@ def test_a_sweep_uses_the_users_refs_and_conjugate_views(tmp_path):
     run = run_command(tmp_path, "sweep", "--ops-from=ops_with_refs.py", *options)
     outcomes = {test["id"]: test["outcome"] for test in run.report["tests"]}
     assert outcomes == {"right": "passed", "wrong": "failed", "no_ref": "passed", "ignores_conj": "failed"}
-    assert run.finding("ignores_conj")["inputs"][0]["dtype"] == "complex64"
+    found = {(each["kind"], each["inputs"][0]["dtype"]) for each in run.findings("ignores_conj")}
+    assert found - {("gradient", "complex64")} == {("value", "complex64")}
     assert run.test("right")["with_numpy"] == {"double": 30}
     assert run.test("no_ref")["without_numpy"] == {"almost_double": {"it has no counterpart": 30}}
     assert "--reference=numpy" in run.output  # in the command that replays a finding
