@@ -67,6 +67,12 @@ def chunk(items: Sequence[Part], count: int, index: int) -> Sequence[Part]:
     return items[index * size : (index + 1) * size]
 
 
+def balanced_chunk(items: Sequence[Part], count: int, index: int) -> Sequence[Part]:
+    """One of `count` chunks, sized as by `torch.tensor_split`: 5 items in 4 chunks are 2, 1, 1, 1."""
+    size, rest = divmod(len(items), count)
+    return items[index * size + min(index, rest) : (index + 1) * size + min(index + 1, rest)]
+
+
 def split_class(size: int, count: int) -> str:
     """Whether `size` elements split among `count` ranks into even, uneven or some empty shards."""
     if not chunk(range(size), count, count - 1):
@@ -80,6 +86,7 @@ class Layout:
 
     placement: Placement
     sbp: tuple[Sbp, ...]
+    balanced: bool = False  # the target sizes shards by `balanced_chunk`
 
     @classmethod
     def broadcast(cls, placement: Placement) -> "Layout":
@@ -92,7 +99,7 @@ class Layout:
             self.sbp, mesh_shape(self.placement), members(self.placement)[rank], strict=True
         ):
             if sbp.kind == "split" and sbp.stripes == 1:
-                held[sbp.dim] = chunk(held[sbp.dim], count, at)
+                held[sbp.dim] = (balanced_chunk if self.balanced else chunk)(held[sbp.dim], count, at)
             elif sbp.kind == "split":
                 stripes = (chunk(held[sbp.dim], sbp.stripes, i) for i in range(sbp.stripes))
                 held[sbp.dim] = [position for stripe in stripes for position in chunk(stripe, count, at)]

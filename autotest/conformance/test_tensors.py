@@ -9,6 +9,7 @@ from autotest.api.decorators import globaltest
 from autotest.conformance.bench import Bench, numbered
 from autotest.draw.layouts import PARTIALS
 from autotest.targets import load_target
+from autotest.targets.protocol import holdable
 from autotest.world import world
 
 
@@ -25,9 +26,13 @@ def test_it_describes_itself() -> None:
 @globaltest
 def test_a_shard_reads_back(dtype: torch.dtype) -> None:
     bench = Bench()
-    for shape in ((2 * world.size, 3), (2 * world.size - 1, 2), (1, 2), (0, 2)):
+    for shape in ((2 * world.size, 3), (2 * world.size - 1, 2), (world.size + 1, 2), (1, 2), (0, 2)):
         for layout in bench.layouts([sbp.broadcast, sbp.split(0), sbp.split(1)]):
             whole = numbered(*shape, dtype=dtype)
+            if holdable(bench.target, layout, shape) != layout:
+                with pytest.raises(NotImplementedError):
+                    bench.place(whole, layout)
+                continue
             tensor = bench.place(whole, layout)
             for _ in range(2):  # reading changes nothing
                 bench.check(tensor, bench.piece(whole, layout))

@@ -88,12 +88,13 @@ def tensor_from_json(data: list[Any]) -> torch.Tensor:
 def piece_to_json(piece: Piece) -> list[Any]:
     placement, sbp = piece.layout.placement, [vars(each) for each in piece.layout.sbp]
     local = tensor_to_json(piece.local)
-    return [local, list(piece.shape), dtype_name(piece.dtype), placement.type, placement.ranks, sbp]
+    layout = [placement.type, placement.ranks, sbp, piece.layout.balanced]
+    return [local, list(piece.shape), dtype_name(piece.dtype), *layout]
 
 
 def piece_from_json(data: list[Any]) -> Piece:
-    local, shape, dtype, device, ranks, sbp = data
-    layout = Layout(Placement(device, ranks), tuple(Sbp(**each) for each in sbp))
+    local, shape, dtype, device, ranks, sbp, balanced = data
+    layout = Layout(Placement(device, ranks), tuple(Sbp(**each) for each in sbp), balanced)
     return Piece(tensor_from_json(local), tuple(shape), getattr(torch, dtype), layout)
 
 

@@ -38,7 +38,7 @@ from autotest.proxy.running import Stop, UsageError
 from autotest.proxy.tensor import DualTensor
 from autotest.proxy.values import Pair, Value, new_leaf
 from autotest.sbp import Sbp
-from autotest.targets.protocol import as_used, shards
+from autotest.targets.protocol import as_used, holdable, shards
 from autotest.world import world
 
 
@@ -113,7 +113,9 @@ class Case:
         """Build a layout directly. One that has a layout already starts again from its present elements."""
         name = value.name or self.choices.name("constant")
         if sbp is None:
-            layout = draw_layout(self.choices, name, placement, value.reference)
+            target = self.recorder.target
+            layout = draw_layout(self.choices, name, placement, value.reference, target.partials)
+            layout = holdable(target, layout, value.reference.shape)
         else:
             layout = checked_layout(placement, sbp, value.reference)
         if value.var is not None:
@@ -302,7 +304,7 @@ class Case:
         drawn = draw_values(self.choices, name, like.shape, like.dtype).contiguous()
         value = Value(drawn.masked_fill(drawn == 0, 1.5), self.recorder)
         layout = draw_layout(self.choices, name, root.placement, drawn, PARTIALS[:1], aimed=False)
-        layout = as_used(self.recorder.target, layout)
+        layout = as_used(self.recorder.target, holdable(self.recorder.target, layout, like.shape))
         place(
             self.recorder,
             value,

@@ -1,5 +1,6 @@
 """The frameworks under test."""
 
+import sys
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
@@ -13,9 +14,13 @@ _BUILT_IN = {
     "dtensor": "autotest.targets.dtensor:DTensorTarget",
     "torch": "autotest.targets.plain:PlainTarget",
     "paddle": "autotest.targets.paddle:PaddleTarget",
+    "oneflow": "autotest.targets.oneflow:OneFlowTarget",
 }
 # For a target whose framework is optional: the module that it needs, and how to get that.
-_OPTIONAL = {"paddle": ("paddle", "pip install '.[paddle]'")}
+_OPTIONAL = {
+    "paddle": ("paddle", "pip install '.[paddle]'"),
+    "oneflow": ("oneflow", "launch/oneflow, which builds the Python 3.10 environment that it needs"),
+}
 
 
 @cache
@@ -34,6 +39,11 @@ def find_target(name: str) -> EntryPoint:
         raise ValueError(
             f"the target {name} needs a framework that is not installed; in autotest's clone, run: "
             f"{_OPTIONAL[name][1]}"
+        )
+    if name == "oneflow" and name in sys.modules and f"{__name__}.{name}" not in sys.modules:
+        raise ValueError(
+            "importing oneflow fixes its ranks, so the target oneflow must be the first to do it; "
+            "import it inside the functions that use it, not at the top of a file"
         )
     return registered_target(name)
 

@@ -67,3 +67,16 @@ def plain_index(index: Any) -> bool:
     advanced = [each for each in parts if isinstance(each, torch.Tensor | list | tuple | bool)]
     numbered = any(type(each) is int for each in parts)  # NumPy counts these as advanced too; torch does not
     return len(advanced) + numbered <= 1 and all(each.dtype != torch.uint8 for each in _tensors(parts))
+
+
+def untied(tensor: torch.Tensor, dim: int) -> bool:
+    """Whether no two elements along `dim` are equal, between which a framework may share a gradient."""
+    return finite(tensor) and bool(tensor.sort(dim).values.diff(dim=dim).all())
+
+
+def lacks_only(tensor: torch.Tensor, like: torch.Tensor, axes: Any) -> bool:
+    """Whether the tensor has the shape of `like`, with just these axes left out or of size 1."""
+    named = {axis % like.ndim for axis in axes}
+    kept = [size for axis, size in enumerate(like.shape) if axis not in named]
+    ones = [1 if axis in named else size for axis, size in enumerate(like.shape)]
+    return len(named) == len(axes) and list(tensor.shape) in (kept, ones)

@@ -2,19 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MethodType, ModuleType
 from typing import Any, Protocol
 
 import torch
 
-from autotest.placement import Layout, Placement
+from autotest import sbp
+from autotest.draw.layouts import PARTIALS
+from autotest.placement import Layout, Placement, mesh_shape
+from autotest.sbp import Sbp
 from autotest.targets.mapping import CallMap
 
 __all__ = ["Target"]
 
 _OPTIONAL = (
     "shards",
+    "partials",
+    "empty_shards",
+    "balanced",
     "calls",
     "reset",
     "work",
@@ -49,6 +55,12 @@ class Target(Protocol):
     """What repro scripts copy: the same names as `autotest.targets.dtensor_script` has."""
     shards: bool = True
     """If not, each tensor is whole on every rank, whatever its layout."""
+    partials: Sequence[Sbp] = PARTIALS
+    """The kinds of partial that it has. No other is drawn."""
+    empty_shards: bool = True
+    """Whether it can make a tensor with fewer slices than ranks to split among. If not, none is drawn."""
+    balanced: bool = False
+    """Whether shards are sized as by `torch.tensor_split`, rather than `torch.chunk`."""
     calls: CallMap | None = None
     """For a framework whose tensors are not torch's: its counterparts of torch's calls."""
 
@@ -131,4 +143,19 @@ def shards(target: Target) -> bool:
 
 def as_used(target: Target, layout: Layout) -> Layout:
     """The layout that a tensor really gets, which is the one that reports must name."""
-    return layout if shards(target) else Layout.broadcast(layout.placement)
+    if not shards(target):
+        return Layout.broadcast(layout.placement)
+    return replace(layout, balanced=True) if target.balanced and layout.count_along("split") > 1 else layout
+
+
+def holdable(target: Target, layout: Layout, shape: Sequence[int]) -> Layout:
+    """The layout, with broadcast for each split that leaves a shard empty, if the target has no such."""
+    if target.empty_shards:
+        return layout
+    sizes, axes = list(shape), list(layout.sbp)
+    for axis, (each, count) in enumerate(zip(layout.sbp, mesh_shape(layout.placement), strict=True)):
+        if each.kind == "split" and 0 < sizes[each.dim] < count:
+            axes[axis] = sbp.broadcast
+        elif each.kind == "split":
+            sizes[each.dim] //= count
+    return replace(layout, sbp=tuple(axes))

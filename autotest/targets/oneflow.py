@@ -1,0 +1,120 @@
+"""OneFlow's global tensors on the CPU as the target."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from autotest import sbp
+from autotest.placement import Layout, Placement
+from autotest.sbp import Sbp
+from autotest.targets import oneflow_script
+from autotest.targets.mapping import CallMap
+from autotest.targets.oneflow_calls import CALLS
+from autotest.targets.oneflow_script import from_local, local_of, split_dim, torch_dtype, writable
+from autotest.targets.protocol import Piece, Target, as_used, holdable
+from autotest.world import world
+
+_DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64),
+)
+_TOO_FEW = "OneFlow has no tensor with fewer slices than ranks to split them among"
+# Besides `NotImplementedError`, these are the messages by which OneFlow declines.
+_REFUSALS = re.compile(
+    "|".join(
+        (
+            "Cannot find the kernel matching",
+            "Expected all tensors to be on the same placement",
+            "global-to-global not supported",
+        )
+    )
+)
+
+
+class OneFlowTarget(Target):
+    name = "oneflow"
+    script: ModuleType = oneflow_script
+    partials = (sbp.partial_sum,)
+    empty_shards = False
+    balanced = True
+
+    def __init__(self) -> None:
+        """OneFlow starts here and not in `prepare`, so that a test's body can import it."""
+        self._flow = oneflow_script.start(world.host)
+        self.calls = CallMap(self._flow, oneflow_script, CALLS, _DTYPES)
+
+    def version(self) -> str:
+        return self._flow.__version__
+
+    def prepare(self, placement: Placement) -> None:
+        """OneFlow has no groups to start."""
+
+    def seed(self, seed: int) -> None:
+        self._flow.manual_seed(seed)
+
+    def _theirs(self, layout: Layout) -> tuple[Any, list[Any]]:
+        if layout.placement.type != "cpu":
+            raise NotImplementedError("the adapter runs OneFlow on the CPU only")
+        if other := [each for each in layout.sbp if each.kind == "partial" and each not in self.partials]:
+            raise NotImplementedError(f"OneFlow has no {other[0]}")
+        names = self._flow.sbp
+        kinds = {"broadcast": names.broadcast, "partial": names.partial_sum}
+        axes = [names.split(each.dim) if each.kind == "split" else kinds[each.kind] for each in layout.sbp]
+        return self._flow.placement("cpu", layout.placement.ranks), axes
+
+    def _ours(self, axis: Any, ndim: int) -> Sbp:
+        if axis == self._flow.sbp.broadcast:
+            return sbp.broadcast
+        dim = split_dim(axis, ndim)
+        return sbp.partial_sum if dim is None else sbp.split(dim)
+
+    def _grad_mode(self) -> AbstractContextManager[Any]:
+        return self._flow.enable_grad() if torch.is_grad_enabled() else self._flow.no_grad()
+
+    def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> Any:
+        if piece.dtype not in _DTYPES:
+            raise NotImplementedError(f"the adapter has no {piece.dtype} on OneFlow")
+        layout = piece.layout
+        if holdable(self, layout, piece.shape) != layout:
+            raise NotImplementedError(_TOO_FEW)
+        return from_local(piece.local, piece.shape, *self._theirs(layout)).requires_grad_(requires_grad)
+
+    def copy(self, tensor: Any, local: torch.Tensor | None = None) -> Any:
+        with self._grad_mode():
+            return writable(tensor, local)
+
+    def redistribute(self, tensor: Any, layout: Layout) -> Any:
+        try:
+            with self._grad_mode():
+                return oneflow_script.redistribute(True, tensor, *self._theirs(layout))
+        except RuntimeError as error:
+            # The same check is a finding when it fails on a layout that an op has chosen for itself.
+            if "PhysicalShape" in str(error) and holdable(self, layout, tensor.shape) != layout:
+                raise NotImplementedError(_TOO_FEW) from error
+            raise
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self._grad_mode():
+            return function(*args, **kwargs)
+
+    def allowing_constants(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def adopt(self, result: Any, placement: Placement) -> Any:
+        if not isinstance(result, self._flow.Tensor):
+            return None
+        if result.is_global:
+            return result
+        return from_local(local_of(result), result.shape, *self._theirs(Layout.broadcast(placement)))
+
+    def read(self, tensor: Any) -> Piece:
+        placement = Placement("cpu", tensor.placement.ranks.tolist())
+        layout = Layout(placement, tuple(self._ours(each, tensor.ndim) for each in tensor.sbp))
+        return Piece(local_of(tensor), tuple(tensor.shape), torch_dtype(tensor), as_used(self, layout))
+
+    def refuses(self, error: Exception) -> bool:
+        return isinstance(error, NotImplementedError) or bool(_REFUSALS.search(str(error)))

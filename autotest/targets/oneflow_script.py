@@ -1,0 +1,211 @@
+"""Functions for repro scripts on OneFlow, which the adapter and its table of calls use too.
+
+A script copies those that it uses, so they need only torch and OneFlow. OneFlow's private APIs are used only
+here. Importing OneFlow joins the ranks, once for the life of a process, so only `start` does that.
+"""
+
+import functools
+import importlib
+import itertools
+import os
+import socket
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from autotest.targets.arrays import from_array, to_array
+
+IMPORTS = """\
+import contextlib
+import socket
+from unittest import mock
+
+# OneFlow listens on all interfaces. To keep it to this machine, run the command above as:
+# unshare -rn sh -c 'ip link set lo up && torchrun --standalone ...'
+GROUPS = {}  # torch's, through which the checks see all shards without any help from OneFlow"""
+CONSTANTS = "contextlib.nullcontext()"
+SEED = "oneflow.manual_seed({})"
+NO_GRAD = "oneflow.no_grad()"
+GROUPS: dict[tuple[int, ...], Any] = {}
+
+oneflow: Any
+
+
+def mesh_source(device: str, ranks: Any) -> str:
+    return f"start_mesh({ranks})"
+
+
+def sbp_source(kind: str, dim: int, reduction: str) -> str:
+    names = {"split": f"split({dim})", "partial": f"partial_{reduction}", "broadcast": "broadcast"}
+    return f"oneflow.sbp.{names[kind]}"
+
+
+def start(host: str) -> Any:
+    """All ranks call this together. The port is a free one: an earlier set of ranks may still hold theirs."""
+    global oneflow
+    port = [0]
+    if "oneflow" not in sys.modules:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = [free.getsockname()[1]]
+        dist.broadcast_object_list(port)
+    with mock.patch.dict(os.environ, MASTER_ADDR=host, MASTER_PORT=str(port[0])):
+        oneflow = importlib.import_module("oneflow")
+    return oneflow
+
+
+def start_mesh(ranks: Any) -> Any:
+    start("127.0.0.1")
+    members = torch.tensor(ranks).flatten().tolist()
+    GROUPS[tuple(members)] = dist.new_group(members)
+    return oneflow.placement("cpu", ranks)
+
+
+def torch_dtype(tensor: Any) -> torch.dtype:
+    return getattr(torch, str(tensor.dtype).removeprefix("oneflow."))
+
+
+def split_dim(sbp: Any, ndim: int) -> int | None:
+    """An sbp does not tell its dimension. A faulty op may leave one that the tensor lacks."""
+    return next((dim for dim in range(max(ndim, 16)) if sbp == oneflow.sbp.split(dim)), None)
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    """This rank's shard. It waits for OneFlow's kernels, so one that aborts does so in its own step."""
+    with oneflow.no_grad():
+        local = tensor.to_local() if tensor.is_global else tensor
+        return from_array(local.numpy(), torch_dtype(local)).to(torch_dtype(local))
+
+
+def from_local(local: torch.Tensor, shape: Any, mesh: Any, placements: Any) -> Any:
+    """`to_global` would talk to the other ranks, and overwrite their replicas with the first one's."""
+    dtype = getattr(oneflow, str(local.dtype).removeprefix("torch."))
+    tensor = oneflow._C.global_empty(oneflow.Size(shape), dtype=dtype, placement=mesh, sbp=list(placements))
+    if dist.get_rank() in mesh.ranks:
+        held = tensor.to_local()
+        assert tuple(held.shape) == local.shape, f"expected local shape {local.shape}, actual {held.shape}"
+        if local.numel():
+            held._copy_from_numpy(to_array(local))
+    return tensor
+
+
+def coordinate(mesh: Any, rank: int) -> list[int]:
+    return (torch.tensor(mesh.ranks) == rank).nonzero()[0].tolist()
+
+
+def shard_of(whole: torch.Tensor, mesh: Any, placements: Any, rank: int) -> torch.Tensor:
+    """The part of a whole tensor that a rank should hold; a view of it."""
+    for sbp, count, at in zip(placements, mesh.ranks.shape, coordinate(mesh, rank), strict=True):
+        if (dim := split_dim(sbp, whole.ndim)) is not None:
+            whole = whole.tensor_split(count, dim)[at]
+    return whole
+
+
+def term_of(mesh: Any, placements: Any, rank: int) -> int:
+    """Which of a partial layout's terms a rank holds."""
+    axes = [axis for axis, sbp in enumerate(placements) if sbp == oneflow.sbp.partial_sum]
+    holders = list(itertools.product(*(range(mesh.ranks.shape[axis]) for axis in axes)))
+    return holders.index(tuple(coordinate(mesh, rank)[axis] for axis in axes))
+
+
+def place(sharded: bool, value: torch.Tensor, mesh: Any, placements: Any, terms: Any = None) -> Any:
+    """`value`, or a global tensor of it. In a partial layout, the ranks hold `terms`."""
+    if not sharded:
+        return value
+    local, rank = value, dist.get_rank()
+    if rank in mesh.ranks:
+        local = shard_of(terms[term_of(mesh, placements, rank)] if terms else value, mesh, placements, rank)
+    return from_local(local, value.shape, mesh, placements)
+
+
+def writable(leaf: Any, local: torch.Tensor | None = None) -> Any:
+    """A copy for in-place ops. `clone` could change the layout, and so hide the bug."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.clone()
+    copy = functools.partial(from_local, local_of(leaf) if local is None else local)
+    members = {
+        "forward": staticmethod(lambda _, x: copy(x.shape, x.placement, x.sbp)),
+        "backward": staticmethod(lambda _, gradient: gradient),
+    }
+    function: Any = type("Copy", (oneflow.autograd.Function,), members)
+    return function.apply(leaf)
+
+
+def redistribute(sharded: bool, tensor: Any, mesh: Any, placements: Any) -> Any:
+    if not sharded:
+        return tensor.clone()
+    moved = tensor.to_global(placement=mesh, sbp=placements)
+    return writable(moved) if (mesh, tuple(placements)) == (tensor.placement, tensor.sbp) else moved
+
+
+def gather(tensor: Any) -> torch.Tensor:
+    """Sums and shards are put together here, so that no second bug gets in the way. Replicas are not."""
+    if isinstance(tensor, torch.Tensor):
+        return tensor.detach()
+    if tensor.is_local:
+        return local_of(tensor)
+    mesh, placements, dtype = tensor.placement, tensor.sbp, torch_dtype(tensor)
+    held: list[Any] = [None] * mesh.ranks.size
+    group = GROUPS[tuple(mesh.ranks.flatten().tolist())]
+    dist.all_gather_object(held, (dist.get_rank(), local_of(tensor)), group)
+    terms: dict[int, torch.Tensor] = {}
+    for rank, local in sorted(held, key=lambda each: each[0] == dist.get_rank()):
+        term = terms.setdefault(term_of(mesh, placements, rank), torch.zeros(list(tensor.shape), dtype=dtype))
+        due = shard_of(term, mesh, placements, rank)
+        assert local.shape == due.shape, f"rank {rank}: expected local {due.shape}, actual {local.shape}"
+        assert local.dtype == dtype, f"rank {rank}: expected local dtype {dtype}, actual {local.dtype}"
+        due.copy_(local)
+    return functools.reduce(torch.add, terms.values())
+
+
+def as_torch(result: Any) -> Any:
+    """What the program returns, with whole torch tensors for the checks."""
+    if isinstance(result, dict):
+        return {name: as_torch(each) for name, each in result.items()}
+    if isinstance(result, list | tuple) and not isinstance(result, torch.Size):
+        return tuple(map(as_torch, result)) if isinstance(result, tuple) else list(map(as_torch, result))
+    if not isinstance(result, oneflow.Tensor):
+        return result
+    if result.is_global and dist.get_rank() not in result.placement.ranks:
+        sys.exit()  # the ranks that hold it judge it
+    return gather(result)
+
+
+def check_shard(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    """`gather` has checked each rank's local shape."""
+
+
+def check_replicas(actual: torch.Tensor) -> None:
+    for group in GROUPS.values():
+        texts = [str(actual.tolist())] * dist.get_world_size(group)
+        dist.all_gather_object(texts, texts[0], group)
+        assert len(set(texts)) == 1, f"the ranks' replicas differ: expected {texts[0]} on all, actual {texts}"
+
+
+def backward(tensors: Any, gradients: Any, retain_graph: bool | None) -> None:
+    """A result that has lost its graph gives no gradient. That is the finding, rather than an error."""
+    roots = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+    seeds = list(gradients) if isinstance(gradients, list | tuple) else [gradients] * len(roots)
+    if pairs := [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root.requires_grad]:
+        seeds = [
+            oneflow.ones(root.shape, **made_like(root)) if seed is None else seed for root, seed in pairs
+        ]
+        oneflow.autograd.backward([root for root, _ in pairs], seeds, bool(retain_graph))
+
+
+def made_like(tensor: Any) -> dict[str, Any]:
+    """The arguments by which a factory follows a tensor. New elements are no terms of a sum."""
+    sbp = [oneflow.sbp.broadcast if each == oneflow.sbp.partial_sum else each for each in tensor.sbp]
+    return {"dtype": tensor.dtype, "placement": tensor.placement, "sbp": sbp}
+
+
+def with_long_indices(pair: Any) -> tuple[Any, Any]:
+    """OneFlow's sorts count in int32."""
+    return pair[0], pair[1].long()
+
+
+def ints(*given: Any) -> list[int]:
+    """torch takes sizes and dimensions one by one, or as one sequence."""
+    return list(given[0] if given and isinstance(given[0], list | tuple) else given)
