@@ -104,6 +104,7 @@ class Tally:
     findings: list[Finding] = field(default_factory=list)
     calls: CallCounts = field(default_factory=dict)
     forward_only: int = 0  # unsupported cases in which only backward was declined
+    shapes_only: int = 0  # checked cases in which no values were compared
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
     target: str = ""
     version: str = "0"

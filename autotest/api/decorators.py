@@ -13,13 +13,15 @@ from typing import Any
 from autotest.draw.seeds import rewinding
 from autotest.engine.loop import run_test
 from autotest.engine.runner import TestRun
-from autotest.engine.settings import Options
+from autotest.engine.settings import INTERNAL, Options
 from autotest.marks import MARK, TARGET
 from autotest.proxy.calls import is_expected
 from autotest.proxy.running import UsageError, required_case, running_case
 from autotest.world import world
 
 __all__ = ["autotest", "globaltest", "raises"]
+
+PUBLIC_OPTIONS = [each.name for each in fields(Options) if INTERNAL not in each.metadata]
 
 _tests: list[tuple[TestRun, Callable[[], None]]] = []
 _brief = reprlib.Repr()
@@ -36,7 +38,7 @@ def providing(test: TestRun, conclude: Callable[[], None]) -> Iterator[None]:
         _tests.pop()
 
 
-def _decorate(function: Any, options: Options, is_global: bool) -> Callable[..., None]:
+def decorated(function: Any, options: Options, is_global: bool) -> Callable[..., None]:
     name = "@globaltest" if is_global else "@autotest"
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"{name} goes on a function and takes its options by keyword, got {function!r}")
@@ -85,7 +87,7 @@ def _call_text(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
     return f"{function.__name__}({', '.join(shown)})"
 
 
-def _options(decorator: str, given: dict[str, Any], allowed: list[str]) -> Options:
+def checked_options(decorator: str, given: dict[str, Any], allowed: list[str]) -> Options:
     for name in given.keys() - set(allowed):
         close = difflib.get_close_matches(name, allowed, 1)
         hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(allowed)}"
@@ -111,8 +113,8 @@ def autotest(function: Callable[..., Any] | None = None, /, **options: Any) -> A
     target=None: the framework under test, if not the run's.
     min_ranks=1: the test is skipped on fewer.
     """
-    checked = _options("@autotest", options, [each.name for each in fields(Options)])
-    decorate = functools.partial(_decorate, options=checked, is_global=False)
+    checked = checked_options("@autotest", options, PUBLIC_OPTIONS)
+    decorate = functools.partial(decorated, options=checked, is_global=False)
     return decorate if function is None else decorate(function)
 
 
@@ -122,7 +124,7 @@ def globaltest(function: Callable[..., Any] | None = None, /, **options: Any) ->
     The body may make dual calls itself, and may call `@autotest` helpers.
     """
     decorate = functools.partial(
-        _decorate, options=_options("@globaltest", options, ["min_ranks"]), is_global=True
+        decorated, options=checked_options("@globaltest", options, ["min_ranks"]), is_global=True
     )
     return decorate if function is None else decorate(function)
 

@@ -88,7 +88,7 @@ class _Loop:
         outcome = self.runner.run(recipes, described=())
         if outcome.compiled:
             self._count_compiled(outcome)
-        (Outcome("checked") if outcome.compiled else outcome).add_to(self.test.tally)
+        self._count(Outcome("checked") if outcome.compiled else outcome)
         for finding in outcome.findings:
             self._add(replace(finding, reproduces=True, earlier_cases=len(recipes) - 1), finding, recipes)
 
@@ -106,7 +106,7 @@ class _Loop:
 
     def _case(self, recipe: Recipe) -> Outcome:
         outcome = self.runner.run([recipe], counted=True, described=self.sightings)
-        outcome.add_to(self.test.tally)
+        self._count(outcome)
         made = Recipe(recipe.attempt, outcome.choices[0])
         for finding in outcome.findings:
             key = finding.identity, finding.layout_class
@@ -126,6 +126,13 @@ class _Loop:
         else:
             self.history.append(recipe)
         return outcome
+
+    def _count(self, outcome: Outcome) -> None:
+        if not self.runner.options.check_values:  # a call with the right shape is not yet right
+            self.test.tally.shapes_only += outcome.status == "checked"
+            calls, outcome = outcome.calls, replace(outcome, calls={})
+            add_calls(outcome.calls, calls, ("unsupported", "loud", "silent"))
+        outcome.add_to(self.test.tally)
 
     def _compile_some(self) -> None:
         """Of the cases that are right in eager mode. A helper's share is spread over its calls, by layout."""

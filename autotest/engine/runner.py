@@ -174,6 +174,7 @@ class Runner:
             options = replace(options, auto_backward=False, check_errors=False)
         exact_replicas = settings.one_machine and world.device == "cpu"
         strictness = Strictness(options.rtol, options.atol, options.check_dtype, exact_replicas, options.pcc)
+        strictness = replace(strictness, check_values=options.check_values, floor=options.floor)
         limits = Limits(settings.timeout, self.is_global or bool(stage), recipe.only, hangs=self.test.hangs)
         avoid(faults, limits)
         recorder = Recorder(link, load_target(self.target_name), strictness, limits)

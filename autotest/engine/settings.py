@@ -1,11 +1,13 @@
 """What a run and a decorator ask of the engine."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from autotest.engine.backends import Backend, find_backend
 from autotest.targets import find_target
+
+INTERNAL = "internal"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Options:
     target: str | None = None
     reference: str = "torch"
     min_ranks: int = 1
+    # For dialects, and no arguments of `@autotest`:
+    check_values: bool = field(default=True, metadata={INTERNAL: True})
+    floor: tuple[float, float] | None = field(default=None, metadata={INTERNAL: True})  # see `Strictness`
 
     def __post_init__(self) -> None:
         for name in ("n", "min_ranks"):

@@ -171,7 +171,8 @@ def assemble(
 ) -> Whole:
     """`expected` only serves to tell which of two different replicas is the wrong one."""
     _check_pieces(pieces, strictness)
-    _check_replicas(pieces, strictness, expected)
+    if strictness.check_values:
+        _check_replicas(pieces, strictness, expected)
     first = next(iter(pieces.values()))
     layout = first.layout
     terms = [torch.empty(first.shape, dtype=first.dtype) for _ in range(layout.count_along("partial"))]

@@ -23,6 +23,8 @@ class Strictness:
     check_dtype: bool = True
     exact_replicas: bool = True  # False where equal work may round differently: GPUs, several machines
     pcc: float | None = None
+    check_values: bool = True  # if not, any elements will do, on any rank
+    floor: tuple[float, float] | None = None  # the rtol and atol that the automatic allowance is at least
 
     @property
     def given(self) -> bool:
@@ -86,6 +88,8 @@ def plain_allowance(
 ) -> torch.Tensor:
     """How far from `expected` a result rounded to `dtype` may lie. `terms`: the size of its terms."""
     size = size_of(expected)
+    if not strictness.check_values:
+        return torch.full_like(size, math.inf)
     if strictness.given and dtype is not torch.bool:
         rtol, atol = strictness.tolerances(dtype)
         return size * rtol + atol
@@ -94,7 +98,11 @@ def plain_allowance(
     typical = size.median() / 2  # a result near zero has mostly cancelled from numbers of the usual size
     info = torch.finfo(dtype)
     scale = size if terms is None else torch.maximum(size, terms)
-    return (scale + typical) * (epsilon(dtype) * (1 if is_half(dtype) else 8)) + info.tiny * info.eps * 4
+    rounding = (scale + typical) * (epsilon(dtype) * (1 if is_half(dtype) else 8)) + info.tiny * info.eps * 4
+    if strictness.floor is None:
+        return rounding
+    rtol, atol = strictness.floor
+    return torch.maximum(rounding, size * rtol + atol)
 
 
 def differing(

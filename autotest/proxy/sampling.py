@@ -56,8 +56,9 @@ class Sampler:
         self.drawn = call.made | self.written
 
     def check(self) -> None:
+        judged = self.recorder.strictness.check_values
         try:
-            if not self._take_over():
+            if not self._take_over() or not judged:
                 return
             if (
                 not self.call.op.repeatable
@@ -71,7 +72,10 @@ class Sampler:
             if self.rule.statistics:
                 self._test_distribution()
         except _Broken as broken:
-            self.recorder.note(self.index, "random", str(broken), ranks=broken.ranks, witness=broken.witness)
+            if judged:
+                self.recorder.note(
+                    self.index, "random", str(broken), ranks=broken.ranks, witness=broken.witness
+                )
         except Malformed:
             pass  # the judge has the same pieces, and says what is wrong with them
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from autotest import __version__
 from autotest.findings import BY_NUMPY, CASE_KEYS, LAYOUT_KEYS, Finding, Tally, without_numpy
-from autotest.report.terminal import in_order
+from autotest.report.terminal import SHAPES_ONLY, in_order
 
 FORMAT = 1
 _PARTS_OF_TORCH = ("dtensor", "torch")
@@ -35,6 +35,10 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "backend": finding.backend or None,
         "picture": finding.picture,
     }
+
+
+def _values_unchecked(tally: Tally) -> dict[str, int]:
+    return {SHAPES_ONLY: tally.shapes_only} if tally.shapes_only else {}
 
 
 class JsonReport:
@@ -66,8 +70,9 @@ class JsonReport:
             "cases": {key: tally.cases[key] for key in CASE_KEYS},
             "layouts": {key: tally.layouts[key] for key in LAYOUT_KEYS},
             "findings": [_finding(each) for each in in_order(tally.findings)],
-            "unchecked_because": dict(tally.reasons.most_common(5)),
+            "unchecked_because": dict(tally.reasons.most_common(5)) | _values_unchecked(tally),
             "skipped_because": skipped_because,
+            "shapes_only": tally.shapes_only,
             "calls": tally.calls,
             "compiled": dict(tally.compiled),
             "not_compiled_because": dict(tally.not_compiled.most_common(5)),

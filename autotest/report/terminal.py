@@ -18,6 +18,7 @@ from autotest.findings import (
     without_numpy,
 )
 
+SHAPES_ONLY = "only shapes were compared, not values"
 _IN_FULL = 8  # findings of a command, beyond which each takes one line
 _NAMED = 20  # ops, in a line of the summary
 
@@ -122,6 +123,11 @@ def _reference_lines(tallies: Sequence[Tally]) -> list[str]:
     return lines
 
 
+def _shapes_only_lines(tallies: Sequence[Tally]) -> list[str]:
+    counts = [each.shapes_only for each in tallies if each.shapes_only]
+    return [f"{SHAPES_ONLY}: {sum(counts)} checked case(s) of {len(counts)} test(s)"] if counts else []
+
+
 def _compiled_lines(tallies: Sequence[Tally]) -> list[str]:
     counts = Counter[str]()
     for tally in tallies:
@@ -141,6 +147,7 @@ def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
         f"{targets + ' on ' if targets else ''}{size} ranks, seed {seed}",
         f"cases: {counts_text(cases, CASE_KEYS)}",
         f"layouts of inputs: {counts_text(layouts, LAYOUT_KEYS)}",
+        *_shapes_only_lines(tallies),
         *_reference_lines(tallies),
         *_compiled_lines(tallies),
         f"findings: {len(findings) - known} new, {known} known",
