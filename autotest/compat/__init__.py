@@ -1,0 +1,1 @@
+"""Dialects, in which tests that were written for another harness run unchanged."""

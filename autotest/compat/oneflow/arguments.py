@@ -1,0 +1,23 @@
+"""Every combination of a test's arguments."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def GenCartesianProduct(sets: Iterable[Iterable[Any]]) -> list[tuple[Any, ...]]:
+    """With `ONEFLOW_TEST_CPU_ONLY` set, the value "cuda" is left out."""
+    left_out = "cuda" if os.getenv("ONEFLOW_TEST_CPU_ONLY") else None
+    kept = [[each for each in values if not (isinstance(each, str) and each == left_out)] for values in sets]
+    return list(itertools.product(*kept))
+
+
+def GenArgList(arg_dict: Mapping[str, Iterable[Any]]) -> list[tuple[Any, ...]]:
+    """The product of the dict's values, the last one changing fastest."""
+    return GenCartesianProduct(arg_dict.values())
+
+
+def GenArgDict(arg_dict: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    """`GenArgList`, with each value under its name."""
+    return [dict(zip(arg_dict, values, strict=True)) for values in GenArgList(arg_dict)]
