@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor._redistribute import _gen_transform_infos
 from torch.distributed.tensor.debug import (
     _clear_sharding_prop_cache,
@@ -74,6 +74,15 @@ def masked(local: torch.Tensor, tensor: DTensor) -> torch.Tensor:
                     mask = mask.narrow(dim, held[0] if held else 0, len(held))
             local[mask] = 0
     return local
+
+
+def frozen_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that can be gathered later, without any effect on the tensor or on a mask that it waits for."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach().clone()
+    placements = [Partial() if hasattr(each, "mask_buffer") else each for each in tensor.placements]
+    local = masked(local_tensor(tensor), tensor).clone()
+    return DTensor.from_local(local, tensor.device_mesh, placements, shape=tensor.shape, stride=tensor.stride())
 
 
 def release_masks(placements: Iterable[Any]) -> None:

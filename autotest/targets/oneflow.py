@@ -66,10 +66,10 @@ class OneFlowTarget(Target):
         axes = [names.split(each.dim) if each.kind == "split" else kinds[each.kind] for each in layout.sbp]
         return self._flow.placement("cpu", layout.placement.ranks), axes
 
-    def _ours(self, axis: Any, ndim: int) -> Sbp:
+    def _ours(self, axis: Any) -> Sbp:
         if axis == self._flow.sbp.broadcast:
             return sbp.broadcast
-        dim = split_dim(axis, ndim)
+        dim = split_dim(axis)
         return sbp.partial_sum if dim is None else sbp.split(dim)
 
     def _grad_mode(self) -> AbstractContextManager[Any]:
@@ -113,8 +113,11 @@ class OneFlowTarget(Target):
 
     def read(self, tensor: Any) -> Piece:
         placement = Placement("cpu", tensor.placement.ranks.tolist())
-        layout = Layout(placement, tuple(self._ours(each, tensor.ndim) for each in tensor.sbp))
+        layout = Layout(placement, tuple(map(self._ours, tensor.sbp)))
         return Piece(local_of(tensor), tuple(tensor.shape), torch_dtype(tensor), as_used(self, layout))
+
+    def on_gradient(self, tensor: Any, report: Callable[[Any], None]) -> None:
+        tensor.register_hook(lambda gradient: report(gradient))  # OneFlow takes no builtin as a hook
 
     def refuses(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or bool(_REFUSALS.search(str(error)))

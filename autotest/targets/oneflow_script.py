@@ -8,6 +8,7 @@ import functools
 import importlib
 import itertools
 import os
+import re
 import socket
 import sys
 from typing import Any
@@ -67,9 +68,10 @@ def torch_dtype(tensor: Any) -> torch.dtype:
     return getattr(torch, str(tensor.dtype).removeprefix("oneflow."))
 
 
-def split_dim(sbp: Any, ndim: int) -> int | None:
-    """An sbp does not tell its dimension. A faulty op may leave one that the tensor lacks."""
-    return next((dim for dim in range(max(ndim, 16)) if sbp == oneflow.sbp.split(dim)), None)
+def split_dim(sbp: Any) -> int | None:
+    """An sbp tells its dimension only in its text."""
+    match = re.search(r"split\(dim=(\d+)\)", str(sbp))
+    return int(match[1]) if match else None
 
 
 def local_of(tensor: Any) -> torch.Tensor:
@@ -98,7 +100,7 @@ def coordinate(mesh: Any, rank: int) -> list[int]:
 def shard_of(whole: torch.Tensor, mesh: Any, placements: Any, rank: int) -> torch.Tensor:
     """The part of a whole tensor that a rank should hold; a view of it."""
     for sbp, count, at in zip(placements, mesh.ranks.shape, coordinate(mesh, rank), strict=True):
-        if (dim := split_dim(sbp, whole.ndim)) is not None:
+        if (dim := split_dim(sbp)) is not None:
             whole = whole.tensor_split(count, dim)[at]
     return whole
 
