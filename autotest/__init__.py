@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         random_dtype,
         random_or_nothing,
     )
+    from autotest.models.check import check_model
     from autotest.placement import Placement
     from autotest.proxy.custom import dual
     from autotest.proxy.namespace import torch
@@ -34,6 +35,7 @@ __all__ = [
     "all_placement",
     "all_sbp",
     "autotest",
+    "check_model",
     "choice_tensor",
     "constant",
     "dual",
@@ -62,6 +64,7 @@ _HOMES = (
     "api.layouts",
     "api.tensors",
     "api.decorators",
+    "models.check",
 )
 
 

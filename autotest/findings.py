@@ -16,6 +16,7 @@ CallCounts = dict[str, dict[str, dict[str, int]]]  # by op, layout class and one
 # Where NumPy is the reference: calls by op, under `BY_NUMPY` or else under why torch stood in.
 References = dict[str, dict[str, int]]
 BY_NUMPY = "numpy"
+OF_A_MODEL = "the test's own model and plan are the program"  # why a finding has no script, and is not shrunk
 
 
 @dataclass
@@ -110,6 +111,7 @@ class Tally:
     version: str = "0"
     compiled: Counter[str] = field(default_factory=Counter)  # cases, by each backend that was asked for
     not_compiled: Counter[str] = field(default_factory=Counter)  # why cases were not
+    models: list[dict[str, Any]] = field(default_factory=list)  # the tables of `check_model`
     reference: str = "torch"
     references: References = field(default_factory=dict)
 

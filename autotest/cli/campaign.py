@@ -50,6 +50,7 @@ class Campaign:
         self.selection = {"patterns": arguments.ops, "modules": modules, "ops_from": arguments.ops_from}
         self.subjects = select(**self.selection)
         self.target = arguments.replay.target if arguments.replay else arguments.target
+        parsing.check_device(arguments.device, self.target)
         self.tallies: dict[str, Tally] = {}
         self.checkpoints = Checkpoints(arguments.out, self._identity())
 

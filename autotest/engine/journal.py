@@ -26,6 +26,7 @@ class Outcome:
     options: dict[str, int] = field(default_factory=dict)  # how many values each choice can take
     steps: int = 0
     repeats: int = 0  # of random ops
+    models: list[dict[str, Any]] = field(default_factory=list)
     work: int = 0  # see `Target.work`
     needs: list[list[int]] = field(default_factory=list)  # for each finding, the steps that it depends on
     related: list[list[int]] = field(default_factory=list)  # for each case, what its calls of one op need
@@ -53,6 +54,7 @@ class Outcome:
     def add_to(self, tally: Tally) -> None:
         """All but the findings."""
         tally.reasons.update(self.reasons)
+        tally.models += self.models
         if self.status != "empty":
             tally.cases[self.status] += 1
         tally.cases["unsupported"] += self.refusals

@@ -17,7 +17,7 @@ from autotest.engine.references import load_counterparts
 from autotest.engine.runner import Runner, TestRun
 from autotest.engine.settings import Options
 from autotest.engine.tokens import Token
-from autotest.findings import Finding, add_calls
+from autotest.findings import OF_A_MODEL, Finding, add_calls
 from autotest.ranks.link import Level
 from autotest.targets import load_target
 
@@ -188,7 +188,7 @@ class _Loop:
 
     def _file(self, finding: Finding, recipe: Recipe, history: list[Recipe]) -> None:
         smallest, recipes = finding, [recipe]
-        if not self._entry(finding) and not self._twin(finding):
+        if not self._entry(finding) and not self._twin(finding) and finding.no_script != OF_A_MODEL:
             minimiser = Minimiser(
                 self.runner,
                 finding,

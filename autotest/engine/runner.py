@@ -18,11 +18,11 @@ from autotest.engine.references import count_references
 from autotest.engine.settings import Options, Settings
 from autotest.engine.settle import BODY, settle
 from autotest.engine.tokens import Token
-from autotest.findings import Finding, Tally
+from autotest.findings import OF_A_MODEL, Finding, Tally
 from autotest.oracle.closeness import Strictness
 from autotest.oracle.judge import Verdict
 from autotest.oracle.trace import Trace
-from autotest.program.steps import Call, Step, needed_steps, step_name
+from autotest.program.steps import WHOLE_MODEL, Call, Step, needed_steps, step_name
 from autotest.proxy.case import Case
 from autotest.proxy.recorder import Limits, Recorder
 from autotest.ranks.link import Level, Link
@@ -212,6 +212,7 @@ class Runner:
             "options": choices.options,
             "steps": len(program),
             "work": recorder.target.work() - work_before,
+            "models": case.models,
             "notes": choices.notes,
             "repeats": recorder.repeats,
             "related": [needed_steps(program, focused) if focused else []],
@@ -247,7 +248,9 @@ class Runner:
                 finding.no_script = "it happened outside any step, in the test's own code"
                 continue
             needs.append(needed_steps(program, [finding.step]))
-            if described is not None and (finding.identity, finding.layout_class) not in described:
+            if isinstance(step := program[finding.step], Call) and step.op.reference is WHOLE_MODEL.reference:
+                finding.no_script = OF_A_MODEL
+            elif described is not None and (finding.identity, finding.layout_class) not in described:
                 kept = [at for at in recipe.only or needs[-1] if at <= needs[-1][-1]]
                 self.test.describe(
                     finding, witness, [*earlier, (program, kept)], recorder.target, self.function

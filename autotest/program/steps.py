@@ -57,6 +57,9 @@ class Op:
     compare: Callable[..., Any] | None = None
 
 
+WHOLE_MODEL = Op("check_model", id, id)  # its steps, under other names, stand for stretches of a model's run
+
+
 @dataclass(frozen=True)
 class Modes:
     """The context managers in force. They are process-wide, so both sides share them."""

@@ -56,6 +56,7 @@ class Case:
         self.reference = "torch"
         self.outsider_at: int | None = None  # the steps so far, when the body last saw what it does not hold
         self.compared = False
+        self.models: list[dict[str, Any]] = []  # the tables of `check_model`
         self._placement: Placement | None = None
         self._guests = Guests(recorder)
 

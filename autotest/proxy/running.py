@@ -33,6 +33,16 @@ def required_case(what: str) -> "Case":
 
 
 @contextmanager
+def outside_any_case() -> Iterator[None]:
+    """For code that is plain throughout. A dual tensor that it has in a closure acts as its reference."""
+    within, _stack[:] = _stack[:], []
+    try:
+        yield
+    finally:
+        _stack[:] = within
+
+
+@contextmanager
 def running(case: "Case | None") -> Iterator[None]:
     _stack.append(case)
     try:

@@ -74,6 +74,7 @@ class JsonReport:
             "skipped_because": skipped_because,
             "shapes_only": tally.shapes_only,
             "calls": tally.calls,
+            "models": tally.models,
             "compiled": dict(tally.compiled),
             "not_compiled_because": dict(tally.not_compiled.most_common(5)),
             "reference": tally.reference,

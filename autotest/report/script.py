@@ -241,8 +241,8 @@ class _Script:
             lines = [call]
         if step.seed is not None:
             seed = "seed" if failing and "random" in self.witness else step.seed
-            own = [self.target.script.SEED.format(seed)] if step.counterpart else []
-            lines = [f"torch.manual_seed({seed})", *own, *lines]
+            theirs = [self.target.script.SEED.format(seed)] if step.counterpart else []
+            lines = [f"torch.manual_seed({seed})", *theirs, *lines]
         if step.modes.autocast:
             lines = [
                 f"with torch.autocast({world.device!r} if sharded else 'cpu', {step.modes.autocast}):",

@@ -17,6 +17,7 @@ from autotest.findings import (
     name_ranks,
     without_numpy,
 )
+from autotest.report.layers import layers_text, summary_of_models
 
 SHAPES_ONLY = "only shapes were compared, not values"
 _IN_FULL = 8  # findings of a command, beyond which each takes one line
@@ -68,7 +69,8 @@ def finding_text(
 def failure_text(tally: Tally, seed: int, size: int, command: Sequence[str]) -> str:
     new = [finding_text(each, seed, size, command) for each in in_order(tally.findings) if not each.known]
     known = [f"known: {headline(each)}: {each.reason}" for each in tally.findings if each.known]
-    return "\n\n".join([*new, *known, f"cases: {counts_text(tally.cases, CASE_KEYS)}"])
+    layers = [text for text in map(layers_text, tally.models) if text][: len(new)]
+    return "\n\n".join([*new, *layers, *known, f"cases: {counts_text(tally.cases, CASE_KEYS)}"])
 
 
 def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: Sequence[str]) -> str:
@@ -150,5 +152,6 @@ def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
         *_shapes_only_lines(tallies),
         *_reference_lines(tallies),
         *_compiled_lines(tallies),
+        *summary_of_models([model for tally in tallies for model in tally.models]),
         f"findings: {len(findings) - known} new, {known} known",
     ]

@@ -82,7 +82,9 @@ def frozen_copy(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone()
     placements = [Partial() if hasattr(each, "mask_buffer") else each for each in tensor.placements]
     local = masked(local_tensor(tensor), tensor).clone()
-    return DTensor.from_local(local, tensor.device_mesh, placements, shape=tensor.shape, stride=tensor.stride())
+    return DTensor.from_local(
+        local, tensor.device_mesh, placements, shape=tensor.shape, stride=tensor.stride()
+    )
 
 
 def release_masks(placements: Iterable[Any]) -> None:

@@ -1,0 +1,50 @@
+"""The table of layers that `check_model` leaves, as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+Model = dict[str, Any]
+_AROUND = 8  # rows before and after the first that is wrong
+_NAMED = 6
+
+
+def _number(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else f"{value:.1e}"
+
+
+def _title(model: Model) -> str:
+    return f"{model['model']} on {', '.join(f'{name}={size}' for name, size in model['mesh'].items())}"
+
+
+def layers_text(model: Model) -> str:
+    """The rows around the first wrong one, or nothing if there is none."""
+    rows = model["layers"]
+    first = next((at for at, row in enumerate(rows) if row["status"] == "wrong"), None)
+    if first is None:
+        return ""
+    start = max(first - _AROUND, 0)
+    table = [["", "layer", "", "error", "allowed", "read as"]]
+    for row in rows[start : first + _AROUND + 1]:
+        status = "" if row["status"] == "right" else row["status"]
+        table.append(
+            [status, row["name"], row["what"], _number(row["error"]), _number(row["allowed"]), row["layout"]]
+        )
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    head = f"{_title(model)}, relative error by layer (rows {start + 1} to {start + len(table) - 1} of {len(rows)}):"
+    return "\n  ".join([head, *lines])
+
+
+def summary_of_models(models: Sequence[Model]) -> list[str]:
+    """A pass must not seem to cover what was not compared."""
+    rows = [row for model in models for row in model["layers"]]
+    lines = [f"check_model: {sum(row['status'] != 'not compared' for row in rows)} tensors compared"] * bool(
+        models
+    )
+    for model in models:
+        left = [
+            f"{row['name']} ({row['what']})" for row in model["layers"] if row["status"] == "not compared"
+        ]
+        more = f" and {len(left) - _NAMED} more, which the report names" * (len(left) > _NAMED)
+        lines += [f"  not compared in {_title(model)}: {', '.join(left[:_NAMED])}{more}"] * bool(left)
+    return list(dict.fromkeys(lines))
