@@ -1,8 +1,8 @@
 """OneFlow's global tensors on the CPU as the target."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -72,8 +72,14 @@ class OneFlowTarget(Target):
         dim = split_dim(axis)
         return sbp.partial_sum if dim is None else sbp.split(dim)
 
-    def _grad_mode(self) -> AbstractContextManager[Any]:
-        return self._flow.enable_grad() if torch.is_grad_enabled() else self._flow.no_grad()
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Kernels run in the background, even after an error. One that aborts must do so in its own step."""
+        try:
+            with self._flow.enable_grad() if torch.is_grad_enabled() else self._flow.no_grad():
+                yield
+        finally:
+            oneflow_script.wait_for_kernels()
 
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> Any:
         if piece.dtype not in _DTYPES:
@@ -84,12 +90,12 @@ class OneFlowTarget(Target):
         return from_local(piece.local, piece.shape, *self._theirs(layout)).requires_grad_(requires_grad)
 
     def copy(self, tensor: Any, local: torch.Tensor | None = None) -> Any:
-        with self._grad_mode():
+        with self._running():
             return writable(tensor, local)
 
     def redistribute(self, tensor: Any, layout: Layout) -> Any:
         try:
-            with self._grad_mode():
+            with self._running():
                 return oneflow_script.redistribute(True, tensor, *self._theirs(layout))
         except RuntimeError as error:
             # The same check is a finding when it fails on a layout that an op has chosen for itself.
@@ -98,7 +104,7 @@ class OneFlowTarget(Target):
             raise
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with self._grad_mode():
+        with self._running():
             return function(*args, **kwargs)
 
     def allowing_constants(self) -> AbstractContextManager[Any]:

@@ -64,6 +64,10 @@ def start_mesh(ranks: Any) -> Any:
     return oneflow.placement("cpu", ranks)
 
 
+def wait_for_kernels() -> None:
+    oneflow._oneflow_internal.eager.Sync()
+
+
 def torch_dtype(tensor: Any) -> torch.dtype:
     return getattr(torch, str(tensor.dtype).removeprefix("oneflow."))
 
@@ -75,7 +79,7 @@ def split_dim(sbp: Any) -> int | None:
 
 
 def local_of(tensor: Any) -> torch.Tensor:
-    """This rank's shard. It waits for OneFlow's kernels, so one that aborts does so in its own step."""
+    """This rank's shard."""
     with oneflow.no_grad():
         local = tensor.to_local() if tensor.is_global else tensor
         return from_array(local.numpy(), torch_dtype(local)).to(torch_dtype(local))
