@@ -48,6 +48,18 @@ def _optional_parameters(name: str, function: Any) -> dict[str, Any]:
     return {each.name: each.default_value for each in arguments if each.has_default_value()}
 
 
+def _optional(sample: Sample) -> dict[str, Any]:
+    return {} if is_module(sample.info) else _optional_parameters(sample.info.name, sample.info.op)
+
+
+def telling_numbers(sample: Sample, leaves: list[Any]) -> list[float]:
+    """The call's own numbers, given or default, the largest first. Elements that equal one, as a bound or a
+    label to ignore, often take a path of their own."""
+    defaults = [each for name, each in _optional(sample).items() if name not in sample.arguments[1]]
+    numbers = {each for each in (*leaves, *defaults) if type(each) in (int, float) and abs(each) < 2**31}
+    return sorted(numbers, key=lambda each: (-abs(each), each))
+
+
 def edits_of(sample: Sample) -> list[Edit]:
     ndim, keywords = next(iter(sample.tensors.values())).ndim, sample.arguments[1]
     fixed = tuple(f"[1][{name!r}]" for name in _LEFT_ALONE)
@@ -56,8 +68,7 @@ def edits_of(sample: Sample) -> list[Edit]:
         for at, (path, leaf) in enumerate(zip(sample.paths, sample.leaves, strict=True))
         if not path.startswith(fixed) and not (sample.is_trusted and type(leaf) is int)
     ]
-    optional = {} if is_module(sample.info) else _optional_parameters(sample.info.name, sample.info.op)
-    for name, default in optional.items():
+    for name, default in _optional(sample).items():
         if name in keywords and name not in _LEFT_ALONE:
             edits.append(Edit(name, (OMITTED,)))
         elif name not in _LEFT_ALONE:

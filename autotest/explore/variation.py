@@ -9,7 +9,7 @@ import torch
 
 from autotest.draw.generators import draw_integer
 from autotest.draw.values import draw_values, sometimes_conjugated
-from autotest.explore.edits import OMITTED, Edit, edits_of
+from autotest.explore.edits import OMITTED, Edit, edits_of, telling_numbers
 from autotest.explore.samples import MOST_ELEMENTS, Sample
 from autotest.explore.sizes import Group, find_groups, largest_size, with_most_sizes
 from autotest.program.replay import is_inexact
@@ -99,6 +99,27 @@ class Variation:
         elif self.accepts(changed := [*self.leaves[:where], value, *self.leaves[where + 1 :]]):
             self.leaves = changed
 
+    def _with_a_number(self, at: int, name: str, values: torch.Tensor) -> torch.Tensor:
+        """In some cases the first element, and every third after it, is one of the call's numbers."""
+        choices, (low, high) = self.case.choices, self.sample.ranges[at]
+        numbers = [
+            each
+            for each in telling_numbers(self.sample, self.leaves)
+            if (
+                low <= each < high
+                if is_inexact(values.dtype)
+                else type(each) is int and values.dtype.is_signed
+            )
+        ]
+        if not numbers or self.sample.is_trusted:
+            return values
+        drawn = choices.rng.randint(1, len(numbers)) if choices.rng.random() < _EDITED else 0
+        if not (choice := choices.pick(f"{name}.arg0", len(numbers) + 1, lambda: drawn)):
+            return values
+        marked = values.clone(memory_format=torch.contiguous_format).resolve_conj()
+        marked.view(-1)[::3] = torch.tensor(numbers[choice - 1]).to(values.dtype)
+        return marked if self.accepts([*self.leaves[:at], marked, *self.leaves[at + 1 :]]) else values
+
     def _tensor(self, at: int, nonfinite: bool) -> Any:
         name, values, original = f"{self.prefix}tensor{at}", self.leaves[at], self.sample.tensors[at]
         if at in self.sample.ranges and values.numel():
@@ -107,6 +128,7 @@ class Variation:
                 low, high = int(values.min()), int(values.max()) + 1
             special = nonfinite and is_inexact(values.dtype)
             values = draw_values(self.case.choices, name, values.shape, values.dtype, low, high, special)
+            values = self._with_a_number(at, name, values)
         else:
             values = values.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
         values = sometimes_conjugated(self.case.choices, name, values)

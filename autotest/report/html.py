@@ -13,7 +13,7 @@ from autotest.report.html_data import page_data
 
 def write_html(report: dict[str, Any], path: Path) -> None:
     """`report` is the JSON report's content. The scripts that its findings name go into the page too."""
-    style, script = _asset("report.css"), _asset("pictures.js") + _asset("report.js")
+    style, script = _asset("report.css"), "".join(map(_asset, ("pictures.js", "layers.js", "report.js")))
     # Text from tests reaches the page only as this JSON, in which no "<" is left to end the element.
     data = json.dumps(page_data(report, path.parent), separators=(",", ":")).replace("<", "\\u003c")
     page = Template(_asset("report.html")).substitute(

@@ -40,6 +40,7 @@ def page_data(report: Json, folder: Path) -> Json:
         "ops": _ops(tests),
         "groups": _groups(tests, folder),
         "tests": [_test(test) for test in tests],
+        "models": [{**model, "test": test["id"]} for test in tests for model in test.get("models", [])],
         "without_numpy": _without_numpy(tests),
     }
 

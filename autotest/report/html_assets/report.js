@@ -344,6 +344,7 @@ function draw() {
   selection = null;
   drawMatrix(matchingRows(now, groups));
   drawFindings(groups);
+  drawModels(now);
   drawReferences(now);
   drawTests(now);
 }
