@@ -135,9 +135,10 @@ class _Track:
             # An even number of laps apart, so that all tracks start with their first tensor in the lead.
             attempt = turn + TURNS * (lap + 10_002 * (tries + _TRIES * self.number))
             sample = self._next_sample(turn)
-            outcome = yield Recipe(
-                attempt, self.fixed | {"sample": sample, "as_it_is": int(sample in self.fragile)}
-            )
+            fixed = self.fixed | {"sample": sample, "as_it_is": int(sample in self.fragile)}
+            if splits(turn) and (lap + turn) % 2 == 0:  # the batch, for which most rules are written
+                fixed |= {f"tensor{at}.dim0": 0 for at in self.samples[sample].tensors}
+            outcome = yield Recipe(attempt, fixed)
             if outcome.faults and outcome.status == "rejected":
                 self.fragile.add(sample)
             self.cost += _cost(outcome)
@@ -157,6 +158,8 @@ class _Track:
         if splits(turn) and styles and not made["in_place"]:
             if made[styles[0]] != TIED_EXTREMES:
                 yield Recipe(attempt, made | dict.fromkeys(styles, TIED_EXTREMES))
+            if unmarked := [name for name in made if name.endswith(".arg0") and not made[name]]:
+                yield Recipe(attempt, made | {unmarked[-1]: 1})
             if is_inexact(self.dtype) and not made["case.nonfinite"]:
                 yield Recipe(
                     attempt, made | {"case.nonfinite": 1, styles[0].replace("style", "nonfinite"): 1}

@@ -116,9 +116,7 @@ def _mesh_sizes(mesh: Any, data_parallel: str | None) -> dict[str, int]:
     if not (mesh and named and all(type(size) is int and size > 0 for size in mesh.values())):
         raise UsageError(f"check_model: mesh must be like {{'dp': 2, 'tp': 2}}, got mesh={mesh!r}")
     if data_parallel is not None and data_parallel not in mesh:
-        raise UsageError(
-            f"check_model: data_parallel={data_parallel!r} is none of the mesh's axes, {list(mesh)}"
-        )
+        raise UsageError(f"check_model: data_parallel={data_parallel!r} is not among the axes {list(mesh)}")
     ranks = math.prod(mesh.values())
     if world.size % ranks:
         raise UsageError(

@@ -63,7 +63,7 @@ class Comparison:
         else:
             stated = self._stated(part, name, expected, is_whole)
             self._compare(
-                row, part, tensors, expected, stated, strict=is_essential or is_whole or bool(stated)
+                row, part, key, tensors, expected, stated, strict=is_essential or is_whole or bool(stated)
             )
             if row.status == WRONG and row.kind != "shape" and self.plain.shake():
                 return self.judge(part, key, tensors, is_whole)
@@ -86,6 +86,7 @@ class Comparison:
         self,
         row: Row,
         part: str,
+        key: Key,
         tensors: Sequence[torch.Tensor],
         expected: Expected,
         stated: Stated | None,
@@ -116,9 +117,10 @@ class Comparison:
             )
         elif row.excess <= 1 and self._is_open(reading, part, stated):
             row.status, row.note = WRONG if strict else PENDING, pending_text(reading, axes)
+            self._accept(part, key, reading, replicas[0])
         elif row.excess <= 1:
             row.status = RIGHT
-            self._accept(row, part, reading, replicas[0])
+            self._accept(part, key, reading, replicas[0])
         elif not strict and len(replicas) < len(tensors) and _is_shuffled(replicas[0], expected):
             row.note = "the ranks hold the right elements, in an order that is no plain split"
         else:
@@ -132,11 +134,11 @@ class Comparison:
             for sbp, axis, said in zip(reading, self.axes, given, strict=True)
         )
 
-    def _accept(self, row: Row, part: str, reading: Reading, whole: torch.Tensor) -> None:
+    def _accept(self, part: str, key: Key, reading: Reading, whole: torch.Tensor) -> None:
         if not self.step:
-            self._homes[row.name] = reading
-        elif part not in (OUTPUT, LOSS, EARLY_GRADIENT):
-            self.plain.adopt(part, row.name, whole)
+            self._homes[key[0]] = reading
+        elif part not in (LOSS, EARLY_GRADIENT):
+            self.plain.adopt(part, key, whole)
 
     def _blame(
         self, row: Row, part: str, tensors: Sequence[torch.Tensor], reading: Reading, expected: Expected

@@ -13,7 +13,7 @@ from autotest.program.tree import leaves
 
 Key = tuple[str, str]  # a qualified name, and which call and which part of its output
 OUTPUT, LOSS, GRADIENT, BUFFER, PARAMETER = "output", "loss", "gradient", "buffer", "parameter"
-EARLY_GRADIENT = "gradient before before_step"
+EARLY_GRADIENT = "gradient ahead of before_step"
 _WRAPPERS = ("module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
 
 

@@ -31,8 +31,8 @@ def batch_of_rank(inputs: Any, axis: Axis | None) -> Any:
     sizes = [len(leaf) for _, leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.ndim]
     if not sizes or sizes[0] % axis.size:
         raise UsageError(
-            f"check_model: the batch has {sizes[0] if sizes else 'no'} rows, which the {axis.size} ranks of axis "
-            f"{axis.name} cannot share evenly; the mean of their means would not be the batch's mean"
+            f"check_model: the batch has {sizes[0] if sizes else 'no'} rows, which the {axis.size} ranks of "
+            f"axis {axis.name} cannot share evenly; the mean of their means would not be the batch's mean"
         )
 
     def own(leaf: Any) -> Any:
@@ -56,9 +56,6 @@ class Loss:
 
     function: Callable[[Any], Any] | None
 
-    def is_the_users(self, output: Any) -> bool:
-        return self.function is not None or isinstance(_named_loss(output), torch.Tensor)
-
     def of_plain(self, output: Any) -> torch.Tensor:
         loss = self.of_rank(output, {}, [])
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -72,7 +69,7 @@ class Loss:
 
     def of_rank(self, output: Any, shapes: Mapping[str, list[int]], axes: list[Axis]) -> torch.Tensor:
         """`shapes` has those of the plain model's outputs, by path."""
-        if self.is_the_users(output):
+        if self.function or isinstance(_named_loss(output), torch.Tensor):
             return _whole(self.function(output) if self.function else _named_loss(output))
         terms = [
             _weighted_mean(_whole(leaf), path, shapes.get(path, list(leaf.shape)), axes)

@@ -24,7 +24,7 @@ from autotest.models.layers import (
 from autotest.models.losses import Loss
 from autotest.oracle.closeness import is_half
 from autotest.program.modules import named_tensors
-from autotest.program.replay import is_inexact
+from autotest.program.replay import is_inexact, overwrite
 from autotest.program.tree import map_leaves
 from autotest.proxy.running import UsageError
 
@@ -63,15 +63,37 @@ class Plain:
         self._precise_inputs = map_leaves(_wider, inputs)
         self.is_wider = True
         self.expected: dict[str, dict[Key, Expected]] = {}
-        self.outputs: dict[str, list[int]] = {}  # the shapes of the model's own, by path
+        self._followed: dict[Key, torch.Tensor] | None = (
+            None  # in a backward run: the parallel model's outputs
+        )
+        self._accepted: dict[Key, torch.Tensor] = {}
         self._optimizers: list[Any] = []
-        self._buffers: dict[str, torch.Tensor] = {}
+        self._buffers: dict[str, torch.Tensor] = {}  # as the step found them
+        self._usual = 0.0  # of the outputs
         self._is_shaken = False
 
-    def run(self) -> None:
-        """One forward and backward pass of each model. Only the precise one's tensors are kept."""
-        self.expected, self._is_shaken = {}, False
+    def forward(self) -> dict[str, list[int]]:
+        """Expect the outputs. Returns the shapes of the model's own, by path."""
         self._buffers = {name: each.clone() for name, each in self.model.named_buffers()}
+        self._followed, self._accepted = None, {}
+        self._run()
+        outputs = self.expected.get(OUTPUT, {})
+        if not any(not name for name, _ in outputs):
+            raise UsageError("check_model: the model's output has no tensor, so there is nothing to compare")
+        return {path: list(each.value.shape) for (name, path), each in outputs.items() if not name}
+
+    def backward(self) -> None:
+        """Expect the loss, the gradients and the buffers.
+
+        Each submodule's output is replaced by the parallel model's, which was judged. So a ReLU near zero
+        goes the same way on all sides, and the gradients differ only by what backward does.
+        """
+        self._followed = self._accepted
+        self._run()
+
+    def _run(self) -> None:
+        """One pass of each model. Only the precise one's tensors are kept."""
+        self.expected, self._is_shaken = {}, False
         try:
             self._pass(self.precise, self._precise_inputs, self._keep)
         except Exception:
@@ -79,16 +101,17 @@ class Plain:
                 raise
             # It may have constants in its own dtype. If the fault is another, it is raised again.
             self.is_wider, self.precise, self._precise_inputs = False, copy.deepcopy(self.model), self.inputs
-            self.run()
-            return
+            self.expected = {}
+            self._pass(self.precise, self._precise_inputs, self._keep)
         self._pass(self.model, self.inputs, self._measure)
         for part, found in self.expected.items():
-            alike = self.expected[OUTPUT] if part == LOSS else found
             errors = [
-                each.relative(each.noise) for each in alike.values() if each.size.norm and each.noise.norm
+                each.relative(each.noise) for each in found.values() if each.size.norm and each.noise.norm
             ]
-            for each in found.values() if part != BUFFER else ():
-                each.usual = statistics.median_low(errors or [0])
+            usual = self._usual if part in (LOSS, BUFFER) else statistics.median_low(errors or [0])
+            self._usual = usual if part == OUTPUT else self._usual
+            for each in found.values():
+                each.usual = usual
 
     def _keep(self, part: str, key: Key, tensor: torch.Tensor) -> None:
         self.expected.setdefault(part, {})[key] = Expected(tensor.detach().clone())
@@ -108,7 +131,7 @@ class Plain:
             self.expected[part][key].dtype = tensor.dtype
 
     def shake(self) -> bool:
-        """Learn what a rounding of the weights does, once a step. It shows cancellation, and kinks as in ReLU."""
+        """Learn, once for each run, what a rounding of the weights does. It shows cancellation and kinks."""
         if self._is_shaken:
             return False
         self._is_shaken, generator = True, torch.Generator().manual_seed(0)
@@ -118,38 +141,50 @@ class Plain:
                 error = error_between(tensor.detach(), expected.value)
                 expected.shaken |= error if error.peak < float("inf") else Size()
 
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            """Half of the elements go to a neighbouring number. No sign changes, and zeros stay."""
+            if not tensor.is_floating_point():
+                return tensor
+            way = torch.randint(-1, 3, tensor.shape, generator=generator, dtype=torch.int8)
+            return torch.nextafter(tensor, tensor * (1 + way * (way < 2))).where(tensor.isfinite(), tensor)
+
         for _ in range(_SHAKES):
             shaken = copy.deepcopy(self.model)
-            for name, buffer in shaken.named_buffers():
-                buffer.data = self._buffers.get(name, buffer).clone()
-            for weight in (each.data for each in shaken.parameters() if each.is_floating_point()):
-                way = torch.randint(-1, 3, weight.shape, generator=generator, dtype=torch.int8)
-                weight.copy_(torch.nextafter(weight, weight * (1 + way * (way < 2))))
-            self._pass(shaken, self.inputs, measure)
+            for weight in shaken.parameters():
+                weight.data = moved(weight.data)
+            self._pass(shaken, self.inputs, measure, moved)
         return True
 
-    def _pass(self, model: torch.nn.Module, inputs: Any, take: Take) -> None:
+    def _pass(
+        self, model: torch.nn.Module, inputs: Any, take: Take, moved: Callable[..., Any] = torch.detach
+    ) -> None:
         model.zero_grad()
+        for name, buffer in model.named_buffers():
+            buffer.data = self._buffers.get(name, buffer).to(buffer.dtype, copy=True)
         state, running = torch.get_rng_state(), [""]
 
         def inside(name: str) -> None:
             if not torch.equal(state, torch.get_rng_state()):
+                kind = type(model.get_submodule(running[0])).__name__
                 raise UsageError(
-                    f"check_model: {running[0] or type(model).__name__} draws random numbers, as active dropout "
-                    "does, so the two sides cannot agree; call model.eval() first, or set its dropout to 0"
+                    f"check_model: {kind} {running[0]!r} draws random numbers, as active dropout does, so the "
+                    "two sides cannot agree; call model.eval() first, or set its dropout to 0"
                 )
             running[0] = name
             self._alive()
 
-        with watching(dict(model.named_modules()), partial(take, OUTPUT), inside):
+        def see(key: Key, tensor: torch.Tensor) -> None:
+            if self._followed is None:
+                take(OUTPUT, key, tensor)
+            elif key in self._followed and not tensor.is_leaf and self._followed[key].shape == tensor.shape:
+                overwrite(tensor, moved(self._followed[key]))
+
+        with watching(dict(model.named_modules()), see, inside):
             output = call(model, copied(inputs))
-        self.outputs = {
-            key[1]: list(each.value.shape)
-            for key, each in self.expected.get(OUTPUT, {}).items()
-            if not key[0]
-        }
+        if self._followed is None:
+            return
         loss = self.training.loss.of_plain(output)
-        if self.training.loss.is_the_users(output):
+        if self.training.loss.function:  # any other is an output, or made up
             take(LOSS, (LOSS, ""), loss)
         if loss.requires_grad:
             order = _backward(model, loss)
@@ -160,10 +195,13 @@ class Plain:
         for name, buffer in model.named_buffers(remove_duplicate=False):
             take(BUFFER, (name, ""), buffer)
 
-    def adopt(self, part: str, name: str, tensor: torch.Tensor) -> None:
-        """Go on from the parallel model's tensor, so that its rounding does not add up over the steps."""
+    def adopt(self, part: str, key: Key, tensor: torch.Tensor) -> None:
+        """Go on from the parallel model's tensor, so that its rounding does not add up."""
+        if part == OUTPUT:
+            self._accepted[key] = tensor
+            return
         for model in (self.model, self.precise):
-            own = named_tensors(model)[name]
+            own = named_tensors(model)[key[0]]
             if part != GRADIENT:
                 own.data.copy_(tensor)
             elif own.grad is not None and not own.grad.is_sparse:
@@ -174,7 +212,7 @@ class Plain:
         assert self.training.optimizer is not None
         models = self.precise, self.model
         self._optimizers = self._optimizers or [self.training.optimizer(each.parameters()) for each in models]
-        self.expected = {}
+        self.expected, self._followed, self._accepted = {}, None, {}
         for optimizer in self._optimizers:
             optimizer.step()
             self._alive()

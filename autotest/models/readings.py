@@ -1,4 +1,4 @@
-"""A plain local tensor does not say how it is split. These are the wholes that the ranks' tensors may make."""
+"""A plain local tensor does not say how it is split. Find the wholes that the ranks' tensors may make."""
 
 import fnmatch
 import itertools
@@ -106,7 +106,8 @@ class Layouts:
             given = dict(zip(own, given, strict=True))
         if not isinstance(given, Mapping) or not set(given) <= set(own):
             raise UsageError(
-                f"check_model: layouts[{pattern!r}] must be one sbp, or one for each of the axes {own}, got {given!r}"
+                f"check_model: layouts[{pattern!r}] must be one sbp, or one for each of the axes {own}, "
+                f"got {given!r}"
             )
         return tuple(as_sbp(given[axis.name])[0] if axis.name in given else None for axis in axes)
 

@@ -164,10 +164,10 @@ class ModelRun:
 
     def _message(self, row: Row) -> str:
         when = f"in step {row.step}" if row.step else "as parallelize left it"
-        lines = [
-            f"{when}, the {row.what} of {row.name} is the first to diverge".replace("loss of loss", "loss")
-        ]
-        if row.error is not None:
+        what = {LOSS: "the loss", EARLY_GRADIENT: f"ahead of before_step, the gradient of {row.name}"}
+        usual = f"{row.what} {row.name}" if row.what in (PARAMETER, BUFFER) else f"{row.what} of {row.name}"
+        lines = [f"{when}, {what.get(row.what, f'the {usual}')} is the first to diverge"]
+        if row.error is not None and row.excess > 1:
             lines[0] += f": error {row.error:.2g}, allowed {row.allowed:.2g}, read as [{row.layout}]"
         now = _ties(tensors_of(self.parallel, self.names))
         if lost := self._ties.get(row.name, set()) - now.get(row.name, set()):
@@ -204,12 +204,15 @@ class ModelRun:
             self._optimizer = self._in_parallel("optimizer", lambda: make(self.parallel.parameters()))
 
     def step(self, inputs: Any) -> None:
-        def run_plain() -> Any:
+        def plain_forward() -> Any:
             self.comparison.step += 1
-            self.plain.run()
-            return self.plain.outputs, GRADIENT in self.plain.expected
+            return self.plain.forward()
 
-        shapes, has_gradients = self._on_rank_0(run_plain)
+        def plain_backward() -> bool:
+            self.plain.backward()
+            return GRADIENT in self.plain.expected
+
+        shapes = self._on_rank_0(plain_forward)
         outputs: dict[Key, Any] = {}
 
         def forward() -> Any:
@@ -220,6 +223,7 @@ class ModelRun:
 
         output = self._in_parallel(self.title, forward)
         self._judge(OUTPUT, lambda: outputs)
+        has_gradients = self._on_rank_0(plain_backward)
         loss = self._in_parallel(LOSS, lambda: self.training.loss.of_rank(output, shapes, self.axes))
         self._judge(LOSS, lambda: {(LOSS, ""): loss.detach()})
         if has_gradients:

@@ -31,7 +31,8 @@ def layers_text(model: Model) -> str:
         )
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    head = f"{_title(model)}, relative error by layer (rows {start + 1} to {start + len(table) - 1} of {len(rows)}):"
+    shown = f"rows {start + 1} to {start + len(table) - 1} of {len(rows)}"
+    head = f"{_title(model)}, relative error by layer ({shown}):"
     return "\n  ".join([head, *lines])
 
 
