@@ -120,8 +120,8 @@ def _mesh_sizes(mesh: Any, data_parallel: str | None) -> dict[str, int]:
     ranks = math.prod(mesh.values())
     if world.size % ranks:
         raise UsageError(
-            f"check_model: mesh={dict(mesh)} needs {ranks} ranks or a multiple, and the run has {world.size}; "
-            f"@globaltest(min_ranks={ranks}) skips the test on fewer"
+            f"check_model: mesh={dict(mesh)} needs {ranks} ranks or a multiple, and the run has "
+            f"{world.size}; @globaltest(min_ranks={ranks}) skips the test on fewer"
         )
     return ({COPIES: world.size // ranks} if ranks < world.size else {}) | dict(mesh)
 

@@ -167,8 +167,8 @@ class Plain:
             if not torch.equal(state, torch.get_rng_state()):
                 kind = type(model.get_submodule(running[0])).__name__
                 raise UsageError(
-                    f"check_model: {kind} {running[0]!r} draws random numbers, as active dropout does, so the "
-                    "two sides cannot agree; call model.eval() first, or set its dropout to 0"
+                    f"check_model: {kind} {running[0]!r} draws random numbers, as active dropout does, so "
+                    "the two sides cannot agree; call model.eval() first, or set its dropout to 0"
                 )
             running[0] = name
             self._alive()

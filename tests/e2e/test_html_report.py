@@ -72,6 +72,18 @@ def test_it_lists_the_ops_for_which_torch_stood_in(page):
     assert "NumPy" in page.texts("#facts dd")
 
 
+def test_it_shows_a_models_error_layer_by_layer(page):
+    row = {"what": "output", "step": 1, "layout": "tp: B", "note": "", "allowed": 1e-6}
+    rows = [
+        row | {"name": "<b>up", "status": "right", "error": 0.0},
+        row | {"name": "down", "status": "wrong", "error": "inf"},
+        row | {"name": "rope", "status": "not compared", "error": None, "allowed": None},
+    ]
+    page.open(report(entry() | {"models": [{"model": "Net", "mesh": {"tp": 2}, "layers": rows}]}))
+    page.expect("#models tbody th", ["<b>up", "down", "rope"])
+    page.expect("#models tbody .silent", ["wrong"])
+
+
 def test_matrix_search_and_filters(page):
     page.open(MIXED)
     assert page.texts("#matrix tbody th") == ["torch.add", "torch.abs", "torch.cos"]

@@ -27,7 +27,7 @@ def test_tensor_parallel(name, dtype):
 @globaltest(min_ranks=2)
 def test_fsdp_with_checkpoints_and_tied_weights(name, dtype):
     model = ARCHITECTURES[name](tied=True).to(dtype)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     check_model(model, fsdp, tokens(), mesh={"dp": 2}, data_parallel="dp", optimizer=adam, steps=2)
 
 

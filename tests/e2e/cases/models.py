@@ -295,3 +295,24 @@ BAD = {
 @globaltest
 def test_bad_argument(name):
     check_model(Net(), megatron(), (torch.randint(24, (3, 6)),), **BAD[name])
+
+
+@pytest.mark.parametrize("how", ["right", "scaled"])
+@globaltest(min_ranks=4)
+def test_two_axes(how):
+    def parallelize(model, mesh):
+        parallelize_module(
+            model, mesh["tp"], {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
+        )
+        fsdp(model, mesh["dp"])
+        if how == "scaled":
+            model.embed.register_forward_hook(lambda _, __, output: output * 2)
+
+    check_model(
+        Net(), parallelize, (torch.randint(24, (4, 6)),), mesh={"dp": 2, "tp": 2}, data_parallel="dp", **STEPS
+    )
+
+
+@globaltest(min_ranks=4)
+def test_two_axes_with_spare_ranks():
+    check_model(Net(), in_sequence, (torch.randint(24, (4, 6)),), mesh={"tp": 2})
