@@ -23,6 +23,7 @@ _DTYPES = (
     *(torch.float16, torch.float32, torch.float64),
 )
 _TOO_FEW = "OneFlow has no tensor with fewer slices than ranks to split them among"
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")  # OneFlow puts them into its errors, wherever those go
 # Besides `NotImplementedError`, these are the messages by which OneFlow declines.
 _REFUSALS = re.compile(
     "|".join(
@@ -30,6 +31,8 @@ _REFUSALS = re.compile(
             "Cannot find the kernel matching",
             "Expected all tensors to be on the same placement",
             "global-to-global not supported",
+            "has no maching sbp after flitering",  # sic; an in-place op has no rule that keeps the layout
+            "Input tensor dim must greater than normalized dim",
         )
     )
 )
@@ -78,6 +81,11 @@ class OneFlowTarget(Target):
         try:
             with self._flow.enable_grad() if torch.is_grad_enabled() else self._flow.no_grad():
                 yield
+        except Exception as error:
+            error.args = tuple(
+                _COLOURS.sub("", each) if isinstance(each, str) else each for each in error.args
+            )
+            raise
         finally:
             oneflow_script.wait_for_kernels()
 

@@ -29,7 +29,7 @@ _POINTWISE = merged(
         "oneflow.{op}(input, other, alpha=alpha)",
         "tensors(input) and arithmetic(input, other, alpha)",
     ),
-    _function("add_ sub_ mul_", _PAIR, "input.{op}(other)", "arithmetic(input, other)"),
+    _function("add_ sub_ mul_", "input, other, *, alpha=1", "input.{op}(other)", "arithmetic(input, other)"),
     _function(
         "add_",
         "input, other, *, alpha=1",
@@ -37,7 +37,7 @@ _POINTWISE = merged(
         "arithmetic(input, other, alpha)",
     ),
     _function("div", "input, other, *, rounding_mode=None", "input / other", "floats(input, other)"),
-    _function("div_", _PAIR, "input.div_(other)", "floats(input, other)"),
+    _function("div_", "input, other, *, rounding_mode=None", "input.div_(other)", "floats(input, other)"),
     _function("fmod", _PAIR, "oneflow.fmod(input, other)", "tensors(input) and floats(input, other)"),
     _function("floor_divide", _PAIR, "input // other", "floats(input, other) and no_gradient(input, other)"),
     _function("pow", "input, exponent", "input ** exponent", "floats(input, exponent) and smooth(input, 0)"),
@@ -155,7 +155,7 @@ _REDUCTIONS = merged(
         "tuple(oneflow.topk(input, k, dim=dim, largest=largest, sorted=sorted))",
         "input.ndim and k > 0",
     ),
-    _function("nonzero", "input", _ONE, "input.ndim"),
+    _function("nonzero", "input, *, as_tuple=False", _ONE, "input.ndim"),
     _function("equal", _PAIR, "oneflow.equal(input, other)", "alike(input, other)"),
 )
 
@@ -216,6 +216,7 @@ _SHAPES = merged(
     ),
     _function("select", "input, dim, index", "oneflow.select(input, dim, index)"),
     _function("tril triu diag", "input, diagonal=0", "oneflow.{op}(input, diagonal)"),
+    _function("triu_", "input, diagonal=0", "input.triu_(diagonal)"),
     _function("diagonal", "input, offset=0, dim1=0, dim2=1", "oneflow.diagonal(input, offset, dim1, dim2)"),
     _function("clone", "input, *, memory_format=torch.preserve_format", "input.clone()"),
     _method("contiguous", "input, memory_format=torch.contiguous_format", "input.contiguous()"),
@@ -257,9 +258,9 @@ _INDEXING = merged(
         "filled(input, index)",
     ),
     _function(
-        "scatter scatter_add",
+        "scatter scatter_add scatter_ scatter_add_",
         "input, dim, index, src",
-        "oneflow.{op}(input, dim, index, src)",
+        "input.{op}(dim, index, src)",
         "filled(input, index, src)",
     ),
     _function(
@@ -279,7 +280,7 @@ _LINEAR_ALGEBRA = merged(
         "addmm baddbmm",
         "input, mat1, mat2, *, beta=1, alpha=1",
         "oneflow.{op}(input, mat1, mat2, beta=beta, alpha=alpha)",
-        "floats(input, beta, alpha) and input.ndim == mat1.ndim and (beta or finite(input))",
+        "floats(input, beta, alpha) and (beta or finite(input))",
     ),
     _function("einsum", "equation, *operands", "oneflow.einsum(equation, *operands)", "tensors(*operands)"),
     _function("inverse", "input", "oneflow.linalg.inv(input)"),
@@ -314,7 +315,7 @@ _NETWORKS = merged(
     _nn(
         "hardshrink softshrink",
         "input, lambd=0.5",
-        _F + ".{op}(input, lambd)",
+        _F + ".{op}(input, lambd=lambd)",
         "smooth(input, -lambd, lambd)",
     ),
     _nn("softplus", "input, beta=1, threshold=20", _F + ".softplus(input, beta, threshold)"),

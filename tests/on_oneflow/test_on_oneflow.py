@@ -116,3 +116,13 @@ def test_what_oneflow_lacks_is_neither_pass_nor_finding(everyday, name, why):
     test = everyday.test(f"test_{name}")
     assert (test["cases"]["checked"], test["findings"]) == (0, []) and test["outcome"] != "passed", test
     assert why in "".join(test["unchecked_because"])
+
+
+def test_the_dialect_runs_on_oneflow_itself(tmp_path):
+    shutil.copy(HERE.parent / "compat" / "test_dialect_ops.py", tmp_path)
+    options = ("--autotest-target=oneflow", f"--autotest-known={HERE / 'known.toml'}")
+    run = run_cases(tmp_path, "oneflow_chances", *options)
+    assert run.status == 0 and run.test("test_chances")["outcome"] == "xfailed", run.output
+    others = [test for test in run.report["tests"] if "dialect_ops" in test["id"]]
+    assert len(others) >= 6, run.output
+    assert all(test["outcome"] == "passed" and not test["cases"]["unsupported"] for test in others), others
