@@ -4,6 +4,7 @@ import ast
 import builtins
 import operator
 import re
+from typing import Any
 
 import pytest
 import torch
@@ -31,7 +32,8 @@ def test_a_program_runs_forward_and_backward(kind: sbp.Sbp) -> None:
     hidden += x
     result = hidden * hidden + y
     result.backward(weights)
-    assert all(each.target is not None for each in (result, x.grad, y.grad))
+    made: list[Any] = [result, x.grad, y.grad]
+    assert all(each.target is not None for each in made)
 
 
 @globaltest
