@@ -99,7 +99,7 @@ class Campaign:
         try:
             status = self._lead(leading, zygote.folder / "journal")
         except OSError as error:
-            status = self._fail(f"{error.filename or self.arguments.out}: {error.strerror}", _CANNOT_START)
+            status = self._fail(str(error), _CANNOT_START)
         finally:
             leading.close(status)
         return status
