@@ -104,8 +104,10 @@ class Comparison:
             row.note = f"the ranks' shapes {shapes} do not make {shape} {how}"
             row.status, row.kind = (WRONG, "shape") if strict else (UNCOMPARED, "")
             return
-        settled = [each for each in excesses if not self._is_open(each, part, stated)] or list(excesses)
-        reading = min(excesses if min(excesses.values()) <= 1 else settled, key=excesses.__getitem__)
+        reading = min(excesses, key=excesses.__getitem__)
+        if excesses[reading] > 1:  # a sum that happens to come nearer explains nothing
+            plain = [each for each in excesses if not self._is_open(each, part, stated, bool(shape))]
+            reading = min(plain or excesses, key=excesses.__getitem__)
         replicas = wholes(tensors, reading, axes)
         row.excess, row.layout = excesses[reading], reading_text(reading, axes)
         row.error = max(expected.relative(error_between(each, expected.value)) for each in replicas)
@@ -117,6 +119,10 @@ class Comparison:
             )
         elif row.excess <= 1 and self._is_open(reading, part, stated):
             row.status, row.note = WRONG if strict else PENDING, pending_text(reading, axes)
+            copies = tuple(sbps.broadcast if each.kind == "partial" else each for each in reading)
+            first, *others = wholes(tensors, copies, axes)
+            if all(torch.equal(first, other) for other in others):  # equal terms are rather a wrong scale
+                row.note = "\n".join(explanations(tensors, copies, expected, axes))
             self._accept(part, key, reading, replicas[0])
         elif row.excess <= 1:
             row.status = RIGHT
@@ -126,11 +132,11 @@ class Comparison:
         else:
             self._blame(row, part, tensors, reading, expected)
 
-    def _is_open(self, reading: Reading, part: str, stated: Stated | None) -> bool:
+    def _is_open(self, reading: Reading, part: str, stated: Stated | None, on_any_axis: bool = False) -> bool:
         """Whether an output waits for a sum that nobody has vouched for. A batch's mean does so by nature."""
         given = stated or [None] * len(reading)
         return part in (OUTPUT, LOSS) and any(
-            sbp.kind == "partial" and not axis.splits_batch and said is None
+            sbp.kind == "partial" and (on_any_axis or not axis.splits_batch) and said is None
             for sbp, axis, said in zip(reading, self.axes, given, strict=True)
         )
 
