@@ -23,10 +23,13 @@ class Size:
     def of(cls, tensor: torch.Tensor) -> "Size":
         if not tensor.numel():
             return cls()
-        sizes = tensor.abs() if is_inexact(tensor.dtype) else tensor.double().abs()
-        peak = float(sizes.max())
-        scale = peak if 0 < peak < math.inf else 1.0  # so that no square overflows
-        return cls(float(torch.linalg.vector_norm(sizes / scale)) * scale, peak)
+        real = (
+            tensor.abs() if tensor.is_complex() else tensor if tensor.is_floating_point() else tensor.double()
+        )
+        peak = float(torch.stack(real.aminmax()).abs().max())
+        if 1e-12 < peak < 1e12 or not 0 < peak < math.inf:
+            return cls(float(torch.linalg.vector_norm(real)), peak)
+        return cls(float(torch.linalg.vector_norm(real / peak)) * peak, peak)  # its squares are out of range
 
     def __or__(self, other: "Size") -> "Size":
         return Size(max(self.norm, other.norm), max(self.peak, other.peak))
@@ -42,9 +45,11 @@ def error_between(actual: torch.Tensor, expected: torch.Tensor) -> Size:
     common = (
         torch.promote_types(expected.dtype, torch.float32) if is_inexact(expected.dtype) else torch.double
     )
-    actual, expected = actual.to(common), expected.to(common)
-    gaps = (actual - expected).abs().nan_to_num_(nan=math.inf, posinf=math.inf)
-    return Size.of(gaps.masked_fill_(same_elements(actual, expected), 0))
+    gaps = actual.to(common, copy=True).sub_(expected.to(common))
+    if math.isfinite((size := Size.of(gaps)).peak):
+        return size
+    gaps = gaps.abs().nan_to_num_(nan=math.inf, posinf=math.inf)
+    return Size.of(gaps.masked_fill_(same_elements(actual.to(common), expected.to(common)), 0))
 
 
 class Expected:
@@ -52,7 +57,9 @@ class Expected:
 
     def __init__(self, value: torch.Tensor) -> None:
         self.value, self.dtype = value, value.dtype
-        self.size = Size.of(value.nan_to_num(nan=0, posinf=0, neginf=0) if is_inexact(value.dtype) else value)
+        self.size = Size.of(value)
+        if not math.isfinite(self.size.peak):
+            self.size = Size.of(value.nan_to_num(nan=0, posinf=0, neginf=0))
         self.noise = Size()  # the plain model's error
         self.shaken = Size()  # the largest error of a plain model whose weights were moved by a rounding
         self.usual = 0.0  # the relative error of its like, as a small tensor may be exact by luck
