@@ -67,7 +67,8 @@ def test_scripts_fail_for_the_real_reason(bugs, everyday):
     mended.write_text(cast.read_text().replace(".to(oneflow.int64)", settled))
     names = ("test_wrong_gradient", "test_wrong_replica", "test_terms_taken_for_values")
     planted = [everyday.folder / everyday.findings(name)[0]["repro"] for name in names]
-    *endings, last = run_scripts([cast, *planted, mended])
+    # These import their test file, which must happen before OneFlow starts, as in a run of their own.
+    *endings, last = run_scripts([*planted, cast, mended])
     assert all(re.match(r"AssertionError: .*expected", each or "", re.DOTALL) for each in endings), endings
     assert last is None
 
