@@ -65,7 +65,8 @@ def start_mesh(ranks: Any) -> Any:
 
 
 def wait_for_kernels() -> None:
-    oneflow._oneflow_internal.eager.Sync()
+    """Reading the generator waits for this rank's alone. OneFlow's `Sync` waits for all ranks."""
+    oneflow.default_generator.get_state()
 
 
 def torch_dtype(tensor: Any) -> torch.dtype:
