@@ -13,7 +13,7 @@ from queue import Empty
 from typing import Any
 
 import torch._dynamo
-import torch.distributed.tensor  # noqa: F401 - once, before the forks
+import torch.distributed.tensor  # once, before the forks
 
 from autotest.findings import SILENT_KINDS
 
