@@ -62,8 +62,10 @@ class ModelRun:
         self._ties = _ties(named_tensors(model))
         self._where = ""
 
-    def _alive(self) -> None:
-        self.link.beacon.restart_clock(_PATIENCE * self.recorder.limits.timeout)
+    def _alive(self, leading: bool = False) -> None:
+        """While rank 0 is `leading`, only its clock runs, and the others wait for as long as it gets on."""
+        waits = leading and self.link.rank
+        self.link.beacon.restart_clock(0 if waits else _PATIENCE * self.recorder.limits.timeout)
 
     def _inside(self, name: str) -> None:
         self._where = name or self.title
@@ -99,12 +101,11 @@ class ModelRun:
         return result
 
     def _on_rank_0(self, action: Callable[[], Any]) -> Any:
-        """Its result, which must fit into JSON, on every rank. The others wait for as long as it is alive."""
+        """Its result, which must fit into JSON, on every rank."""
         result, failure = None, None
-        self.link.beacon.restart_clock(0)
+        self._alive(leading=True)
         try:
             if self.link.rank == 0:
-                self._alive()
                 with outside_any_case():
                     result = action()
         except Exception as error:
@@ -127,14 +128,13 @@ class ModelRun:
         rows = []
         for name, path in replies[0][0]:
             key, gathered, is_whole = (name, path), None, False
-            self.link.beacon.restart_clock(0)
+            self._alive(leading=True)
             if all(key in each for each in held):
                 tensor, is_whole = tensors.pop(key), all(each[key][0] for each in held)
                 tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
                 shapes = self.link.exchange(Level.STEP, f"the shape of {key}", transfer.description(tensor))
                 gathered = transfer.gather(tensor, list(shapes.values()))
             if self.link.rank == 0:
-                self._alive()
                 rows.append(self.comparison.judge(part, key, gathered, is_whole))
         return rows
 
@@ -183,7 +183,7 @@ class ModelRun:
         gradients = {
             name: torch.zeros_like(each) if each.grad is None else each.grad
             for name, each in tensors.items()
-            if each.requires_grad
+            if isinstance(each, torch.nn.Parameter)
         }
         return {
             (name, ""): each.to_dense() if each.is_sparse else each.detach()

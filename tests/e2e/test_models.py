@@ -14,6 +14,7 @@ FAULTS = {
     "wrong_dimension": ("value", "blocks.1.down", ""),
     "stated_dimension": ("shape", "blocks.1.down.weight", "as tp: S(0)"),
     "unsynced_norms": ("gradient", "blocks.0.norm.weight", ALONE),
+    "frozen": ("gradient", "blocks.0.up.weight", "zero or missing"),
     "untied": ("gradient", "head.weight", "ties it to embed.weight"),
     "local_clipping": ("gradient", "head.weight", "times the reference"),
     "fault_before_clipping": ("gradient", "blocks.1.norm.weight", "ahead of before_step"),

@@ -212,6 +212,7 @@ FAULTY = {
     "wrong_dimension": (wrong_dimension, {}),
     "stated_dimension": (megatron(), {"layouts": {"blocks.1.down.weight": sbp.split(0)}}),
     "unsynced_norms": (by_hand_in_sequence, {}),
+    "frozen": (lambda model, mesh: model.blocks[0].up.requires_grad_(False) and None, {}),
     "untied": (untie, {}),
     "local_clipping": (megatron(), {"before_step": clip}),
     "fault_before_clipping": (megatron(column=(torch.clone,)), {"before_step": clip}),
