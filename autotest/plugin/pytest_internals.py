@@ -1,5 +1,7 @@
 """Every private pytest API that the plugin needs, mostly to turn a copy of the session into one rank."""
 
+import logging
+import sys
 from pathlib import Path
 from typing import TextIO
 
@@ -26,6 +28,11 @@ def capture_for_fixtures_only(config: pytest.Config) -> None:
         config.pluginmanager.unregister(name="capturemanager")
     config.pluginmanager.register(CaptureManager("no"), "capturemanager")
     resume_capturing(config)
+    # torch's loggers were made during collection, and hold the capture's stream, which is closed now.
+    for logger in logging.root.manager.loggerDict.values():
+        for handler in getattr(logger, "handlers", ()):
+            if type(handler) is logging.StreamHandler and getattr(handler.stream, "closed", False):
+                handler.stream = sys.__stderr__
 
 
 def base_temp(config: pytest.Config) -> Path | None:
