@@ -1,7 +1,7 @@
 """What torch's own classes need while a case runs, where `__torch_function__` does not reach."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -35,9 +35,10 @@ _PATCHES: tuple[tuple[type, str, Any], ...] = (
 
 
 @contextmanager
-def patched_torch() -> Iterator[None]:
-    originals = [(owner, name, vars(owner).get(name)) for owner, name, _ in _PATCHES]
-    for owner, name, patch in _PATCHES:
+def patched(patches: Sequence[tuple[type, str, Any]]) -> Iterator[None]:
+    """Each class has the attribute of that name for a while."""
+    originals = [(owner, name, vars(owner).get(name)) for owner, name, _ in patches]
+    for owner, name, patch in patches:
         setattr(owner, name, patch)
     try:
         yield
@@ -47,3 +48,7 @@ def patched_torch() -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def patched_torch() -> AbstractContextManager[None]:
+    return patched(_PATCHES)

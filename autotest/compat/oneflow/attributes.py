@@ -1,8 +1,7 @@
 """What OneFlow's dual objects have and ours lack. It is there only while a body in this dialect runs."""
 
 import unittest
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from autotest.placement import Layout, Placement, members
 from autotest.program.tree import map_leaves
 from autotest.proxy.case import Case
 from autotest.proxy.modules import DualModule
+from autotest.proxy.patches import patched
 from autotest.proxy.running import UsageError, required_case, running_case
 from autotest.proxy.tensor import DualTensor
 from autotest.ranks.link import Level
@@ -153,16 +153,5 @@ _ATTRIBUTES: tuple[tuple[type, str, Any], ...] = (
 )
 
 
-@contextmanager
-def dialect_attributes() -> Iterator[None]:
-    before = [(owner, name, vars(owner).get(name)) for owner, name, _ in _ATTRIBUTES]
-    for owner, name, attribute in _ATTRIBUTES:
-        setattr(owner, name, attribute)
-    try:
-        yield
-    finally:
-        for owner, name, attribute in before:
-            if attribute is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, attribute)
+def dialect_attributes() -> AbstractContextManager[None]:
+    return patched(_ATTRIBUTES)
