@@ -65,6 +65,12 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
     return False
 
 
+def _can_take(sample: Sample, source: torch.Tensor) -> bool:
+    """An op that does not check its arguments would write out of bounds, given another shape."""
+    first = sample.tensors[min(sample.tensors)]
+    return first.dtype == source.dtype and (first.shape == source.shape or not sample.is_trusted)
+
+
 class _Program:
     def __init__(self, case: Case, samples: Samples) -> None:
         self.case, self.samples, self.pick = case, samples, case.choices.pick
@@ -130,7 +136,7 @@ class _Program:
         fitting = [
             each for each in samples if min(each.tensors) in each.ranges and (each.in_place or not in_place)
         ]
-        fitting = [each for each in fitting if each.tensors[min(each.tensors)].dtype == source.dtype]
+        fitting = [each for each in fitting if _can_take(each, source)]
         fitting = [each for each in fitting if each.tensors[min(each.tensors)].ndim == source.ndim] or fitting
         if not fitting or (in_place and not self._is_writable(source)):
             return None
