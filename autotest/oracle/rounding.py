@@ -100,7 +100,7 @@ def rule_out_rounding(
             # Divided by zero, terms of both signs are infinities that add up to NaN, under any linear rule.
             doubt.wrong &= ~(doubt.expected.isinf() & doubt.actual.value.isnan())
     if not settled() and not strictness.given:
-        for _ in _widen_allowances(run, inputs, doubts, own, chain, custom):
+        for _ in _widen_allowances(run, _promoted(run, inputs, own, doubts), doubts, own, chain, custom):
             if settled():
                 break
     for results in () if settled() else _other_answers(run, inputs, custom and not strictness.given):
@@ -109,6 +109,18 @@ def rule_out_rounding(
         if settled():
             break
     return True
+
+
+def _promoted(
+    run: Run, inputs: Mapping[Hashable, Whole], own: dict[str, torch.Tensor], doubts: dict[str, Doubt]
+) -> Mapping[Hashable, Whole]:
+    """Integers as floats, which can be shaken, if that is what the op makes of them anyway."""
+    if any(is_inexact(whole.value.dtype) for whole in inputs.values()):
+        return inputs
+    floats = {key: Whole(whole.value.float(), whole.layout) for key, whole in inputs.items()}
+    again = attempt(run, {key: whole.value for key, whole in floats.items()})
+    same = all(key in own and key in again and identical(own[key], again[key]) for key in doubts)
+    return floats if same else inputs
 
 
 def _other_answers(

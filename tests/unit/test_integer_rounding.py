@@ -1,0 +1,24 @@
+"""A float result of integer inputs rounds like any other."""
+
+import pytest
+import torch
+
+from autotest.oracle.assembly import Whole
+from autotest.oracle.closeness import Strictness
+from autotest.oracle.rounding import Doubt, rule_out_rounding
+from autotest.placement import Layout, Placement
+
+
+@pytest.mark.parametrize(("offset", "wrong"), [(3e-7, False), (1e-3, True)])
+def test_cancellation_is_weighed(offset, wrong):
+    layout = Layout.broadcast(Placement("cpu", [0]))
+    x = torch.tensor([1000, 1001])
+
+    def run(tensors):
+        return {"y": (tensors["x"] / 1000).diff()}
+
+    expected = run({"x": x})["y"]
+    doubt = Doubt.of(Whole(expected + offset, layout), expected, torch.float32, Strictness())
+    assert doubt.wrong.all()
+    rule_out_rounding(run, {"x": Whole(x, layout)}, {"y": doubt}, Strictness(), chain=False, custom=False)
+    assert bool(doubt.wrong.any()) is wrong
