@@ -10,10 +10,10 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from autotest import sbp
-    from autotest.api.decorators import autotest, globaltest, raises
-    from autotest.api.layouts import all_placement, all_sbp, random_placement, random_sbp
-    from autotest.api.tensors import choice_tensor, random_tensor
-    from autotest.draw.generators import (
+    from autotest._api.decorators import autotest, globaltest, raises
+    from autotest._api.layouts import all_placement, all_sbp, random_placement, random_sbp
+    from autotest._api.tensors import choice_tensor, random_tensor
+    from autotest._draw.generators import (
         constant,
         nothing,
         oneof,
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
         random_dtype,
         random_or_nothing,
     )
-    from autotest.models.check import check_model
+    from autotest._models.check import check_model
+    from autotest._proxy.custom import dual
+    from autotest._proxy.namespace import torch
     from autotest.placement import Placement
-    from autotest.proxy.custom import dual
-    from autotest.proxy.namespace import torch
     from autotest.targets.protocol import Target
 
 __all__ = [
@@ -57,14 +57,14 @@ __all__ = [
 
 _HOMES = (
     "placement",
-    "draw.generators",
+    "_draw.generators",
     "targets.protocol",
-    "proxy.namespace",
-    "proxy.custom",
-    "api.layouts",
-    "api.tensors",
-    "api.decorators",
-    "models.check",
+    "_proxy.namespace",
+    "_proxy.custom",
+    "_api.layouts",
+    "_api.tensors",
+    "_api.decorators",
+    "_models.check",
 )
 
 

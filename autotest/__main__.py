@@ -1,5 +1,5 @@
 import sys
 
-from autotest.cli.main import main
+from autotest._cli.main import main
 
 sys.exit(main())

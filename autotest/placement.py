@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from autotest._world import world
 from autotest.sbp import Sbp, broadcast, partial_avg, partial_sum
-from autotest.world import world
 
 __all__ = ["Placement"]
 

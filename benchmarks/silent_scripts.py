@@ -15,7 +15,7 @@ from typing import Any
 import torch._dynamo
 import torch.distributed.tensor  # once, before the forks
 
-from autotest.findings import SILENT_KINDS
+from autotest._findings import SILENT_KINDS
 
 _PATIENCE = 180
 

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from autotest import sbp
-from autotest.api.decorators import globaltest
-from autotest.api.tensors import random_tensor
-from autotest.catalog.names import torch_op_names
-from autotest.conformance.bench import Bench, numbered
-from autotest.targets import conditions
+from autotest._api.decorators import globaltest
+from autotest._api.tensors import random_tensor
+from autotest._catalog.names import torch_op_names
+from autotest._world import world
+from autotest.conformance._bench import Bench, numbered
+from autotest.targets import _conditions as conditions
 from autotest.targets.mapping import parameters
-from autotest.world import world
 
 
 @pytest.mark.parametrize("kind", [sbp.broadcast, sbp.split(0)], ids=str)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from autotest import sbp
-from autotest.api.decorators import globaltest
-from autotest.conformance.bench import Bench, numbered
-from autotest.proxy.running import running
-from autotest.world import world
+from autotest._api.decorators import globaltest
+from autotest._proxy.running import running
+from autotest._world import world
+from autotest.conformance._bench import Bench, numbered
 
 _NAMES = (
     "IMPORTS CONSTANTS mesh_source sbp_source place writable redistribute gather check_shard check_replicas"

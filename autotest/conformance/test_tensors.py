@@ -5,12 +5,12 @@ import torch
 from packaging.version import Version
 
 from autotest import sbp
-from autotest.api.decorators import globaltest
-from autotest.conformance.bench import Bench, numbered
-from autotest.draw.layouts import PARTIALS
-from autotest.targets import load_target
+from autotest._adapters import load_target
+from autotest._api.decorators import globaltest
+from autotest._draw.layouts import PARTIALS
+from autotest._world import world
+from autotest.conformance._bench import Bench, numbered
 from autotest.targets.protocol import holdable
-from autotest.world import world
 
 
 @globaltest

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from autotest.catalog.names import op_name
-from autotest.program.steps import Method
-from autotest.program.tree import leaves, map_leaves
-from autotest.targets import conditions
+from autotest._catalog.names import op_name
+from autotest._program.steps import Method
+from autotest._program.tree import leaves, map_leaves
+from autotest.targets import _conditions as conditions
 
 _CONVERSIONS = (bool, int, float, complex, operator.index)
 

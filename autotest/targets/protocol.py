@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from autotest import sbp
-from autotest.draw.layouts import PARTIALS
+from autotest._draw.layouts import PARTIALS
 from autotest.placement import Layout, Placement, mesh_shape
 from autotest.sbp import Sbp
 from autotest.targets.mapping import CallMap
@@ -52,7 +52,7 @@ class Target(Protocol):
 
     name: str
     script: ModuleType
-    """What repro scripts copy: the same names as `autotest.targets.dtensor_script` has."""
+    """What repro scripts copy: the same names as `autotest._adapters.dtensor.script` has."""
     shards: bool = True
     """If not, each tensor is whole on every rank, whatever its layout."""
     partials: Sequence[Sbp] = PARTIALS

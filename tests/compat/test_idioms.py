@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from autotest import Placement, sbp
+from autotest._world import world
 from autotest.compat.oneflow import *
-from autotest.world import world
 
 SIZE_ON_IMPORT = random(2, 100).to(int)
 VALUE_ON_IMPORT = SIZE_ON_IMPORT.value()

@@ -6,9 +6,9 @@ import pytest
 from harness import clean_env, run_pytest, run_scripts
 
 from autotest import autotest
-from autotest.engine.backends import chosen_backend
-from autotest.engine.known import add_known, read_known
-from autotest.findings import Finding, Tally
+from autotest._engine.backends import chosen_backend
+from autotest._engine.known import add_known, read_known
+from autotest._findings import Finding, Tally
 
 WRONG = {
     "test_wrong_forward": ("value", "torch.exp"),

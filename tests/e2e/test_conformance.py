@@ -13,7 +13,7 @@ needs_paddle = pytest.mark.skipif(not find_spec("paddle"), reason="pip install '
 
 # Written against the first release: it derives from nothing, and has no member that came later.
 RELEASED = """
-from autotest.targets.dtensor import DTensorTarget
+from autotest._adapters.dtensor.adapter import DTensorTarget
 
 class Adapter:
     name, script = "theirs", DTensorTarget.script
@@ -27,7 +27,7 @@ class Adapter:
 FAULTY = """
 import dataclasses
 import torch
-from autotest.targets.dtensor import DTensorTarget
+from autotest._adapters.dtensor.adapter import DTensorTarget
 
 class Adapter(DTensorTarget):
     name = "theirs"

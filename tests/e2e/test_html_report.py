@@ -8,7 +8,7 @@ from browser import chromium, requests
 from harness import run_pytest
 from reports import RELEASED, entry, finding, report
 
-from autotest.report.html import write_html
+from autotest._report.html import write_html
 
 HOSTILE = "</script><!-- <script> <img src=x.png onerror=\"document.title='taken'\"> &lt; $data \u2028 é"
 ENTER, RIGHT, DOWN, TAB = "\ue007", "\ue014", "\ue015", "\ue004"  # WebDriver's keys

@@ -3,7 +3,7 @@
 import pytest
 from harness import run_pytest, run_scripts
 
-from autotest import parsing
+from autotest._engine import parsing
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -3,8 +3,8 @@
 import torch as plain
 
 from autotest import all_placement, globaltest, random_tensor, sbp, torch
-from autotest.ranks.guard import COLLECTIVES
-from autotest.targets import dtensor_internals as internals
+from autotest._adapters.dtensor import internals
+from autotest._ranks.guard import COLLECTIVES
 
 EVERYONE = all_placement()[0]
 RANKS = len(EVERYONE.ranks)

@@ -8,9 +8,9 @@ import sys
 import pytest
 from reports import RELEASED, entry, finding, report
 
-from autotest.cli import diff
-from autotest.report.diff import Turn, changes
-from autotest.report.reading import read_report
+from autotest._cli import diff
+from autotest._report.diff import Turn, changes
+from autotest._report.reading import read_report
 
 RIGHT, WRONG, REFUSED = {"right": 4}, {"right": 2, "silent": 2}, {"unsupported": 4}
 BUGGY, SOUND = entry("add", finding(), even=WRONG), entry(even=RIGHT)
@@ -123,5 +123,5 @@ def test_bad_files(tmp_path, message):
 
 
 def test_it_needs_no_torch():
-    code = "import sys, autotest.cli.diff; sys.exit('torch' in sys.modules)"
+    code = "import sys, autotest._cli.diff; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

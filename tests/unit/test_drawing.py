@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import autotest
 from autotest import constant, nothing, oneof, random, random_dtype, random_or_nothing
-from autotest.draw.choices import Choices, Recipe, drawing_from
-from autotest.draw.generators import NOTHING, draw_integer
-from autotest.draw.values import draw_values
-from autotest.proxy.arguments import resolved
+from autotest._draw.choices import Choices, Recipe, drawing_from
+from autotest._draw.generators import NOTHING, draw_integer
+from autotest._draw.values import draw_values
+from autotest._proxy.arguments import resolved
 
 
 def values(make, cases=200):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from autotest.oracle.assembly import Whole
-from autotest.oracle.closeness import Strictness
-from autotest.oracle.rounding import Doubt, rule_out_rounding
+from autotest._oracle.assembly import Whole
+from autotest._oracle.closeness import Strictness
+from autotest._oracle.rounding import Doubt, rule_out_rounding
 from autotest.placement import Layout, Placement
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from autotest.engine.known import KnownFileError, add_known, read_known
-from autotest.findings import Finding, Input, Tally
+from autotest._engine.known import KnownFileError, add_known, read_known
+from autotest._findings import Finding, Input, Tally
 
 ENTRY = """format = 1
 

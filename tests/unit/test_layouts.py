@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotest import Placement, all_placement, all_sbp, sbp
-from autotest.draw.layouts import can_hold, placements
-from autotest.draw.terms import partial_terms
-from autotest.oracle.assembly import Malformed, assemble
-from autotest.oracle.closeness import Strictness, identical
+from autotest._draw.layouts import can_hold, placements
+from autotest._draw.terms import partial_terms
+from autotest._oracle.assembly import Malformed, assemble
+from autotest._oracle.closeness import Strictness, identical
+from autotest._program.replay import shard
 from autotest.placement import Layout, members
-from autotest.program.replay import shard
 from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece
 

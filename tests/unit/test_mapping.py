@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from autotest.program.steps import Method, Var
-from autotest.report.source import Source
+from autotest._program.steps import Method, Var
+from autotest._report.source import Source
 from autotest.targets.arrays import from_array, to_array
 from autotest.targets.mapping import CallMap, entries, merged
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from autotest import random, random_tensor
-from autotest.draw.choices import Choices, Recipe, drawing_from
-from autotest.draw.terms import partial_terms
-from autotest.proxy.running import running
+from autotest._draw.choices import Choices, Recipe, drawing_from
+from autotest._draw.terms import partial_terms
+from autotest._proxy.running import running
 
 
 def draw(*args, attempt=0, fixed=(), **options):

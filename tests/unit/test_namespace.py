@@ -5,8 +5,8 @@ import torch as plain
 
 import autotest
 from autotest import dual, torch
-from autotest.catalog.names import op_name
-from autotest.program.steps import Method
+from autotest._catalog.names import op_name
+from autotest._program.steps import Method
 
 
 def test_every_public_name_loads():

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from autotest import Placement, sbp
-from autotest.oracle.trace import piece_from_json, piece_to_json
+from autotest._adapters import find_target
+from autotest._oracle.trace import piece_from_json, piece_to_json
 from autotest.placement import Layout, balanced_chunk
-from autotest.targets import find_target
-from autotest.targets.conditions import lacks_only, untied
+from autotest.targets._conditions import lacks_only, untied
 from autotest.targets.protocol import Piece, holdable
 
 
@@ -54,6 +54,6 @@ def test_oneflow_that_a_test_file_has_imported_is_refused(monkeypatch):
     imported = ModuleType("oneflow")
     imported.__spec__ = SimpleNamespace()
     monkeypatch.setitem(sys.modules, "oneflow", imported)
-    monkeypatch.delitem(sys.modules, "autotest.targets.oneflow", raising=False)
+    monkeypatch.delitem(sys.modules, "autotest._adapters.oneflow.adapter", raising=False)
     with pytest.raises(ValueError, match="import it inside the functions"):
         find_target("oneflow")

@@ -1,10 +1,10 @@
 import pytest
 import torch.distributed as dist
 
-from autotest.ranks.channel import Channel
-from autotest.ranks.launchers import OWNER, Launch, detect, signature
-from autotest.ranks.store import open_store
-from autotest.ranks.worker import device_index
+from autotest._ranks.channel import Channel
+from autotest._ranks.launchers import OWNER, Launch, detect, signature
+from autotest._ranks.store import open_store
+from autotest._ranks.worker import device_index
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_PORT": "1"}
 BATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}

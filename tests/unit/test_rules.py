@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autotest.catalog.names import op_name, torch_op_names
-from autotest.oracle.rules import RULES, rule_for
+from autotest._catalog.names import op_name, torch_op_names
+from autotest._oracle.rules import RULES, rule_for
 
 T = torch.tensor
 DTYPES = [torch.float32, torch.complex64]

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from autotest.catalog.opinfo import select
-from autotest.cli.main import main
-from autotest.explore.edits import OMITTED, edits_of
-from autotest.explore.samples import Samples
-from autotest.explore.sizes import find_groups, largest_size, with_sizes
+from autotest._catalog.opinfo import select
+from autotest._cli.main import main
+from autotest._explore.edits import OMITTED, edits_of
+from autotest._explore.samples import Samples
+from autotest._explore.sizes import find_groups, largest_size, with_sizes
 
 
 def sample_of(name, *shapes):

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotest.engine.shrink import Exhausted, Shrinker
-from autotest.engine.tokens import Token
+from autotest._engine.shrink import Exhausted, Shrinker
+from autotest._engine.tokens import Token
 
 START = {
     "mesh": 2,

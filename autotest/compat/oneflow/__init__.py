@@ -8,9 +8,9 @@ import os
 from torch.nn.common_types import _size_1_t, _size_2_t, _size_3_t, _size_4_t, _size_6_t, _size_any_t
 
 from autotest import constant, nothing, oneof, random, random_bool, random_or_nothing, torch
-from autotest.compat.oneflow.arguments import GenArgDict, GenArgList, GenCartesianProduct
-from autotest.compat.oneflow.decorators import autotest, globaltest, profile
-from autotest.compat.oneflow.drawing import (
+from autotest.compat.oneflow._arguments import GenArgDict, GenArgList, GenCartesianProduct
+from autotest.compat.oneflow._decorators import autotest, globaltest, profile
+from autotest.compat.oneflow._drawing import (
     choice_tensor,
     cpu_device,
     gpu_device,
@@ -18,7 +18,7 @@ from autotest.compat.oneflow.drawing import (
     random_dtype,
     random_tensor,
 )
-from autotest.compat.oneflow.layouts import (
+from autotest.compat.oneflow._layouts import (
     all_cpu_placement,
     all_cuda_placement,
     all_placement,
@@ -28,7 +28,7 @@ from autotest.compat.oneflow.layouts import (
     random_placement,
     random_sbp,
 )
-from autotest.compat.oneflow.namespace import flow
+from autotest.compat.oneflow._namespace import flow
 
 oneflow = flow  # the name that `import oneflow.unittest` binds
 

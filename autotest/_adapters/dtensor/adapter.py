@@ -1,0 +1,158 @@
+"""PyTorch's DTensor as the target."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication
+
+from autotest import sbp
+from autotest._adapters.dtensor import internals
+from autotest._adapters.dtensor import script as dtensor_script
+from autotest._program.replay import copied
+from autotest.placement import Layout, Placement, members
+from autotest.sbp import Sbp
+from autotest.targets.protocol import Piece
+
+# DTensor has no exception type for "not supported", so these are its messages.
+_REFUSALS = re.compile(
+    "|".join(
+        (
+            "does not have a sharding strategy registered",
+            "redistributing to Partial is for internal use only",
+            r"redistribute from .* not supported yet",
+            "Redistribution from one partial type",
+            r"Replicate to Partial\(\w+\) conversion is not supported",
+            "Mixed Partial reduce types are not supported",
+            "in-place operations that require placement changes are not supported",
+            "not supported with DTensor",
+            "not supported for tensor subclasses",
+            r"Cannot (un)?(flatten|shard) (unevenly|tensor with _StridedShard)",
+            "requires redistribution",
+            "without redistribution",
+            "Attempted to (flatten|split|unbind)",
+            "cannot be evenly sharded",
+            "for tensor parallel convolution",
+            "tp_convolution(_backward)? data exchange requires",
+            "cross.mesh",
+            "different meshes",
+            "must have the same mesh",
+            "on DTensors doesn't support",
+            "Invalid scalar type",  # gloo has no collectives for int16
+            "does not support (MIN|MAX|PRODUCT) on complex",
+        )
+    )
+)
+
+
+class _Copy(torch.autograd.Function):
+    """`clone` would go through a sharding rule, which may move data or be wrong."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, local: torch.Tensor | None) -> DTensor:
+        ctx.set_materialize_grads(False)
+        own = internals.local_tensor(tensor)
+        return internals.with_local(tensor, copied(own) if local is None else local.to(own.device, copy=True))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None]:  # type: ignore[override]
+        return gradient, None
+
+
+def _to_torch(each: Sbp) -> Any:
+    if each.kind == "split":
+        return Shard(each.dim)
+    return Partial(each.reduction) if each.kind == "partial" else Replicate()
+
+
+def _from_torch(placement: Any, ndim: int) -> Sbp:
+    if placement.is_replicate():
+        return sbp.broadcast
+    if placement.is_partial():
+        return Sbp("partial", reduction=placement.reduce_op, power=internals.norm_power(placement))
+    dim = placement.dim + ndim * (placement.dim < 0)
+    return Sbp("split", dim, stripes=internals.stripes(placement))
+
+
+class DTensorTarget:
+    name = "dtensor"
+    script: ModuleType = dtensor_script
+
+    def __init__(self) -> None:
+        internals.spare_stack_traces()
+        self._meshes: dict[Placement, DeviceMesh] = {}
+        self._pending: dict[int, Any] = {}  # the partial placements of this case's results
+        self._placements: dict[DeviceMesh, Placement] = {}
+
+    def version(self) -> str:
+        return torch.__version__.partition("+")[0]
+
+    def prepare(self, placement: Placement) -> None:
+        self._meshes[placement] = DeviceMesh(placement.type, placement.ranks)
+
+    def reset(self) -> None:
+        internals.clear_caches()
+
+    def work(self) -> int:
+        return internals.propagations()
+
+    def end_case(self) -> None:
+        internals.release_masks(self._pending.values())
+        self._pending.clear()
+
+    def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> DTensor:
+        placements = [_to_torch(each) for each in piece.layout.sbp]
+        mesh = self._meshes[piece.layout.placement]
+        tensor = DTensor.from_local(
+            piece.local, mesh, placements, shape=torch.Size(piece.shape), stride=tuple(stride)
+        )
+        return tensor.requires_grad_(requires_grad)  # type: ignore[return-value]
+
+    def copy(self, tensor: DTensor, local: torch.Tensor | None = None) -> DTensor:
+        return _Copy.apply(tensor, local)
+
+    def redistribute(self, tensor: DTensor, layout: Layout) -> DTensor:
+        moved = tensor.redistribute(self._meshes[layout.placement], [_to_torch(each) for each in layout.sbp])
+        return self.copy(moved)
+
+    def traceable_move(self, layout: Layout) -> Callable[[DTensor], Any]:
+        mesh, placements = self._meshes[layout.placement], [_to_torch(each) for each in layout.sbp]
+        return lambda tensor: tensor.redistribute(mesh, placements).clone()
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def allowing_constants(self) -> AbstractContextManager[Any]:
+        return implicit_replication()
+
+    def adopt(self, result: Any, placement: Placement) -> DTensor | None:
+        if isinstance(result, DTensor):
+            return result
+        if isinstance(result, torch.Tensor):
+            return DTensor.from_local(result, self._meshes[placement])
+        return None
+
+    def read(self, tensor: DTensor) -> Piece:
+        mesh = tensor.device_mesh
+        if mesh not in self._placements:
+            self._placements[mesh] = Placement(mesh.device_type, mesh.mesh.tolist())
+        layout = Layout(
+            self._placements[mesh], tuple(_from_torch(each, tensor.ndim) for each in tensor.placements)
+        )
+        self._pending |= {id(each): each for each in tensor.placements if each.is_partial()}
+        local = internals.local_tensor(tensor)
+        if dist.get_rank() in members(layout.placement):
+            local = internals.masked(local, tensor)
+        return Piece(local.cpu(), tuple(tensor.shape), tensor.dtype, layout)
+
+    def refuses(self, error: BaseException | None) -> bool:
+        if error is None:
+            return False
+        deliberate = isinstance(error, (NotImplementedError, *internals.DATA_DEPENDENT))
+        return deliberate or bool(_REFUSALS.search(str(error))) or self.refuses(error.__cause__)

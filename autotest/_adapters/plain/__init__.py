@@ -1,0 +1,1 @@
+"""Plain torch on the run's device."""

@@ -1,0 +1,212 @@
+"""What `sweep` and `fuzz` share: the ranks, the reports, and a clean end however the run stops."""
+
+import argparse
+import functools
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from autotest import __version__
+from autotest._adapters import find_target
+from autotest._catalog.opinfo import select
+from autotest._cli.checkpoints import Checkpoints
+from autotest._engine import parsing
+from autotest._engine.known import add_known, read_known
+from autotest._engine.resume import RemoteTest
+from autotest._engine.settings import Settings
+from autotest._explore import worker
+from autotest._findings import Tally
+from autotest._ranks.launchers import OWNER, detect, signature
+from autotest._ranks.leader import RanksLost
+from autotest._ranks.supervisor import Leading, follow, interrupt
+from autotest._ranks.team import Listener, Team
+from autotest._ranks.zygote import Zygote
+from autotest._report.html import write_html
+from autotest._report.json_file import JsonReport
+from autotest._report.terminal import campaign_text, summary_lines
+
+_CANNOT_START, _RANKS_LOST, _INTERRUPTED = 2, 3, 130
+
+
+class Campaign:
+    """Making one checks the command line, and raises `ValueError` before anything is written."""
+
+    command: str
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments, self.launch = arguments, detect()
+        self.ranks = self._ranks()
+        if arguments.write_known and not arguments.known:
+            raise ValueError("--write-known needs --known=FILE")
+        known = arguments.known
+        self.known = known if known and (known.exists() or not arguments.write_known) else None
+        if self.known:
+            read_known(self.known)
+        modules = getattr(arguments, "modules", False)
+        self.selection = {"patterns": arguments.ops, "modules": modules, "ops_from": arguments.ops_from}
+        self.subjects = select(**self.selection)
+        self.target = arguments.replay.target if arguments.replay else arguments.target
+        parsing.check_device(arguments.device, self.target)
+        self.tallies: dict[str, Tally] = {}
+        self.checkpoints = Checkpoints(arguments.out, self._identity())
+
+    def _ranks(self) -> int:
+        given, replay, launch = self.arguments.ranks, self.arguments.replay, self.launch
+        if launch and given not in (None, launch.size):
+            raise ValueError(f"--ranks={given}, but {launch.launcher} has started {launch.size} ranks")
+        ranks = launch.size if launch else given or (replay.world_size if replay else 2)
+        if not launch and ranks > parsing.MOST_RANKS:
+            raise ValueError(f"--ranks={ranks} is past the limit of {parsing.MOST_RANKS} without a launcher")
+        if replay and replay.world_size != ranks:
+            raise ValueError(f"--replay: the token is for {replay.world_size} ranks, and the run has {ranks}")
+        return ranks
+
+    def _identity(self) -> Any:
+        homes = {sys.modules[each.home].__file__ for each in self.subjects if each.home}
+        files = sorted(Path(each).read_bytes() for each in (*homes, self.known) if each)
+        options = {name: each for name, each in vars(self.arguments).items() if name != "out"}
+        return [self.command, options, self.ranks, files, __version__, version("torch")]
+
+    def effort(self) -> dict[str, Any]:
+        """The command's own part of `Settings`."""
+        raise NotImplementedError
+
+    def details(self) -> dict[str, Any]:
+        """The command's own part of what workers get."""
+        return {}
+
+    def explore(self, earlier: list[Any]) -> None:
+        """Do the work, given the checkpoints of an interrupted run."""
+        raise NotImplementedError
+
+    def run(self) -> int:
+        work = functools.partial(worker.work, subjects=self.subjects)
+        zygote = Zygote(work, f"{worker.__name__}:work", [find_target(self.target).module, "torch._dynamo"])
+        if self.launch and self.launch.rank:
+            follow(self.launch, zygote, None)
+        signal.signal(signal.SIGTERM, interrupt)
+        try:
+            leading = Leading(self.launch, self.ranks, zygote, None)
+        except (RuntimeError, OSError, ImportError) as error:
+            zygote.close()
+            return self._fail(f"the ranks cannot find each other: {error}", _RANKS_LOST)
+        os.environ[OWNER] = signature()
+        status = _RANKS_LOST
+        try:
+            status = self._lead(leading, zygote.folder / "journal")
+        except OSError as error:
+            status = self._fail(str(error), _CANNOT_START)
+        finally:
+            leading.close(status)
+        return status
+
+    def _fail(self, why: str, status: int) -> int:
+        print(f"autotest {self.command}: error: {why}", file=sys.stderr, flush=True)
+        return status
+
+    def _lead(self, leading: Leading, journal: Path) -> int:
+        arguments, earlier = self.arguments, self.checkpoints.read()
+        fixed = arguments.replay.seed if arguments.replay else earlier[0]["seed"] if earlier else None
+        self.seed = parsing.seed(arguments.seed) if fixed is None else fixed
+        about = {"command": self.command, "complete": False, "dtype": getattr(arguments, "dtype", [])}
+        self.report = JsonReport(
+            arguments.out / "report.json", self.seed, self.ranks, self.target, about=about
+        )
+        self._journal, self._team = journal, Team(leading.leader, "rank", self._plan(leading))
+        status = 0
+        try:
+            leading.leader.await_hellos()
+            self.explore(earlier)
+            self.report.data["complete"] = True
+        except KeyboardInterrupt:
+            status = _INTERRUPTED
+        except RanksLost as lost:
+            status = self._fail(str(lost), _RANKS_LOST)
+        for number in (signal.SIGINT, signal.SIGTERM):  # a second one must not cut the reports short
+            signal.signal(number, signal.SIG_IGN)
+        self._conclude()
+        return status or int(
+            any(not each.known for tally in self.tallies.values() for each in tally.findings)
+        )
+
+    def _plan(self, leading: Leading) -> dict[str, Any]:
+        arguments = self.arguments
+        settings = Settings(
+            seed=self.seed,
+            target=self.target,
+            timeout=arguments.timeout,
+            one_machine=leading.leader.address.one_machine,
+            exploring=True,
+            **self.effort(),
+        )
+        return {
+            "command": self.command,
+            "process_group": True,
+            "device": arguments.device,
+            "uncaptured": [],
+            "keyboard": None,
+            "settings": vars(settings),
+            "selection": self.selection,
+            "known": self.known and str(self.known),
+            "replay": arguments.replay and arguments.replay.encode(),
+            "scripts": str((arguments.out / "scripts").resolve()),
+            **self.details(),
+        }
+
+    @contextmanager
+    def remote(self, job: dict[str, Any], listen: Listener = lambda _: None) -> Iterator[RemoteTest]:
+        """The block runs after the job, also when that was interrupted."""
+        test = RemoteTest(self._journal)
+        try:
+            test.run(self._team, job, listen, lambda *_: None)
+        except (KeyboardInterrupt, RanksLost):
+            test.interrupted = True
+            yield test
+            raise
+        yield test
+
+    def add(self, name: str, tally: Tally) -> None:
+        compared = tally.cases["checked"] or tally.forward_only
+        outcome = "xfailed" if tally.findings else "passed" if compared else "skipped"
+        outcome = outcome if all(each.known for each in tally.findings) else "failed"
+        why = next((reason for reason, _ in tally.reasons.most_common(1) if outcome == "skipped"), None)
+        self.tallies[name] = tally
+        self.report.add(name, outcome, tally, skipped_because=why)
+
+    def _conclude(self) -> None:
+        arguments, complete = self.arguments, self.report.data["complete"]
+        self.report.write()
+        write_html(self.report.data, arguments.out / "report.html")
+        lines = [
+            campaign_text(self.tallies, self.seed, self.ranks, self._replay_command()),
+            *summary_lines(list(self.tallies.values()), self.seed, self.ranks),
+        ]
+        if skipped := [each["id"] for each in self.report.data["tests"] if each["outcome"] == "skipped"]:
+            lines.append(
+                f"nothing was compared for {len(skipped)} of {len(self.tallies)}; the report says why"
+            )
+        if complete:
+            self.checkpoints.remove()
+        if complete and arguments.write_known:
+            lines.append(add_known(arguments.known, self.tallies))
+        lines.append(f"report: {arguments.out / 'report.html'}")
+        lines += [] if complete else ["The run did not finish. The same command goes on from here."]
+        print("\n".join(lines).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+    def _replay_command(self) -> list[str]:
+        arguments = self.arguments
+        command = [
+            "autotest",
+            self.command,
+            *arguments.ops,
+            *(f"--ops-from={each}" for each in arguments.ops_from),
+        ]
+        command += [f"--{flag}" for flag in ("modules", "errors") if getattr(arguments, flag, False)]
+        command += ["--reference=numpy"] * (getattr(arguments, "reference", "") == "numpy")
+        command += [f"--device={arguments.device}"] * (arguments.device != "cpu")
+        return [*command, f"--out={arguments.out / 'replay'}"]

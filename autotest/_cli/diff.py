@@ -1,0 +1,23 @@
+"""`autotest diff OLD NEW`: what broke and what got fixed between two reports. It imports no torch."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from autotest._report.diff import BREAKS, changes
+from autotest._report.diff_text import diff_lines
+from autotest._report.reading import read_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", metavar="OLD", type=Path, help="the earlier report.json, or its folder")
+    parser.add_argument("new", metavar="NEW", type=Path, help="the later report.json, or its folder")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """1 if something broke, else 0. Raises ValueError for a file that is no report."""
+    old, new = read_report(arguments.old), read_report(arguments.new)
+    found = changes(old, new)
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(diff_lines(old, new, found)).encode(encoding, "backslashreplace").decode(encoding))
+    return int(any(each.turn in BREAKS for each in found))

@@ -1,0 +1,150 @@
+"""The commands and their options. torch is imported only once the command line is known to be good."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from autotest import __version__
+from autotest._cli import diff
+from autotest._engine import parsing
+
+_USAGE_ERROR = 2
+_DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
+
+
+def _parsed(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would drop the reason that a `ValueError` gives."""
+
+    def parse(text: str) -> Any:
+        try:
+            return convert(text.strip())
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text[:60]!r}: {error}") from None
+
+    return parse
+
+
+def _dtypes(text: str) -> list[str]:
+    names = [each.strip().removeprefix("torch.") for each in text.split(",")]
+    if not set(names) <= set(_DTYPES):
+        raise ValueError(f"choose from {', '.join(_DTYPES)}")
+    return names
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise ValueError("must be I/N, with I from 1 to N")
+    return int(index), int(count)
+
+
+def _seed(text: str) -> str:
+    parsing.seed(text)
+    return text  # a run that resumes keeps the random seed that it had
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("ops", nargs="*", metavar="OP", help="names of OpInfos, or globs such as 'linalg.*' (default all)")
+    add(
+        "--ops-from",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="a module, or its file, with OpInfos of your own; without OP, only those run",
+    )
+    add(
+        "--ranks",
+        metavar="N",
+        type=_parsed(parsing.whole(1)),
+        help="how many, without a launcher (default 2)",
+    )
+    add("--seed", metavar="N|random", type=_parsed(_seed), default="0", help="(default 0)")
+    add("--target", metavar="NAME", type=_parsed(parsing.target), default="dtensor", help="(default dtensor)")
+    add("--device", metavar="cpu|cuda", type=_parsed(parsing.device), default="cpu", help="(default cpu)")
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=_parsed(parsing.seconds),
+        default=20.0,
+        help="per case (default 20)",
+    )
+    add("--known", metavar="FILE", type=Path, help="the TOML file of known findings")
+    add("--write-known", action="store_true", help="add this run's new findings to that file")
+    add("--replay", metavar="TOKEN", type=_parsed(parsing.token), help="run only the case of this token")
+    add(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        default=Path("autotest-report"),
+        help="for report.json, report.html and the scripts (default autotest-report)",
+    )
+
+
+def _parsers() -> dict[str, argparse.ArgumentParser]:
+    about = {
+        "sweep": "Try single ops on varied samples, in every kind of layout, forward and backward.",
+        "fuzz": "Try short random programs whose intermediate results stay distributed.",
+        "diff": "Say what broke and what got fixed between two reports.",
+    }
+    top = argparse.ArgumentParser(
+        "autotest", description="Find silently wrong numbers in distributed tensors."
+    )
+    top.add_argument("--version", action="version", version=f"autotest {__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+    parsers = {
+        name: commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in about.items()
+    }
+    _add_shared(sweep := parsers["sweep"])
+    sweep.add_argument(
+        "--dtype",
+        metavar="NAME",
+        type=_parsed(_dtypes),
+        action="extend",
+        default=[],
+        help="one or several, with commas (default float32, with a few cases of int64)",
+    )
+    sweep.add_argument(
+        "--cases", metavar="N", type=_parsed(parsing.whole(1)), help="for each op (default by its samples)"
+    )
+    sweep.add_argument(
+        "--reference",
+        choices=("torch", "numpy"),
+        default="torch",
+        help="numpy judges each op that has a counterpart against that, also in complex64 (default torch)",
+    )
+    sweep.add_argument("--errors", action="store_true", help="try the calls that must raise, and no others")
+    sweep.add_argument("--graph", metavar="BACKEND", help="also compile a few cases of each op with it")
+    sweep.add_argument("--modules", action="store_true", help="also the modules of torch's module_db")
+    sweep.add_argument(
+        "--shard", metavar="I/N", type=_parsed(_shard), default=(1, 1), help="every Nth op, from the Ith on"
+    )
+    _add_shared(fuzz := parsers["fuzz"])
+    fuzz.add_argument(
+        "--time", metavar="SECONDS", type=_parsed(parsing.seconds), default=60.0, help="how long (default 60)"
+    )
+    diff.add_arguments(parsers["diff"])
+    return {"": top, **parsers}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words, parsers = list(sys.argv[1:] if argv is None else argv), _parsers()
+    if not words or not words[0] or words[0] not in parsers:
+        parsers[""].parse_args(words)  # which gives the help, the version or an error, and exits
+    command = words[0]
+    arguments = parsers[command].parse_intermixed_args(words[1:])
+    try:
+        if command == "diff":
+            return diff.run(arguments)
+        from autotest._cli import fuzz, sweep
+
+        campaign = (sweep.Sweep if command == "sweep" else fuzz.Fuzz)(arguments)
+    except ValueError as error:
+        print(f"autotest {command}: error: {error}", file=sys.stderr)
+        return _USAGE_ERROR
+    except KeyboardInterrupt:
+        return 130
+    return campaign.run()

@@ -1,0 +1,75 @@
+"""`autotest sweep`: one op after another."""
+
+import argparse
+from typing import Any
+
+from autotest._catalog.error_inputs import has_error_inputs
+from autotest._cli.campaign import Campaign
+from autotest._cli.progress import Progress
+from autotest._engine.backends import OFF, find_backend
+from autotest._findings import Tally
+from autotest._report.terminal import is_alarming, tally_line
+
+_FEW = 40  # ops, up to which each gets more cases and a longer search for its smallest findings
+_DEPTH = 6
+
+
+class Sweep(Campaign):
+    command = "sweep"
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        super().__init__(arguments)
+        index, count = arguments.shard
+        if arguments.errors and arguments.dtype:
+            raise ValueError("--errors takes no --dtype: each error input has its own")
+        if arguments.errors and arguments.reference != "torch":
+            raise ValueError(f"--errors takes no --reference={arguments.reference}: the errors are torch's")
+        self.graph = arguments.graph or (arguments.replay and arguments.replay.graph)
+        if self.graph not in (None, OFF):
+            find_backend(self.graph)
+        wanted = [
+            at
+            for at, subject in enumerate(self.subjects)
+            if arguments.ops or not arguments.errors or any(map(has_error_inputs, subject.infos))
+        ]
+        self.numbers = wanted[index - 1 :: count]
+        self.thorough = len(wanted) <= _FEW  # whatever the shard, so that shards add up to the whole
+        if token := arguments.replay:
+            self.numbers = [at for at, each in enumerate(self.subjects) if each.name == token.test]
+            if not self.numbers:
+                raise ValueError(f"--replay: the token is for {token.test}, which is not among the ops")
+
+    def effort(self) -> dict[str, Any]:
+        silent, loud = (150, 24) if self.thorough else (30, 4)
+        return {
+            "cases": self.arguments.cases,
+            "silent_calls": silent,
+            "loud_calls": loud,
+            "graph": self.graph,
+        }
+
+    def details(self) -> dict[str, Any]:
+        dtypes, depth = list(dict.fromkeys(self.arguments.dtype)), _DEPTH if self.thorough else 1
+        return {
+            "dtypes": dtypes,
+            "depth": depth,
+            "errors": self.arguments.errors,
+            "reference": self.arguments.reference,
+        }
+
+    def explore(self, earlier: list[Any]) -> None:
+        for entry in earlier:
+            self.add(entry["op"], Tally.from_json(entry["tally"]))
+        if earlier:
+            print(f"resuming after {len(earlier)} of {len(self.numbers)} ops", flush=True)
+        with Progress(len(self.numbers), len(earlier), "ops") as progress:
+            for done, number in list(enumerate(self.numbers, 1))[len(earlier) :]:
+                name = self.subjects[number].name
+                progress.starting(name)
+                with self.remote({"test": name, "subject": number}) as test:
+                    tally = test.tally()
+                    if not test.interrupted:
+                        self.checkpoints.append({"seed": self.seed, "op": name, "tally": tally})
+                    if tally.findings or not test.interrupted:
+                        self.add(name, tally)
+                progress.reached(done, f"{name}: {tally_line(tally)}", any(map(is_alarming, tally.findings)))

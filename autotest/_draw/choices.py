@@ -1,0 +1,68 @@
+"""Every decision of a case is a named small integer, 0 being the simplest.
+
+All ranks derive the same choices from the seed, so drawing needs no messages. Names, unlike positions
+in a sequence, keep their meaning when the shrinker changes one choice and others vanish.
+"""
+
+import random
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotest._draw.aims import Aim, aim_for
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes, besides the test's seed, to make a case again."""
+
+    attempt: int
+    fixed: dict[str, int] = field(default_factory=dict)
+    only: list[int] | None = None  # run the target on these steps alone
+
+
+class Choices:
+    def __init__(self, seed: str, recipe: Recipe) -> None:
+        self.rng = random.Random(f"{seed}/{recipe.attempt}")
+        self.aim: Aim = aim_for(recipe.attempt, zlib.crc32(seed.encode()), self.rng)
+        self.made: dict[str, int] = {}
+        self.options: dict[str, int] = {}
+        self.values: dict[Any, Any] = {}  # each generator's one value for this case
+        self.notes: list[Any] = []  # for whatever plans the next case
+        self._fixed = recipe.fixed
+        self._counts: Counter[str] = Counter()
+
+    def name(self, kind: str) -> str:
+        """The next unused name of a kind: `size0`, `size1`, `tensor0`..."""
+        self._counts[kind] += 1
+        return f"{kind}{self._counts[kind] - 1}"
+
+    def pick(self, name: str, count: int, draw: Callable[[], int] | None = None) -> int:
+        """A number below `count`: the recipe's if it has one, else from `draw`, else any."""
+        if name in self._fixed:
+            choice = min(self._fixed[name], count - 1)
+        else:
+            choice = draw() if draw else self.rng.randrange(count)
+        self.made[name] = choice
+        self.options[name] = count
+        return choice
+
+
+# Generators also have a value outside any case, the same on every rank.
+_stack = [Choices("outside any case", Recipe(0))]
+
+
+def current_choices() -> Choices:
+    return _stack[-1]
+
+
+@contextmanager
+def drawing_from(choices: Choices) -> Iterator[None]:
+    _stack.append(choices)
+    try:
+        yield
+    finally:
+        _stack.pop()

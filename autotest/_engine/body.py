@@ -1,0 +1,75 @@
+"""Run a body on this rank, and say how it ended."""
+
+import os
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autotest._draw.choices import drawing_from
+from autotest._draw.seeds import seed_everything
+from autotest._engine.settings import Options
+from autotest._engine.settle import Ending
+from autotest._program.steps import Call
+from autotest._proxy.case import Case
+from autotest._proxy.patches import patched_torch
+from autotest._proxy.recorder import error_text
+from autotest._proxy.running import Stop, running
+from autotest._proxy.sampling import seed_generators
+from autotest._ranks.link import Level, OutOfStep
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+
+def run_body(
+    case: Case,
+    body: Callable[[], Any],
+    options: Options,
+    seed: str,
+    leaving: tuple[type[BaseException], ...],
+    is_global: bool,
+) -> tuple[Ending, BaseException | None]:
+    """`leaving` has the exceptions that end a test without failing it."""
+    recorder = case.recorder
+    seed_generators(
+        recorder.target, [], seed_everything(f"{seed}/{case.choices.pick('constants.seed', 2**20)}")
+    )
+    try:
+        with (
+            drawing_from(case.choices),
+            running(case),
+            patched_torch(),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+        ):
+            note = case.finish(body(), options.auto_backward)
+        return Ending("done" if case.compared else "empty", note or ""), None
+    except Stop:
+        return Ending("stopped"), None
+    except OutOfStep as error:
+        return Ending("blocked" if error.level == Level.COLLECTIVE else "aborted", str(error)), None
+    except leaving as error:
+        return Ending("left"), error
+    except BaseException as error:
+        cause = type(error).__name__
+        if error is case.rejection:
+            last = next(reversed(recorder.trace.program), None)
+            if options.check_errors and isinstance(last, Call) and last.must_raise:
+                return Ending("done"), None  # the two sides' errors were compared
+            return Ending("rejected", error_text(error), cause, len(recorder.trace.program) - 1), error
+        if case.outsider_at == len(recorder.trace.program) and not is_global:
+            # It has just looked at a tensor that this rank does not hold, which means nothing.
+            return Ending("stopped", error_text(error)), None
+        theirs = [
+            each
+            for each in traceback.extract_tb(error.__traceback__)
+            if not each.filename.startswith(_PACKAGE)
+        ]
+        frames = "".join(traceback.format_list(theirs[-4:]))
+        text = f"{cause}: {str(error)[:2000]}\n{frames[-3000:]}".rstrip()
+        recorder.link.beacon.update(raised=text)
+        return Ending("raised", text, cause), error
+    finally:
+        recorder.link.step = None
+        case.close()

@@ -1,0 +1,60 @@
+"""From how the body ended on each rank to whether the case counts as checked, rejected or unsupported."""
+
+from autotest._engine.journal import Outcome
+from autotest._engine.settings import Options
+from autotest._engine.settle import Ending, constants_differ
+from autotest._proxy.running import UsageError
+from autotest._ranks.link import Level, OutOfStep
+
+_CONSTANTS_DIFFER = (
+    "a plain tensor or module that entered the case is not the same on all ranks; if it is random and made "
+    "on import, call torch.manual_seed first"
+)
+
+
+def classify(
+    outcome: Outcome,
+    endings: list[Ending],
+    error: BaseException | None,
+    options: Options,
+    *,
+    is_global: bool,
+    calls_compared: bool,
+) -> BaseException | None:
+    """Set the outcome's status and reasons. Returns the error to end the test with, if it must end."""
+    ways = {each.how for each in endings}
+    first_line = next((each.message.partition("\n")[0][:200] for each in endings if each.message), "")
+    if (
+        "left" in ways
+        or ways == {"raised"}
+        or ways == {"raised", "rejected"}
+        or (ways == {"rejected"} and is_global)
+    ):
+        outcome.status = "checked" if outcome.findings else "empty"
+        return error or OutOfStep(Level.CASE, "another rank left the test")
+    elif constants_differ(endings):
+        outcome.status = "empty"
+        return UsageError(_CONSTANTS_DIFFER)
+    elif outcome.findings and ways != {"rejected"}:
+        outcome.status = "checked"
+    elif ways == {"rejected"}:
+        outcome.status, outcome.reasons = "rejected", [f"the reference raised {first_line}"]
+    elif is_global and ways - {"done", "empty"}:
+        why = next(iter(outcome.reasons), "a rank outside its placement has no such tensor")
+        outcome.status = "unsupported"
+        return UsageError(
+            f"the body ended early, as it read the target's side of a tensor that has none: {why}"
+        )
+    elif outcome.reasons:
+        outcome.status = "checked" if is_global and calls_compared else "unsupported"
+        outcome.refusals = len(outcome.reasons) - (outcome.status == "unsupported") if is_global else 0
+    elif ways == {"empty"}:
+        outcome.status = "empty" if is_global else "rejected"
+        outcome.reasons = [] if is_global else ["the body made no dual call and returned no dual tensor"]
+    elif ways != {"done"}:
+        outcome.status = "rejected"
+        outcome.reasons = [f"a rank outside the placement could not use the target's side: {first_line}"]
+    elif first_line:
+        outcome.status = "rejected" if options.auto_backward is True else "checked"
+        outcome.reasons = [f"backward did not run: {first_line}"]
+    return None

@@ -1,0 +1,114 @@
+"""What lets a test go on after its workers were replaced.
+
+The engine is deterministic, so new workers just run the test again. Each *unit* (a case, or an attempt
+at shrinking) has a name. Those that finished are answered from the journal, and the one that
+killed a worker is known by the supervisor's account of the fault.
+"""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autotest._findings import CALL_KEYS, CallCounts, Finding, References, Tally, add_calls, add_references
+
+
+@dataclass
+class Outcome:
+    status: str  # checked, rejected or unsupported; "empty" if it compared nothing
+    reasons: list[str] = field(default_factory=list)  # for all that was not checked
+    findings: list[Finding] = field(default_factory=list)
+    layouts: dict[str, int] = field(default_factory=dict)
+    calls: CallCounts = field(default_factory=dict)
+    references: References = field(default_factory=dict)
+    choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the unit
+    options: dict[str, int] = field(default_factory=dict)  # how many values each choice can take
+    steps: int = 0
+    repeats: int = 0  # of random ops
+    models: list[dict[str, Any]] = field(default_factory=list)
+    work: int = 0  # see `Target.work`
+    needs: list[list[int]] = field(default_factory=list)  # for each finding, the steps that it depends on
+    related: list[list[int]] = field(default_factory=list)  # for each case, what its calls of one op need
+    faults: list[str] = field(default_factory=list)  # kinds
+    refusals: int = 0  # further unsupported steps of a @globaltest, each of which counts as a case
+    forward_compared: bool = False  # although the target declined backward
+    doubted: bool = False  # the screen did not clear it
+    compiled: bool = False  # it is the outcome of a compiled run, which is checked only if the backend ran
+    counted: bool = False  # one of the test's own cases
+    notes: list[Any] = field(default_factory=list)  # what rank 0's body tells the plan
+
+    @property
+    def counts(self) -> bool:
+        """Towards a test's `n`."""
+        return self.status in ("checked", "unsupported")
+
+    @property
+    def is_clean(self) -> bool:
+        return self.status == "checked" and not self.findings
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Outcome":
+        return cls(**{**data, "findings": [Finding.from_json(each) for each in data["findings"]]})
+
+    def add_to(self, tally: Tally) -> None:
+        """All but the findings."""
+        tally.reasons.update(self.reasons)
+        tally.models += self.models
+        if self.status != "empty":
+            tally.cases[self.status] += 1
+        tally.cases["unsupported"] += self.refusals
+        tally.forward_only += self.status == "unsupported" and self.forward_compared
+        if self.status != "rejected":
+            tally.layouts.update(Counter(self.layouts))
+        # A case that does not count vouches for nothing, but what it found is still reported.
+        add_calls(tally.calls, self.calls, CALL_KEYS if self.counts else ("loud", "silent"))
+        judged = ("right", "silent") if self.counts else ("silent",)
+        for op, row in self.references.items():
+            if any(result in cell for cell in self.calls.get(op, {}).values() for result in judged):
+                add_references(tally.references, {op: row})
+
+
+class Journal:
+    def __init__(self, lines: list[str], faults: list[dict[str, Any]], path: Path | None) -> None:
+        """Only rank 0 has a `path` to write to."""
+        self._done = dict(map(json.loads, lines))
+        self._faults = faults
+        self._path = path
+
+    @classmethod
+    def of_job(cls, job: dict[str, Any], rank: int) -> "Journal":
+        """From what `RemoteTest` sent."""
+        return cls(job["journal"], job["faults"], None if rank else Path(job["journal_file"]))
+
+    def faults(self, unit: str) -> list[dict[str, Any]]:
+        return [fault for fault in self._faults if fault["unit"] == unit]
+
+    def recall(self, unit: str) -> Outcome | None:
+        """A worker can die after rank 0 has finished the unit. Then the entry does not know, and is void."""
+        entry = self._done.get(unit)
+        return Outcome.from_json(entry) if entry and len(entry["faults"]) == len(self.faults(unit)) else None
+
+    def record(self, unit: str, outcome: Outcome) -> None:
+        if self._path:
+            with self._path.open("a", encoding="ascii") as file:
+                file.write(json.dumps([unit, outcome], default=vars) + "\n")
+
+
+def read_journal(path: Path) -> list[str]:
+    """The lines that were written whole. The file is cut back to them, ready for more."""
+    lines = path.read_text(encoding="ascii").split("\n")[:-1]
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="ascii")
+    return lines
+
+
+def tally_so_far(lines: list[str]) -> Tally:
+    """For a test that never came to its end."""
+    tally, findings = Tally(), dict[Any, Finding]()
+    for entry in dict(map(json.loads, lines)).values():
+        if (outcome := Outcome.from_json(entry)).counted:
+            outcome.add_to(tally)
+            for finding in outcome.findings:
+                findings.setdefault((finding.identity, finding.layout_class), finding)
+    tally.findings = list(findings.values())
+    return tally

@@ -1,0 +1,118 @@
+"""From a finding's first sighting to the least that shows it: which cases, which choices, which steps."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from autotest._draw.choices import Recipe
+from autotest._engine.compiling import COMPILED
+from autotest._engine.journal import Outcome
+from autotest._engine.runner import Runner
+from autotest._engine.settings import Settings
+from autotest._engine.shrink import Example, Exhausted, Shrinker
+from autotest._findings import SILENT_KINDS, Finding
+
+_FEWEST = 1 / 12  # the share of its calls that a finding gets once others of its kind and op have used theirs
+_STEPS_PER_CALL = 25  # a longer body uses up its calls faster
+_WORK_PER_CALL = 25
+_SMALL = 8  # elements
+_MOST_CRASHES = 6  # each costs new workers
+_MOST_COMPILED = 8  # cases, for all findings of one kind and op
+
+
+class Minimiser:
+    def __init__(
+        self,
+        runner: Runner,
+        finding: Finding,
+        is_known: Callable[[Finding], bool],
+        reported: Callable[[Finding], bool],
+    ) -> None:
+        """`reported` says whether a finding of that identity and layout class has been minimised already."""
+        self.runner, self.finding = runner, finding
+        self._is_known, self._reported = is_known, reported
+        self.calls = 0.0
+        settings = runner.test.settings
+        self._budget = settings.silent_calls if finding.kind in SILENT_KINDS else settings.loud_calls
+        self._most: float = Settings.silent_calls  # to reproduce it at all
+        self._outcome = Outcome("checked")
+        self._last, self._needs = finding, list[int]()
+
+    def minimise(
+        self, recipe: Recipe, history: Sequence[Recipe], spent: float
+    ) -> tuple[Finding, list[Recipe]]:
+        """`history` has the cases that ran before, oldest first. `spent`: the calls that its kin took."""
+        if self.finding.kind == "hang":  # every try would take the whole timeout
+            return self.finding, [recipe]
+        try:
+            recipes = self._reproduce(recipe, list(history))
+        except Exhausted:
+            recipes = None
+        if recipes is None:
+            return replace(self.finding, reproduces=False), [recipe]
+        self.calls, self._most = 0, max(self._budget * _FEWEST, self._budget - spent // 2)
+
+        def with_choices(example: Example) -> list[Recipe]:
+            mark = {COMPILED: 1} if self.finding.backend else {}
+            return [Recipe(each.attempt, made | mark) for each, made in zip(recipes, example, strict=True)]
+
+        def reproduce(example: Example) -> Example | None:
+            if self._reported(self._last):
+                raise Exhausted
+            return self._outcome.choices if self._shows(with_choices(example)) else None
+
+        smallest = with_choices(Shrinker(self._outcome.choices, reproduce).shrink(self._is_small))
+        if not self._reported(self._last) and not self._describe(smallest):
+            return replace(self.finding, reproduces=False), [recipe]
+        return replace(self._last, reproduces=True, earlier_cases=len(smallest) - 1), smallest
+
+    def _is_small(self) -> bool:
+        return all(math.prod(each.shape) <= _SMALL for each in self._last.inputs)
+
+    def _shows(self, recipes: list[Recipe], final: bool = False) -> bool:
+        if self.calls >= self._most and not final:
+            raise Exhausted
+        outcome = self.runner.run(recipes, focus=self.finding.op, described=() if final else None)
+        steps = outcome.steps * (1 + outcome.repeats / 6)
+        self.calls += max(1, steps / _STEPS_PER_CALL, outcome.work / _WORK_PER_CALL) * min(len(recipes), 4)
+        self.calls += sum(self._most / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
+        self.calls += outcome.compiled * self._budget / _MOST_COMPILED
+        for finding, needs in zip(outcome.findings, outcome.needs, strict=True):
+            # Sliding into a known finding would hide this one.
+            if finding.identity == self.finding.identity and not self._is_known(finding):
+                self._last, self._outcome, self._needs = finding, outcome, needs
+                return True
+        return False
+
+    def _reproduce(self, recipe: Recipe, history: list[Recipe]) -> list[Recipe] | None:
+        """The case alone or, if a cache carries the bug over, after as few earlier cases as will do."""
+        echoed = [each for each in history[:-1] if each.attempt == recipe.attempt][:1]
+        for earlier in ([], history[-1:], *[echoed] * len(echoed)):
+            if self._shows([*earlier, recipe]):
+                return [*earlier, recipe]
+        if len(history) < 2 or not self._shows([*history, recipe]):
+            return None
+        span = len(history)
+        while span > 1:
+            span, start = (span + 1) // 2, 0
+            while start < len(history) > 1:
+                rest = history[:start] + history[start + span :]
+                if rest and self._shows([*rest, recipe]):
+                    history = rest
+                else:
+                    start += span
+        return [*history, recipe]
+
+    def _describe(self, recipes: list[Recipe]) -> bool:
+        """Write the script from the fewest steps that still fail: those that the failing one depends on, or
+        those of all calls of its op, or all."""
+        related, needs, steps = self._outcome.related, self._needs, self._outcome.steps
+        choices: list[list[list[int] | None]] = [[None] * (len(recipes) - 1) + [list(range(steps))]]
+        if needs:
+            choices[:0] = [[*related[:-1], needs], [*related[:-1], sorted({*needs, *related[-1]})]]
+        return any(
+            self._shows(
+                [replace(recipe, only=only) for recipe, only in zip(recipes, kept, strict=True)], final=True
+            )
+            for kept in choices
+        )

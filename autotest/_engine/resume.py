@@ -1,0 +1,73 @@
+"""In the supervisor: run one test on a team, and after a hang or a crash go on with new workers."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from autotest._engine.journal import read_journal, tally_so_far
+from autotest._findings import Finding, Tally
+from autotest._ranks.diagnosis import Fault
+from autotest._ranks.leader import RanksLost
+from autotest._ranks.team import Listener, Team
+
+_MOST_REPEATS = 3  # of one fault in a row, beyond which the engine is not getting past it
+
+
+class RemoteTest:
+    def __init__(self, journal: Path) -> None:
+        self.journal = journal
+        self.fault: Fault | None = None  # one that ended the test
+        self.interrupted = False
+        self.lost_seconds = 0.0  # on workers that were replaced
+        self._tally: Tally | None = None
+        journal.write_bytes(b"")
+
+    def run(
+        self, team: Team, job: dict[str, Any], listen: Listener, replaced: Callable[[Fault, bool], None]
+    ) -> None:
+        """`replaced` hears of each fault, and whether the test starts again after it."""
+
+        def hear(message: dict[str, Any]) -> None:
+            if message["what"] == "tally":
+                self._tally = Tally.from_json(message["tally"])
+            elif message["what"] == "unfit":
+                raise RanksLost([message["rank"]], f"rank {message['rank']} cannot go on: {message['why']}")
+            else:
+                listen(message)
+
+        faults: list[dict[str, Any]] = []
+        while self.fault is None:
+            started, self._tally = time.monotonic(), None
+            resume = {
+                "journal_file": str(self.journal),
+                "journal": read_journal(self.journal),
+                "faults": faults,
+            }
+            try:
+                fault = team.run({**job, **resume}, hear)
+            except RanksLost as lost:
+                self.fault = Fault("crash", lost.ranks, str(lost), {"phase": "call"})
+                raise
+            if fault is None:
+                return
+            self.lost_seconds += time.monotonic() - started
+            places, place = [(each["unit"], each.get("step")) for each in faults], fault.position
+            if "unit" not in place or places.count((place["unit"], place.get("step"))) >= _MOST_REPEATS:
+                self.fault = fault
+            faults.append({**place, "kind": fault.kind, "ranks": fault.ranks, "message": fault.message})
+            replaced(fault, self.fault is None)
+
+    def tally(self) -> Tally:
+        tally = self._tally or tally_so_far(read_journal(self.journal))
+        if self.fault:
+            op = f"test {self.fault.position.get('phase', 'setup')}"
+            fault = Finding(
+                self.fault.kind,
+                op,
+                self.fault.ranks,
+                self.fault.message,
+                no_script="it happened outside any case",
+            )
+            return Tally(**{**vars(tally), "findings": [*tally.findings, fault]})
+        return tally

@@ -1,0 +1,279 @@
+"""Run a body once, on all ranks together, and say what came of it."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from autotest._adapters import load_target
+from autotest._draw.choices import Choices, Recipe
+from autotest._engine.backends import Backend, NotCompiled, backend_name, chosen_backend, compiling
+from autotest._engine.body import run_body
+from autotest._engine.classify import classify
+from autotest._engine.compiled_case import CompiledCase
+from autotest._engine.compiling import COMPILED, Compiling, run_stages
+from autotest._engine.counting import count_clean, count_findings, count_judged
+from autotest._engine.faults import avoid, cannot_run, fatal_to_reference, fault_finding, label_compiled
+from autotest._engine.journal import Journal, Outcome
+from autotest._engine.known import Entry
+from autotest._engine.references import count_references
+from autotest._engine.settings import Options, Settings
+from autotest._engine.settle import BODY, settle
+from autotest._engine.tokens import Token
+from autotest._findings import OF_A_MODEL, Finding, Tally
+from autotest._oracle.closeness import Strictness
+from autotest._oracle.judge import Verdict
+from autotest._oracle.trace import Trace
+from autotest._program.steps import WHOLE_MODEL, Call, Step, needed_steps, step_name
+from autotest._proxy.case import Case
+from autotest._proxy.recorder import Limits, Recorder
+from autotest._ranks.link import Level, Link
+from autotest._world import world
+
+Excerpt = tuple[list[Step], list[int]]  # a program, and the steps of it that matter
+
+
+@dataclass
+class TestRun:
+    """What all cases of one test share, in one worker."""
+
+    name: str  # the file's base name, and the test's name with its parameters
+    settings: Settings
+    link: Link
+    journal: Journal
+    # Fills in a finding's call and script, given its witness, the cases' programs, the target and the body.
+    describe: Callable[..., None]
+    leaving: tuple[type[BaseException], ...] = ()  # exceptions that end a test without failing it
+    known: Sequence[Entry] = ()
+    replay: Token | None = None
+    tally: Tally = field(default_factory=Tally)
+    hangs: set[str] = field(default_factory=set)
+    spent: dict[Any, float] = field(default_factory=dict)  # calls on shrinking, by a finding's identity
+    compiling: dict[str, Compiling] = field(default_factory=dict)  # by decorated function
+    invocations: int = 0
+    helpers_off: bool = False  # while a @globaltest runs again for a finding of its own
+
+
+@dataclass
+class Runner:
+    test: TestRun
+    body: Callable[[], Any]
+    function: Callable[..., Any]
+    options: Options
+    invocation: int  # 0 for a test; then the helpers that it calls, in order
+    is_global: bool
+    units: int = 0
+    error: BaseException | None = None  # what the last unit's body raised, to end the test with
+
+    @property
+    def seed(self) -> str:
+        return f"{self.test.settings.seed}/{self.test.name}/{self.invocation}"
+
+    @property
+    def target_name(self) -> str:
+        return self.options.target or self.test.settings.target
+
+    @property
+    def backend(self) -> Backend | None:
+        return None if self.is_global else chosen_backend(self.options.check_graph, self.test.settings.graph)
+
+    def run(
+        self,
+        recipes: Sequence[Recipe],
+        *,
+        counted: bool = False,
+        focus: str | None = None,
+        described: Collection[Any] | None = None,
+    ) -> Outcome:
+        """Run cases one after another, and give the outcome of the last.
+
+        One that is not `counted` starts from cleared caches. Findings get scripts if `described` is given
+        and lacks their identity and layout class. `focus` is the op to list the `related` steps of.
+        """
+        journal, beacon = self.test.journal, self.test.link.beacon
+        unit, self.units, self.error = f"{self.invocation}.{self.units}", self.units + 1, None
+        # The first run of a @globaltest is needed for the helpers that it calls.
+        if not (counted and self.is_global) and (recalled := journal.recall(unit)):
+            return recalled
+        faults, outer = journal.faults(unit), beacon.position
+        if not counted:
+            load_target(self.target_name).reset()
+        earlier: list[Excerpt] = []
+        choices: list[dict[str, int]] = []
+        related: list[list[int]] = []
+        outcome = Outcome("checked")
+        for number, recipe in enumerate(recipes):
+            beacon.restart_clock(self.test.settings.timeout)
+            beacon.move(unit=unit, phase="body")
+            if self.test.settings.exploring and (fatal := fatal_to_reference(faults)):
+                outcome = Outcome("rejected", [fatal])
+                choices, related = [each.fixed for each in recipes], [[] for _ in recipes]
+                break
+            if faults and (len(recipes) > 1 or cannot_run(faults)):
+                outcome = Outcome("checked", findings=[fault_finding(fault) for fault in faults])
+                choices, related = [each.fixed for each in recipes], [[] for _ in recipes]
+                outcome.needs, outcome.calls = [[] for _ in faults], count_findings(outcome.findings, {})
+                outcome.compiled = any("stage" in fault for fault in faults)
+                break
+            last = number == len(recipes) - 1
+            outcome, trace = self._run_case(
+                self.body, recipe, faults, earlier, focus, described if last else None
+            )
+            if COMPILED in recipe.fixed and self.backend is not None and outcome.is_clean:
+                again = self._run_compiled(self.backend, trace, faults, focus, described)
+                outcome = _after_eager(again, outcome)
+            program = trace.program
+            earlier.append((program, list(range(len(program))) if recipe.only is None else recipe.only))
+            choices += outcome.choices
+            related += outcome.related
+        outcome.choices, outcome.related = choices, related
+        outcome.faults, outcome.counted = [fault["kind"] for fault in faults], counted
+        if self.error is None:
+            journal.record(unit, outcome)
+        beacon.restart_clock(self.test.settings.timeout * (1 if "unit" in outer else 10))
+        beacon.move(**outer)
+        return outcome
+
+    def _run_compiled(
+        self,
+        backend: Backend,
+        eager: Trace,
+        faults: list[dict[str, Any]],
+        focus: str | None,
+        described: Collection[Any] | None,
+    ) -> Outcome:
+        beacon, target = self.test.link.beacon, load_target(self.target_name)
+        try:
+            if not hasattr(target, "traceable_move"):
+                raise NotCompiled(f"torch.compile cannot trace the tensors of the target {target.name}")
+            case = CompiledCase(eager, backend)
+        except NotCompiled as why:
+            return Outcome("unsupported", [str(why)])
+
+        def run(body: Callable[[], Any], how: str) -> Outcome:
+            stage = [backend_name(backend), how]
+            beacon.move(unit=beacon.position["unit"], phase="body", stage=stage)
+            with compiling(beacon, self.test.settings.timeout):
+                return self._run_case(body, Recipe(0), faults, [], None, described, stage)[0]
+
+        return run_stages(case, run, focus)
+
+    def _run_case(
+        self,
+        body: Callable[[], Any],
+        recipe: Recipe,
+        faults: list[dict[str, Any]],
+        earlier: list[Excerpt],
+        focus: str | None,
+        described: Collection[Any] | None,
+        stage: list[str] | None = None,
+    ) -> tuple[Outcome, Trace]:
+        """A `stage` has the backend's name and how it is used, for a body that compiles a program."""
+        settings, options, link = self.test.settings, self.options, self.test.link
+        faults = [fault for fault in faults if fault.get("stage") == stage]
+        if stage:  # such a body has a backward pass of its own
+            options = replace(options, auto_backward=False, check_errors=False)
+        exact_replicas = settings.one_machine and world.device == "cpu"
+        strictness = Strictness(options.rtol, options.atol, options.check_dtype, exact_replicas, options.pcc)
+        strictness = replace(strictness, check_values=options.check_values, floor=options.floor)
+        limits = Limits(settings.timeout, self.is_global or bool(stage), recipe.only, hangs=self.test.hangs)
+        avoid(faults, limits)
+        recorder = Recorder(link, load_target(self.target_name), strictness, limits)
+        choices = Choices(self.seed, recipe)
+        case = Case(
+            recorder,
+            choices,
+            explicit=self.is_global or self.invocation > 0,
+            include_complex=options.include_complex,
+        )
+        case.check_errors, case.reference = options.check_errors, options.reference
+        work_before = recorder.target.work()
+        ending, error = run_body(case, body, options, self.seed, self.test.leaving, self.is_global)
+        program = recorder.trace.program
+
+        def annotate(verdict: Verdict) -> dict[str, Any]:
+            for finding, _ in verdict.findings if stage else ():
+                label_compiled(finding, *stage or ())
+            verdict.findings += [(fault_finding(fault), {}) for fault in faults]
+            return self._annotate(verdict, recorder, recipe, earlier, described)
+
+        if faults and ending.how in ("done", "empty", "rejected"):
+            ending.how = "stopped"
+        calls = [
+            at
+            for at, step in enumerate(program)
+            if isinstance(step, Call) and at not in recorder.trace.skipped
+        ]
+        focused = [at for at in calls if step_name(program[at]) == focus]
+        facts = {
+            "layouts": dict(case.layouts),
+            "calls": count_clean(recorder.trace) if link.rank == 0 else {},
+            "references": count_references(recorder.trace),
+            "choices": [choices.made],
+            "options": choices.options,
+            "steps": len(program),
+            "work": recorder.target.work() - work_before,
+            "models": case.models,
+            "notes": choices.notes,
+            "repeats": recorder.repeats,
+            "related": [needed_steps(program, focused) if focused else []],
+        }
+        level = Level.OUTER_CASE if self.is_global else Level.CASE
+        endings, facts, judged = settle(recorder, level, ending, facts, annotate)
+        outcome = Outcome("checked", **facts, doubted=bool(judged))
+        if judged:
+            outcome.findings = [Finding.from_json(each) for each in judged["findings"]]
+            outcome.needs, outcome.reasons = judged["needs"], judged["unsupported"]
+            outcome.calls = judged["calls"]
+            outcome.forward_compared = bool(judged["compared"]) and all(
+                " in backward: " in each for each in outcome.reasons
+            )
+        compared = bool(judged and judged["compared"])
+        fatal = classify(outcome, endings, error, options, is_global=self.is_global, calls_compared=compared)
+        self.error = self.error if fatal is None else fatal
+        return outcome, recorder.trace
+
+    def _annotate(
+        self,
+        verdict: Verdict,
+        recorder: Recorder,
+        recipe: Recipe,
+        earlier: list[Excerpt],
+        described: Collection[Any] | None,
+    ) -> dict[str, Any]:
+        """On rank 0, which alone has the evidence: the verdict as data, with scripts and pictures."""
+        program, needs = recorder.trace.program, list[list[int]]()
+        for finding, witness in verdict.findings:
+            if finding.step is None or finding.step >= len(program) or finding.op == BODY:
+                needs.append([])
+                finding.no_script = "it happened outside any step, in the test's own code"
+                continue
+            needs.append(needed_steps(program, [finding.step]))
+            if isinstance(step := program[finding.step], Call) and step.op.reference is WHOLE_MODEL.reference:
+                finding.no_script = OF_A_MODEL
+            elif described is not None and (finding.identity, finding.layout_class) not in described:
+                kept = [at for at in recipe.only or needs[-1] if at <= needs[-1][-1]]
+                self.test.describe(
+                    finding, witness, [*earlier, (program, kept)], recorder.target, self.function
+                )
+                if "blamed" in witness and finding.step in verdict.pictures:
+                    finding.picture = verdict.pictures[finding.step]()
+        return {
+            "findings": [asdict(finding) for finding, _ in verdict.findings],
+            "needs": needs,
+            "unsupported": verdict.unsupported,
+            "compared": verdict.compared,
+            "calls": count_judged(recorder.trace, verdict),
+        }
+
+
+def _after_eager(compiled: Outcome, eager: Outcome) -> Outcome:
+    """The compiled run's verdict, with the choices and steps by which its case is shrunk."""
+    return replace(
+        eager,
+        status=compiled.status,
+        reasons=compiled.reasons,
+        findings=compiled.findings,
+        needs=[[] for _ in compiled.findings],
+        calls=count_findings(compiled.findings, {}),
+        compiled=True,
+    )

@@ -1,0 +1,107 @@
+"""End a case with one verdict for all ranks: one exchange if it is clean, three if it is in doubt."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from autotest._findings import Finding, name_ranks
+from autotest._oracle.judge import Verdict, judge
+from autotest._oracle.ledger import Ledger
+from autotest._oracle.screen import all_clear, summarise
+from autotest._oracle.trace import Sighting
+from autotest._program.steps import step_name
+from autotest._proxy.recorder import Recorder
+from autotest._ranks.link import Level
+
+BODY = "test body"  # the op of a finding that no step is to blame for
+
+
+@dataclass
+class Ending:
+    """How the body ended on one rank.
+
+    done      it returned                  empty     it returned, with nothing to compare
+    rejected  the reference raised         raised    the body itself did
+    left      by a skip or the like        blocked   in a collective of the body's own
+    aborted   another rank went elsewhere  stopped   there was no target to go on with
+    """
+
+    how: str
+    message: str = ""
+    cause: str = ""
+    step: int | None = None
+    reached: int = 0
+    constants: int = 0
+
+
+def constants_differ(endings: list[Ending]) -> bool:
+    finished = [each for each in endings if each.how == "done"]
+    return len({each.constants for each in finished}) > len({each.reached for each in finished})
+
+
+def settle(
+    recorder: Recorder, level: Level, ending: Ending, extra: Any, annotate: Callable[[Verdict], Any]
+) -> tuple[list[Ending], Any, Any]:
+    """Returns each rank's ending, rank 0's `extra`, and for a case in doubt the annotated verdict."""
+    link, trace = recorder.link, recorder.trace
+    ending.reached = recorder.reached
+    ending.constants = recorder.constants if recorder.strictness.exact_replicas else 0
+    summary = (
+        summarise(trace, link.rank, recorder.strictness)
+        if ending.how in ("done", "empty", "rejected")
+        else None
+    )
+    replies = link.exchange(
+        level, "the end of a case", [vars(ending), summary, extra if link.rank == 0 else None]
+    )
+    endings = [Ending(**reply[0]) for reply in replies.values()]
+    if constants_differ(endings):
+        return endings, replies[0][2], None  # the ranks have different references, so nothing can be judged
+    alike = len({(each.how, each.reached) for each in endings}) == 1
+    if alike and all_clear([reply[1] for reply in replies.values()], recorder.strictness):
+        return endings, replies[0][2], None
+    # Judging runs the reference many times over, which must not count as a hang.
+    link.beacon.restart_clock(10 * recorder.limits.timeout)
+    seen = link.exchange(level, "the examination of a case", trace.seen.to_json())
+    judged = None
+    if link.rank == 0:
+        ledger = Ledger(
+            trace, {rank: Sighting.from_json(each) for rank, each in seen.items()}, recorder.strictness
+        )
+        verdict = judge(ledger, min(each.reached for each in endings))
+        if not any(finding.kind == "desync" for finding, _ in verdict.findings):
+            verdict.findings += _parted_ways(ledger, endings)
+        judged = annotate(verdict)
+    return endings, replies[0][2], link.exchange(level, "the verdict on a case", judged)[0]
+
+
+def _parted_ways(ledger: Ledger, endings: list[Ending]) -> list[tuple[Finding, dict[str, Any]]]:
+    """A finding if the body or the reference, rather than the target, took the ranks apart."""
+    ways = {each.how for each in endings}
+    raisers = [rank for rank, each in enumerate(endings) if each.how in ("raised", "rejected")]
+    in_step = ways in ({"done"}, {"empty"}) and len({each.reached for each in endings}) == 1
+    explained = ways & {"left", "stopped"} or ("aborted" in ways and ledger.faulty and not raisers)
+    if in_step or len(raisers) == len(endings) or (explained and "raised" not in ways) or "left" in ways:
+        return []
+    blamed = raisers or [rank for rank, each in enumerate(endings) if each.how == "blocked"]
+    doings: dict[str, list[int]] = {}
+    for rank, each in enumerate(endings):
+        doing = {"raised": "raised ", "rejected": "raised, in the reference, ", "blocked": ""}.get(each.how)
+        doings.setdefault(
+            f"went through {each.reached} steps" if doing is None else doing + each.message, []
+        ).append(rank)
+    lines = [f"{name_ranks(ranks)} {doing}" for doing, ranks in doings.items()]
+    headline = "only some ranks raised" if raisers else "the ranks took different paths through the body"
+    finding = Finding(
+        "desync", BODY, blamed or list(range(len(endings))), "\n".join([headline, *sorted(lines, key=len)])
+    )
+    if blamed:
+        first = endings[blamed[0]]
+        finding.cause = first.cause
+        if first.how != "rejected" and 0 < first.reached <= len(ledger.program):
+            after = f", after step {first.reached - 1}, {step_name(ledger.program[first.reached - 1])}\n"
+            finding.message = finding.message.replace("\n", after, 1)
+        if first.how == "rejected" and first.step is not None and first.step < len(ledger.program):
+            finding.step, finding.op = first.step, step_name(ledger.program[first.step])
+            finding.inputs = ledger.sightings[blamed[0]].inputs.get(first.step, [])
+    return [(finding, {})]

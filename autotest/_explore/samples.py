@@ -1,0 +1,177 @@
+"""An op's sample inputs, taken apart so that they can be varied."""
+
+import copy
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from autotest._catalog.error_inputs import error_inputs
+from autotest._catalog.names import torch_path
+from autotest._catalog.opinfo import Subject, is_module
+from autotest._draw.seeds import rewinding, seed_everything
+from autotest._draw.values import DTYPES
+from autotest._oracle.trace import raw_bytes
+from autotest._program.replay import is_inexact
+from autotest._program.tree import leaves, with_leaves
+from autotest._proxy.custom import dual
+from autotest._proxy.modules import make_dual
+from autotest._proxy.running import running, running_case
+
+MOST_ELEMENTS = 100_000  # in one tensor of a sample
+_LOW_LEVEL = re.compile(r"^(_[^_]|native_|torch\.)|_backward$")
+Range = tuple[float, float]
+
+
+@dataclass(eq=False)
+class Sample:
+    info: Any
+    function: Callable[..., Any]
+    in_place: Callable[..., Any] | None
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    # By position among the leaves, for tensors that are just random. Any other may have a structure that the
+    # op relies on, such as being sorted or positive definite, and so keeps its elements.
+    ranges: dict[int, Range] = field(default_factory=dict)
+    must_raise: tuple[Any, str | None] | None = None  # the error's type, and a pattern in its message
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return [path for path, _ in leaves(self.arguments)]
+
+    @cached_property
+    def leaves(self) -> list[Any]:
+        return [leaf for _, leaf in leaves(self.arguments)]
+
+    @cached_property
+    def tensors(self) -> dict[int, torch.Tensor]:
+        return {at: leaf for at, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)}
+
+    @cached_property
+    def is_trusted(self) -> bool:
+        """Whether the op may take its caller's word that the arguments fit, and write out of bounds if not.
+
+        Low-level ops do, and those that are given a factorisation with its pivots.
+        """
+        structured = {is_inexact(each.dtype) for at, each in self.tensors.items() if at not in self.ranges}
+        return len(structured) == 2 or bool(_LOW_LEVEL.search(self.info.name))
+
+    def holding(self, others: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with other leaves."""
+        return with_leaves(self.arguments, iter(others))
+
+
+class _RandomTensors(TorchFunctionMode):
+    """Notes the range of each tensor that is drawn, by its elements, which copies share."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ranges: dict[bytes, Range] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name in ("uniform_", "randint", "rand", "randn") and result.numel() <= MOST_ELEMENTS:
+            numbers = [each for each in args if isinstance(each, int | float)]
+            numbers += [kwargs[key] for key in ("low", "high") if key in (kwargs or {})]
+            fixed = {"rand": [0, 1], "randn": [-3, 3]}.get(name)
+            low, high = fixed or [0, *(numbers or [1])][-2:]
+            if low < high and math.isfinite(high - low):
+                self.ranges[raw_bytes(result)] = low, high
+        return result
+
+
+@dataclass
+class _ModuleCall:
+    """Calls a new copy of the module. In a case, its parameters may get drawn layouts."""
+
+    module: torch.nn.Module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, case = copy.deepcopy(self.module), running_case()
+        if case is None:
+            return module(*args, **kwargs)
+        make_dual(module)
+        if case.choices.pick("parameters.on", 2):
+            module.to_global()  # type: ignore[operator]
+        return module(*args, **kwargs)
+
+
+def _module_samples(info: Any, dtype: torch.dtype) -> Iterator[Sample]:
+    for training in (True, False)[: 1 + info.train_and_eval_differ]:
+        for each in info.module_inputs_func(
+            info, device="cpu", dtype=dtype, requires_grad=True, training=training
+        ):
+            if each.forward_input is not None:
+                made, given = each.constructor_input, each.forward_input
+                module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
+                yield Sample(info, _ModuleCall(module), None, (tuple(given.args), dict(given.kwargs)))
+
+
+def _callable(function: Any, users_own: bool) -> Any:
+    """The user's own code is one step, and sees the target's tensors."""
+    return dual(function) if users_own and function and not torch_path(function) else function
+
+
+def _error_samples(info: Any, users_own: bool) -> Iterator[Sample]:
+    for args, kwargs, error, pattern in error_inputs(info):
+        yield Sample(
+            info, _callable(info.op, users_own), None, (args, kwargs), must_raise=(error, pattern or None)
+        )
+
+
+def _op_samples(info: Any, dtype: torch.dtype, users_own: bool) -> Iterator[Sample]:
+    function, in_place = _callable(info.op, users_own), _callable(info.inplace_variant, users_own)
+    differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    for each in info.sample_inputs_func(info, "cpu", dtype, differentiable and is_inexact(dtype)):
+        fits = None if each.broadcasts_input else in_place
+        yield Sample(info, function, fits, ((each.input, *each.args), dict(each.kwargs)))
+
+
+def _usable(sample: Sample) -> bool:
+    tensors = sample.tensors.values()
+    return bool(tensors) and all(
+        each.layout is torch.strided
+        and each.is_cpu
+        and each.dtype in DTYPES
+        and each.numel() <= MOST_ELEMENTS
+        for each in tensors
+    )
+
+
+def supports(subject: Subject, dtype: torch.dtype) -> bool:
+    return any(dtype in info.supported_dtypes("cpu") for info in subject.infos)
+
+
+class Samples:
+    """Makes each subject's samples on first use, the same in every process."""
+
+    def __init__(self, subjects: list[Subject], seed: int, kept: int, errors: bool = False) -> None:
+        """With `errors`, the samples are the calls that must raise."""
+        self.subjects, self._seed, self.errors = subjects, seed, errors
+        self.of = lru_cache(kept)(self._make)
+
+    def _make(self, number: int, dtype: torch.dtype) -> list[Sample]:
+        """Those with a dense tensor to distribute, simplest first."""
+        subject, samples = self.subjects[number], list[Sample]()
+        with running(None), rewinding(), _RandomTensors() as drawn:
+            seed_everything(f"{self._seed}/{subject.name}")
+            for info in subject.infos:
+                own = subject.home is not None
+                if self.errors:
+                    samples += _error_samples(info, own)
+                elif dtype in info.supported_dtypes("cpu"):
+                    samples += (
+                        _module_samples(info, dtype) if is_module(info) else _op_samples(info, dtype, own)
+                    )
+        samples = list(filter(_usable, samples))
+        for sample in () if self.errors else samples:
+            found = {at: drawn.ranges.get(raw_bytes(tensor)) for at, tensor in sample.tensors.items()}
+            sample.ranges = {at: bounds for at, bounds in found.items() if bounds}
+        return sorted(
+            samples, key=lambda each: (sum(t.ndim for t in each.tensors.values()), len(each.leaves))
+        )

@@ -1,0 +1,211 @@
+"""Sweep one op: which of its samples meets which layout, dtype and variant, and the body that calls it."""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from autotest._draw.aims import TIED_EXTREMES, TURNS, splits
+from autotest._draw.choices import Recipe
+from autotest._draw.values import DTYPES
+from autotest._engine.journal import Outcome
+from autotest._engine.plans import Plan, echoes
+from autotest._explore.samples import Sample, Samples, supports
+from autotest._explore.variation import Variation
+from autotest._program.replay import is_inexact
+from autotest._proxy.calls import is_expected
+from autotest._proxy.case import Case
+from autotest._proxy.running import required_case
+
+_MOST_LAPS = 3  # through all turns of layout, for an op whose samples have many different arguments
+_CANDIDATES = 48  # samples that are weighed for one case
+_TRIES = 3  # for one turn, while the reference rejects the case
+_HOPELESS = 6  # cases from the start that the target declines, after which it has no rule for the op
+# Integers go wrong in a pending sum first, so their few cases start there.
+_INTEGER_TURNS = (2, 1, 10, 5, 3, 6, 8, 0, 9, 11, 12, 4, 7)
+_INTEGER_CASES = 5
+_IN_PLACE_CASES = 8
+# What an op may cost, in the units of `Target.work`: to start with, and more for each lap.
+_BUDGET, _BUDGET_PER_LAP = 70, 40
+_FEWEST_CASES = 6
+
+
+def call_sample(samples: Samples, number: int) -> Any:
+    """The body of every case."""
+    case = required_case("a sweep")
+    pick = case.choices.pick
+    options = samples.of(number, DTYPES[pick("dtype", len(DTYPES))])
+    sample = options[pick("sample", len(options))]
+    in_place = pick("in_place", 2) and sample.in_place
+    variation = Variation(case, sample, in_place or sample.function)
+    if sample.must_raise:
+        return _call_wrongly(case, variation, sample.must_raise)
+    if not pick("as_it_is", 2, lambda: 0):
+        variation.draw_sizes()
+        variation.draw_arguments()
+    return variation.call(
+        nonfinite=bool(pick("case.nonfinite", 2, lambda: int(case.choices.rng.random() < 0.05)))
+    )
+
+
+def _call_wrongly(case: Case, variation: Variation, expectation: tuple[Any, str | None]) -> None:
+    """Only the layouts vary, since the expected message may hold the sample's sizes and elements."""
+    case.expectation = expectation
+    try:
+        variation.call()
+    except Exception as error:
+        if error is not case.rejection or not is_expected(error, expectation):
+            raise
+    else:
+        with case.rejecting():
+            raise LookupError("no error on copies of the arguments, which no longer share memory")
+
+
+def _features(sample: Sample) -> list[Hashable]:
+    """What may send a sample down another path of a sharding rule."""
+    found: list[Hashable] = [
+        ("variant", id(sample.info)),
+        ("arguments", len(sample.leaves), *sample.arguments[1]),
+    ]
+    found += [("error", str(sample.must_raise))] * bool(sample.must_raise)
+    for path, leaf in zip(sample.paths, sample.leaves, strict=True):
+        if isinstance(leaf, torch.Tensor):
+            found.append((path, leaf.ndim, not leaf.numel()))
+        elif isinstance(leaf, bool | float | str | torch.dtype | None) or (
+            type(leaf) is int and path.count("[") < 3
+        ):
+            found.append((path, repr(leaf)))
+    return found
+
+
+def _cost(outcome: Outcome) -> float:
+    return 1.3 + outcome.work + outcome.repeats * outcome.steps / 30
+
+
+class _Track:
+    """The cases of one dtype, out of place or in place. Each seeks new pairs of feature and turn."""
+
+    def __init__(
+        self, samples: list[Sample], dtype: torch.dtype, in_place: bool, number: int, seed: str
+    ) -> None:
+        self.samples, self.dtype, self.number = samples, dtype, number
+        self.fixed = {"dtype": DTYPES.index(dtype), "in_place": int(in_place)}
+        self.features = {
+            at: _features(each) for at, each in enumerate(samples) if each.in_place or not in_place
+        }
+        self.met: Counter[Hashable] = Counter()
+        self.rng = random.Random(f"{seed}/{number}")
+        self.cases, self.cost = 0, 0.0
+        self.compared = False
+        self.fragile: set[int] = set()  # samples of which a variation has crashed the reference
+        self.repeats: list[Recipe] = []
+
+    def laps(self) -> int:
+        values = Counter(feature[0] for feature in set().union(*self.features.values()))  # type: ignore[index]
+        return min(max(values.values()), _MOST_LAPS)
+
+    def is_lead(self, first: torch.dtype) -> bool:
+        """Whether it has a budget of its own, and is not just a few cases on the side."""
+        return not self.fixed["in_place"] and (self.dtype == first or is_inexact(self.dtype))
+
+    def _next_sample(self, turn: int) -> int:
+        def promise(at: int) -> float:
+            features, tensors = self.features[at], self.samples[at].tensors.values()
+            pairs = [1 / (1 + self.met[each, turn]) + 1 / (1 + self.met[each]) for each in features]
+            novelty = (
+                (sum(pairs) / len(pairs) + max(pairs)) / 2 + 1 / (1 + self.met[at]) + self.rng.random() / 4
+            )
+            # Nothing splits a scalar, and what has no elements has no wrong ones.
+            roomy = max((each.ndim for each in tensors if each.numel() > 1), default=0)
+            return novelty * (1 + min(roomy, 2) / 8 if roomy else 0.4 if splits(turn) else 0.9)
+
+        best = max(self.rng.sample(list(self.features), min(len(self.features), _CANDIDATES)), key=promise)
+        self.met.update([best, *self.features[best], *((each, turn) for each in self.features[best])])
+        return best
+
+    def next_cases(self) -> Plan:
+        """A new case and its repeats. Those with other elements find all shardings cached, so are cheap."""
+        lap, turn = divmod(self.cases, TURNS)
+        turn = turn if is_inexact(self.dtype) else _INTEGER_TURNS[turn]
+        self.cases += 1
+        for tries in range(_TRIES):
+            # An even number of laps apart, so that all tracks start with their first tensor in the lead.
+            attempt = turn + TURNS * (lap + 10_002 * (tries + _TRIES * self.number))
+            sample = self._next_sample(turn)
+            fixed = self.fixed | {"sample": sample, "as_it_is": int(sample in self.fragile)}
+            if splits(turn) and (lap + turn) % 2 == 0:  # the batch, for which most rules are written
+                fixed |= {f"tensor{at}.dim0": 0 for at in self.samples[sample].tensors}
+            outcome = yield Recipe(attempt, fixed)
+            if outcome.faults and outcome.status == "rejected":
+                self.fragile.add(sample)
+            self.cost += _cost(outcome)
+            if outcome.counts:
+                break
+        if outcome.status == "checked" or outcome.forward_compared:
+            self.compared = True
+            self.repeats += self._repeats(attempt, outcome, turn)
+        while self.repeats and self.cases >= _INTEGER_CASES:  # the main kinds of layout come first
+            self.cost += _cost((yield self.repeats.pop(0)))
+
+    def _repeats(self, attempt: int, outcome: Outcome, turn: int) -> Iterator[Recipe]:
+        made = outcome.choices[0]
+        styles = [name for name in made if name.startswith("tensor") and name.endswith(".style")]
+        if outcome.faults or outcome.repeats:
+            return
+        if splits(turn) and styles and not made["in_place"]:
+            if made[styles[0]] != TIED_EXTREMES:
+                yield Recipe(attempt, made | dict.fromkeys(styles, TIED_EXTREMES))
+            if unmarked := [name for name in made if name.endswith(".arg0") and not made[name]]:
+                yield Recipe(attempt, made | {unmarked[-1]: 1})
+            if is_inexact(self.dtype) and not made["case.nonfinite"]:
+                yield Recipe(
+                    attempt, made | {"case.nonfinite": 1, styles[0].replace("style", "nonfinite"): 1}
+                )
+        if outcome.is_clean and self.cases % 3 == 2:
+            yield from echoes(attempt, outcome, 2)
+
+
+def dtypes_for(
+    samples: Samples, number: int, wanted: Sequence[torch.dtype], with_complex: bool = False
+) -> list[torch.dtype]:
+    """Unless the user chose: float32 and int64, or else whichever the op takes."""
+    subject = samples.subjects[number]
+    if samples.errors:
+        return [torch.float32]  # which stands for whatever the error inputs have
+    defaults = (torch.float32, torch.int64, torch.complex64)[: 2 + with_complex]
+    usual = [each for each in wanted or defaults if supports(subject, each)]
+    others = [] if wanted else [each for each in (torch.complex64, *DTYPES) if supports(subject, each)]
+    return usual or others[:1]
+
+
+def plan_cases(
+    samples: Samples, number: int, dtypes: Sequence[torch.dtype], depth: int | None, seed: str
+) -> Plan:
+    """`depth` multiplies the usual number of cases. Without one, the plan has no end."""
+    shares: dict[_Track, float] = {}
+    for (order, dtype), in_place in itertools.product(enumerate(dtypes), (False, True)):
+        options = samples.of(number, dtype)
+        if any(each.in_place or not in_place for each in options):
+            # In place it draws the same as out of place, and so finds most of backward cached.
+            track = _Track(options, dtype, in_place, order, seed)
+            if order and not is_inexact(dtype):
+                shares[track] = _INTEGER_CASES / (1 + in_place)
+            else:
+                shares[track] = _IN_PLACE_CASES if in_place else TURNS * track.laps()
+    leads = [track for track in shares if track.is_lead(dtypes[0])]
+    budget = sum(_BUDGET + _BUDGET_PER_LAP * track.laps() for track in leads or list(shares)[:1])
+
+    def is_open(track: _Track) -> bool:
+        if depth is None:
+            return True
+        hopeless = not track.compared and track.cases >= _HOPELESS
+        overspent = sum(each.cost for each in shares) / (budget * depth)
+        # However slow the op, its first cases cover the main kinds of layout.
+        owed = _FEWEST_CASES * depth if track in leads and overspent < 3 else 0
+        return not hopeless and track.cases < (shares[track] * depth if overspent < 1 else owed)
+
+    while tracks := list(filter(is_open, shares)):
+        yield from min(tracks, key=lambda track: track.cases / shares[track]).next_cases()

@@ -1,0 +1,228 @@
+"""Judge the results of one forward call."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from autotest._oracle.assembly import Malformed, Whole
+from autotest._oracle.closeness import coarsest, identical
+from autotest._oracle.ledger import Ledger
+from autotest._oracle.problems import Problem, show, wrong_elements
+from autotest._oracle.reruns import rerun_step
+from autotest._oracle.rounding import Doubt, attempt, other_readings
+from autotest._oracle.rules import rule_arguments, rule_for
+from autotest._oracle.trace import RESULT, SCALAR
+from autotest._oracle.wrappers import decompositions_in
+from autotest._program.replay import filled, is_inexact, run_call
+from autotest._program.steps import Call, Var, variables
+from autotest._program.tree import leaves, with_leaves
+
+_THE_RESULT = "the result"
+
+
+def _inputs(ledger: Ledger, step: Call) -> dict[Hashable, Whole]:
+    return {var: ledger.latest[var.key] for var in (*step.reads, *step.memory) if var not in ledger.unusable}
+
+
+def _own_results(ledger: Ledger, step: Call) -> dict[str, torch.Tensor]:
+    values = {var: whole.value for var, whole in _inputs(ledger, step).items()}
+    return attempt(functools.partial(rerun_step, step), values)
+
+
+def reference_rejects(ledger: Ledger, index: int) -> bool:
+    """Whether the reference raises on the target's own inputs."""
+    step = ledger.program[index]
+    repeatable = (
+        isinstance(step, Call) and step.gradients is None and step.op.repeatable and not step.must_raise
+    )
+    return repeatable and isinstance(step, Call) and not _own_results(ledger, step)
+
+
+def examine_call(ledger: Ledger, index: int, step: Call) -> Problem | None:
+    problem = _examine(ledger, index, step)
+    if problem and step.with_numpy and problem.kind == "value" and (problem.doubt or step.op.compare):
+        problem.message += "\nthe reference is NumPy"
+        # torch may have the same fault as the target, so a script has to carry NumPy's numbers.
+        problem.witness = {**(problem.witness or {}), "numpy": ledger.trace.expected[index]}
+    return problem
+
+
+def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
+    inputs = _inputs(ledger, step)
+    unusable = {var.key for var in ledger.unusable}
+    doubts: dict[str, Doubt] = {}
+    for key in ledger.keys(index):
+        if key not in unusable:
+            try:
+                doubts[key] = _doubt(ledger, index, step, key)
+            except Malformed as malformed:
+                message = f"{_label(step, key)}: {malformed}"
+                return Problem(
+                    _kind(step, key, malformed.kind), malformed.ranks, message, witness={"key": key}
+                )
+    rule = rule_for(step.op.name)
+    returned = [key for key in doubts if _label(step, key).startswith(_THE_RESULT)]
+    differing = [key for key in returned if doubts[key].wrong.any()]
+    if compare := step.op.compare or (differing and rule.compare):
+        if failure := _compare(ledger, index, step, compare, inputs):
+            ranks = {rank for key in differing for rank in doubts[key].actual.holders(doubts[key].wrong)}
+            return Problem("value", sorted(ranks) or ledger.ranks(index), failure, witness={"compare": True})
+        doubts = {key: doubt for key, doubt in doubts.items() if key not in returned}
+    elif differing and (problem := _judge_factors(ledger, index, step, inputs, doubts)):
+        return problem
+    numbers = {
+        key: _numbers(ledger, index, key, doubts.pop(key)) for key in list(doubts) if key.startswith(SCALAR)
+    }
+    chosen = doubts.get(step.outcome.key) if rule.nearest and isinstance(step.outcome, Var) else None
+    run = functools.partial(rerun_step, step, chosen=chosen.actual.value if chosen else None)
+    for key, by_rank in numbers.items():
+        for doubt in by_rank.values():
+            if doubt.wrong.any():
+                ledger.weigh(run, inputs, {key: doubt}, [step])
+        if wrong := {rank: doubt for rank, doubt in by_rank.items() if doubt.wrong.any()}:
+            return _wrong_numbers(_label(step, key), key, wrong)
+    doubts = {key: doubt for key, doubt in doubts.items() if doubt.wrong.any()}
+    if doubts and step.seed is None:
+        ledger.weigh(run, _for_numpy(step, inputs, doubts) if step.with_numpy else inputs, doubts, [step])
+    for key, doubt in doubts.items():
+        if doubt.wrong.any():
+            return wrong_elements(
+                _kind(step, key, "random" if rule.support and step.seed is not None else "value"),
+                _label(step, key),
+                key,
+                doubt,
+            )
+    return None
+
+
+def _judge_factors(
+    ledger: Ledger, index: int, step: Call, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]
+) -> Problem | None:
+    """Take out of `doubts` the results that come straight from a decomposition, and are right by its rule."""
+    if not (step.op.custom and step.op.repeatable and step.seed is None):
+        return None
+    for inner in decompositions_in(step, {var: inputs[var].value for var in step.reads}):
+        factors = [var for _, var in inner.returned.values()]
+        if all(var.key in doubts for var in factors):
+            step.open_results = True
+            step.open_gradient |= inner.is_degenerate
+            if failure := inner.failure({var: doubts.pop(var.key).actual.value for var in factors}):
+                return Problem("value", ledger.ranks(index), failure, witness={"inner": inner})
+    return None
+
+
+def _for_numpy(step: Call, inputs: dict[Hashable, Whole], doubts: dict[str, Doubt]) -> dict[Hashable, Whole]:
+    """Two libraries round differently even where one library's two runs never would.
+
+    That includes the integers which an op such as `sin` takes as floats, so these are shaken as floats.
+    """
+    dtype = coarsest(*(doubt.precision for doubt in doubts.values()))
+    as_floats = len(inputs) == 1 and dtype.is_floating_point and not (step.op.custom or step.changed)
+    return {
+        var: replace(
+            whole,
+            value=whole.value.to(dtype) if as_floats and not is_inexact(whole.value.dtype) else whole.value,
+            ties_may_part=True,
+        )
+        for var, whole in inputs.items()
+    }
+
+
+def _doubt(ledger: Ledger, index: int, step: Call, key: str) -> Doubt:
+    expected = ledger.trace.expected[index].get(key)
+    if expected is None:  # only the target changed it
+        expected = ledger.latest[key].value
+    declared = {piece.shape for piece in ledger.pieces(index, key).values()}
+    if declared != {expected.shape} and step.op.repeatable and step.seed is None:
+        # A shape may depend on values that were rounded differently, as that of `nonzero` does.
+        own = _own_results(ledger, step).get(key)
+        expected = own if own is not None and declared == {own.shape} else expected
+    whole = ledger.enter(index, key, expected)
+    precision = coarsest(whole.value.dtype, expected.dtype)
+    if key.startswith(SCALAR) and is_inexact(precision):
+        precision = coarsest(precision, *(ledger.latest[var.key].value.dtype for var in step.reads))
+    doubt = Doubt.of(whole, expected, precision, ledger.strictness)
+    for var, mask in step.undefined.items():
+        if var.key == key and mask.shape == doubt.wrong.shape:
+            doubt.wrong &= ~mask
+    return doubt
+
+
+def _numbers(ledger: Ledger, index: int, key: str, first: Doubt) -> dict[int, Doubt]:
+    """A Python number is whatever each rank got, so each is a result of its own."""
+    return {
+        rank: Doubt.of(
+            replace(first.actual, value=piece.local), first.expected, first.precision, ledger.strictness
+        )
+        for rank, piece in ledger.pieces(index, key).items()
+    }
+
+
+def _wrong_numbers(label: str, key: str, wrong: dict[int, Doubt]) -> Problem:
+    first = next(iter(wrong.values()))
+    problem = wrong_elements("value", label, key, first)
+    problem.ranks = list(wrong)
+    if not first.expected.ndim:
+        got = ", ".join(f"{show(doubt.actual.value)} on rank {rank}" for rank, doubt in wrong.items())
+        problem.message = f"{label}, a Python number: expected {show(first.expected)}, actual {got}"
+    return problem
+
+
+def _compare(
+    ledger: Ledger, index: int, step: Call, compare: Callable[..., Any], inputs: Mapping[Hashable, Whole]
+) -> str | None:
+    """Why `compare` accepts the result for no reading of the inputs, or None if it does for one."""
+    results = ledger.latest | ledger.after[index]
+    actual = filled(step.result, {var: results[var.key].value.clone() for var in variables(step.result)})
+    numbers = {
+        key.removeprefix(SCALAR): each.value
+        for key, each in ledger.after[index].items()
+        if key.startswith(SCALAR)
+    }
+    actual = with_leaves(
+        actual, (numbers[path].tolist() if path in numbers else leaf for path, leaf in leaves(actual))
+    )
+    failure = None
+    for reading in ({var: whole.value for var, whole in inputs.items()}, *other_readings(inputs)):
+        args, kwargs = filled((step.args, step.kwargs), {var: reading[var].clone() for var in step.reads})
+        try:
+            expected = run_call(step, {var: reading[var].clone() for var in step.reads})
+            if not step.op.compare:
+                if _same_results(actual, expected):
+                    return None
+                args, kwargs = rule_arguments(step, {var: reading[var] for var in step.reads})
+            answer = compare(actual, expected, *args, **kwargs)
+            if answer is None or answer:
+                return None
+            raise AssertionError(f"it returned {answer}")
+        except Exception as error:
+            named = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
+            failure = failure or f"{'compare failed: ' if step.op.compare else ''}{named}{error}"
+    return failure
+
+
+def _same_results(actual: Any, expected: Any) -> bool:
+    """The reference's own answer needs no rule, even for inputs on which it breaks down."""
+    pairs = zip(leaves(actual), leaves(expected), strict=True)
+    return all(identical(got, due) for (_, got), (_, due) in pairs if isinstance(due, torch.Tensor))
+
+
+def _kind(step: Call, key: str, otherwise: str) -> str:
+    return "gradient" if any(var.key == key for var in step.left_gradients.values()) else otherwise
+
+
+def _label(step: Call, key: str) -> str:
+    if _kind(step, key, ""):
+        return "a gradient that the call left in `.grad`"
+    if key.startswith((SCALAR, RESULT)):
+        return _THE_RESULT + key.removeprefix(SCALAR).removeprefix(RESULT)
+    for path, leaf in leaves(step.result):
+        if isinstance(leaf, Var) and leaf.key == key:
+            return _THE_RESULT + path
+    for path, leaf in (*leaves(step.args, "args"), *leaves(step.kwargs, "kwargs")):
+        if isinstance(leaf, Var) and leaf.key == key:
+            return f"{path} after the call"
+    return "a tensor that shares memory with an argument"

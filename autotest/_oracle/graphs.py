@@ -1,0 +1,49 @@
+"""What a compiled program may do that no single step may: round in other places, or not at all."""
+
+import random
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from autotest._oracle.assembly import Whole
+from autotest._oracle.closeness import coarsest
+from autotest._oracle.rounding import Doubt, Run, attempt
+from autotest._program.graph import Graph
+from autotest._program.replay import is_inexact
+from autotest._program.steps import Call
+
+_PATTERNS = 32
+
+
+def graph_among(steps: Sequence[Call]) -> Graph | None:
+    return next((step.op.reference for step in steps if isinstance(step.op.reference, Graph)), None)
+
+
+def weigh_graph(
+    graph: Graph,
+    run: Run,
+    inputs: Mapping[Hashable, Whole],
+    doubts: dict[str, Doubt],
+    rule_out_rounding: Callable[[], None],
+) -> None:
+    """Clear what the eager run gave too, what rounding explains, and what float32 intermediates do."""
+    for key, doubt in doubts.items():
+        doubt.accept(graph.eager.get(key))
+        if is_inexact(doubt.precision):
+            doubt.precision = coarsest(doubt.precision, *graph.dtypes.values())
+    if any(doubt.wrong.any() for doubt in doubts.values()):
+        rule_out_rounding()
+    values = {key: whole.value for key, whole in inputs.items()}
+    for unrounded in _patterns(len(graph.steps)) if graph.has_halves else ():
+        if not any(doubt.wrong.any() for doubt in doubts.values()):
+            break
+        graph.unrounded = unrounded
+        results = attempt(run, values)
+        graph.unrounded = None
+        for key, doubt in doubts.items():
+            doubt.accept(results.get(key))
+
+
+def _patterns(steps: int) -> list[frozenset[int]]:
+    """Sets of steps whose results stay in float32: all, all but one, and a sample of the others."""
+    everything, rng = frozenset(range(steps)), random.Random(0)
+    drawn = (frozenset(at for at in everything if rng.random() < 0.6) for _ in range(4 * _PATTERNS))
+    return list(dict.fromkeys([everything, *(everything - {at} for at in everything), *drawn]))[:_PATTERNS]

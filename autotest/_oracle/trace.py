@@ -1,0 +1,118 @@
+"""What one rank saw during a case, and how it travels to the rank that judges."""
+
+import base64
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotest._findings import Input
+from autotest._program.steps import Step
+from autotest._program.tree import leaves
+from autotest.placement import Layout, Placement
+from autotest.sbp import Sbp
+from autotest.targets.protocol import Piece
+
+SCALAR = "number"  # starts the key of a Python number among a step's results
+RESULT = "result"  # starts the key of a returned tensor that has no variable of its own
+
+
+@dataclass
+class Event:
+    """Something other than a tensor that went wrong, or was refused, on this rank."""
+
+    step: int
+    kind: str  # raised, refused, blocked, detached, or the kind of a finding
+    message: str
+    cause: str = ""
+    blame: int | None = None  # in a backward pass, the forward step that was running
+    ranks: list[int] | None = None  # when the event is about other ranks
+    witness: dict[str, Any] | None = None
+
+
+@dataclass
+class Sighting:
+    """The target's side of a trace. Results are filed by step, then by the key of their variable."""
+
+    actual: dict[int, dict[str, Piece]] = field(default_factory=lambda: defaultdict(dict))
+    inputs: dict[int, list[Input]] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        actual = [
+            [step, key, piece_to_json(piece)]
+            for step, pieces in self.actual.items()
+            for key, piece in pieces.items()
+        ]
+        inputs = [[step, [vars(each) for each in tensors]] for step, tensors in self.inputs.items()]
+        return {"actual": actual, "inputs": inputs, "events": [vars(event) for event in self.events]}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Sighting":
+        sighting = cls(events=[Event(**event) for event in data["events"]])
+        sighting.inputs = {step: [Input(**each) for each in tensors] for step, tensors in data["inputs"]}
+        for step, key, piece in data["actual"]:
+            sighting.actual[step][key] = piece_from_json(piece)
+        return sighting
+
+
+@dataclass
+class Trace:
+    program: list[Step] = field(default_factory=list)
+    expected: dict[int, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    seen: Sighting = field(default_factory=Sighting)
+    skipped: set[int] = field(default_factory=set)  # steps that no rank ran on the target
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def raw_bytes(tensor: torch.Tensor) -> bytes:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+
+
+def tensor_to_json(tensor: torch.Tensor) -> list[Any]:
+    return [dtype_name(tensor.dtype), list(tensor.shape), base64.b64encode(raw_bytes(tensor)).decode()]
+
+
+def tensor_from_json(data: list[Any]) -> torch.Tensor:
+    dtype, shape, raw = getattr(torch, data[0]), data[1], bytearray(base64.b64decode(data[2]))
+    return torch.frombuffer(raw, dtype=dtype).reshape(shape) if raw else torch.empty(shape, dtype=dtype)
+
+
+def piece_to_json(piece: Piece) -> list[Any]:
+    placement, sbp = piece.layout.placement, [vars(each) for each in piece.layout.sbp]
+    local = tensor_to_json(piece.local)
+    layout = [placement.type, placement.ranks, sbp, piece.layout.balanced]
+    return [local, list(piece.shape), dtype_name(piece.dtype), *layout]
+
+
+def piece_from_json(data: list[Any]) -> Piece:
+    local, shape, dtype, device, ranks, sbp, balanced = data
+    layout = Layout(Placement(device, ranks), tuple(Sbp(**each) for each in sbp), balanced)
+    return Piece(tensor_from_json(local), tuple(shape), getattr(torch, dtype), layout)
+
+
+def is_number(leaf: Any) -> bool:
+    """Or an array of them; anything that fits a tensor."""
+    if isinstance(leaf, np.generic | np.ndarray):
+        return leaf.dtype.kind in "biufc"
+    return isinstance(leaf, float | complex) or (isinstance(leaf, int) and abs(leaf) < 2**63)
+
+
+def tensors_within(thing: Any, path: str) -> dict[str, torch.Tensor]:
+    """The tensors among the attributes of a result that is no container, by key."""
+    attributes = {} if callable(thing) else getattr(thing, "__dict__", {})
+    found = (each for name, held in attributes.items() for each in leaves(held, f"{RESULT}{path}.{name}"))
+    return {key: leaf for key, leaf in found if isinstance(leaf, torch.Tensor)}
+
+
+def as_tensor(number: Any) -> torch.Tensor:
+    """A Python or NumPy result, in a dtype that loses nothing."""
+    dtype = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    return torch.tensor(number.copy() if isinstance(number, np.ndarray) else number, dtype=dtype)

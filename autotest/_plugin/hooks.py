@@ -1,0 +1,90 @@
+"""What pytest loads in every project. It imports no torch and does nothing until a run needs ranks."""
+
+import io
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from autotest._marks import MARK
+from autotest._plugin.options import add_options, any_given, read_options
+from autotest._plugin.pytest_internals import redirect_terminal
+from autotest._ranks.launchers import detect
+from autotest._world import world
+
+WORKER = "autotest-worker"  # the name of the plugin that a freshly started worker runs pytest with
+_NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "single_rank: under a launcher, run this undecorated test on rank 0 only"
+    )
+    if not config.pluginmanager.has_plugin(WORKER):
+        config.pluginmanager.register(_Waiting(config))
+
+
+def is_decorated(item: pytest.Item) -> bool:
+    return hasattr(getattr(item, "function", None), MARK)
+
+
+class _Waiting:
+    """Until collection shows whether the run uses autotest."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.launch = config, detect()
+        self.options = read_options(config, self.launch)
+        self.wanted = any_given(config)
+        self.errors: list[str] = []
+        world.size, world.device = self.options.ranks, self.options.device
+        # Only rank 0 reports, if the run does use autotest. So the others hold their output back.
+        self.held: tuple[Any, io.StringIO] | None = None
+        if self.launch and self.launch.rank and config.pluginmanager.has_plugin("terminalreporter"):
+            buffer = io.StringIO()
+            self.held = redirect_terminal(config, buffer), buffer
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self.wanted |= is_decorated(item)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.errors.append(f"{report.nodeid}: {report.longreprtext[-1500:]}")
+            self.wanted |= "autotest._api.decorators" in sys.modules
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        yield
+        if not self.wanted:
+            self.pytest_unconfigure()
+            return
+        from autotest._plugin.session import Session
+
+        self.held = None
+        session = Session(self.config, self.options, self.launch, self.errors)
+        self.config.pluginmanager.register(session, "autotest-session")
+        session.select(items)
+
+    def pytest_sessionstart(self) -> None:
+        files = self.options.json or self.options.html or self.options.replay or self.options.write_known
+        if self.config.pluginmanager.has_plugin("dsession") and (files or (self.launch and self.wanted)):
+            raise pytest.UsageError(XDIST)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if run := self.config.pluginmanager.get_plugin("autotest-session"):
+            due = [item.nodeid for item in session.items if is_decorated(item)]
+            run.results.finish(due, exitstatus in _NORMAL_ENDS and not self.errors)
+
+    def pytest_unconfigure(self) -> None:
+        if self.held:
+            redirect_terminal(self.config, self.held[0])
+            self.held[0].write(self.held[1].getvalue())
+            self.held = None
+
+
+XDIST = "autotest starts its own processes and does not run under pytest-xdist; leave out -n, or give -n 0"

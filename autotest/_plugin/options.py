@@ -1,0 +1,127 @@
+"""The plugin's options, each also an ini setting."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from autotest._engine import parsing
+from autotest._ranks.launchers import Launch
+
+if TYPE_CHECKING:
+    from autotest._engine.tokens import Token
+
+_OPTIONS = {
+    "ranks": ("N", "how many ranks to start when no launcher has (default 2)"),
+    "seed": ("N|random", "the seed of all cases (default 0)"),
+    "cases": ("N", "cases for each test, instead of its own n"),
+    "target": ("NAME", "the framework under test (default dtensor)"),
+    "device": ("TYPE", "where the target's tensors live: cpu (default), cuda, or for the target torch any"),
+    "graph": (
+        "off|BACKEND",
+        "compile a few cases of each test with this torch.compile backend, or none at all",
+    ),
+    "timeout": ("SECONDS", "how long one case may take (default 60)"),
+    "known": ("FILE", "the TOML file of known findings"),
+    "replay": ("TOKEN", "run only the case of this token"),
+    "json": ("FILE", "write the report as JSON"),
+    "html": ("FILE", "write the report as one web page"),
+    "pdb": ("RANK", "give this rank the terminal, for breakpoint() and --pdb; turns timeouts off"),
+}
+_WRITE_KNOWN = "autotest_write_known"
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("autotest", "distributed tensor tests (write --option=value)")
+    for name, (metavar, text) in _OPTIONS.items():
+        group.addoption(f"--autotest-{name}", metavar=metavar, help=text)
+        parser.addini(f"autotest_{name}", text)
+    text = "add this run's new findings to the file of --autotest-known"
+    group.addoption("--autotest-write-known", action="store_true", help=text)
+    parser.addini(_WRITE_KNOWN, text, type="bool")
+
+
+def _text(config: pytest.Config, name: str) -> str | None:
+    given = config.getoption(f"autotest_{name}")
+    try:
+        return given if given is not None else config.getini(f"autotest_{name}") or None
+    except TypeError as error:  # in pytest's own TOML tables, a string setting must be quoted
+        raise pytest.UsageError(str(error)) from None
+
+
+def any_given(config: pytest.Config) -> bool:
+    return any(_text(config, name) is not None for name in _OPTIONS) or config.getoption(_WRITE_KNOWN)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    ranks: int
+    seed: int
+    cases: int | None
+    target: str
+    device: str
+    graph: str | None
+    timeout: float
+    known: Path | None
+    write_known: bool
+    replay: "Token | None"
+    json: Path | None
+    html: Path | None
+    pdb: int | None
+
+
+def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
+    def read(name: str, convert: Callable[[str], Any], default: Any = None) -> Any:
+        text = _text(config, name)
+        try:
+            return default if text is None else convert(text.strip())
+        except ValueError as error:
+            raise pytest.UsageError(f"--autotest-{name}={text and text[:60]}: {error}") from None
+
+    def path(name: str) -> Path | None:
+        """On the command line it is relative to the working folder, and in an ini file to that file's."""
+        in_ini = config.getoption(f"autotest_{name}") is None and config.inipath
+        base = config.inipath.parent if in_ini and config.inipath else config.invocation_params.dir
+        return read(name, lambda text: base / Path(text).expanduser() if text else None)
+
+    replay = read("replay", parsing.token)
+    ranks = read(
+        "ranks",
+        parsing.whole(1, math.inf if launch else parsing.MOST_RANKS),
+        replay.world_size if replay else 2,
+    )
+    if launch and config.getoption("autotest_ranks") and ranks != launch.size:
+        raise pytest.UsageError(
+            f"--autotest-ranks={ranks}, but {launch.launcher} has started {launch.size} ranks"
+        )
+    ranks = launch.size if launch else ranks
+    if replay and replay.world_size != ranks:
+        raise pytest.UsageError(
+            f"--autotest-replay: the token is for {replay.world_size} ranks, and the run has {ranks}"
+        )
+    write_known = config.getoption(_WRITE_KNOWN) or config.getini(_WRITE_KNOWN)
+    if write_known and not path("known"):
+        raise pytest.UsageError("--autotest-write-known needs --autotest-known=FILE")
+    if (html := path("html")) and html in (path("json"), path("known")):
+        raise pytest.UsageError(f"--autotest-html={html}: another option names that file too")
+    seed = read("seed", parsing.seed, 0)
+    target = read("target", parsing.target, replay.target if replay else "dtensor")
+    read("device", lambda text: parsing.check_device(parsing.device(text), target))
+    return RunOptions(
+        ranks=ranks,
+        seed=replay.seed if replay else seed,
+        cases=read("cases", parsing.whole(1)),
+        target=target,
+        device=read("device", parsing.device, "cpu"),
+        graph=read("graph", str, replay and replay.graph),
+        timeout=read("timeout", parsing.seconds, 60.0),
+        known=path("known"),
+        write_known=write_known,
+        replay=replay,
+        json=path("json"),
+        html=path("html"),
+        pdb=read("pdb", parsing.whole(0, ranks - 1)),
+    )

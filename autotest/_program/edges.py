@@ -1,0 +1,95 @@
+"""Watch a backward pass step by step, through hooks that change nothing.
+
+A wrong `.grad` says little about which op went wrong. The gradient that each step hands to each of its
+inputs does: the last step whose handover is wrong is the one at fault.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from autotest._program.steps import Var
+
+EDGE = "edge"
+
+
+def edge_step(key: str) -> int:
+    """The step that handed over the gradient with this key."""
+    return int(key.split()[1])
+
+
+def edge_receiver(key: str) -> Var:
+    """The tensor whose gradient it is."""
+    return Var(int(key.split()[3].removeprefix("x")))
+
+
+def edge_key(step: int, receiver: Var, maker: int) -> str:
+    return f"{EDGE} {step} to {receiver.key} of {maker}"
+
+
+class Edges:
+    """For torch's tensors, whose graph can be walked. `proxy.taps` does the same for any others."""
+
+    def __init__(self) -> None:
+        self._roots: dict[int, list[Any]] = {}
+        self._owners: dict[tuple[Any, int], tuple[int, Var]] = {}
+        self._leaves: dict[int, tuple[int, Var]] = {}
+
+    def note(self, step: int, var: Var, tensor: Any) -> None:
+        """`step` has made or changed `tensor`."""
+        if not isinstance(tensor, torch.Tensor) or not tensor.requires_grad:
+            return
+        # torch raises for a view whose base changed in a way that autograd cannot follow.
+        with suppress(RuntimeError):
+            if (node := tensor.grad_fn) is None:
+                self._leaves[id(tensor)] = step, var
+            elif self._owners.setdefault((node, tensor.output_nr), (step, var))[0] == step:
+                self._roots.setdefault(step, []).append(node)
+
+    @contextmanager
+    def watching(
+        self, steps: Iterable[int], enter: Callable[[int], None], hand_over: Callable[[str, Any], Any]
+    ) -> Iterator[None]:
+        """Call `enter(step)` as the pass reaches a step, and `hand_over(key, gradient)` as it leaves it.
+
+        What `hand_over` returns, if anything, goes on in place of the gradient.
+        """
+        seen: set[Any] = set()
+        with ExitStack() as hooks:
+            for step in steps:
+                waiting = list(self._roots.get(step, []))
+                for root in waiting:
+                    hooks.enter_context(root.register_prehook(lambda _, step=step: enter(step)))
+                while waiting:
+                    node = waiting.pop()
+                    if node not in seen:
+                        seen.add(node)
+                        exits = self._follow(step, node, waiting)
+                        hooks.enter_context(node.register_hook(_reporter(exits, hand_over)))
+            yield
+
+    def _follow(self, step: int, node: Any, waiting: list[Any]) -> dict[int, str]:
+        """Queue the node's successors within the step, and name those that belong to earlier steps."""
+        exits = {}
+        for slot, edge in enumerate(node.next_functions):
+            owner = self._owners.get(edge) or self._leaves.get(id(getattr(edge[0], "variable", None)))
+            if owner is not None and owner[0] < step:
+                exits[slot] = edge_key(step, owner[1], owner[0])
+            elif edge[0] is not None and not hasattr(edge[0], "variable"):
+                waiting.append(edge[0])
+        return exits
+
+
+def _reporter(exits: dict[int, str], hand_over: Callable[[str, Any], Any]) -> Callable[..., Any]:
+    def report(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:
+        answers = {
+            slot: hand_over(key, gradients[slot])
+            for slot, key in exits.items()
+            if gradients[slot] is not None
+        }
+        replaced = {slot: answer for slot, answer in answers.items() if answer is not None}
+        return tuple(replaced.get(slot, own) for slot, own in enumerate(gradients)) if replaced else None
+
+    return report

@@ -1,0 +1,183 @@
+"""A case as a list of steps over numbered tensors. Modules and optimizers appear as the ops they call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autotest._program.tree import leaves
+from autotest.placement import Layout, Placement
+
+TO_GLOBAL = "to_global"
+
+
+@dataclass(frozen=True)
+class Var:
+    """Stands for a tensor in a step's arguments and results."""
+
+    number: int
+
+    @property
+    def key(self) -> str:
+        return f"x{self.number}"
+
+
+def variables(node: Any) -> list[Var]:
+    return [leaf for _, leaf in leaves(node) if isinstance(leaf, Var)]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+
+    def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(owner, self.name)(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Redistribution:
+    """The reference's side of `to_global`."""
+
+    layout: Layout
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+
+@dataclass(frozen=True)
+class Op:
+    """Something to call on both sides."""
+
+    name: str
+    reference: Callable[..., Any]
+    target: Callable[..., Any]
+    custom: bool = False  # the user's code, which may do anything
+    repeatable: bool = True  # False when it keeps state that its arguments do not show
+    compare: Callable[..., Any] | None = None
+
+
+WHOLE_MODEL = Op("check_model", id, id)  # its steps, under other names, stand for stretches of a model's run
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The context managers in force. They are process-wide, so both sides share them."""
+
+    grad: bool
+    autocast: torch.dtype | None
+    inference: bool
+
+    @classmethod
+    def now(cls) -> "Modes":
+        cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        return cls(torch.is_grad_enabled(), cast, torch.is_inference_mode_enabled())
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where a tensor lies in a block of memory that others share."""
+
+    block: int
+    length: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+
+@dataclass
+class Place:
+    """A tensor enters the program in a layout."""
+
+    var: Var
+    value: torch.Tensor  # a conjugate view if the tensor is one
+    layout: Layout
+    terms: list[torch.Tensor]  # what the ranks' shards are cut from: just the value, unless it is partial
+    requires_grad: bool
+    holder: Var | None = None  # the leaf that gets the gradient, when `var` must allow in-place ops
+    is_gradient: bool = False
+
+    @property
+    def placement(self) -> Placement:
+        return self.layout.placement
+
+    @property
+    def writes(self) -> list[Var]:
+        return [self.var] if self.holder is None else [self.holder, self.var]
+
+    @property
+    def reads(self) -> list[Var]:
+        return []
+
+
+@dataclass
+class Call:
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    placement: Placement
+    modes: Modes
+    result: Any = None
+    changed: list[Var] = field(default_factory=list)  # tensors that the reference wrote to, views included
+    memory: dict[Var, Span] = field(default_factory=dict)  # where those lie that share theirs
+    gradients: dict[Var, Var] | None = None  # for a backward pass: each leaf that it reached, and its `.grad`
+    # For the user's code, which may differentiate: the leaf behind each input that requires a gradient
+    # (None for a result of earlier steps), and the gradients that the call left behind.
+    leaves: dict[Var, Var | None] = field(default_factory=dict)
+    left_gradients: dict[Var, Var] = field(default_factory=dict)
+    seed: int | None = None  # for a random op
+    follows_seed: bool = False  # the reference draws the target's sample from that seed
+    slope: torch.Tensor | None = None  # for dropout: the derivative under the target's mask
+    differentiable: bool = False
+    sample: list[Place] = field(default_factory=list)  # for a random op: what the target drew
+    undefined: dict[Var, torch.Tensor] = field(default_factory=dict)  # masks of elements that mean nothing
+    must_raise: tuple[Any, str | None] | None = None  # the reference raised: the error and pattern required
+    counterpart: Callable[..., Any] | None = None  # what a target that is not torch calls for it
+    open_results: bool = False  # the judge has found that the user's code returns a decomposition's factors
+    open_gradient: bool = False  # and that these have no single gradient
+    # Where NumPy is the reference: (function, args, kwargs) gives torch's result with NumPy's numbers, first.
+    with_numpy: Callable[..., tuple[Any, ...]] | None = None
+    without_numpy: str = ""  # why torch stands in for it, for all elements or for some
+
+    @property
+    def reads(self) -> list[Var]:
+        return variables((self.args, self.kwargs))
+
+    @property
+    def writes(self) -> list[Var]:
+        gradients = self.all_gradients
+        return [*variables(self.result), *self.changed, *gradients, *gradients.values()]
+
+    @property
+    def outcome(self) -> Any:
+        """The result, or for an assignment such as `x[i] = y` the tensor that it wrote to."""
+        return self.reads[0] if self.result is None and self.reads else self.result
+
+    @property
+    def all_gradients(self) -> dict[Var, Var]:
+        return self.gradients or self.left_gradients
+
+
+Step = Place | Call
+
+
+def needed_steps(program: list[Step], wanted: list[int]) -> list[int]:
+    """The steps in `wanted` and all that they depend on, through results, writes and gradients."""
+    keep, needs = [], set[Var]()
+    for index in range(max(wanted), -1, -1):
+        step = program[index]
+        if index in wanted or needs.intersection(step.writes) or _sets_attribute(step, needs):
+            keep.append(index)
+            needs.update(step.reads)
+            if isinstance(step, Call):
+                needs.update(step.changed, *step.all_gradients.items())
+    return keep[::-1]
+
+
+def _sets_attribute(step: Step, needs: set[Var]) -> bool:
+    """`x.grad = None` and `x.retain_grad()` return nothing and change no element, yet they matter."""
+    return isinstance(step, Call) and step.result is None and bool(needs.intersection(step.reads[:1]))
+
+
+def step_name(step: Step) -> str:
+    return step.op.name if isinstance(step, Call) else TO_GLOBAL

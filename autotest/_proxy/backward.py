@@ -1,0 +1,59 @@
+"""A backward pass as one step, whose results are the gradients."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from autotest._oracle.rules import rule_for
+from autotest._program.steps import Call, Op, needed_steps, step_name
+from autotest._proxy.calls import DualCall
+from autotest._proxy.values import Value, keeps_gradient
+
+
+def _backward_where_possible(tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
+    """A target that lost the graph gives no gradient. That is the finding, rather than torch's error."""
+    roots = list(tensors) if isinstance(tensors, Sequence) else [tensors]
+    seeds = list(grad_tensors) if isinstance(grad_tensors, Sequence) else [grad_tensors] * len(roots)
+    if pairs := [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root.requires_grad]:
+        torch.autograd.backward([root for root, _ in pairs], [seed for _, seed in pairs], **options)
+
+
+BACKWARD = Op("torch.autograd.backward", torch.autograd.backward, _backward_where_possible)
+
+
+class BackwardCall(DualCall):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.step.gradients = {}
+        program = self.recorder.trace.program
+        steps = needed_steps(program, [self.index])[:-1]
+        self.forward = [at for at in steps if isinstance(call := program[at], Call) and call.differentiable]
+        self.custom = any(isinstance(call := program[at], Call) and call.op.custom for at in self.forward)
+        reached = sorted({var.number for at in steps for var in program[at].writes})
+        values = [self.recorder.values[number] for number in reached]
+        self.reached = [value for value in values if keeps_gradient(value.reference)]
+        if self.forward:
+            self.recorder.enter_backward_of(self.forward[-1])
+
+    def leaves_to_watch(self) -> list[Value]:
+        return self.reached if self.op is BACKWARD else []
+
+    def call_target(self, arguments: Any = None) -> Any:
+        recorder, counts = self.recorder, Counter[str]()
+
+        def hand_over(edge: str, gradient: Any) -> None:
+            counts[edge] += 1
+            if recorder.holds(self.index):
+                piece = recorder.read(recorder.target.adopt(gradient, self.step.placement))
+                recorder.trace.seen.actual[self.index][f"{edge}#{counts[edge]}"] = piece
+
+        has_rule = any(rule_for(step_name(recorder.trace.program[at])).gradient for at in self.forward)
+        watched = self.forward if len(self.forward) > 1 or has_rule else []
+        with (
+            recorder.edges.watching(watched, recorder.enter_backward_of, hand_over),
+            recorder.target.allowing_constants() if self.custom else nullcontext(),
+        ):
+            return super().call_target(arguments)

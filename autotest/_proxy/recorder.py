@@ -1,0 +1,223 @@
+"""Run the target's side of each step, note what came of it, and keep the ranks in step."""
+
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from autotest import sbp
+from autotest._findings import Input
+from autotest._oracle.closeness import Strictness, identical
+from autotest._oracle.trace import Event, Trace, dtype_name
+from autotest._program.edges import Edges
+from autotest._program.replay import is_inexact
+from autotest._program.steps import Step, Var, step_name
+from autotest._proxy.running import Stop, UsageError, running
+from autotest._proxy.taps import Taps
+from autotest._proxy.values import Value, frozen, new_leaf
+from autotest._ranks.link import Level, Link, OutOfStep
+from autotest.placement import Layout, Placement, members
+from autotest.targets.protocol import Piece, Target
+
+FAILED: Any = object()
+_LEAST_PATIENCE = 2.0  # seconds, with an op that has hung before in this test
+
+_prepared: set[tuple[str, Placement]] = set()  # for the life of the worker, like the process groups
+
+
+@dataclass
+class Limits:
+    """How much of a case runs, and for how long."""
+
+    timeout: float
+    lockstep: bool = False  # the ranks meet after every step, and each step has the whole timeout
+    only: Collection[int] | None = None  # the target runs these steps alone
+    skip: Collection[int] = ()  # the target hung or crashed here before
+    last: int | None = None  # the body ends with this step
+    last_helper: int | None = None  # or with this call of a helper
+    hangs: Collection[str] = ()  # ops that have hung
+
+
+@lru_cache(maxsize=1024)
+def describe(shape: tuple[int, ...], dtype: torch.dtype, layout: Layout) -> Input:
+    names = [repr(each) for each in layout.sbp]
+    return Input(list(shape), dtype_name(dtype), names, layout.placement.ranks, sorted(layout.classes(shape)))
+
+
+def error_text(error: BaseException) -> str:
+    """The type, the message and the innermost frame."""
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}: {str(error).strip()[:1500]}{where}"
+
+
+class Recorder:
+    def __init__(self, link: Link, target: Target, strictness: Strictness, limits: Limits) -> None:
+        self.link, self.target, self.strictness, self.limits = link, target, strictness, limits
+        self.trace = Trace()
+        self.edges = Edges() if target.calls is None else Taps(target)
+        self.values: list[Value] = []
+        self.by_reference: dict[int, Value] = {}
+        self.reached = 0  # how many steps this rank has been through on the target
+        self.constants = 0  # a checksum of the tensors that were not drawn
+        self.repeats = 0  # extra calls of random ops
+        self.blame: int | None = None  # the forward step that a backward pass is in
+        self._lockstep = limits.lockstep
+
+    def register(self, value: Value, placement: Placement) -> Value:
+        value.var, value.placement = Var(len(self.values)), placement
+        self.values.append(value)
+        self.by_reference[id(value.reference)] = value
+        return value
+
+    def retire(self, value: Value) -> None:
+        """Make a placed value new again. The steps so far keep what it was."""
+        former = replace(value, handle=lambda: None)
+        self.values[value.placed.number] = self.by_reference[id(value.reference)] = former
+        again = Value(new_leaf(value.reference, value.reference.requires_grad), self, handle=value.handle)
+        vars(value).update(vars(again))
+
+    def prepare(self, placement: Placement) -> None:
+        if len(members(placement)) < self.link.size:
+            # Ranks outside it would not notice that the others have failed.
+            self._lockstep = True
+        if (self.target.name, placement) not in _prepared:
+            self.link.exchange(Level.STEP, f"a first use of {placement}")
+            self.target.prepare(placement)
+            _prepared.add((self.target.name, placement))
+
+    def begin(self, step: Step, inputs: list[Input]) -> int:
+        """Add a step to the program, and tell the supervisor."""
+        index = self.link.step = len(self.trace.program)
+        self.trace.program.append(step)
+        self.trace.seen.inputs[index] = inputs
+        self.blame = None
+        if self.limits.lockstep:
+            self.link.beacon.restart_clock(self.limits.timeout)
+        self.link.beacon.update(
+            step=index, helper=None, op=step_name(step), inputs=inputs, phase="reference", raised=None
+        )
+        if index == self.limits.last and index in self.limits.skip:
+            raise Stop
+        return index
+
+    def end(self, index: int) -> None:
+        self.reached = index + 1
+        self.link.step = None
+        self.link.beacon.update(phase="body", raised=None)
+        if index == self.limits.last:
+            raise Stop
+
+    def after_helper(self, invocation: int) -> None:
+        self.link.beacon.update(step=None, helper=invocation, phase="body")
+        if invocation == self.limits.last_helper:
+            raise Stop
+
+    def enter_backward_of(self, index: int) -> None:
+        self.blame = index
+        self.link.beacon.update(op=step_name(self.trace.program[index]), inputs=self.trace.seen.inputs[index])
+
+    def is_skipped(self, index: int, values: Sequence[Value]) -> bool:
+        """Whether all ranks leave the target out of this step."""
+        limits = self.limits
+        if (
+            index in limits.skip
+            or (limits.only is not None and index not in limits.only)
+            or any(v.lost for v in values)
+        ):
+            self.trace.skipped.add(index)
+        return index in self.trace.skipped
+
+    def holds(self, index: int) -> bool:
+        return self.link.rank in members(self.trace.program[index].placement)
+
+    def note(self, index: int, kind: str, message: str, **details: Any) -> None:
+        self.trace.seen.events.append(Event(index, kind, message, **details))
+
+    def attempt(self, index: int, action: Callable[[], Any]) -> Any:
+        """Run the target. Returns `FAILED` if it raised, which is noted and judged later."""
+        beacon, blamed = self.link.beacon, index if self.blame is None else self.blame
+        beacon.update(phase="target")
+        hung_before = step_name(self.trace.program[blamed]) in self.limits.hangs
+        if hung_before:
+            beacon.restart_clock(max(self.limits.timeout / 10, min(self.limits.timeout, _LEAST_PATIENCE)))
+        error: BaseException | None = None
+        try:
+            with running(None):
+                result = action()
+        except UsageError:
+            raise
+        except (Exception, OutOfStep, SystemExit) as raised:
+            error = raised
+        if hung_before:
+            beacon.restart_clock(self.limits.timeout)
+        if error is None and self.link.refused is None:
+            return result
+        if self.link.refused is not None:
+            self.note(
+                index, "blocked", str(self.link.refused), blame=self.blame, ranks=self.link.refused.ranks
+            )
+        elif error is not None and self.holds(index):
+            refused = isinstance(error, Exception) and self.target.refuses(error)
+            text = error_text(error)
+            self.note(
+                index, "refused" if refused else "raised", text, cause=type(error).__name__, blame=self.blame
+            )
+            beacon.update(raised=text)
+        return FAILED
+
+    def meet(self, index: int, ok: bool, payload: Any = None, about: str = "") -> dict[int, Any] | None:
+        """What the placement's ranks bring, or None if the target failed on any of them."""
+        self.reached = index + 1
+        replies = self.link.exchange(Level.STEP, f"step {index}{about}", [ok, payload])
+        held = {rank: replies[rank] for rank in sorted(members(self.trace.program[index].placement))}
+        return (
+            {rank: reply[1] for rank, reply in held.items()}
+            if all(reply[0] for reply in held.values())
+            else None
+        )
+
+    def agree(self, index: int, ok: bool, always: bool = False) -> bool:
+        """Whether the step's results exist on the target. Ranks that have no doubt go on without asking."""
+        return (ok and not always and not self._lockstep) or self.meet(index, ok) is not None
+
+    def read(self, tensor: Any) -> Piece:
+        piece = self.target.read(tensor)
+        return replace(piece, local=frozen(piece.local))
+
+    def observe(self, index: int, value: Value, on_all_ranks: bool = True) -> None:
+        """Note the target's side of a tensor that the step made or changed."""
+        value.piece = self.read(value.target)
+        if self.holds(index):
+            piece = self._as_reduced(value.target, value.piece) if on_all_ranks else value.piece
+            self.trace.seen.actual[index][value.key] = piece
+        self.edges.note(index, value.placed, value.target)
+
+    def _as_reduced(self, tensor: Any, piece: Piece) -> Piece:
+        """Adding up terms is plain arithmetic, which the oracle does itself, with no collective. What other
+        reductions give is up to the target (gloo's `max` drops a NaN), so it reduces a copy."""
+        divisor = piece.layout.divisor
+        adds = divisor and (is_inexact(piece.dtype) or (divisor == 1 and piece.dtype is not torch.bool))
+        if piece.layout.pending is None or adds or 0 in piece.shape:
+            return piece
+        whole = tuple(sbp.broadcast if each.kind == "partial" else each for each in piece.layout.sbp)
+        try:
+            with torch.no_grad():
+                return self.read(
+                    self.target.redistribute(self.target.copy(tensor), Layout(piece.layout.placement, whole))
+                )
+        except Exception as error:
+            if self.target.refuses(error):
+                return piece
+            raise
+
+    def changed_on_target(self, value: Value) -> bool:
+        before = value.piece
+        if before is None or value.target is None:
+            return False
+        now = self.target.read(value.target)
+        same_metadata = (now.shape, now.dtype, now.layout) == (before.shape, before.dtype, before.layout)
+        return not (same_metadata and identical(now.local, before.local))

@@ -1,0 +1,324 @@
+"""Check a random op by calling it again and again, and let the reference go on with the target's sample."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autotest._oracle import randomness
+from autotest._oracle.assembly import Malformed, Whole, assemble, reduced, replica_groups
+from autotest._oracle.closeness import identical, same_elements
+from autotest._oracle.problems import show
+from autotest._oracle.rules import rule_arguments, rule_for
+from autotest._oracle.trace import SCALAR, piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
+from autotest._program.replay import filled, overwrite, shard
+from autotest._program.steps import Place, Var
+from autotest._program.tree import leaves, map_leaves
+from autotest._proxy.recorder import FAILED
+from autotest._proxy.running import running
+from autotest._proxy.values import Pair, Value
+from autotest._ranks.link import Level
+from autotest._world import world
+from autotest.placement import members
+from autotest.targets.protocol import Piece, Target
+
+if TYPE_CHECKING:
+    from autotest._proxy.calls import DualCall
+
+_KEPT = 512  # the statistics look at this many elements of each shard
+_JOINT = 32  # how many draws of a round are also checked one by one
+
+
+def seed_generators(target: Target, generators: Sequence[torch.Generator], seed: int) -> None:
+    target.seed(seed)
+    for generator in generators:
+        generator.manual_seed(seed)
+    if world.device != "cpu":
+        torch.get_device_module(world.device).manual_seed(seed)
+
+
+class _Broken(Exception):
+    def __init__(self, ranks: list[int], message: str, **witness: Any) -> None:
+        super().__init__(message)
+        self.ranks, self.witness = ranks, witness
+
+
+class Sampler:
+    def __init__(self, call: "DualCall", before: Mapping[Value, Piece | None]) -> None:
+        self.call, self.before = call, before
+        self.recorder, self.step, self.index = call.recorder, call.step, call.index
+        self.rule = rule_for(call.op.name)
+        self.seed = call.step.seed or 0
+        self.inputs: dict[Var, torch.Tensor] = {}  # the target's, whole
+        self.samples: dict[str, Whole] = {}
+        # What is drawn: the results by path, and the arguments that it only writes to by key.
+        self.written = {v.key: v for v in call.changed if v in before and v not in call.made.values()}
+        self.drawn = call.made | self.written
+
+    def check(self) -> None:
+        judged = self.recorder.strictness.check_values
+        try:
+            if not self._take_over() or not judged:
+                return
+            if (
+                not self.call.op.repeatable
+                or self.step.left_gradients
+                or any(key.startswith(SCALAR) for key in self.recorder.trace.expected[self.index])
+            ):
+                why = "cannot check a random Python number, or a random call that keeps state or gradients"
+                self.recorder.note(self.index, "refused", why)
+                return
+            self.step.follows_seed = self.step.differentiable and self._follows_seed()
+            if self.rule.statistics:
+                self._test_distribution()
+        except _Broken as broken:
+            if judged:
+                self.recorder.note(
+                    self.index, "random", str(broken), ranks=broken.ranks, witness=broken.witness
+                )
+        except Malformed:
+            pass  # the judge has the same pieces, and says what is wrong with them
+
+    def _draw(self, seed: int, fill: float | None = None) -> dict[str, Piece]:
+        """The target's results for a seed. `fill` replaces the elements of the first argument."""
+        target = self.recorder.target
+        self.recorder.repeats += 1
+        self.recorder.link.beacon.restart_clock(self.recorder.limits.timeout)  # our repeats are no hang
+
+        copies: dict[str, Any] = {}
+
+        def argument(leaf: Any) -> Any:
+            piece = self.before.get(leaf) if isinstance(leaf, Value) else None
+            if piece and fill is not None and leaf is self.call.inputs[0]:
+                return target.copy(leaf.target, torch.full_like(piece.local, fill))
+            if piece and leaf in self.call.changed:
+                if leaf.key not in copies:
+                    copies[leaf.key] = target.copy(leaf.target, piece.local)
+                return copies[leaf.key]
+            return leaf.target if isinstance(leaf, Value | Pair) else leaf
+
+        with torch.no_grad():
+            arguments = map_leaves(argument, self.call.arguments)
+            seed_generators(target, self.call.generators, seed)
+            results = dict(leaves(self.call.call_target(arguments))) | copies
+            return {
+                path: self.recorder.read(target.adopt(results[path], self.step.placement))
+                for path in self.drawn
+            }
+
+    def _gather(self, about: str, action: Callable[[], Any]) -> dict[int, Any] | None:
+        values = [*self.call.inputs, *self.drawn.values()]
+        runnable = all(value.target is not None for value in values)
+        payload = self.recorder.attempt(self.index, action) if runnable else FAILED
+        ok = payload is not FAILED
+        return self.recorder.meet(self.index, ok, payload if ok else None, about)
+
+    def _take_over(self) -> bool:
+        def own_pieces() -> dict[str, Any]:
+            first = {path: value.piece for path, value in self.drawn.items()}
+            groups: dict[str, Mapping[str, Any]] = {"first": first}
+            groups["inputs"] = {str(value.placed.number): piece for value, piece in self.before.items()}
+            again = self.call.op.repeatable and not self.step.left_gradients
+            groups["again"] = self._draw(self.seed) if again else first
+            if self.rule.masks:
+                groups |= {"ones": self._draw(self.seed, 1), "zeros": self._draw(self.seed, 0)}
+            return {
+                name: {key: piece_to_json(piece) for key, piece in group.items()}
+                for name, group in groups.items()
+            }
+
+        if (replies := self._gather(", first draw", own_pieces)) is None:
+            return False
+
+        def whole(group: str, key: str) -> Whole:
+            pieces = {rank: piece_from_json(reply[group][key]) for rank, reply in replies.items()}
+            return assemble(pieces, self.recorder.strictness)
+
+        sources = {value.placed: whole("inputs", str(value.placed.number)) for value in self.before}
+        self.inputs = {var: source.value for var, source in sources.items()}
+        for path, value in self.drawn.items():
+            try:
+                sample = self.samples[path] = whole("first", path)
+                again = whole("again", path)
+            except Malformed as malformed:
+                if malformed.kind != "replica":
+                    raise
+                raise _Broken(
+                    malformed.ranks, f"with equal seeds, {malformed}", path=path, random="replica"
+                ) from None
+            if sample.value.shape != value.reference.shape:
+                return False
+            overwrite(value.reference, sample.value)
+            self.step.sample.append(
+                Place(value.placed, sample.value, sample.layout, sample.terms or [sample.value], False)
+            )
+            if not identical(again.value, sample.value):
+                apart = ~same_elements(again.value, sample.value)
+                at = tuple(apart.nonzero()[0].tolist())
+                first, second = show(sample.value[at]), show(again.value[at])
+                message = f"the same seed gave two results: at index {at}, expected {first}, actual {second}"
+                raise _Broken(sample.holders(apart), message, path=path, random="repeat")
+            self._check_support(
+                path, sample.value.reshape(1, -1), torch.arange(sample.value.numel()), self.seed
+            )
+            if self.rule.masks:
+                source = sources[self.call.inputs[0].placed].layout
+                one = source.count_along("partial") / source.divisor if source.divisor else 1
+                rise = whole("ones", path).value.double() - whole("zeros", path).value.double()
+                self.step.slope = rise / one
+        drawn = {self.drawn[path].placed: sample.value for path, sample in self.samples.items()}
+        self._check_jointly(drawn, self.seed)
+        if self.rule.slope:
+            args, kwargs = rule_arguments(self.step, self.inputs)
+            self.step.slope = self.rule.slope(drawn[self.step.outcome], *args, **kwargs)
+        return True
+
+    def _check_jointly(self, drawn: Mapping[Var, torch.Tensor], seed: int) -> None:
+        if self.rule.joint is None:
+            return
+        args, kwargs = rule_arguments(self.step, self.inputs)
+        try:
+            self.rule.joint(filled(self.step.result, drawn), *args, **kwargs)
+        except AssertionError as error:
+            ranks = sorted(members(self.step.placement))
+            raise _Broken(
+                ranks, f"a draw that the op cannot give: {error}", random="joint", seed=seed
+            ) from None
+
+    def _follows_seed(self) -> bool:
+        """Whether the reference draws the same, as on broadcast tensors. Then gradients compare too."""
+        for path, sample in self.samples.items():
+            own = self._reference_draw(path, self.seed, torch.arange(sample.value.numel()))
+            if not torch.allclose(own, sample.value.reshape(-1).to(own.dtype), equal_nan=True):
+                return False
+        return True
+
+    def _check_support(
+        self, path: str, draws: torch.Tensor, positions: torch.Tensor, first_seed: int
+    ) -> None:
+        if self.rule.support is None or path != next(iter(self.drawn)):
+            return
+        sample = self.samples[path]
+        args, kwargs = rule_arguments(self.step, self.inputs)
+        support = self.rule.support(*args, **kwargs)
+        outside = randomness.outside_support(draws, support, sample.value.shape, positions)
+        if outside.any():
+            # Where an argument is not finite or a bound overflows, the reference leaves the support too.
+            own = torch.stack([self._reference_draw(path, self.seed + each, positions) for each in range(16)])
+            outside &= ~randomness.outside_support(own, support, sample.value.shape, positions).any(0)
+        if outside.any():
+            row, column = outside.nonzero()[0].tolist()
+            marked = torch.zeros(sample.value.numel(), dtype=torch.bool)
+            marked[positions[outside.any(0)]] = True
+            at = tuple(
+                int(each) for each in torch.unravel_index(positions[column], sample.value.shape or (1,))
+            )
+            allowed = randomness.describe_support(support, sample.value.shape, int(positions[column]))
+            drawn = show(draws[row, column])
+            message = f"a draw is outside the op's support: at index {at}, expected {allowed}, actual {drawn}"
+            raise _Broken(
+                sample.holders(marked.view(sample.value.shape)),
+                message,
+                path=path,
+                random="support",
+                seed=first_seed + row,
+                position=int(positions[column]),
+                drawn=str(draws[row, column].item()),
+                allowed=allowed,
+            )
+
+    def _test_distribution(self) -> None:
+        """Rank 0 does the statistics, and tells the others whether to draw more."""
+        seed = self.seed + 1
+        for count, threshold in randomness.ROUNDS:
+
+            def own_draws(seeds: range = range(seed, seed + count)) -> dict[str, Any]:
+                rows = [
+                    {path: piece.local.reshape(-1)[:_KEPT] for path, piece in self._draw(each).items()}
+                    for each in seeds
+                ]
+                return {path: tensor_to_json(torch.stack([row[path] for row in rows])) for path in self.drawn}
+
+            if (replies := self._gather(f", {count} draws", own_draws)) is None:
+                return
+            broken, again = None, False
+            if self.recorder.link.rank == 0:
+                try:
+                    again = (
+                        max((self._weigh(path, replies, seed, count) for path in self.samples), default=0)
+                        >= threshold
+                    )
+                except _Broken as error:
+                    broken = error
+            again = self.recorder.link.exchange(
+                Level.STEP, f"step {self.index}, verdict on {count} draws", again
+            )[0]
+            if broken:
+                raise broken
+            if not again:
+                return
+            seed += 2 * count + randomness.PILOT
+
+    def _weigh(self, path: str, replies: dict[int, Any], seed: int, count: int) -> float:
+        sample = self.samples[path]
+        layout, shape = sample.layout, sample.value.shape
+        stacks = {rank: tensor_from_json(reply[path]) for rank, reply in replies.items()}
+        everything = torch.arange(shape.numel()).view(shape)
+        terms: dict[int, list[torch.Tensor]] = {}
+        positions: dict[int, torch.Tensor] = {}
+        for (number, _), ranks in replica_groups(layout).items():
+            positions[number] = shard(everything, layout.indices(shape, ranks[0])).reshape(-1)[:_KEPT]
+            terms.setdefault(number, []).append(stacks[ranks[0]])
+            if any(stacks[rank].shape[1] != len(positions[number]) for rank in ranks):
+                return 0  # its shape depends on the draw, so its elements do not line up
+            if self.recorder.strictness.exact_replicas and not all(
+                identical(stacks[r], stacks[ranks[0]]) for r in ranks
+            ):
+                raise _Broken(
+                    ranks, "with equal seeds, replicas differ in some draws", path=path, random="replica"
+                )
+        if not shape.numel():
+            return 0
+        draws = torch.cat([reduced(each, layout.pending, layout.divisor) for each in terms.values()], 1)
+        where = torch.cat(list(positions.values()))
+        self._check_support(path, draws, where, seed)
+        if self.rule.joint and len(self.drawn) == 1 and len(where) == shape.numel():
+            for row, whole in enumerate(draws[:_JOINT, where.argsort()]):
+                self._check_jointly({self.drawn[path].placed: whole.view(shape)}, seed + row)
+        plain = [
+            self._reference_draw(path, seed + count + each, where) for each in range(count + randomness.PILOT)
+        ]
+        target, reference = (
+            (each.real if each.is_complex() else each).double() for each in (draws, torch.stack(plain))
+        )
+        shards = [len(each) for each in positions.values()]
+        evidence = randomness.strongest_evidence(
+            target, reference[:count], reference[count:], shards, draws.dtype
+        )
+        if evidence.t < randomness.CERTAIN:
+            return evidence.t
+        columns = [evidence.first] if evidence.second is None else [evidence.first, evidence.second]
+        raise _Broken(
+            sorted(replies),
+            f"{evidence.message} (t = {evidence.t:.1f} over {count} draws; by chance, p < 1e-12)\n"
+            f"{evidence.example(target, reference[:count])}",
+            path=path,
+            random="statistic",
+            draws=count,
+            positions=[where[each].tolist() for each in columns],
+            thresholds=evidence.thresholds.tolist(),
+            weights=evidence.weights.tolist(),
+        )
+
+    def _reference_draw(self, path: str, seed: int, where: torch.Tensor) -> torch.Tensor:
+        inputs = (
+            {var: tensor.clone() for var, tensor in self.inputs.items()} if self.call.changed else self.inputs
+        )
+        args, kwargs = filled((self.step.args, self.step.kwargs), inputs)
+        for generator in self.call.generators:
+            generator.manual_seed(seed)
+        with running(None), torch.no_grad():
+            results = dict(leaves(self.step.op.reference(*args, **kwargs)))
+        return (inputs[self.written[path].placed] if path in self.written else results[path]).reshape(-1)[
+            where
+        ]

@@ -1,0 +1,182 @@
+"""What broke and what got fixed between two reports. Silence is never taken for a fix."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+
+from autotest._findings import SILENT_KINDS, CallCounts, add_calls
+from autotest._report.reading import Json, classes_of, sighted_classes
+
+
+class Turn(Enum):
+    """The ways in which something can change, in the order of printing, each with its heading."""
+
+    BROKE = "Broke"
+    APPEARED = "New findings, where OLD shows no comparison"
+    FAILING = "Tests that now fail without a finding"
+    DROPPED = "Was right, now unsupported"
+    FIXED = "Fixed"
+    REFUSED = "Not fixed: now unsupported"
+    MASKED = "Not fixed: now fails in another way"
+    UNSEEN = "Not known to be fixed: not run again"
+    GAINED = "Was unsupported, now right"
+
+
+BREAKS = (Turn.BROKE, Turn.APPEARED, Turn.FAILING, Turn.DROPPED)
+
+
+@dataclass(frozen=True)
+class Change:
+    turn: Turn
+    test: str
+    op: str = ""
+    kind: str = ""
+    layout: str = ""
+    detail: str = ""
+
+
+@dataclass
+class _Test:
+    """One side of a test. The default is a test that its report lacks."""
+
+    outcome: str = ""
+    cases: dict[str, int] = field(default_factory=dict)
+    findings: list[Json] = field(default_factory=list)
+    calls: CallCounts | None = None  # None: the release that wrote the report did not count
+
+    def cell(self, op: str, layout: str) -> dict[str, int]:
+        return (self.calls or {}).get(op, {}).get(layout, {})
+
+    def classes(self, like: Json) -> set[str]:
+        """Those in which it has findings of the same op and kind."""
+        alike = [each for each in self.findings if (each["op"], each["kind"]) == (like["op"], like["kind"])]
+        return {layout for each in alike for layout in classes_of(each)}
+
+    def kinds(self, op: str, layout: str) -> set[str]:
+        return {
+            each["kind"] for each in self.findings if each["op"] == op and layout in sighted_classes(each)
+        }
+
+    def right(self, finding: Json, layout: str) -> int:
+        """How many calls that could have shown the finding were compared, and right."""
+        if not finding["op"].startswith("test "):
+            backward = finding["kind"] == "gradient" or finding["message"].startswith("in backward")
+            return self.cell(finding["op"], layout).get("with_gradient" if backward else "right", 0)
+        # The test's own code is to blame, so there is no op to look up.
+        return self.cases.get("checked", 0) if self.outcome == "passed" else 0
+
+    @property
+    def fails_unexplained(self) -> bool:
+        return self.outcome == "failed" and all(each.get("known") for each in self.findings)
+
+
+def changes(old: Json, new: Json) -> list[Change]:
+    """In the order of `Turn`, and within each the silent kinds first."""
+    before, after = _tests(old), _tests(new)
+    found: list[Change] = []
+    for name in {**before, **after}:
+        was, now = before.get(name, _Test()), after.get(name, _Test())
+        for look in (_come, _gone, _support, _outcome):
+            found += look(name, was, now)
+    turns = list(Turn)
+    return sorted(
+        found,
+        key=lambda each: (
+            turns.index(each.turn),
+            each.kind not in SILENT_KINDS,
+            each.op,
+            each.kind,
+            each.test,
+        ),
+    )
+
+
+def _tests(report: Json) -> dict[str, _Test]:
+    """A test that ran twice is one test, which failed if either run did."""
+    tests: dict[str, _Test] = {}
+    for entry in report["tests"]:
+        test = tests.setdefault(entry["id"], _Test())
+        test.outcome = "failed" if test.outcome == "failed" else entry["outcome"]
+        test.cases |= {key: test.cases.get(key, 0) + count for key, count in entry["cases"].items()}
+        test.findings += entry["findings"]
+        if entry.get("calls") is not None:
+            test.calls = test.calls or {}
+            add_calls(test.calls, entry["calls"])
+    return tests
+
+
+def _only_here(test: _Test, other: _Test) -> Iterator[tuple[Json, str, bool]]:
+    """Each finding with each class in which the other side lacks it, and whether that has it elsewhere."""
+    for finding in test.findings:
+        theirs = other.classes(finding)
+        for layout in sighted_classes(finding):
+            if layout not in theirs:
+                yield finding, layout, bool(theirs & classes_of(finding))
+
+
+def _come(name: str, was: _Test, now: _Test) -> Iterator[Change]:
+    for finding, layout, shared in _only_here(now, was):
+        compared = was.right(finding, layout)
+        if compared or not shared:
+            detail = ("known: " if finding.get("known") else "") + " ".join(finding["message"].split())[:200]
+            turn = Turn.BROKE if compared else Turn.APPEARED
+            yield Change(turn, name, finding["op"], finding["kind"], layout, detail)
+
+
+def _gone(name: str, was: _Test, now: _Test) -> Iterator[Change]:
+    for finding, layout, shared in _only_here(was, now):
+        turn, detail = _fate(finding, layout, was, now)
+        if turn is not Turn.UNSEEN or not shared:
+            yield Change(turn, name, finding["op"], finding["kind"], layout, detail)
+
+
+def _fate(finding: Json, layout: str, was: _Test, now: _Test) -> tuple[Turn, str]:
+    """Some right calls are not enough: the very calls that failed may now be refused, or fail earlier."""
+    op, right = finding["op"], now.right(finding, layout)
+    before, after = was.cell(op, layout), now.cell(op, layout)
+    if others := now.kinds(op, layout) - (was.kinds(op, layout) if right else set()):
+        return Turn.MASKED, f"now {' and '.join(sorted(others))}"
+    if after.get("unsupported", 0) > (before.get("unsupported", 0) if right else 0):
+        return Turn.REFUSED, "some calls are refused, the others right" if right else ""
+    if right and "right" in before and after["right"] <= before["right"]:
+        return Turn.UNSEEN, "no more calls are right than before, so those that failed may not have run"
+    if right:
+        return Turn.FIXED, ""
+    if not now.outcome:
+        return Turn.UNSEEN, "the test is not in NEW"
+    if now.outcome == "skipped":
+        return Turn.UNSEEN, "the test was skipped"
+    if now.calls is None and now.outcome == "passed" and now.cases.get("checked"):
+        return Turn.FIXED, "the test passes; NEW does not say in which layouts"
+    if now.calls is None:
+        return Turn.UNSEEN, "NEW does not say which calls it compared"
+    return Turn.UNSEEN, "its gradient was not compared" if after.get("right") else "no such call was compared"
+
+
+def _support(name: str, was: _Test, now: _Test) -> Iterator[Change]:
+    if was.calls is None or now.calls is None:
+        if turn := _turn_of_support(was.cases, now.cases, "checked"):
+            yield Change(turn, name, detail="in all its cases")
+        return
+    for op, row in was.calls.items():
+        for layout, before in row.items():
+            if turn := _turn_of_support(before, now.cell(op, layout), "right"):
+                yield Change(turn, name, op, layout=layout)
+
+
+def _turn_of_support(before: dict[str, int], after: dict[str, int], works: str) -> Turn | None:
+    def refused(counts: dict[str, int]) -> bool:
+        return bool(counts.get("unsupported")) and not counts.get(works)
+
+    if before.get(works) and refused(after):
+        return Turn.DROPPED
+    # A checked case may have had a finding, so only counts of calls can tell of a gain.
+    gained = refused(before) and after.get("right") and not (after.get("silent") or after.get("loud"))
+    return Turn.GAINED if gained else None
+
+
+def _outcome(name: str, was: _Test, now: _Test) -> Iterator[Change]:
+    if now.fails_unexplained and not was.fails_unexplained:
+        yield Change(Turn.FAILING, name, detail=f"was {was.outcome or 'not in OLD'}")
+    elif was.fails_unexplained and now.outcome == "passed":
+        yield Change(Turn.FIXED, name, detail="it had failed without a finding")

@@ -1,0 +1,68 @@
+"""The difference between two reports as lines of text."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotest._report.diff import BREAKS, Change, Turn
+from autotest._report.reading import Json
+
+# Top-level fields that decide which cases run.
+_CONDITIONS = {"seed": "seeds", "world_size": "numbers of ranks", "target": "targets", "dtype": "dtypes"}
+_MOST_NAMED = 5
+
+
+def diff_lines(old: Json, new: Json, changes: Sequence[Change]) -> list[str]:
+    lines = [_side("OLD", old), _side("NEW", new), *(f"note: {each}" for each in _cautions(old, new))]
+    entries: dict[Change, list[str]] = {}  # with their layout classes
+    for change in changes:
+        entries.setdefault(replace(change, layout=""), []).append(change.layout)
+    for turn in Turn:
+        if chosen := [each for each in entries if each.turn is turn]:
+            lines += ["", f"{turn.value} ({len(chosen)})"]
+            lines += [line for each in chosen for line in _entry(each, entries[each])]
+    broke, fixed = (sum(each.turn in turns for each in entries) for turns in (BREAKS, [Turn.FIXED]))
+    other = len(entries) - broke - fixed
+    lines += ["", f"{broke} broke, {fixed} fixed, {other} changed otherwise" if entries else "No change."]
+    return [_printable(line) for line in lines]
+
+
+def _side(name: str, report: Json) -> str:
+    versions = ", ".join(f"{package} {version}" for package, version in report["versions"].items())
+    findings = sum(len(test["findings"]) for test in report["tests"])
+    return (
+        f"{name}: {versions}; {report['target']} on {report['world_size']} ranks, seed {report['seed']}; "
+        f"tests: {len(report['tests'])}, findings: {findings}"
+    )
+
+
+def _cautions(old: Json, new: Json) -> list[str]:
+    notes = [
+        f"the {what} differ ({old[name]} and {new[name]}), so the runs did not try the same cases"
+        for name, what in _CONDITIONS.items()
+        if name in old and name in new and old[name] != new[name]
+    ]
+    for name, report, other in (("OLD", old, new), ("NEW", new, old)):
+        if report.get("complete") is False:
+            notes.append(f"{name} is from a run that did not finish")
+        if any(test.get("calls") is None for test in report["tests"]):
+            notes.append(f"{name} is from a release that did not record which calls it compared")
+        if alone := sorted(_ran(report) - _ran(other)):
+            more = f" and {len(alone) - _MOST_NAMED} more" if len(alone) > _MOST_NAMED else ""
+            notes.append(f"only {name} ran {', '.join(alone[:_MOST_NAMED])}{more}")
+    return notes
+
+
+def _ran(report: Json) -> set[str]:
+    return {test["id"] for test in report["tests"] if test["outcome"] != "skipped"}
+
+
+def _entry(change: Change, layouts: list[str]) -> list[str]:
+    classes = ", ".join(dict.fromkeys(layouts))
+    what = f"{change.kind} in {change.op}" if change.kind else change.op
+    head = f"  {what} [{classes}]  test {change.test}" if what else f"  {change.test}"
+    return [head, f"      {change.detail}"] if change.detail else [head]
+
+
+def _printable(line: str) -> str:
+    """Text from tests must not steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

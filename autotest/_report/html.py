@@ -1,0 +1,37 @@
+"""The report as one HTML file that works offline."""
+
+import base64
+import hashlib
+import json
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from autotest._report.html_data import page_data
+
+
+def write_html(report: dict[str, Any], path: Path) -> None:
+    """`report` is the JSON report's content. The scripts that its findings name go into the page too."""
+    style, script = _asset("report.css"), "".join(map(_asset, ("pictures.js", "layers.js", "report.js")))
+    # Text from tests reaches the page only as this JSON, in which no "<" is left to end the element.
+    data = json.dumps(page_data(report, path.parent), separators=(",", ":")).replace("<", "\\u003c")
+    page = Template(_asset("report.html")).substitute(
+        style=style, style_hash=_hash(style), script=script, script_hash=_hash(script), data=data
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.part")
+    try:
+        scratch.write_text(page, encoding="utf-8")
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _asset(name: str) -> str:
+    return (files("autotest._report") / "html_assets" / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    """For the page's content security policy, which lets nothing else run or load."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"

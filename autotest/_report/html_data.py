@@ -1,0 +1,157 @@
+"""From a JSON report to what the HTML page shows, sorted and grouped, so that its script only draws."""
+
+import functools
+import json
+import re
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from autotest._findings import (
+    CASE_KEYS,
+    KINDS,
+    LAYOUT_KEYS,
+    SILENT_KINDS,
+    CallCounts,
+    References,
+    add_calls,
+    add_references,
+)
+from autotest._outline import outline
+from autotest._report.reading import Json, classes_of, shrunk_class
+from autotest.placement import Layout, Placement, members
+from autotest.sbp import Sbp, broadcast
+
+_LONGEST_SCRIPT = 200_000  # bytes; a longer one is mostly the values of a tensor that did not shrink
+_SPLIT = re.compile(r"S\((\d+)(?:, stripes=(\d+))?\)")
+
+
+def page_data(report: Json, folder: Path) -> Json:
+    """`folder` is the page's, which a script's path may be relative to."""
+    tests = report["tests"]
+    return {
+        "facts": _facts(report),
+        "ranks": report["world_size"],
+        "complete": report.get("complete") is not False,
+        "counted": all("calls" in test for test in tests),
+        "layouts": LAYOUT_KEYS,
+        "cases": {key: sum(test["cases"].get(key, 0) for test in tests) for key in CASE_KEYS},
+        "ops": _ops(tests),
+        "groups": _groups(tests, folder),
+        "tests": [_test(test) for test in tests],
+        "models": [{**model, "test": test["id"]} for test in tests for model in test.get("models", [])],
+        "without_numpy": _without_numpy(tests),
+    }
+
+
+def _facts(report: Json) -> list[list[str]]:
+    """As text, since JavaScript would round a long seed."""
+    facts = {"target": report["target"], "ranks": report["world_size"], "seed": report["seed"]}
+    if by_numpy := sum(test.get("reference") == "numpy" for test in report["tests"]):
+        facts["reference"] = "NumPy" + f", in {by_numpy} of the tests" * (by_numpy < len(report["tests"]))
+    command = report.get("command")
+    facts |= report["versions"] | {"command": shlex.join(command) if isinstance(command, list) else command}
+    return [[name, str(value)] for name, value in facts.items() if value is not None]
+
+
+def _without_numpy(tests: list[Json]) -> list[Json]:
+    """The ops for which torch stood in, with how many of their calls NumPy did judge."""
+    reasons: References = {}
+    judged = Counter[str]()
+    for test in tests:
+        add_references(reasons, test.get("without_numpy", {}))
+        judged.update(test.get("with_numpy", {}))
+    return [{"op": op, "judged": judged[op], "why": _counted(reasons[op])} for op in sorted(reasons)]
+
+
+def _counted(reasons: dict[str, int]) -> list[str]:
+    return [f"{count} \N{MULTIPLICATION SIGN} {why}" for why, count in reasons.items()]
+
+
+def _result(finding: Json) -> str:
+    return "silent" if finding["kind"] in SILENT_KINDS else "loud"
+
+
+def _ops(tests: list[Json]) -> list[Json]:
+    """The rows of the matrix, worst first."""
+    counts: CallCounts = {}
+    for test in tests:
+        add_calls(counts, test.get("calls", {}))
+    # A zero marks a finding whose calls were not counted: shrinking led there, or the report has no counts.
+    for finding in (finding for test in tests for finding in test["findings"]):
+        for layout in classes_of(finding):
+            counts.setdefault(finding["op"], {}).setdefault(layout, {}).setdefault(_result(finding), 0)
+
+    def order(op: str) -> tuple[bool, bool, str]:
+        results = {result for cell in counts[op].values() for result in cell}
+        return "silent" not in results, results.isdisjoint(("silent", "loud")), op.lower()
+
+    return [{"op": op, "cells": counts[op]} for op in sorted(counts, key=order)]
+
+
+def _groups(tests: list[Json], folder: Path) -> list[Json]:
+    groups: dict[tuple[str, str, str], Json] = {}
+    for test in tests:
+        for finding in test["findings"]:
+            op, kind, layout = finding["op"], finding["kind"], shrunk_class(finding)
+            fresh = {"op": op, "kind": kind, "layout": layout, "result": _result(finding), "known": True}
+            group = groups.setdefault((op, kind, layout), {**fresh, "seen_in": [], "findings": []})
+            group["known"] &= bool(finding.get("known"))
+            group["seen_in"] = sorted({*group["seen_in"], *classes_of(finding)})
+            inputs = [_input(json.dumps(each)) for each in finding.get("inputs", [])]
+            script = _script(finding, folder)
+            group["findings"].append({**finding, "test": test["id"], "inputs": inputs, **script})
+
+    def order(group: Json) -> tuple[Any, ...]:
+        kind = KINDS.index(group["kind"]) if group["kind"] in KINDS else len(KINDS)
+        return group["result"] != "silent", group["known"], group["op"].lower(), kind, group["layout"]
+
+    return sorted(groups.values(), key=order)
+
+
+@functools.lru_cache(maxsize=1024)
+def _input(encoded: str) -> Json:
+    """With who holds what, around the end of the first shard, if the layout is one that we know."""
+    tensor = json.loads(encoded)
+    try:
+        layout = Layout(Placement("cpu", tensor["placement"]), tuple(map(_sbp, tensor["sbp"])))
+        first = layout.indices(tensor["shape"], next(iter(members(layout.placement))))
+    except (KeyError, IndexError, ValueError):
+        return tensor
+    centre = [len(held) if len(held) < size else 0 for held, size in zip(first, tensor["shape"], strict=True)]
+    return outline(tensor["shape"], layout, centre) | tensor
+
+
+def _sbp(text: str) -> Sbp:
+    """As far as it decides which elements a rank holds: a term of a partial tensor has them all."""
+    if match := _SPLIT.fullmatch(text):
+        return Sbp("split", int(match[1]), stripes=int(match[2] or 1))
+    if text == "B" or text.startswith("P("):
+        return broadcast
+    raise ValueError(text)
+
+
+def _script(finding: Json, folder: Path) -> Json:
+    if not (repro := finding.get("repro")):
+        return {}
+    for path in (Path(repro), folder / repro):
+        try:
+            if path.suffix == ".py" and path.is_file():
+                if path.stat().st_size > _LONGEST_SCRIPT:
+                    return {"script_note": "The script is too long to show here."}
+                return {"script": path.read_text(encoding="utf-8", errors="replace")}
+        except OSError:
+            continue
+    return {"script_note": "The script could not be read when this page was written."}
+
+
+def _test(test: Json) -> Json:
+    reasons = _counted(test.get("unchecked_because", {}))
+    return {
+        "id": test["id"],
+        "outcome": test["outcome"],
+        "cases": test["cases"],
+        "findings": len(test["findings"]),
+        "why": [*filter(None, [test.get("skipped_because")]), *reasons],
+    }

@@ -1,0 +1,376 @@
+"""A standalone script for a finding: it fails while the bug is there, and exits 0 once it is fixed."""
+
+import hashlib
+import inspect
+import operator
+import re
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autotest._engine.runner import Excerpt
+from autotest._findings import SILENT_KINDS, Finding
+from autotest._oracle.rules import rule_for
+from autotest._oracle.trace import RESULT, SCALAR
+from autotest._program.graph import Graph
+from autotest._program.modules import WithModules, call_first
+from autotest._program.steps import Call, Place, Redistribution, Step, Var, variables
+from autotest._program.tree import leaves
+from autotest._report import script_checks, script_graph, script_rules
+from autotest._report.source import Source, Unscriptable, tensor_source
+from autotest._world import world
+from autotest.placement import Layout, Placement, members
+from autotest.targets.mapping import Counterpart
+from autotest.targets.protocol import Target, shards
+
+_STANDARD_MODULES = (
+    "base64",
+    "faulthandler",
+    "functools",
+    "importlib",
+    "itertools",
+    "math",
+    "operator",
+    "os",
+    "re",
+    "sys",
+    "zlib",
+)
+_PATIENCE = 60  # seconds, for a script that may hang
+
+
+def describe(
+    finding: Finding,
+    witness: dict[str, Any],
+    excerpts: list[Excerpt],
+    target: Target,
+    test: Callable[..., Any],
+) -> None:
+    """Fill in the finding's call, and its script or the reason why it has none."""
+    program = excerpts[-1][0]
+    step = program[witness.get("blamed", excerpts[-1][1][-1])]
+    if isinstance(step, Call) and isinstance(step.op.reference, Graph):
+        finding.call = f"graph({Source(None).arguments(step.args, {})})"
+    elif isinstance(step, Call) and not isinstance(step.op.reference, Redistribution):
+        function = getattr(step.op.reference, "function", step.op.reference)
+        finding.call = Source(None, lenient=True).call(function, step.args, step.kwargs)[:300]
+    elif isinstance(step, Call):
+        finding.call = f"{step.reads[0].key}.to_global(sbp={list(step.op.reference.layout.sbp)})"  # type: ignore[attr-defined]
+    try:
+        finding.script = _Script(finding, witness, target, Source(sys.modules.get(test.__module__))).write(
+            excerpts
+        )
+    except Unscriptable as why:
+        finding.no_script = str(why)
+
+
+def save_script(finding: Finding, folder: Path) -> None:
+    """Move the script into a file. Its name is safe whatever the op's is, and depends on the content."""
+    if finding.script is None:
+        return
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", finding.op.rpartition(".")[2]).strip("_")[:40]
+    path = (
+        folder / f"repro_{stem}_{finding.kind}_{hashlib.sha256(finding.script.encode()).hexdigest()[:8]}.py"
+    )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(finding.script, encoding="utf-8")
+        finding.repro = str(path)
+    except OSError as error:
+        finding.no_script = f"it could not be saved: {error}"
+    finding.script = None
+
+
+class _Script:
+    def __init__(self, finding: Finding, witness: dict[str, Any], target: Target, source: Source) -> None:
+        self.finding, self.witness, self.target, self.source = finding, witness, target, source
+        self.meshes: dict[Placement, str] = {}
+        self.custom = False
+        self.follows = False  # the plain run takes over the sharded run's open choices
+
+    def write(self, excerpts: list[Excerpt]) -> str:
+        lines: list[str] = []
+        for number, (program, kept) in enumerate(excerpts):
+            last = number == len(excerpts) - 1
+            if len(excerpts) > 1:
+                lines.append(
+                    "# The call that goes wrong." if last else "# An earlier call, which it depends on."
+                )
+            lines += self._steps([program[at] for at in kept if at < len(program)], last)
+        failing = excerpts[-1][0][excerpts[-1][1][-1]]
+        ending = self._ending(failing)
+        returned = self._returned(failing)
+        lines.append(f"return {returned if self.target.calls is None else f'as_torch({returned})'}")
+        if self.custom:
+            lines = [f"with {self.target.script.CONSTANTS}:", *_indented(lines)]
+        if not shards(self.target) and world.device != "cpu":
+            lines = [f"with torch.device({world.device!r} if sharded else 'cpu'):", *_indented(lines)]
+        seeded = ", seed=0" if "random" in self.witness else ""
+        ranks = sorted({rank for placement in self.meshes for rank in members(placement)})
+        main = [f"def program(sharded{seeded}):", *_indented(lines), "", "", *self._start(), ""]
+        main += ["seen = {}"] * self.follows
+        only_some = len(ranks) < world.size and shards(self.target)
+        main += [f"if dist.get_rank() in {ranks}:", *_indented(ending)] if only_some else ending
+        return self._assemble("\n".join([*main, "dist.destroy_process_group()"]))
+
+    def _start(self) -> list[str]:
+        lines = ['dist.init_process_group("gloo")']
+        if world.device == "cuda":
+            lines = [
+                'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+                'dist.init_process_group("cpu:gloo,cuda:nccl")',
+            ]
+        lines.append(f"assert dist.get_world_size() >= {world.size}, 'run this on {world.size} ranks'")
+        if self.finding.kind in ("hang", "desync"):
+            lines.append(f"faulthandler.dump_traceback_later({_PATIENCE}, exit=True)")
+        return lines + [
+            f"{name} = {self.target.script.mesh_source(each.type, each.ranks)}"
+            for each, name in self.meshes.items()
+        ]
+
+    def _assemble(self, main: str) -> str:
+        helpers = {
+            name: inspect.getsource(function)
+            for module in (self.target.script, script_checks)
+            for name, function in vars(module).items()
+            if inspect.isfunction(function)
+        }
+        used = dict(self.source.definitions)
+        while missing := [
+            n
+            for n in helpers
+            if n not in used and re.search(rf"(?<![\w.]){n}\(", main + "".join(used.values()))
+        ]:
+            used |= {name: re.sub(r"  # (noqa|type):.*", "", helpers[name]) for name in missing}
+        imports = [
+            line if not line.startswith("importlib") else f"{variable} = {line}"
+            for variable, lines in self.source.modules.items()
+            for line in lines.split("\n")
+        ]
+        body = "\n\n\n".join(
+            [*["\n".join(imports)] * bool(imports), *(text.rstrip() for text in used.values()), main]
+        )
+        standard = [
+            f"import {name}" for name in _STANDARD_MODULES if re.search(rf"(?<![\w.]){name}\.\w", body)
+        ]
+        finding = self.finding
+        about = [f"{finding.kind} finding in {finding.op}, on {self.target.name} {self.target.version()}:"]
+        about += [
+            *finding.message.splitlines()[:4],
+            "",
+            f"Run: torchrun --nproc_per_node {world.size} <this file>",
+        ]
+        # In a comment, and in ASCII with no "coding", so that no text can turn into code.
+        header = [f"# {ascii(line)[1:-1][:200].replace('coding', 'Coding')}".rstrip() for line in about]
+        start = [
+            *header,
+            *standard,
+            "from typing import Any",
+            "",
+            "import torch",
+            "import torch.distributed as dist",
+            self.target.script.IMPORTS,
+        ]
+        return "\n".join(start) + f"\n\n\n{body}\n"
+
+    def _layout(self, layout: Layout) -> str:
+        mesh = self.meshes.setdefault(layout.placement, f"mesh{len(self.meshes) or ''}")
+        axes = [self.target.script.sbp_source(each.kind, each.dim, each.reduction) for each in layout.sbp]
+        return f"{mesh}, [{', '.join(axes)}]"
+
+    def _steps(self, steps: list[Step], ends_in_failure: bool) -> list[str]:
+        written = {var for step in steps if isinstance(step, Call) for var in step.changed}
+        written |= {var for step in steps[-1:] for var in step.reads if var.key == self.witness.get("key")}
+        used = {var.key for step in steps for var in step.reads} | {self.witness.get("key")}
+        lines = []
+        for step in steps:
+            failing = ends_in_failure and step is steps[-1]
+            if isinstance(step, Place):
+                lines += self._place(step, written)
+            elif step.seed is not None and not (failing or step.follows_seed) and ends_in_failure:
+                if step.differentiable and isinstance(steps[-1], Call) and steps[-1].gradients is not None:
+                    raise Unscriptable(
+                        f"the gradient passes through {step.op.name}, whose draws differ between the sides"
+                    )
+                lines += [line for drawn in step.sample for line in self._place(drawn, written)]
+            else:
+                lines += self._call(step, failing)
+                if ends_in_failure and self.finding.kind in SILENT_KINDS and "random" not in self.witness:
+                    backward = isinstance(steps[-1], Call) and steps[-1].gradients is not None
+                    following = script_rules.following(self.source, step, failing, backward)
+                    self.follows |= bool(following)
+                    lines += following
+                lines += [
+                    f"{gradient.key} = {leaf.key}.grad"
+                    for leaf, gradient in step.all_gradients.items()
+                    if gradient.key in used
+                ]
+        return lines
+
+    def _place(self, step: Place, written: set[Var]) -> list[str]:
+        value = tensor_source(step.value) + (
+            "" if step.value.is_contiguous() or step.value.ndim < 2 else ".mT.contiguous().mT"
+        )
+        value += ".conj_physical().conj()" * step.value.is_conj()
+        terms = f", terms=[{', '.join(map(tensor_source, step.terms))}]" if step.layout.pending else ""
+        if step.layout.pending and len(step.terms) != step.layout.count_along("partial"):
+            raise Unscriptable("a random op gave a pending result, whose terms were not kept")
+        made = f"place(sharded, {value}, {self._layout(step.layout)}{terms})"
+        made += ".requires_grad_()" * step.requires_grad
+        if step.holder and step.var in written:
+            return [f"{step.holder.key} = {made}", f"{step.var.key} = writable({step.holder.key})"]
+        return [" = ".join([*(var.key for var in step.writes), made])]
+
+    def _call(self, step: Call, failing: bool) -> list[str]:
+        call = self._expression(step)
+        named = [(path, leaf) for path, leaf in leaves(step.result) if isinstance(leaf, Var)]
+        named = [
+            (path, var)
+            for path, var in named
+            if not failing or var.key == self.witness.get("key") or var in step.undefined
+        ]
+        if isinstance(step.result, Var):
+            lines = [f"{step.result.key} = {call}"]
+        elif named or (failing and step.result is not None):
+            lines = [f"result = {call}", *(f"{var.key} = result{path}" for path, var in named)]
+        else:
+            lines = [call]
+        if step.seed is not None:
+            seed = "seed" if failing and "random" in self.witness else step.seed
+            theirs = [self.target.script.SEED.format(seed)] if step.counterpart else []
+            lines = [f"torch.manual_seed({seed})", *theirs, *lines]
+        if step.modes.autocast:
+            lines = [
+                f"with torch.autocast({world.device!r} if sharded else 'cpu', {step.modes.autocast}):",
+                *_indented(lines),
+            ]
+        mode = "inference_mode" if step.modes.inference else "no_grad"
+        own = f", {self.target.script.NO_GRAD}" if step.counterpart else ""
+        return lines if step.modes.grad else [f"with torch.{mode}(){own}:", *_indented(lines)]
+
+    def _expression(self, step: Call) -> str:
+        if isinstance(step.counterpart, Counterpart):
+            theirs = step.counterpart.source(step.args, step.kwargs, self.source.value)
+            return f"({theirs}) if sharded else {self.source.call(step.op.reference, step.args, step.kwargs)}"
+        source, op, args = self.source, step.op, step.args
+        reference, target = (
+            each.function if isinstance(each, WithModules) else each for each in (op.reference, op.target)
+        )
+        self.custom |= op.custom
+        if compiled := script_graph.compiled_call(source, step, self._expression):
+            return compiled
+        if isinstance(reference, Redistribution):
+            return f"redistribute(sharded, {source.value(args[0])}, {self._layout(reference.layout)})"
+        if reference is call_first:
+            return f"{source.value(args[0])}({source.arguments(args[1:], step.kwargs)})"
+        if reference is operator.setitem:
+            return f"{source.call(operator.getitem, args[:2], {})} = {source.value(args[2])}"
+        if op.custom and target is not reference:
+            either = f"({source.value(target)} if sharded else {source.value(reference)})"
+            return f"{either}({source.arguments(args, step.kwargs)})"
+        call = source.call(reference, args, step.kwargs)
+        if reference is torch.autograd.backward and self.finding.kind == "gradient":
+            return (
+                f"{call} if {variables(args)[0].key}.requires_grad else None"
+                if self.witness.get("cut")
+                else call
+            )
+        return call
+
+    def _returned(self, step: Step) -> str:
+        if isinstance(step, Place):
+            return step.var.key
+        result = (
+            step.result.key if isinstance(step.result, Var) else "None" if step.result is None else "result"
+        )
+        key = self.witness.get("key", RESULT + self.witness.get("path", ""))
+        if key.startswith(f"{RESULT}x"):  # an argument that a random op wrote to
+            return key.removeprefix(RESULT)
+        if self.witness.get("compare") and step.op.compare:
+            return f"{result}, {self.source.value(list(step.args))}, {self.source.value(step.kwargs)}"
+        if self.witness.get("compare") or self.witness.get("random") == "joint":
+            return f"{result}, {script_rules.arguments(self.source, step)}"
+        return (
+            result + key.removeprefix(RESULT).removeprefix(SCALAR)
+            if key.startswith((RESULT, SCALAR))
+            else key
+        )
+
+    def _ending(self, step: Step) -> list[str]:
+        witness, kind = self.witness, self.finding.kind
+        if isinstance(step, Call) and step.must_raise:
+            error, pattern = step.must_raise
+            matches = [f"    assert re.search({pattern!r}, str(error)), f'actual message: {{error}}'"]
+            return [
+                *("try:", "    program(sharded=True)", f"except {self.source.value(error)} as error:"),
+                *(matches if pattern else ["    pass"]),
+                *("else:", "    raise AssertionError('expected an error, actual none')"),
+            ]
+        if "inner" in witness:
+            return script_rules.inner_ending(self.source, witness["inner"])
+        if witness.get("compare") and isinstance(step, Call) and step.op.compare:
+            return [
+                "expected, args, kwargs = program(sharded=False)",
+                *script_rules.numpy_results(step, witness),
+                "actual = gather_all(program(sharded=True)[0])",
+                f"answer = {self.source.value(step.op.compare)}(actual, expected, *args, **kwargs)",
+                "assert answer is None or answer, f'expected True from compare, actual {answer}'",
+            ]
+        if witness.get("compare") and isinstance(step, Call):
+            return script_rules.compare_ending(self.source, step)
+        if witness.get("random") == "joint" and isinstance(step, Call):
+            return [
+                f"for seed in range({witness['seed']}, {witness['seed'] + 64}):",
+                "    drawn, args, kwargs = gather_all(program(True, seed))",
+                f"    {self.source.value(rule_for(step.op.name).joint)}(drawn, *args, **kwargs)",
+            ]
+        if "random" in witness:
+            return _random_ending(witness)
+        if (
+            kind not in SILENT_KINDS
+            and isinstance(step, Call)
+            and (step.seed is not None or kind != "desync")
+        ):
+            return ["program(sharded=False)", "gather_all(program(sharded=True))"]
+        atol = f", atol={witness['atol']!r}" if witness.get("atol", float("inf")) < float("inf") else ""
+        lines = ["expected = program(sharded=False)", "actual = program(sharded=True)"]
+        lines[0] = script_rules.numpy_result(witness) or lines[0]
+        if kind == "replica" or "replicas differ" in self.finding.message:
+            return [*lines[1:], "check_replicas(actual)"]
+        check = f"check(actual, expected{atol}{', check_dtype=False' * (kind in ('value', 'desync'))})"
+        if "pcc" in witness:
+            check = f"check_correlation(actual, expected, {witness['pcc']!r})"
+        return [*(reversed(lines) if self.follows else lines), check]
+
+
+def _random_ending(witness: dict[str, Any]) -> list[str]:
+    if witness["random"] == "replica":
+        return ["for seed in range(64):", "    check_replicas(program(True, seed))"]
+    if witness["random"] == "repeat":
+        return [
+            "for seed in range(64):",
+            "    check(program(True, seed), gather(program(True, seed)), atol=0)",
+        ]
+    if witness["random"] == "support":
+        return [
+            f"for seed in range({witness['seed']}, {witness['seed'] + 64}):",
+            f"    drawn = gather(program(True, seed)).reshape(-1)[{witness['position']}].item()",
+            f"    message = {'expected ' + witness['allowed'] + ', actual '!r} + str(drawn)",
+            f"    assert str(drawn) != {witness['drawn']!r}, message",
+        ]
+    columns = "\n".join(f"    {name}={witness[name]}," for name in ("positions", "thresholds", "weights"))
+    return [
+        "check_statistic(",
+        "    program,",
+        f"    draws={2 * witness['draws']},",
+        *columns.split("\n"),
+        ")",
+    ]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [textwrap.indent(line, "    ") for line in lines]

@@ -1,0 +1,124 @@
+"""The checks that repro scripts end with. A script copies those that it uses, so they need only torch."""
+
+import base64
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autotest._oracle.correlation import correlation
+
+# Each target brings its own.
+gather: Callable[[Any], torch.Tensor]
+check_shard: Callable[[Any, torch.Tensor], None]
+check_replicas: Callable[[Any], None]
+
+
+def unpack(text: str, dtype: torch.dtype, shape: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(zlib.decompress(base64.b64decode(text))), dtype=dtype).reshape(shape)
+
+
+def holding(module: torch.nn.Module, tensors: dict[str, Any]) -> torch.nn.Module:
+    """The module with these parameters and buffers. A buffer that `forward` replaces is written to."""
+    slots = []
+    for name, tensor in tensors.items():
+        owner, key = module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
+        slots.append((owner._parameters if key in owner._parameters else owner._buffers, key, tensor))
+        slots[-1][0][key] = tensor
+
+    def write_back(*_: Any) -> None:
+        for slot, key, tensor in slots:
+            if (now := slot[key]) is not tensor:
+                tensor.detach().copy_(now)
+
+    module.register_forward_hook(write_back)
+    return module
+
+
+def check(actual: Any, expected: Any, atol: float | None = None, check_dtype: bool = True) -> None:
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), f"expected keys {list(expected)}, actual {list(actual)}"
+        actual, expected = [actual[key] for key in expected], list(expected.values())
+    if hasattr(expected, "__array__") and not isinstance(expected, torch.Tensor):
+        actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
+    if isinstance(expected, list | tuple):
+        assert len(actual) == len(expected), f"expected {len(expected)} results, actual {len(actual)}"
+        for pair in zip(actual, expected, strict=True):
+            check(*pair, atol, check_dtype)  # type: ignore[call-arg]
+        return
+    if isinstance(expected, torch.Tensor):
+        assert isinstance(actual, torch.Tensor), f"expected {expected}, actual {actual}"
+        assert actual.shape == expected.shape, f"expected shape {expected.shape}, actual {actual.shape}"
+        assert actual.dtype == expected.dtype or not check_dtype, (
+            f"expected {expected.dtype}, actual {actual.dtype}"
+        )
+        check_shard(actual, expected)  # noqa: F821
+        actual, expected = gather(actual), expected.detach()  # noqa: F821
+    elif not isinstance(expected, float | complex):
+        assert (type(actual), actual) == (type(expected), expected), (
+            f"expected {expected!r}, actual {actual!r}"
+        )
+        return
+    close: Any = {"rtol": 0, "atol": atol} if atol is not None else {"rtol": 0.05, "atol": 0.05}
+    message = f"\nexpected {expected}\nactual   {actual}\n"
+    torch.testing.assert_close(
+        actual, expected, **close, equal_nan=True, check_dtype=False, msg=lambda why: message + why
+    )  # type: ignore[arg-type]
+
+
+def check_correlation(actual: Any, expected: Any, least: float) -> None:
+    actual = gather(actual) if isinstance(actual, torch.Tensor) else torch.as_tensor(actual)  # noqa: F821
+    found = correlation(actual, torch.as_tensor(expected))
+    message = f"expected a correlation of {least} or more, actual {found}"
+    assert found >= least, f"{message}\nexpected {expected}\nactual   {actual}"
+
+
+def compiled(sharded: bool, function: Any, backend: Any) -> Any:
+    return torch.compile(function, backend=backend, fullgraph=True, dynamic=False) if sharded else function
+
+
+def follow(sharded: bool, seen: dict[Any, Any], name: str, result: Any, nearest: Any = None) -> None:
+    """Of several right answers, the plain run takes the sharded run's, or the `nearest` right one."""
+    if sharded:
+        seen[name] = gather(result).clone()  # noqa: F821
+    elif name in seen and seen[name].shape == result.shape:
+        result.data.copy_(nearest(seen[name], result.detach()) if nearest else seen[name])
+
+
+def follow_gradient(sharded: bool, seen: dict[Any, Any], name: str, source: Any, nearest: Any) -> None:
+    """The same for the gradient that `source` gets."""
+
+    def hook(gradient: Any) -> Any:
+        if sharded:
+            seen[name] = gradient
+        elif seen.get(name) is not None and gradient is not None and gradient.numel():
+            with torch.no_grad():
+                return nearest(gather(seen[name]), gradient)  # noqa: F821
+        return None
+
+    if source.requires_grad:
+        source.register_hook(hook)
+
+
+def gather_all(result: Any) -> Any:
+    if isinstance(result, dict):
+        return {name: gather_all(each) for name, each in result.items()}
+    if isinstance(result, list | tuple):
+        parts = [gather_all(each) for each in result]
+        return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
+    return gather(result) if isinstance(result, torch.Tensor) else result  # noqa: F821
+
+
+def check_statistic(program: Any, draws: int, positions: Any, thresholds: Any, weights: Any) -> None:
+    """Score many draws of each side: a weighted count of elements, or of pairs, beyond their thresholds."""
+    columns, limits = torch.tensor(positions), torch.tensor(thresholds, dtype=torch.float64)
+
+    def score(sample: torch.Tensor) -> torch.Tensor:
+        above = (gather(sample).real.reshape(-1).double()[columns] > limits).sum(0)  # noqa: F821
+        return (above == 1 if len(columns) == 1 else above != 1).float() @ torch.tensor(weights)
+
+    actual = torch.stack([score(program(True, seed)) for seed in range(draws)])
+    expected = torch.stack([score(program(False, draws + seed)) for seed in range(draws)])
+    t = (actual - expected).sum().abs() / (actual - expected).norm().clamp(min=1e-30)
+    assert t < 6, f"expected a mean score of {expected.mean():.4g}, actual {actual.mean():.4g} (t = {t:.1f})"

@@ -1,0 +1,245 @@
+"""Values and callables as Python source. Text from a test only ever appears through `repr`."""
+
+import base64
+import functools
+import inspect
+import math
+import operator
+import re
+import sys
+import zlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotest._catalog.extras import EXTRA_OPS
+from autotest._catalog.names import BINARY_OPERATORS, COMPARISONS, torch_path
+from autotest._oracle import rules
+from autotest._oracle.trace import raw_bytes
+from autotest._program.modules import ModuleState
+from autotest._program.steps import Method, Var
+from autotest._proxy.namespace import unproxied
+from autotest._proxy.values import Pair
+
+_SPELLED_OUT = 512  # larger tensors are packed
+_LARGEST = 1 << 22
+_SYMBOLS = {
+    **{getattr(operator, f"__{name}__"): symbol for name, (symbol, _) in BINARY_OPERATORS.items()},
+    **{getattr(operator, name): symbol for name, symbol in COMPARISONS.items()},
+}
+
+
+class Unscriptable(Exception):
+    """Says why no standalone script can be written."""
+
+
+def _number(number: Any) -> str:
+    if isinstance(number, complex):
+        return f"complex({_number(number.real)}, {_number(number.imag)})"
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def tensor_source(tensor: torch.Tensor) -> str:
+    shape = list(tensor.shape)
+    if tensor.numel() > _LARGEST:
+        raise Unscriptable(f"a tensor of shape {shape} is too large to put into one")
+    if tensor.numel() > _SPELLED_OUT:
+        packed = base64.b64encode(zlib.compress(raw_bytes(tensor), 1)).decode()
+        return f"unpack({packed!r}, {tensor.dtype}, {shape})"
+    if not tensor.numel():
+        return f"torch.zeros({shape}, dtype={tensor.dtype})"
+
+    def nested(part: Any) -> str:
+        if isinstance(part, list):
+            return f"[{', '.join(map(nested, part))}]"
+        return _number(float(str(np.float32(part))) if tensor.dtype is torch.float32 else part)
+
+    dtype = "" if tensor.dtype is torch.float32 else f", dtype={tensor.dtype}"
+    return f"torch.tensor({nested(tensor.tolist())}{dtype})"
+
+
+class Source:
+    """Writes expressions, and gathers the imports and definitions that they need."""
+
+    def __init__(self, test_module: ModuleType | None, lenient: bool = False) -> None:
+        self.test_module = test_module
+        self.lenient = lenient  # for a message, where a name that cannot be imported will do
+        self.modules: dict[str, str] = {}  # the lines that import each of the user's modules, by variable
+        self.definitions: dict[str, str] = {}
+
+    def value(self, given: Any) -> str:
+        given = unproxied(given.item() if isinstance(given, np.generic) else given)
+        if isinstance(given, Var):
+            return given.key
+        if type(given) in (float, complex):
+            return _number(given)
+        if given is None or given is ... or type(given) in (bool, int, str, bytes, range):
+            return "..." if given is ... else repr(given)
+        if isinstance(given, torch.dtype | torch.layout | torch.memory_format | torch.Size):
+            return str(given)
+        if isinstance(given, torch.device | torch.Generator):
+            return (
+                f"torch.device({str(given)!r})"
+                if isinstance(given, torch.device)
+                else "torch.default_generator"
+            )
+        if isinstance(given, ModuleState):
+            return "module" if self.lenient else self._module(given)
+        if type(given) is dict:
+            return (
+                "{" + ", ".join(f"{self.value(key)}: {self.value(each)}" for key, each in given.items()) + "}"
+            )
+        if isinstance(given, slice):
+            return f"slice({self.arguments((given.start, given.stop, given.step), {})})"
+        if hasattr(given, "_fields"):
+            return f"{self.named(type(given))}({self.arguments(given, {})})"
+        if isinstance(given, list | tuple):
+            items = self.arguments(given, {})
+            return f"[{items}]" if isinstance(given, list) else f"({items}{',' * (len(given) == 1)})"
+        if isinstance(given, functools.partial):
+            return f"functools.partial({self.arguments((given.func, *given.args), given.keywords)})"
+        return self.named(given)
+
+    def arguments(self, args: Any, kwargs: dict[str, Any]) -> str:
+        named = (
+            f"{name}={self.value(each)}" if name.isidentifier() else f"**{self.value({name: each})}"
+            for name, each in kwargs.items()
+        )
+        return ", ".join([*map(self.value, args), *named])
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> str:
+        if isinstance(function, Method):
+            return f"{self.value(args[0])}.{function.name}({self.arguments(args[1:], kwargs)})"
+        if inspect.isbuiltin(function) and function in _SYMBOLS:
+            left, right = (self.value(each) for each in args)
+            return f"{f'({left})' if left.startswith('-') else left} {_SYMBOLS[function]} {right}"
+        if function is operator.getitem:
+            return f"{self.value(args[0])}[{self._index(args[1])}]"
+        if function is getattr and args[1].isidentifier():
+            return f"{self.value(args[0])}.{args[1]}"
+        return f"{self.value(function)}({self.arguments(args, self._without_defaults(function, kwargs))})"
+
+    def _without_defaults(self, function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """torch's Python functions pass every argument on to `__torch_function__`."""
+        parameters = inspect.signature(function).parameters if inspect.isfunction(function) else {}
+        defaults = {name: repr(each.default) for name, each in parameters.items()}
+        return {name: each for name, each in kwargs.items() if defaults.get(name) != repr(each)}
+
+    def _index(self, index: Any) -> str:
+        if isinstance(index, slice):
+            parts = [
+                "" if each is None else self.value(each) for each in (index.start, index.stop, index.step)
+            ]
+            return ":".join(parts).removesuffix(":" if index.step is None else "")
+        return (
+            ", ".join(map(self._index, index))
+            if isinstance(index, tuple) and len(index) > 1
+            else self.value(index)
+        )
+
+    def _module(self, state: ModuleState) -> str:
+        if state.origins is None:
+            raise Unscriptable(
+                "a module cannot be imported by name; give dual() its class, and leave it as it was built"
+            )
+        reference, target = (
+            f"{self.named(kind)}({self.arguments(args, kwargs)})"
+            for kind, args, kwargs in state.origins.values()
+        )
+        made = reference if reference == target else f"({target} if sharded else {reference})"
+        made += "" if state.modules["reference"].training else ".eval()"
+        return f"holding({made}, {self.value(dict(state))})"
+
+    def named(self, thing: Any) -> str:
+        """An expression for a function, class or other object that can be found by name."""
+        name = getattr(thing, "__name__", type(thing).__name__)
+        if path := torch_path(thing):
+            if path.startswith("torch.ops.") and not path.startswith("torch.ops.aten.") and self.test_module:
+                self._imported(self.test_module)  # which registers the op, directly or not
+            return path
+        if inspect.isfunction(thing) and thing.__module__.startswith(rules.__name__):
+            return self._copied(thing)
+        if name in EXTRA_OPS and EXTRA_OPS[name] is thing:
+            self.definitions[name] = inspect.getsource(thing)
+            return name
+        if getattr(torch.Tensor, name, None) is thing:
+            return f"torch.Tensor.{name}"
+        if self.lenient:
+            return name
+        if isinstance(owner := getattr(thing, "__self__", None), type):
+            return f"{self.named(owner)}.{name}"
+        for module in (sys.modules.get(getattr(thing, "__module__", None) or ""), self.test_module):
+            if module is not None and (path := _path_in(module, thing)):
+                return path if module.__name__ == "builtins" else f"{self._imported(module)}.{path}"
+        what = (
+            "an object made inside the test"
+            if isinstance(thing, Pair)
+            else getattr(thing, "__qualname__", name)
+        )
+        raise Unscriptable(f"{what} cannot be imported by name; define it at the top level of a module")
+
+    def _copied(self, function: Any) -> str:
+        """A rule's function goes into the script, with those that it uses."""
+        if function.__name__ not in self.definitions:
+            text = self.definitions[function.__name__] = inspect.getsource(function)
+            for name in re.findall(r"(?<![\w.])\w+(?=\()", text):
+                if inspect.isfunction(used := function.__globals__.get(name)):
+                    self._copied(used)
+        return function.__name__
+
+    def _imported(self, module: ModuleType) -> str:
+        name = module.__name__.removeprefix("_") if module.__name__ == "_operator" else module.__name__
+        if name == "operator":
+            return name
+        file = getattr(module, "__file__", None)
+        if name == "__main__":
+            raise Unscriptable("code in __main__ cannot be imported by name")
+        lines = []
+        if file and "site-packages" not in file and not file.startswith(sys.base_prefix):
+            path, parts = Path(file).resolve().with_suffix(""), name.split(".")
+            path = path.parent if path.name == "__init__" else path
+            if list(path.parts[-len(parts) :]) != parts:
+                name, parts = path.name, [path.name]
+            roots = [str(path.parents[len(parts) - 1]), *_users_path()]
+            lines.append(f"sys.path[:0] = {list(dict.fromkeys(roots))!r}")
+        variable = "".join(
+            each if each.isalnum() and each.isascii() else "_" for each in name.rpartition(".")[2]
+        )
+        source = "\n".join([*lines, f"importlib.import_module({name!r})"])
+        variable = next(
+            (key for key, each in self.modules.items() if each == source),
+            f"module{len(self.modules)}_{variable}",
+        )
+        self.modules[variable] = source
+        return variable
+
+
+def _users_path() -> list[str]:
+    """What pytest and the user added to the import path, where the module may look for its own imports."""
+    return [
+        each
+        for each in sys.path
+        if each and not each.startswith((sys.prefix, sys.base_prefix)) and Path(each).is_dir()
+    ]
+
+
+def _path_in(module: ModuleType, thing: Any) -> str | None:
+    found: Any = module
+    qualified = getattr(thing, "__qualname__", "")
+    for part in qualified.split("."):
+        found = getattr(found, part, None)
+    if found is thing:
+        return qualified
+    for name, member in vars(module).items():
+        if member is thing and name.isidentifier():
+            return name
+        if (
+            isinstance(member, Pair)
+            and name.isidentifier()
+            and (member.reference is thing or member.target is thing)
+        ):
+            return f"{name}.{'reference' if member.reference is thing else 'target'}"
+    return None

@@ -1,0 +1,157 @@
+"""Findings and counts as text."""
+
+import shlex
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from autotest._findings import (
+    BY_NUMPY,
+    CASE_KEYS,
+    LAYOUT_KEYS,
+    SILENT_KINDS,
+    Finding,
+    References,
+    Tally,
+    add_references,
+    name_ranks,
+    without_numpy,
+)
+from autotest._report.layers import layers_text, summary_of_models
+
+SHAPES_ONLY = "only shapes were compared, not values"
+_IN_FULL = 8  # findings of a command, beyond which each takes one line
+_NAMED = 20  # ops, in a line of the summary
+
+
+def in_order(findings: Sequence[Finding]) -> list[Finding]:
+    """New before known, and silent before loud."""
+    return sorted(findings, key=lambda finding: (finding.known, finding.kind not in SILENT_KINDS))
+
+
+def headline(finding: Finding) -> str:
+    return f"{finding.kind} finding in {finding.op} on {name_ranks(finding.ranks)}"
+
+
+def is_alarming(finding: Finding) -> bool:
+    return not finding.known and finding.kind != "error"
+
+
+def finding_text(
+    finding: Finding, seed: int, size: int, command: Sequence[str], option: str = "--autotest-replay"
+) -> str:
+    """`command` runs the finding's test, and takes a token after `option`."""
+    rows = [("helper", finding.context), ("call", finding.call)]
+    for number, tensor in enumerate(finding.inputs):
+        layout = f"[{', '.join(tensor.sbp)}] ({', '.join(tensor.classes)}) on ranks {tensor.placement}"
+        rows.append((f"input {number}", f"{tensor.dtype} {tuple(tensor.shape)} {layout}"))
+    rows.append(("seen in", ", ".join(finding.seen_in) if finding.inputs else ""))
+    if finding.earlier_cases:
+        rows.append(
+            (
+                "note",
+                f"it depends on earlier calls, in {finding.earlier_cases} case(s) that replay runs first",
+            )
+        )
+    if finding.reproduces is False:
+        rows.append(("note", "it did not reproduce when its case ran again, so it is not shrunk"))
+    rows.append(("seed", str(seed)))
+    if finding.replay:
+        rows.append(("replay", shlex.join([*command, f"{option}={finding.replay}"])))
+    if finding.repro:
+        rows.append(("script", shlex.join(["torchrun", "--nproc_per_node", str(size), finding.repro])))
+    elif finding.no_script:
+        rows.append(("no script", finding.no_script))
+    details = [f"{name + ':':<9} {text}" for name, text in rows if text]
+    return "\n".join([headline(finding), textwrap.indent("\n".join([finding.message, *details]), "  ")])
+
+
+def failure_text(tally: Tally, seed: int, size: int, command: Sequence[str]) -> str:
+    new = [finding_text(each, seed, size, command) for each in in_order(tally.findings) if not each.known]
+    known = [f"known: {headline(each)}: {each.reason}" for each in tally.findings if each.known]
+    layers = [text for text in map(layers_text, tally.models) if text][: len(new)]
+    return "\n\n".join([*new, *layers, *known, f"cases: {counts_text(tally.cases, CASE_KEYS)}"])
+
+
+def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: Sequence[str]) -> str:
+    """A command's new findings, silent ones first, grouped by op, kind and layout class."""
+    new = [each for tally in tallies.values() for each in tally.findings if not each.known]
+    new = in_order(sorted(new, key=lambda each: (each.op, each.kind, len(each.layout_class))))
+    if len(new) <= _IN_FULL:
+        return "".join(f"\n{finding_text(each, seed, size, command, '--replay')}\n" for each in new)
+    lines = []
+    for silent, title in ((True, "Silently wrong"), (False, "Loud")):
+        groups: dict[tuple[str, str], list[str]] = {}
+        for each in new:
+            if (each.kind in SILENT_KINDS) == silent:
+                groups.setdefault((each.op, each.kind), []).extend([each.layout_class, *each.seen_in])
+        lines += ["", f"{title}:"] if groups else []
+        lines += [
+            f"  {op:<44} {kind:<9} {', '.join(dict.fromkeys(seen))}" for (op, kind), seen in groups.items()
+        ]
+    return "\n".join([*lines, ""])
+
+
+def tally_line(tally: Tally) -> str:
+    kinds = Counter("known" if each.known else each.kind for each in tally.findings)
+    found = f"; findings: {counts_text(kinds, list(kinds))}" if kinds else ""
+    if not tally.cases.total() and tally.reasons:
+        return next(iter(tally.reasons)) + found
+    return counts_text(tally.cases, CASE_KEYS) + found
+
+
+def counts_text(counts: Counter[str], keys: Sequence[str]) -> str:
+    return ", ".join(f"{counts[key]} {key}" for key in keys)
+
+
+def reasons_text(tally: Tally) -> str:
+    reasons = [f"  {count} x {reason}" for reason, count in tally.reasons.most_common(3)]
+    return "\n".join([counts_text(tally.cases, CASE_KEYS), *reasons])
+
+
+def _reference_lines(tallies: Sequence[Tally]) -> list[str]:
+    """A pass must not look like NumPy's where it is torch's."""
+    if all(each.reference != "numpy" for each in tallies):
+        return []
+    counts: References = {}
+    for tally in tallies:
+        add_references(counts, tally.references)
+    calls = [row[BY_NUMPY] for row in counts.values() if BY_NUMPY in row]
+    lines = [f"judged against NumPy: {sum(calls)} calls of {len(calls)} ops; gradients are torch's"]
+    for in_part, title in ((False, "judged against torch instead"), (True, "in part against torch")):
+        if ops := [op for op in without_numpy(counts) if (BY_NUMPY in counts[op]) == in_part]:
+            more = f" and {len(ops) - _NAMED} more, which the report names" * (len(ops) > _NAMED)
+            lines.append(f"{title}: {', '.join(ops[:_NAMED])}{more}")
+    return lines
+
+
+def _shapes_only_lines(tallies: Sequence[Tally]) -> list[str]:
+    counts = [each.shapes_only for each in tallies if each.shapes_only]
+    return [f"{SHAPES_ONLY}: {sum(counts)} checked case(s) of {len(counts)} test(s)"] if counts else []
+
+
+def _compiled_lines(tallies: Sequence[Tally]) -> list[str]:
+    counts = Counter[str]()
+    for tally in tallies:
+        counts.update(tally.compiled)
+    without = sum(bool(tally.compiled) and not tally.compiled.total() for tally in tallies)
+    text = ", ".join(f"{count} with {backend}" for backend, count in counts.items())
+    return [f"compiled cases: {text}{f'; none in {without} test(s)' * bool(without)}"] if counts else []
+
+
+def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
+    cases = sum((each.cases for each in tallies), Counter[str]())
+    layouts = sum((each.layouts for each in tallies), Counter[str]())
+    findings = [finding for tally in tallies for finding in tally.findings]
+    known = sum(finding.known for finding in findings)
+    targets = ", ".join(sorted({f"{each.target} {each.version}" for each in tallies if each.target}))
+    return [
+        f"{targets + ' on ' if targets else ''}{size} ranks, seed {seed}",
+        f"cases: {counts_text(cases, CASE_KEYS)}",
+        f"layouts of inputs: {counts_text(layouts, LAYOUT_KEYS)}",
+        *_shapes_only_lines(tallies),
+        *_reference_lines(tallies),
+        *_compiled_lines(tallies),
+        *summary_of_models([model for tally in tallies for model in tally.models]),
+        f"findings: {len(findings) - known} new, {known} known",
+    ]

@@ -1,9 +1,0 @@
-"""Ops that have no single right answer. A rule checks something else; it never skips.
-
-Repro scripts copy a rule's functions, so those use only torch, `math` and each other.
-"""
-
-from autotest.oracle.rules.rule import Rule, Support, rule_arguments
-from autotest.oracle.rules.table import RULES, is_open_factor, rule_for
-
-__all__ = ["RULES", "Rule", "Support", "is_open_factor", "rule_arguments", "rule_for"]
