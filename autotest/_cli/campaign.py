@@ -2,9 +2,9 @@
 
 import argparse
 import functools
-import os
 import signal
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from autotest import __version__
-from autotest._adapters import find_target
 from autotest._catalog.opinfo import select
 from autotest._cli.checkpoints import Checkpoints
 from autotest._engine import parsing
+from autotest._engine.joining import CannotJoin, join_ranks, slow_imports
 from autotest._engine.known import add_known, read_known
 from autotest._engine.resume import RemoteTest
 from autotest._engine.settings import Settings
 from autotest._explore import worker
 from autotest._findings import Tally
-from autotest._ranks.launchers import OWNER, detect, signature
+from autotest._ranks.launchers import detect
 from autotest._ranks.leader import RanksLost
-from autotest._ranks.supervisor import Leading, follow, interrupt
+from autotest._ranks.supervisor import Leading, interrupt
 from autotest._ranks.team import Listener, Team
 from autotest._ranks.zygote import Zygote
 from autotest._report.html import write_html
@@ -33,38 +33,27 @@ from autotest._report.terminal import campaign_text, summary_lines
 _CANNOT_START, _RANKS_LOST, _INTERRUPTED = 2, 3, 130
 
 
-class Campaign:
+class Campaign(ABC):
     """Making one checks the command line, and raises `ValueError` before anything is written."""
 
     command: str
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.launch = arguments, detect()
-        self.ranks = self._ranks()
-        if arguments.write_known and not arguments.known:
-            raise ValueError("--write-known needs --known=FILE")
-        known = arguments.known
-        self.known = known if known and (known.exists() or not arguments.write_known) else None
+        self.ranks = parsing.world_size("--", arguments.ranks, self.launch, arguments.replay)
+        self.known = parsing.known_to_read("--", arguments.known, arguments.write_known)
         if self.known:
             read_known(self.known)
-        modules = getattr(arguments, "modules", False)
-        self.selection = {"patterns": arguments.ops, "modules": modules, "ops_from": arguments.ops_from}
+        self.selection = {
+            "patterns": arguments.ops,
+            "modules": arguments.modules,
+            "ops_from": arguments.ops_from,
+        }
         self.subjects = select(**self.selection)
         self.target = arguments.replay.target if arguments.replay else arguments.target
         parsing.check_device(arguments.device, self.target)
         self.tallies: dict[str, Tally] = {}
         self.checkpoints = Checkpoints(arguments.out, self._identity())
-
-    def _ranks(self) -> int:
-        given, replay, launch = self.arguments.ranks, self.arguments.replay, self.launch
-        if launch and given not in (None, launch.size):
-            raise ValueError(f"--ranks={given}, but {launch.launcher} has started {launch.size} ranks")
-        ranks = launch.size if launch else given or (replay.world_size if replay else 2)
-        if not launch and ranks > parsing.MOST_RANKS:
-            raise ValueError(f"--ranks={ranks} is past the limit of {parsing.MOST_RANKS} without a launcher")
-        if replay and replay.world_size != ranks:
-            raise ValueError(f"--replay: the token is for {replay.world_size} ranks, and the run has {ranks}")
-        return ranks
 
     def _identity(self) -> Any:
         homes = {sys.modules[each.home].__file__ for each in self.subjects if each.home}
@@ -72,30 +61,30 @@ class Campaign:
         options = {name: each for name, each in vars(self.arguments).items() if name != "out"}
         return [self.command, options, self.ranks, files, __version__, version("torch")]
 
+    @abstractmethod
     def effort(self) -> dict[str, Any]:
         """The command's own part of `Settings`."""
-        raise NotImplementedError
+
+    @abstractmethod
+    def explore(self, earlier: list[Any]) -> None:
+        """Do the work, given the checkpoints of an interrupted run."""
 
     def details(self) -> dict[str, Any]:
         """The command's own part of what workers get."""
         return {}
 
-    def explore(self, earlier: list[Any]) -> None:
-        """Do the work, given the checkpoints of an interrupted run."""
-        raise NotImplementedError
+    def replay_flags(self) -> list[str]:
+        """The command's own flags that a replay needs too."""
+        return []
 
     def run(self) -> int:
         work = functools.partial(worker.work, subjects=self.subjects)
-        zygote = Zygote(work, f"{worker.__name__}:work", [find_target(self.target).module, "torch._dynamo"])
-        if self.launch and self.launch.rank:
-            follow(self.launch, zygote, None)
+        zygote = Zygote(work, f"{worker.__name__}:work", slow_imports([self.target]))
         signal.signal(signal.SIGTERM, interrupt)
         try:
-            leading = Leading(self.launch, self.ranks, zygote, None)
-        except (RuntimeError, OSError, ImportError) as error:
-            zygote.close()
-            return self._fail(f"the ranks cannot find each other: {error}", _RANKS_LOST)
-        os.environ[OWNER] = signature()
+            leading = join_ranks(self.launch, self.ranks, zygote)
+        except CannotJoin as error:
+            return self._fail(str(error), _RANKS_LOST)
         status = _RANKS_LOST
         try:
             status = self._lead(leading, zygote.folder / "journal")
@@ -113,7 +102,7 @@ class Campaign:
         arguments, earlier = self.arguments, self.checkpoints.read()
         fixed = arguments.replay.seed if arguments.replay else earlier[0]["seed"] if earlier else None
         self.seed = parsing.seed(arguments.seed) if fixed is None else fixed
-        about = {"command": self.command, "complete": False, "dtype": getattr(arguments, "dtype", [])}
+        about = {"command": self.command, "complete": False, "dtype": arguments.dtype}
         self.report = JsonReport(
             arguments.out / "report.json", self.seed, self.ranks, self.target, about=about
         )
@@ -196,17 +185,11 @@ class Campaign:
             lines.append(add_known(arguments.known, self.tallies))
         lines.append(f"report: {arguments.out / 'report.html'}")
         lines += [] if complete else ["The run did not finish. The same command goes on from here."]
-        print("\n".join(lines).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        print("\n".join(lines))
 
     def _replay_command(self) -> list[str]:
         arguments = self.arguments
-        command = [
-            "autotest",
-            self.command,
-            *arguments.ops,
-            *(f"--ops-from={each}" for each in arguments.ops_from),
-        ]
-        command += [f"--{flag}" for flag in ("modules", "errors") if getattr(arguments, flag, False)]
-        command += ["--reference=numpy"] * (getattr(arguments, "reference", "") == "numpy")
+        command = ["autotest", self.command, *arguments.ops]
+        command += [*(f"--ops-from={each}" for each in arguments.ops_from), *self.replay_flags()]
         command += [f"--device={arguments.device}"] * (arguments.device != "cpu")
         return [*command, f"--out={arguments.out / 'replay'}"]

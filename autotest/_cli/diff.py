@@ -1,7 +1,6 @@
 """`autotest diff OLD NEW`: what broke and what got fixed between two reports. It imports no torch."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from autotest._report.diff import BREAKS, changes
@@ -18,6 +17,5 @@ def run(arguments: argparse.Namespace) -> int:
     """1 if something broke, else 0. Raises ValueError for a file that is no report."""
     old, new = read_report(arguments.old), read_report(arguments.new)
     found = changes(old, new)
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(diff_lines(old, new, found)).encode(encoding, "backslashreplace").decode(encoding))
+    print("\n".join(diff_lines(old, new, found)))
     return int(any(each.turn in BREAKS for each in found))

@@ -1,6 +1,7 @@
 """The commands and their options. torch is imported only once the command line is known to be good."""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from autotest import __version__
 from autotest._cli import diff
 from autotest._engine import parsing
+from autotest._engine.tokens import Token
 
 _USAGE_ERROR = 2
 _DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
@@ -73,7 +75,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     )
     add("--known", metavar="FILE", type=Path, help="the TOML file of known findings")
     add("--write-known", action="store_true", help="add this run's new findings to that file")
-    add("--replay", metavar="TOKEN", type=_parsed(parsing.token), help="run only the case of this token")
+    add("--replay", metavar="TOKEN", type=_parsed(Token.decode), help="run only the case of this token")
     add(
         "--out",
         metavar="DIR",
@@ -126,6 +128,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     fuzz.add_argument(
         "--time", metavar="SECONDS", type=_parsed(parsing.seconds), default=60.0, help="how long (default 60)"
     )
+    fuzz.set_defaults(modules=False, dtype=[])
     diff.add_arguments(parsers["diff"])
     return {"": top, **parsers}
 
@@ -136,6 +139,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parsers[""].parse_args(words)  # which gives the help, the version or an error, and exits
     command = words[0]
     arguments = parsers[command].parse_intermixed_args(words[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a finding's text may be more than the terminal can show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if command == "diff":
             return diff.run(arguments)

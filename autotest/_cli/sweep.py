@@ -57,6 +57,10 @@ class Sweep(Campaign):
             "reference": self.arguments.reference,
         }
 
+    def replay_flags(self) -> list[str]:
+        flags = [f"--{flag}" for flag in ("modules", "errors") if getattr(self.arguments, flag)]
+        return flags + ["--reference=numpy"] * (self.arguments.reference == "numpy")
+
     def explore(self, earlier: list[Any]) -> None:
         for entry in earlier:
             self.add(entry["op"], Tally.from_json(entry["tally"]))

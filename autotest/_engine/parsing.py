@@ -4,12 +4,13 @@ import math
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-if TYPE_CHECKING:
-    from autotest._engine.tokens import Token
+from autotest._adapters import find_target
+from autotest._engine.tokens import Token
+from autotest._ranks.launchers import Launch
 
-MOST_RANKS = 64  # that are started without a launcher
+_MOST_RANKS = 64  # that are started without a launcher
 _SHARDED_DEVICES = ("cpu", "cuda")
 
 
@@ -37,7 +38,7 @@ def seconds(text: str) -> float:
 def device(text: str) -> str:
     if text in _SHARDED_DEVICES:
         return text
-    import torch
+    import torch  # which a run on the usual devices need not wait for
 
     if text.isidentifier() and hasattr(getattr(torch, text, None), "is_available"):
         with suppress(RuntimeError):  # torch has such modules for other things than devices too
@@ -51,12 +52,25 @@ def check_device(device: str, target: str) -> None:
 
 
 def target(text: str) -> str:
-    from autotest._adapters import find_target
-
     return find_target(text).name
 
 
-def token(text: str) -> "Token":
-    from autotest._engine.tokens import Token
+def world_size(prefix: str, given: int | None, launch: Launch | None, replay: Token | None) -> int:
+    """`given` is the option `ranks`, and `prefix` is what the options' names start with."""
+    if launch and given not in (None, launch.size):
+        raise ValueError(f"{prefix}ranks={given}, but {launch.launcher} has started {launch.size} ranks")
+    size = launch.size if launch else given or (replay.world_size if replay else 2)
+    if not launch and size > _MOST_RANKS:
+        raise ValueError(f"{prefix}ranks={size}: past the limit of {_MOST_RANKS} without a launcher")
+    if replay and replay.world_size != size:
+        raise ValueError(
+            f"{prefix}replay: the token is for {replay.world_size} ranks, and the run has {size}"
+        )
+    return size
 
-    return Token.decode(text)
+
+def known_to_read(prefix: str, known: Path | None, write_known: bool) -> Path | None:
+    """The known-findings file, unless the run is yet to make it."""
+    if write_known and not known:
+        raise ValueError(f"{prefix}write-known needs {prefix}known=FILE")
+    return known if known and (known.exists() or not write_known) else None

@@ -7,13 +7,13 @@ from typing import Any
 
 import pytest
 
-from autotest._marks import MARK
+from autotest._plugin import SESSION, WORKER, XDIST
+from autotest._plugin.items import is_decorated
 from autotest._plugin.options import add_options, any_given, read_options
 from autotest._plugin.pytest_internals import redirect_terminal
 from autotest._ranks.launchers import detect
 from autotest._world import world
 
-WORKER = "autotest-worker"  # the name of the plugin that a freshly started worker runs pytest with
 _NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
@@ -28,10 +28,6 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     if not config.pluginmanager.has_plugin(WORKER):
         config.pluginmanager.register(_Waiting(config))
-
-
-def is_decorated(item: pytest.Item) -> bool:
-    return hasattr(getattr(item, "function", None), MARK)
 
 
 class _Waiting:
@@ -63,11 +59,11 @@ class _Waiting:
         if not self.wanted:
             self.pytest_unconfigure()
             return
-        from autotest._plugin.session import Session
+        from autotest._plugin.session import Session  # only now, as it imports torch
 
         self.held = None
         session = Session(self.config, self.options, self.launch, self.errors)
-        self.config.pluginmanager.register(session, "autotest-session")
+        self.config.pluginmanager.register(session, SESSION)
         session.select(items)
 
     def pytest_sessionstart(self) -> None:
@@ -76,7 +72,7 @@ class _Waiting:
             raise pytest.UsageError(XDIST)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if run := self.config.pluginmanager.get_plugin("autotest-session"):
+        if run := self.config.pluginmanager.get_plugin(SESSION):
             due = [item.nodeid for item in session.items if is_decorated(item)]
             run.results.finish(due, exitstatus in _NORMAL_ENDS and not self.errors)
 
@@ -85,6 +81,3 @@ class _Waiting:
             redirect_terminal(self.config, self.held[0])
             self.held[0].write(self.held[1].getvalue())
             self.held = None
-
-
-XDIST = "autotest starts its own processes and does not run under pytest-xdist; leave out -n, or give -n 0"

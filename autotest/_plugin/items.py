@@ -5,6 +5,12 @@ from collections.abc import Sequence
 
 import pytest
 
+from autotest._marks import MARK
+
+
+def is_decorated(item: pytest.Item) -> bool:
+    return hasattr(getattr(item, "function", None), MARK)
+
 
 def addresses(items: Sequence[pytest.Item]) -> list[str]:
     """The node ids, numbered where one comes twice. Ranks may have the items in different orders."""

@@ -1,18 +1,15 @@
 """The plugin's options, each also an ini setting."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from autotest._engine import parsing
+from autotest._engine.tokens import Token
 from autotest._ranks.launchers import Launch
-
-if TYPE_CHECKING:
-    from autotest._engine.tokens import Token
 
 _OPTIONS = {
     "ranks": ("N", "how many ranks to start when no launcher has (default 2)"),
@@ -66,8 +63,9 @@ class RunOptions:
     graph: str | None
     timeout: float
     known: Path | None
+    known_to_read: Path | None
     write_known: bool
-    replay: "Token | None"
+    replay: Token | None
     json: Path | None
     html: Path | None
     pdb: int | None
@@ -87,24 +85,15 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
         base = config.inipath.parent if in_ini and config.inipath else config.invocation_params.dir
         return read(name, lambda text: base / Path(text).expanduser() if text else None)
 
-    replay = read("replay", parsing.token)
-    ranks = read(
-        "ranks",
-        parsing.whole(1, math.inf if launch else parsing.MOST_RANKS),
-        replay.world_size if replay else 2,
-    )
-    if launch and config.getoption("autotest_ranks") and ranks != launch.size:
-        raise pytest.UsageError(
-            f"--autotest-ranks={ranks}, but {launch.launcher} has started {launch.size} ranks"
-        )
-    ranks = launch.size if launch else ranks
-    if replay and replay.world_size != ranks:
-        raise pytest.UsageError(
-            f"--autotest-replay: the token is for {replay.world_size} ranks, and the run has {ranks}"
-        )
+    replay, given = read("replay", Token.decode), read("ranks", parsing.whole(1))
+    if launch and not config.getoption("autotest_ranks"):
+        given = None  # the ini setting is for runs without a launcher
     write_known = config.getoption(_WRITE_KNOWN) or config.getini(_WRITE_KNOWN)
-    if write_known and not path("known"):
-        raise pytest.UsageError("--autotest-write-known needs --autotest-known=FILE")
+    try:
+        ranks = parsing.world_size("--autotest-", given, launch, replay)
+        known_to_read = parsing.known_to_read("--autotest-", path("known"), write_known)
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
     if (html := path("html")) and html in (path("json"), path("known")):
         raise pytest.UsageError(f"--autotest-html={html}: another option names that file too")
     seed = read("seed", parsing.seed, 0)
@@ -119,6 +108,7 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
         graph=read("graph", str, replay and replay.graph),
         timeout=read("timeout", parsing.seconds, 60.0),
         known=path("known"),
+        known_to_read=known_to_read,
         write_known=write_known,
         replay=replay,
         json=path("json"),

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from autotest._engine.known import Entry, KnownFileError, add_known, read_known, stale_entries
+from autotest._engine.known import KnownFileError, add_known, read_known, stale_entries
 from autotest._findings import Tally
 from autotest._plugin.options import RunOptions
 from autotest._report.html import write_html
@@ -19,13 +19,10 @@ class Results:
         self.notes: list[str] = []
         self._tallies: dict[str, Tally] = {}
         self._json: JsonReport | None = None
-        self._entries: list[Entry] = []
-        self.known_file: str | None = None
-        if options.known and (options.known.exists() or not options.write_known):
-            try:
-                self._entries, self.known_file = read_known(options.known), str(options.known)
-            except KnownFileError as error:
-                raise pytest.UsageError(f"--autotest-known: {error}") from None
+        try:
+            self._entries = read_known(options.known_to_read) if options.known_to_read else []
+        except KnownFileError as error:
+            raise pytest.UsageError(f"--autotest-known: {error}") from None
 
     def begin(self, has_file: bool) -> None:
         options = self.options

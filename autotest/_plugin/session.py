@@ -9,19 +9,18 @@ from typing import Any
 
 import pytest
 
-from autotest._adapters import find_target
 from autotest._engine.backends import OFF, find_backend
+from autotest._engine.joining import CannotJoin, join_ranks, slow_imports
 from autotest._engine.settings import Settings
 from autotest._marks import TARGET
-from autotest._plugin import pytest_internals
-from autotest._plugin.hooks import XDIST, is_decorated
-from autotest._plugin.items import addresses, difference, test_name
+from autotest._plugin import XDIST, pytest_internals
+from autotest._plugin.items import addresses, difference, is_decorated, test_name
 from autotest._plugin.options import RunOptions
 from autotest._plugin.remote import RemoteItem
 from autotest._plugin.results import Results
-from autotest._ranks.launchers import OWNER, Launch, signature
+from autotest._ranks.launchers import Launch
 from autotest._ranks.leader import RanksLost
-from autotest._ranks.supervisor import Leading, follow, interrupt
+from autotest._ranks.supervisor import Leading, interrupt
 from autotest._ranks.team import Team
 from autotest._ranks.zygote import Zygote
 
@@ -91,23 +90,22 @@ class Session:
         return True if runs else None
 
     def _join(self, session: pytest.Session, needs_target: bool) -> None:
-        from autotest._plugin import worker
+        from autotest._plugin import worker  # with the whole engine, which a run without ranks never needs
 
         named = (getattr(getattr(item, "function", None), TARGET, None) for item in session.items)
-        modules = [find_target(name).module for name in dict.fromkeys([self.options.target, *named]) if name]
-        preload = [*modules, "torch._dynamo"] if needs_target else []
+        preload = slow_imports([self.options.target, *filter(None, named)])
         pytest_internals.stop_capturing(self.config)
-        zygote = Zygote(functools.partial(worker.forked, session), f"{worker.__name__}:fresh", preload)
+        zygote = Zygote(
+            functools.partial(worker.forked, session),
+            f"{worker.__name__}:fresh",
+            preload if needs_target else [],
+        )
         pytest_internals.resume_capturing(self.config)
         hello = {"tests": addresses(session.items), "errors": self.errors}
-        if self.launch and self.launch.rank:
-            follow(self.launch, zygote, hello)
         try:
-            self.leading = Leading(self.launch, self.options.ranks, zygote, hello)
-        except (RuntimeError, OSError, ImportError) as error:
-            zygote.close()
-            raise pytest.UsageError(f"the ranks cannot find each other: {error}") from error
-        os.environ[OWNER] = signature()
+            self.leading = join_ranks(self.launch, self.options.ranks, zygote, hello)
+        except CannotJoin as error:
+            raise pytest.UsageError(str(error)) from error
         self.journal = zygote.folder / "journal"
         self.leading.leader.await_hellos()
         hellos = {agent: each["hello"] for agent, each in sorted(self.leading.leader.hellos.items())}
@@ -139,7 +137,7 @@ class Session:
                 "uncaptured": everyone if config.getoption("capture", "no") == "no" else [self._keyboard()],
                 "keyboard": self._keyboard(),
                 "settings": vars(settings),
-                "known": self.results.known_file,
+                "known": options.known_to_read and str(options.known_to_read),
                 "replay": options.replay and options.replay.encode(),
                 "scripts": str(config.rootpath / ".autotest"),
                 "base_temp": base_temp and str(base_temp),
@@ -224,9 +222,8 @@ class Session:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        if (
-            self.leading
-        ):  # a second signal, such as the launcher's after a Ctrl-C, must not cut the report short
+        # A second signal, such as the launcher's after a Ctrl-C, must not cut the report short.
+        if self.leading:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         yield
         self.status = int(session.exitstatus)

@@ -19,9 +19,8 @@ from autotest._engine.runner import TestRun
 from autotest._engine.settings import Settings
 from autotest._engine.tokens import Token
 from autotest._marks import MARK
-from autotest._plugin import pytest_internals
-from autotest._plugin.hooks import WORKER, is_decorated
-from autotest._plugin.items import addresses, test_name
+from autotest._plugin import SESSION, WORKER, pytest_internals
+from autotest._plugin.items import addresses, is_decorated, test_name
 from autotest._plugin.reports import FOLLOWED, SHARED
 from autotest._plugin.verdicts import TestFailed, conclude, failure_message
 from autotest._ranks import worker
@@ -35,7 +34,7 @@ def forked(session: pytest.Session, plan: dict[str, Any]) -> None:
     """This process is a copy of the supervisor, taken after collection."""
     worker.enter(plan)
     manager = session.config.pluginmanager
-    manager.unregister(name="autotest-session")
+    manager.unregister(name=SESSION)
     plugin = _Rank(plan)
     manager.register(plugin, WORKER)
     plugin.pytest_runtestloop(session)
