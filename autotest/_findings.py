@@ -1,8 +1,11 @@
-"""What a run found, as plain data that survives a trip through JSON."""
+"""What a run found, as plain data that survives a trip through JSON.
+
+The `in_report` methods give the JSON report's fields. Those last across releases: add some, and change none.
+"""
 
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 SILENT_KINDS = ("value", "shape", "dtype", "replica", "gradient", "random", "accepted")
@@ -16,6 +19,7 @@ CallCounts = dict[str, dict[str, dict[str, int]]]  # by op, layout class and one
 # Where NumPy is the reference: calls by op, under `BY_NUMPY` or else under why torch stood in.
 References = dict[str, dict[str, int]]
 BY_NUMPY = "numpy"
+SHAPES_ONLY = "only shapes were compared, not values"
 OF_A_MODEL = "the test's own model and plan are the program"  # why a finding has no script, and is not shrunk
 
 
@@ -28,6 +32,9 @@ class Input:
     sbp: list[str]
     placement: list[Any]
     classes: list[str]
+
+    def in_report(self) -> dict[str, Any]:
+        return {"shape": self.shape, "dtype": self.dtype, "sbp": self.sbp, "placement": self.placement}
 
 
 @dataclass
@@ -65,6 +72,31 @@ class Finding:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Finding":
         return cls(**{**data, "inputs": [Input(**tensor) for tensor in data.get("inputs", [])]})
+
+    def in_report(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "op": self.op,
+            "ranks": self.ranks,
+            "known": self.known,
+            "message": "\n".join(filter(None, [self.message, self.context and f"in {self.context}"])),
+            "inputs": [each.in_report() for each in self.inputs],
+            "repro": self.repro,
+            "replay": self.replay,
+            "call": self.call or None,
+            "layout_class": self.layout_class,
+            "seen_in": self.seen_in,
+            "reproduces": self.reproduces,
+            "no_repro_because": self.no_script or None,
+            "reason": self.reason or None,
+            "backend": self.backend or None,
+            "picture": self.picture,
+        }
+
+
+def in_order(findings: Sequence[Finding]) -> list[Finding]:
+    """New before known, and silent before loud."""
+    return sorted(findings, key=lambda finding: (finding.known, finding.kind not in SILENT_KINDS))
 
 
 def layout_class(keys: set[str]) -> str:
@@ -122,14 +154,27 @@ class Tally:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Tally":
-        names = ("cases", "layouts", "reasons", "compiled", "not_compiled")
-        counts = {name: Counter(data[name]) for name in names}
+        counts = {
+            each.name: Counter(data[each.name]) for each in fields(cls) if each.default_factory is Counter
+        }
         return cls(**{**data, **counts, "findings": [Finding.from_json(each) for each in data["findings"]]})
 
-
-def to_json(value: Any) -> Any:
-    """The `default` for `json.dumps` of these dataclasses."""
-    return vars(value)
+    def in_report(self) -> dict[str, Any]:
+        values_unchecked = {SHAPES_ONLY: self.shapes_only} if self.shapes_only else {}
+        return {
+            "cases": {key: self.cases[key] for key in CASE_KEYS},
+            "layouts": {key: self.layouts[key] for key in LAYOUT_KEYS},
+            "findings": [each.in_report() for each in in_order(self.findings)],
+            "unchecked_because": dict(self.reasons.most_common(5)) | values_unchecked,
+            "shapes_only": self.shapes_only,
+            "calls": self.calls,
+            "models": self.models,
+            "compiled": dict(self.compiled),
+            "not_compiled_because": dict(self.not_compiled.most_common(5)),
+            "reference": self.reference,
+            "with_numpy": {op: row[BY_NUMPY] for op, row in self.references.items() if BY_NUMPY in row},
+            "without_numpy": without_numpy(self.references),
+        }
 
 
 def name_ranks(ranks: list[int]) -> str:

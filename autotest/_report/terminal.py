@@ -9,24 +9,20 @@ from autotest._findings import (
     BY_NUMPY,
     CASE_KEYS,
     LAYOUT_KEYS,
+    SHAPES_ONLY,
     SILENT_KINDS,
     Finding,
     References,
     Tally,
     add_references,
+    in_order,
     name_ranks,
     without_numpy,
 )
 from autotest._report.layers import layers_text, summary_of_models
 
-SHAPES_ONLY = "only shapes were compared, not values"
 _IN_FULL = 8  # findings of a command, beyond which each takes one line
 _NAMED = 20  # ops, in a line of the summary
-
-
-def in_order(findings: Sequence[Finding]) -> list[Finding]:
-    """New before known, and silent before loud."""
-    return sorted(findings, key=lambda finding: (finding.known, finding.kind not in SILENT_KINDS))
 
 
 def headline(finding: Finding) -> str:
