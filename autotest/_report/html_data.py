@@ -37,6 +37,7 @@ def page_data(report: Json, folder: Path) -> Json:
         "counted": all("calls" in test for test in tests),
         "layouts": LAYOUT_KEYS,
         "cases": {key: sum(test["cases"].get(key, 0) for test in tests) for key in CASE_KEYS},
+        "compiled": _compiled(tests),
         "ops": _ops(tests),
         "groups": _groups(tests, folder),
         "tests": [_test(test) for test in tests],
@@ -53,6 +54,14 @@ def _facts(report: Json) -> list[list[str]]:
     command = report.get("command")
     facts |= report["versions"] | {"command": shlex.join(command) if isinstance(command, list) else command}
     return [[name, str(value)] for name, value in facts.items() if value is not None]
+
+
+def _compiled(tests: list[Json]) -> dict[str, int]:
+    """Cases by backend. A zero stays: that backend was asked for, and never ran."""
+    counts = Counter[str]()
+    for test in tests:
+        counts.update(test.get("compiled", {}))
+    return dict(counts)
 
 
 def _without_numpy(tests: list[Json]) -> list[Json]:
@@ -148,10 +157,12 @@ def _script(finding: Json, folder: Path) -> Json:
 
 def _test(test: Json) -> Json:
     reasons = _counted(test.get("unchecked_because", {}))
+    reasons += [f"not compiled: {each}" for each in _counted(test.get("not_compiled_because", {}))]
     return {
         "id": test["id"],
         "outcome": test["outcome"],
         "cases": test["cases"],
+        "compiled": ", ".join(f"{count} with {name}" for name, count in test.get("compiled", {}).items()),
         "findings": len(test["findings"]),
         "why": [*filter(None, [test.get("skipped_because")]), *reasons],
     }

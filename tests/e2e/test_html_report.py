@@ -72,6 +72,15 @@ def test_it_lists_the_ops_for_which_torch_stood_in(page):
     assert "NumPy" in page.texts("#facts dd")
 
 
+def test_it_counts_the_compiled_cases(page):
+    never = {"compiled": {"inductor": 0}, "not_compiled_because": {"no single graph": 2}}
+    page.open(report(*[entry() | {"compiled": {"eager": 3}}] * 2, entry("sub") | never))
+    assert page.texts("#summary div")[-2:] == ["6cases compiled with eager", "0cases compiled with inductor"]
+    page.unfold()
+    why = "not compiled: 2 \N{MULTIPLICATION SIGN} no single graph"
+    page.expect("#all tbody tr:last-child td", ["passed", "5", "0", "0", "0 with inductor", "0", why])
+
+
 def test_it_shows_a_models_error_layer_by_layer(page):
     row = {"what": "output", "step": 1, "layout": "tp: B", "note": "", "allowed": 1e-6}
     rows = [

@@ -291,10 +291,13 @@ function drawReferences({ found }) {
 // Tests
 
 function testTable(tests) {
-  const heads = ["test", "outcome", "checked", "rejected", "unsupported", "findings", "not checked because"];
-  const row = ({ id, outcome, cases, findings, why }) => make("tr", {},
+  const ifCompiled = (cell) => (Object.keys(data.compiled).length ? [cell] : []);
+  const heads = ["test", "outcome", "checked", "rejected", "unsupported", ...ifCompiled("compiled"), "findings",
+    "not checked because"];
+  const row = ({ id, outcome, cases, compiled, findings, why }) => make("tr", {},
     make("th", { scope: "row" }, id),
-    [outcome, cases.checked, cases.rejected, cases.unsupported, findings].map((each) => make("td", {}, each)),
+    [outcome, cases.checked, cases.rejected, cases.unsupported, ...ifCompiled(compiled), findings]
+      .map((each) => make("td", {}, each)),
     make("td", { class: "why" }, why.join("\n")));
   return make("div", { class: "scroller", tabindex: 0 }, make("table", {},
     make("thead", {}, make("tr", {}, heads.map((head) => make("th", { scope: "col" }, head)))),
@@ -335,7 +338,8 @@ function drawSummary() {
   byId("summary").append(...tiles,
     tile("", count(findings.length - known), `new findings, ${count(known)} known`),
     tile("", share(failed, data.tests.length), "tests failed"),
-    tile("", count(checked), `cases checked, ${count(unsupported)} unsupported, ${count(rejected)} rejected`));
+    tile("", count(checked), `cases checked, ${count(unsupported)} unsupported, ${count(rejected)} rejected`),
+    ...Object.entries(data.compiled).map(([backend, cases]) => tile("", count(cases), `cases compiled with ${backend}`)));
 }
 
 function draw() {
