@@ -3,13 +3,13 @@
 Every private API of dynamo and inductor that the package uses is here.
 """
 
-import difflib
 import logging
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from autotest._hints import hint
 from autotest._ranks.beacon import Beacon
 
 OFF = "off"
@@ -40,9 +40,7 @@ def find_backend(backend: Backend) -> Callable[..., Any]:
     from torch._dynamo import list_backends, lookup_backend
 
     if isinstance(backend, str) and backend not in (names := list_backends(exclude_tags=())):
-        close = difflib.get_close_matches(backend, names, 1)
-        hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(list_backends())}"
-        raise ValueError(f"torch.compile has no backend {backend!r}; {hint}")
+        raise ValueError(f"torch.compile has no backend {backend!r}; {hint(backend, names, list_backends())}")
     return lookup_backend(backend)
 
 

@@ -1,6 +1,5 @@
 """The known-findings file: findings that are expected, and why."""
 
-import difflib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from tomlkit.exceptions import TOMLKitError
 from autotest._adapters import registered_target
 from autotest._catalog.names import torch_op_names
 from autotest._findings import KINDS, LAYOUT_KEYS, Finding, Tally
+from autotest._hints import hint
 
 FORMAT = 1
 _REQUIRED = ("op", "kind", "layout", "reason")
@@ -59,9 +59,8 @@ def _document(path: Path) -> tomlkit.TOMLDocument:
 
 
 def _unknown(what: str, given: Any, options: Sequence[str]) -> ValueError:
-    close = difflib.get_close_matches(str(given).lower(), options, 1)
-    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(options[:12])}"
-    return ValueError(f"unknown {what} {given!r}; {hint}")
+    advice = hint(str(given).lower(), options, listed=options[:12], quote="'")
+    return ValueError(f"unknown {what} {given!r}; {advice}")
 
 
 def _entry(number: int, fields: dict[str, Any]) -> Entry:
