@@ -56,7 +56,7 @@ class ModelRun:
         training: Training,
     ) -> None:
         self.recorder, self.link = recorder, recorder.link
-        self.model, self.axes, self.layouts, self.training = model, axes, layouts, training
+        self.axes, self.layouts, self.training = axes, layouts, training
         self.title, self.names = type(model).__name__, plain_names(model)
         self.rows: dict[tuple[str, str], Row] = {}  # on rank 0: each tensor's worst, over the steps
         self._ties = _ties(named_tensors(model))
@@ -121,16 +121,16 @@ class ModelRun:
 
     def _compare(self, part: str, tensors: dict[Key, Any]) -> list[Row]:
         """One tensor at a time goes to rank 0, which alone gets rows."""
-        own = [[*key, isinstance(each, DTensor), transfer.description(each)] for key, each in tensors.items()]
+        own = [[*key, isinstance(each, DTensor)] for key, each in tensors.items()]
         wanted = [] if self.link.rank else list(self.plain.expected.get(part, {}))
         replies = self.link.exchange(Level.STEP, f"the model's {part}", [wanted, own])
-        held = [{(name, path): rest for name, path, *rest in reply[1]} for reply in replies.values()]
+        held = [{(name, path): whole for name, path, whole in reply[1]} for reply in replies.values()]
         rows = []
         for name, path in replies[0][0]:
             key, gathered, is_whole = (name, path), None, False
             self._alive(leading=True)
             if all(key in each for each in held):
-                tensor, is_whole = tensors.pop(key), all(each[key][0] for each in held)
+                tensor, is_whole = tensors.pop(key), all(each[key] for each in held)
                 tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
                 shapes = self.link.exchange(Level.STEP, f"the shape of {key}", transfer.description(tensor))
                 gathered = transfer.gather(tensor, list(shapes.values()))
