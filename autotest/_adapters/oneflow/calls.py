@@ -1,4 +1,4 @@
-"""torch's calls in OneFlow, as data. See `mapping.Form`.
+"""torch's calls in OneFlow, as data. See `mapping.Form`. `common_calls` has some more.
 
 An op is here if OneFlow has the same function. Where the two differ by convention, such as in type promotion
 or in the gradient at a kink, the condition leaves the call out. No condition hides a bug.
@@ -6,6 +6,7 @@ or in the gradient at a kink, the condition leaves the call out. No condition hi
 
 from functools import partial
 
+from autotest._adapters.common_calls import common_calls
 from autotest.targets.mapping import Table, entries, merged
 
 _function = entries
@@ -22,7 +23,6 @@ _POINTWISE = merged(
     _function("sin_ floor_ erfinv_", "input", "input.{op}()", "floats(input)"),
     _function("abs neg square sign", "input", _ONE, "arithmetic(input)"),
     _function("isfinite isinf isnan logical_not", "input", _ONE),
-    _function("add:+ sub:- mul:*", _PAIR, "input {op} other", "arithmetic(input, other)"),
     _function(
         "add sub",
         "input, other, *, alpha=1",
@@ -41,7 +41,6 @@ _POINTWISE = merged(
     _function("fmod", _PAIR, "oneflow.fmod(input, other)", "tensors(input) and floats(input, other)"),
     _function("floor_divide", _PAIR, "input // other", "floats(input, other) and no_gradient(input, other)"),
     _function("pow", "input, exponent", "input ** exponent", "floats(input, exponent) and smooth(input, 0)"),
-    _function("eq:== ne:!= lt:< le:<= gt:> ge:>=", _PAIR, "input {op} other", "alike(input, other)"),
     _function(
         "logical_and logical_or logical_xor", _PAIR, "oneflow.{op}(input, other)", "alike(input, other)"
     ),
@@ -168,7 +167,6 @@ _SHAPES = merged(
     _method("view", "input, *shape", "input.view(ints(*shape))", _SIZES),
     _method("view_as reshape_as expand_as", _PAIR, "input.{op}(other)"),
     _method("expand repeat", "input, *sizes", "input.{op}(*ints(*sizes))", "numbers(sizes)"),
-    _function("broadcast_to", "input, size", "oneflow.broadcast_to(input, size)"),
     # OneFlow takes no axis along which `x` has its size already, and wants each of the others named.
     _function(
         "broadcast_like",
@@ -189,7 +187,6 @@ _SHAPES = merged(
     _function("t", "input", _ONE),
     _method("T", "input, name", "input.T", "name"),
     _function("movedim", "input, source, destination", "oneflow.movedim(input, source, destination)"),
-    _function("flatten", "input, start_dim=0, end_dim=-1", "oneflow.flatten(input, start_dim, end_dim)"),
     _function("squeeze", "input, dim=None", "oneflow.squeeze(input, dim)", f"dim is None or {_HAS_AXES}"),
     _function("unsqueeze", "input, dim", "oneflow.unsqueeze(input, dim)"),
     _function(
@@ -197,33 +194,20 @@ _SHAPES = merged(
     ),
     _function("flip tile", "input, *, dims", "oneflow.{op}(input, ints(dims))", "input.ndim and dims != ()"),
     _function(
-        "roll", "input, shifts, dims=None", "oneflow.roll(input, shifts, dims)", "dims not in ((), [])"
-    ),
-    _function(
         "cat stack",
         "tensors, dim=0",
         "oneflow.{op}(list(tensors), dim)",
         "alike(tensors) and len({each.ndim for each in tensors}) == 1",
     ),
-    _function(
-        "hstack vstack dstack column_stack", "tensors", "oneflow.{op}(list(tensors))", "alike(tensors)"
-    ),
     _function("unbind", "input, dim=0", "tuple(oneflow.unbind(input, dim))"),
     _function("chunk split", "input, parts, dim=0", "tuple(oneflow.{op}(input, parts, dim))"),
     _function("chunk", "input, chunks, dim=0", "tuple(oneflow.chunk(input, chunks, dim))"),
-    _function(
-        "narrow", "input, dim, start, length", "oneflow.narrow(input, dim, start, length)", "numbers(start)"
-    ),
     _function("select", "input, dim, index", "oneflow.select(input, dim, index)"),
     _function("tril triu diag", "input, diagonal=0", "oneflow.{op}(input, diagonal)"),
     _function("triu_", "input, diagonal=0", "input.triu_(diagonal)"),
-    _function("diagonal", "input, offset=0, dim1=0, dim2=1", "oneflow.diagonal(input, offset, dim1, dim2)"),
     _function("clone", "input, *, memory_format=torch.preserve_format", "input.clone()"),
-    _method("contiguous", "input, memory_format=torch.contiguous_format", "input.contiguous()"),
     _function("detach zero_", "input", "input.{op}()"),
-    _method("data", "input, name", "input.detach()", "name"),
     _function("zeros_like ones_like", f"input, {_LIKE}", _ONE),
-    _function("fill_", "input, value", "input.fill_(value)", "numbers(value) and alike(input, value)"),
     _method(
         "copy_",
         "input, src",
@@ -233,18 +217,10 @@ _SHAPES = merged(
     _method(_CASTS, "input", "input.to(oneflow.{op})"),
     _method("to type", "input, dtype", "input.to(dtype)", "type(dtype) is torch.dtype"),
     _method("to type_as", _PAIR, "input.to(other.dtype)", "tensors(other)"),
-    _method("item", "input", "input.item()"),
     _method("__bool__:bool __int__:int __float__:float __index__:int", "input", "{op}(input)"),
 )
 
 _INDEXING = merged(
-    _method("__getitem__", "input, index", "input[index]", "plain_index(index)"),
-    _method(
-        "__setitem__",
-        "input, index, value",
-        "input.__setitem__(index, value)",
-        "plain_index(index) and alike(input, value)",
-    ),
     _function(
         "index_select",
         "input, dim, index",
@@ -269,13 +245,10 @@ _INDEXING = merged(
         "input.{op}(mask, value)",
         "numbers(value) and alike(input, value)",
     ),
-    _function("masked_select", "input, mask", "oneflow.masked_select(input, mask)"),
 )
 
 _LINEAR_ALGEBRA = merged(
     _function("matmul dot", _PAIR, "oneflow.{op}(input, other)", "alike(input, other)"),
-    _function("mm bmm", "input, mat2", "oneflow.{op}(input, mat2)"),
-    _function("mv", "input, vec", "oneflow.mv(input, vec)"),
     _function(
         "addmm baddbmm",
         "input, mat1, mat2, *, beta=1, alpha=1",
@@ -302,29 +275,17 @@ _NETWORKS = merged(
     _function("relu_", "input", "input.relu_()", "floats(input)"),
     _nn("relu", None, "input.relu_()", "inplace and floats(input)"),
     _nn("logsigmoid", "input", _F + ".logsigmoid(input)"),
-    _nn("relu6", None, _F + ".relu6(input)", "floats(input) and smooth(input, 0, 6)"),
-    _nn("hardswish hardsigmoid", None, _F + ".{op}(input)", "floats(input) and smooth(input, -3, 3)"),
     _nn("elu celu", None, _F + ".{op}(input, alpha=alpha)", "smooth(input, 0)"),
-    _nn("leaky_relu", None, _F + ".leaky_relu(input, negative_slope)", "smooth(input, 0)"),
-    _nn(
-        "hardtanh",
-        None,
-        _F + ".hardtanh(input, min_val, max_val)",
-        "floats(input) and smooth(input, min_val, max_val)",
-    ),
     _nn(
         "hardshrink softshrink",
         "input, lambd=0.5",
         _F + ".{op}(input, lambd=lambd)",
         "smooth(input, -lambd, lambd)",
     ),
-    _nn("softplus", "input, beta=1, threshold=20", _F + ".softplus(input, beta, threshold)"),
     _nn("gelu", "input, approximate='none'", _F + ".gelu(input, approximate)"),
-    _nn("glu", None, _F + ".glu(input, dim)"),
     _nn("softmax log_softmax", None, _F + ".{op}(input, dim)", "dim is not None and input.ndim"),
     _function("softmax log_softmax", "input, dim, dtype=None", _F + ".{op}(input, dim)", "input.ndim"),
     _nn("linear", "input, weight, bias=None", _F + ".linear(input, weight, bias)", "weight.ndim == 2"),
-    _nn("embedding", None, _F + ".embedding(input, weight)", "weight.ndim == 2 and input.ndim"),
     _nn("one_hot", "input, num_classes", _F + ".one_hot(input, num_classes)", "num_classes > 0"),
     _nn("layer_norm", None, _F + ".layer_norm(input, tuple(normalized_shape), weight, bias, eps)"),
     *(
@@ -361,7 +322,6 @@ _NETWORKS = merged(
         "not target.is_floating_point() and input.ndim == 2 and filled(input)"
         " and (target != ignore_index).any()",
     ),
-    _nn("dropout", None, _F + ".dropout(input, p, training=training)"),
 )
 
 _RANDOM = merged(
@@ -376,19 +336,21 @@ _RANDOM = merged(
         "floats(input)",
     ),
     _function("randn_like", f"input, {_LIKE}", _ONE, "floats(input)"),
-    _method("uniform_", "input, a=0, b=1", "input.uniform_(a, b)", "floats(input) and a < b"),
-    _method("normal_", "input, mean=0, std=1", "input.normal_(mean, std)", "floats(input)"),
 )
 
 _AUTOGRAD = merged(
-    _function(
-        "autograd.backward",
-        "tensors, grad_tensors=None, retain_graph=None, create_graph=False, inputs=None",
-        "backward(tensors, grad_tensors, retain_graph)",
-    ),
-    _method("requires_grad_", "input, flag=True", "input.requires_grad_(flag)"),
     _method("retain_grad", "input", "input.retain_grad()"),
     _method("grad.setter", "input, name, gradient", "setattr(input, name, None)", "gradient is None"),
 )
 
-CALLS = merged(_POINTWISE, _REDUCTIONS, _SHAPES, _INDEXING, _LINEAR_ALGEBRA, _NETWORKS, _RANDOM, _AUTOGRAD)
+CALLS = merged(
+    common_calls("oneflow"),
+    _POINTWISE,
+    _REDUCTIONS,
+    _SHAPES,
+    _INDEXING,
+    _LINEAR_ALGEBRA,
+    _NETWORKS,
+    _RANDOM,
+    _AUTOGRAD,
+)

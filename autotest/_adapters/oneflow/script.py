@@ -6,7 +6,6 @@ here. Importing OneFlow joins the ranks, once for the life of a process, so only
 
 import functools
 import importlib
-import itertools
 import os
 import re
 import socket
@@ -17,6 +16,17 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from autotest._adapters.common_script import (  # noqa: F401
+    GROUPS,
+    check_replicas,
+    check_shard,
+    coordinate,
+    ints,
+    mapped,
+    summed,
+    term_at,
+    with_seeds,
+)
 from autotest.targets.arrays import from_array, to_array
 
 IMPORTS = """\
@@ -30,7 +40,6 @@ GROUPS = {}  # torch's, through which the checks see all shards without any help
 CONSTANTS = "contextlib.nullcontext()"
 SEED = "oneflow.manual_seed({})"
 NO_GRAD = "oneflow.no_grad()"
-GROUPS: dict[tuple[int, ...], Any] = {}
 
 oneflow: Any
 
@@ -98,23 +107,16 @@ def from_local(local: torch.Tensor, shape: Any, mesh: Any, placements: Any) -> A
     return tensor
 
 
-def coordinate(mesh: Any, rank: int) -> list[int]:
-    return (torch.tensor(mesh.ranks) == rank).nonzero()[0].tolist()
-
-
 def shard_of(whole: torch.Tensor, mesh: Any, placements: Any, rank: int) -> torch.Tensor:
     """The part of a whole tensor that a rank should hold; a view of it."""
-    for sbp, count, at in zip(placements, mesh.ranks.shape, coordinate(mesh, rank), strict=True):
+    for sbp, count, at in zip(placements, mesh.ranks.shape, coordinate(mesh.ranks, rank), strict=True):
         if (dim := split_dim(sbp)) is not None:
             whole = whole.tensor_split(count, dim)[at]
     return whole
 
 
 def term_of(mesh: Any, placements: Any, rank: int) -> int:
-    """Which of a partial layout's terms a rank holds."""
-    axes = [axis for axis, sbp in enumerate(placements) if sbp == oneflow.sbp.partial_sum]
-    holders = list(itertools.product(*(range(mesh.ranks.shape[axis]) for axis in axes)))
-    return holders.index(tuple(coordinate(mesh, rank)[axis] for axis in axes))
+    return term_at(mesh.ranks, [each == oneflow.sbp.partial_sum for each in placements], rank)
 
 
 def place(sharded: bool, value: torch.Tensor, mesh: Any, placements: Any, terms: Any = None) -> Any:
@@ -153,49 +155,33 @@ def gather(tensor: Any) -> torch.Tensor:
         return tensor.detach()
     if tensor.is_local:
         return local_of(tensor)
-    mesh, placements, dtype = tensor.placement, tensor.sbp, torch_dtype(tensor)
-    held: list[Any] = [None] * mesh.ranks.size
-    group = GROUPS[tuple(mesh.ranks.flatten().tolist())]
-    dist.all_gather_object(held, (dist.get_rank(), local_of(tensor)), group)
-    terms: dict[int, torch.Tensor] = {}
-    for rank, local in sorted(held, key=lambda each: each[0] == dist.get_rank()):
-        term = terms.setdefault(term_of(mesh, placements, rank), torch.zeros(list(tensor.shape), dtype=dtype))
-        due = shard_of(term, mesh, placements, rank)
-        assert local.shape == due.shape, f"rank {rank}: expected local {due.shape}, actual {local.shape}"
-        assert local.dtype == dtype, f"rank {rank}: expected local dtype {dtype}, actual {local.dtype}"
-        due.copy_(local)
-    return functools.reduce(torch.add, terms.values())
+    mesh, placements = tensor.placement, tensor.sbp
+    return summed(
+        local_of(tensor),
+        tensor.shape,
+        torch_dtype(tensor),
+        mesh.ranks,
+        lambda rank: term_of(mesh, placements, rank),
+        lambda whole, rank: shard_of(whole, mesh, placements, rank),
+    )
 
 
 def as_torch(result: Any) -> Any:
     """What the program returns, with whole torch tensors for the checks."""
-    if isinstance(result, dict):
-        return {name: as_torch(each) for name, each in result.items()}
-    if isinstance(result, list | tuple) and not isinstance(result, torch.Size):
-        return tuple(map(as_torch, result)) if isinstance(result, tuple) else list(map(as_torch, result))
-    if not isinstance(result, oneflow.Tensor):
-        return result
-    if result.is_global and dist.get_rank() not in result.placement.ranks:
-        sys.exit()  # the ranks that hold it judge it
-    return gather(result)
 
+    def whole(each: Any) -> Any:
+        if not isinstance(each, oneflow.Tensor):
+            return each
+        if each.is_global and dist.get_rank() not in each.placement.ranks:
+            sys.exit()  # the ranks that hold it judge it
+        return gather(each)
 
-def check_shard(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    """`gather` has checked each rank's local shape."""
-
-
-def check_replicas(actual: torch.Tensor) -> None:
-    for group in GROUPS.values():
-        texts = [str(actual.tolist())] * dist.get_world_size(group)
-        dist.all_gather_object(texts, texts[0], group)
-        assert len(set(texts)) == 1, f"the ranks' replicas differ: expected {texts[0]} on all, actual {texts}"
+    return mapped(whole, result)
 
 
 def backward(tensors: Any, gradients: Any, retain_graph: bool | None) -> None:
     """A result that has lost its graph gives no gradient. That is the finding, rather than an error."""
-    roots = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
-    seeds = list(gradients) if isinstance(gradients, list | tuple) else [gradients] * len(roots)
-    if pairs := [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root.requires_grad]:
+    if pairs := [(root, seed) for root, seed in with_seeds(tensors, gradients) if root.requires_grad]:
         seeds = [
             oneflow.ones(root.shape, **made_like(root)) if seed is None else seed for root, seed in pairs
         ]
@@ -211,8 +197,3 @@ def made_like(tensor: Any) -> dict[str, Any]:
 def with_long_indices(pair: Any) -> tuple[Any, Any]:
     """OneFlow's sorts count in int32."""
     return pair[0], pair[1].long()
-
-
-def ints(*given: Any) -> list[int]:
-    """torch takes sizes and dimensions one by one, or as one sequence."""
-    return list(given[0] if given and isinstance(given[0], list | tuple) else given)

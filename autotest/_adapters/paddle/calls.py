@@ -1,4 +1,4 @@
-"""torch's calls in Paddle, as data. See `mapping.Form`.
+"""torch's calls in Paddle, as data. See `mapping.Form`. `common_calls` has some more.
 
 An op is here if Paddle documents the same function. Where the two differ by convention, such as in type
 promotion or in the gradient at a kink, the condition leaves the call out. No condition hides a bug.
@@ -6,6 +6,7 @@ promotion or in the gradient at a kink, the condition leaves the call out. No co
 
 from functools import partial
 
+from autotest._adapters.common_calls import common_calls
 from autotest.targets.mapping import entries, merged
 
 _function = entries
@@ -55,7 +56,6 @@ _POINTWISE = merged(
     ),
     _special("i0 i0e i1 i1e erf erfinv expm1 log1p", "input", "paddle.{op}(input)", "floats(input)"),
     _special("expit:sigmoid gammaln digamma psi:digamma", "input", "paddle.{op}(input)", "floats(input)"),
-    _function("add:+ sub:- mul:*", _PAIR, "input {op} other", "arithmetic(input, other)"),
     _function("add:+ sub:- mul:*", _PAIR, "input {op} other", "type(other) is float and arithmetic(input)"),
     _function(
         "add sub:subtract add_ sub_:subtract_",
@@ -76,7 +76,6 @@ _POINTWISE = merged(
     _function("pow", "input, exponent", "input ** exponent", "inexact(input, exponent)"),
     _function("pow_", "input, exponent", "input.pow_(exponent)", "floats(input) and numbers(exponent)"),
     _function("remainder_ floor_divide_", _PAIR, "paddle.{op}" + _BOTH, "arithmetic(input, other)"),
-    _function("eq:== ne:!= lt:< le:<= gt:> ge:>=", _PAIR, "input {op} other", "alike(input, other)"),
     _function(f"{_LOGICAL} gcd lcm", _PAIR, "paddle.{op}(input, other)", "alike(input, other)"),
     _function(
         f"{_BITWISE} {_in_place(_BITWISE)} bitwise_left_shift bitwise_right_shift",
@@ -249,7 +248,6 @@ _SHAPES = merged(
     _method("view", "input, *shape", "paddle.reshape(input, ints(*shape))", _NO_ZERO),
     _method("view_as reshape_as", _PAIR, "paddle.reshape(input, other.shape)", "input.numel()"),
     _method("expand", "input, *sizes", "paddle.expand(input, ints(*sizes))", "numbers(sizes)"),
-    _function("broadcast_to", "input, size", "paddle.broadcast_to(input, size)"),
     _method("expand_as", _PAIR, "paddle.expand(input, other.shape)"),
     _function("permute", "input, *dims", "paddle.transpose(input, ints(*dims))"),
     _function(
@@ -266,13 +264,11 @@ _SHAPES = merged(
         "paddle.moveaxis(input, source, destination)",
         "input.ndim",
     ),
-    _function("flatten", "input, start_dim=0, end_dim=-1", "paddle.flatten(input, start_dim, end_dim)"),
     _function("unflatten", "input, dim, sizes", "paddle.unflatten(input, dim, list(sizes))", "input.numel()"),
     _function("squeeze squeeze_", "input, dim=None", "paddle.{op}(input, dim)", _HAS_AXES),
     _function("unsqueeze unsqueeze_", "input, dim", "paddle.{op}(input, dim)"),
     _function("flip", "input, *dims", "paddle.flip(input, ints(*dims))", "input.ndim and dims != ((),)"),
     _function("flip", "input, *, dims", "paddle.flip(input, dims)", "input.ndim and dims != ()"),
-    _function("roll", "input, shifts, dims=None", "paddle.roll(input, shifts, dims)", "dims not in ((), [])"),
     _function("rot90", "input, k=1, dims=(0, 1)", "paddle.rot90(input, k, list(dims))"),
     _function("tile", "input, *dims", "paddle.tile(input, ints(*dims))"),
     _method("repeat", "input, *sizes", "paddle.tile(input, ints(*sizes))"),
@@ -288,7 +284,6 @@ _SHAPES = merged(
         "paddle.{op}(list(tensors), dim)",
         "alike(tensors) and len({each.ndim for each in tensors}) == 1",
     ),
-    _function("hstack vstack dstack column_stack", "tensors", "paddle.{op}(list(tensors))", "alike(tensors)"),
     _function("unbind", "input, dim=0", "paddle.unbind(input, dim)"),
     # `paddle.chunk` makes equal parts only.
     _function(
@@ -300,20 +295,14 @@ _SHAPES = merged(
     _function(
         "split", "input, sections, dim=0", "paddle.compat.split(input, sections, dim)", "input.numel()"
     ),
-    _function(
-        "narrow", "input, dim, start, length", "paddle.narrow(input, dim, start, length)", "numbers(start)"
-    ),
     _function("tril triu tril_ triu_", "input, diagonal=0", "paddle.{op}(input, diagonal)"),
     _function("diag", "input, diagonal=0", "paddle.diag(input, diagonal)"),
     _function("diagflat", "input, offset=0", "paddle.diagflat(input, offset)"),
-    _function("diagonal", "input, offset=0, dim1=0, dim2=1", "paddle.diagonal(input, offset, dim1, dim2)"),
     _function(
         "diag_embed", "input, offset=0, dim1=-2, dim2=-1", "paddle.diag_embed(input, offset, dim1, dim2)"
     ),
     _function("clone", "input, *, memory_format=torch.preserve_format", "paddle.clone(input)"),
-    _method("contiguous", "input, memory_format=torch.contiguous_format", "input.contiguous()"),
     _function("detach", "input", "input.detach()"),
-    _method("data", "input, name", "input.detach()", "name"),
     _function("zeros_like ones_like", f"input, {_LIKE}", "paddle.{op}(input, dtype)"),
     _function(
         "full_like",
@@ -322,7 +311,6 @@ _SHAPES = merged(
         "numbers(fill_value)",
     ),
     _function("zero_", "input", "input.zero_()"),
-    _function("fill_", "input, value", "input.fill_(value)", "numbers(value) and alike(input, value)"),
     _method(
         "copy_",
         "input, src",
@@ -337,20 +325,12 @@ _SHAPES = merged(
         "type(dtype) is torch.dtype and not input.is_complex()",
     ),
     _method("to type_as", _PAIR, "input.astype(other.dtype)", "tensors(other) and not input.is_complex()"),
-    _method("item", "input", "input.item()"),
     _method(
         "__bool__:bool __int__:int __float__:float __index__:int __complex__:complex", "input", "{op}(input)"
     ),
 )
 
 _INDEXING = merged(
-    _method("__getitem__", "input, index", "input[index]", "plain_index(index)"),
-    _method(
-        "__setitem__",
-        "input, index, value",
-        "input.__setitem__(index, value)",
-        "plain_index(index) and alike(input, value)",
-    ),
     _function(
         "index_select",
         "input, dim, index",
@@ -406,13 +386,10 @@ _INDEXING = merged(
         "paddle.{op}(input, mask, value)",
         "alike(input, value)",
     ),
-    _function("masked_select", "input, mask", "paddle.masked_select(input, mask)"),
 )
 
 _LINEAR_ALGEBRA = merged(
     _function("matmul dot outer inner kron", _PAIR, "paddle.{op}(input, other)", "alike(input, other)"),
-    _function("mm bmm", "input, mat2", "paddle.{op}(input, mat2)"),
-    _function("mv", "input, vec", "paddle.mv(input, vec)"),
     _function(
         "addmm baddbmm",
         "input, mat1, mat2, *, beta=1, alpha=1",
@@ -482,25 +459,14 @@ _NETWORKS = merged(
     _nn("relu_", "input", _F + ".relu_(input)", "floats(input)"),
     _nn("relu", None, _F + ".relu_(input)", "inplace and floats(input)"),
     _nn("logsigmoid:log_sigmoid", "input", _F + ".{op}(input)"),
-    _nn("relu6", None, _F + ".relu6(input)", "floats(input) and smooth(input, 0, 6)"),
-    _nn("hardswish hardsigmoid", None, _F + ".{op}(input)", "floats(input) and smooth(input, -3, 3)"),
     _nn("elu celu", None, _F + ".{op}(input, alpha)", "smooth(input, 0)"),
-    _nn("leaky_relu", None, _F + ".leaky_relu(input, negative_slope)", "smooth(input, 0)"),
-    _nn(
-        "hardtanh",
-        None,
-        _F + ".hardtanh(input, min_val, max_val)",
-        "floats(input) and smooth(input, min_val, max_val)",
-    ),
     _nn(
         "hardshrink softshrink",
         "input, lambd=0.5",
         _F + ".{op}(input, lambd)",
         "smooth(input, -lambd, lambd)",
     ),
-    _nn("softplus", "input, beta=1, threshold=20", _F + ".softplus(input, beta, threshold)"),
     _nn("gelu", "input, approximate='none'", _F + ".gelu(input, approximate == 'tanh')"),
-    _nn("glu", None, _F + ".glu(input, dim)"),
     _nn("softmax log_softmax", None, _F + ".{op}(input, dim, dtype)", "dim is not None"),
     _function("softmax log_softmax", "input, dim, dtype=None", _F + ".{op}(input, dim, dtype)"),
     # Paddle keeps the weight the other way round.
@@ -510,7 +476,6 @@ _NETWORKS = merged(
         _F + ".linear(input, weight.T, bias)",
         "weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])",
     ),
-    _nn("embedding", None, _F + ".embedding(input, weight)", "weight.ndim == 2 and input.ndim"),
     _nn(
         "one_hot",
         "input, num_classes",
@@ -599,33 +564,34 @@ _NETWORKS = merged(
         _F + ".{op}(input, target, weight, ignore_index, reduction)",
         f"{_LABELS} and (target != ignore_index).any()",
     ),
-    _nn("dropout", None, _F + ".dropout(input, p, training=training)"),
 )
 
 _RANDOM = merged(
     _function("bernoulli poisson", "input", "paddle.{op}(input)"),
     _function("rand_like randn_like", f"input, {_LIKE}", "paddle.{op}(input, dtype=dtype)", "floats(input)"),
-    _method("uniform_", "input, a=0, b=1", "input.uniform_(a, b)", "floats(input) and a < b"),
-    _method("normal_", "input, mean=0, std=1", "input.normal_(mean, std)", "floats(input)"),
     _method("exponential_", "input, lambd=1", "input.exponential_(lambd)"),
 )
 
 _AUTOGRAD = merged(
     _function(
-        "autograd.backward",
-        "tensors, grad_tensors=None, retain_graph=None, create_graph=False, inputs=None",
-        "backward(tensors, grad_tensors, retain_graph)",
-    ),
-    _function(
         "autograd.grad",
         None,
         "paddle.grad(outputs, inputs, grad_outputs, retain_graph, allow_unused=bool(allow_unused))",
     ),
-    _method("requires_grad_", "input, flag=True", "input.requires_grad_(flag)"),
     _method("retain_grad", "input", "input.retain_grads()"),
     _method(
         "grad.setter", "input, name, gradient", "input.clear_gradient(False)", "name and gradient is None"
     ),
 )
 
-CALLS = merged(_POINTWISE, _REDUCTIONS, _SHAPES, _INDEXING, _LINEAR_ALGEBRA, _NETWORKS, _RANDOM, _AUTOGRAD)
+CALLS = merged(
+    common_calls("paddle"),
+    _POINTWISE,
+    _REDUCTIONS,
+    _SHAPES,
+    _INDEXING,
+    _LINEAR_ALGEBRA,
+    _NETWORKS,
+    _RANDOM,
+    _AUTOGRAD,
+)

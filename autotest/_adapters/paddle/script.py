@@ -4,8 +4,6 @@ A script copies those that it uses, so they need only torch and Paddle. Paddle's
 shard are used only here.
 """
 
-import functools
-import itertools
 import os
 import socket
 from typing import Any
@@ -15,6 +13,17 @@ import torch
 import torch.distributed as dist
 from paddle.distributed import Partial, ProcessMesh, ReduceType, Replicate, Shard  # noqa: F401
 
+from autotest._adapters.common_script import (  # noqa: F401
+    GROUPS,
+    check_replicas,
+    check_shard,
+    coordinate,
+    ints,
+    mapped,
+    summed,
+    term_at,
+    with_seeds,
+)
 from autotest.targets.arrays import from_array, to_array
 
 IMPORTS = """\
@@ -28,7 +37,6 @@ GROUPS = {}  # torch's, through which the checks see all shards without any help
 CONSTANTS = "contextlib.nullcontext()"  # Paddle takes a plain tensor as replicated
 SEED = "paddle.seed({})"
 NO_GRAD = "paddle.no_grad()"
-GROUPS: dict[tuple[int, ...], Any] = {}
 
 
 def mesh_source(device: str, ranks: Any) -> str:
@@ -90,10 +98,13 @@ def from_local(local: torch.Tensor, shape: Any, mesh: Any, placements: Any) -> A
     return paddle.Tensor(plain, dims=list(shape), process_mesh=mesh, placements=placements)
 
 
+def ranks_of(mesh: Any) -> list[Any]:
+    return torch.tensor(mesh.process_ids).view(mesh.shape).tolist()
+
+
 def shard_of(whole: torch.Tensor, mesh: Any, placements: Any, rank: int) -> torch.Tensor:
     """The part of a whole tensor that a rank should hold; a view of it."""
-    coordinate = (torch.tensor(mesh.process_ids).view(mesh.shape) == rank).nonzero()[0].tolist()
-    for placement, count, at in zip(placements, mesh.shape, coordinate, strict=True):
+    for placement, count, at in zip(placements, mesh.shape, coordinate(ranks_of(mesh), rank), strict=True):
         if placement.is_shard():
             dim = placement.get_dim()
             whole = [*whole.chunk(count, dim), *[whole.narrow(dim, 0, 0)] * count][at]
@@ -101,11 +112,7 @@ def shard_of(whole: torch.Tensor, mesh: Any, placements: Any, rank: int) -> torc
 
 
 def term_of(mesh: Any, placements: Any, rank: int) -> int:
-    """Which of a partial layout's terms a rank holds."""
-    coordinate = (torch.tensor(mesh.process_ids).view(mesh.shape) == rank).nonzero()[0].tolist()
-    axes = [axis for axis, placement in enumerate(placements) if placement.is_partial()]
-    holders = list(itertools.product(*(range(mesh.shape[axis]) for axis in axes)))
-    return holders.index(tuple(coordinate[axis] for axis in axes))
+    return term_at(ranks_of(mesh), [each.is_partial() for each in placements], rank)
 
 
 def place(sharded: bool, value: torch.Tensor, mesh: Any, placements: Any, terms: Any = None) -> Any:
@@ -156,16 +163,14 @@ def gather(tensor: Any) -> torch.Tensor:
     if 0 not in shape and any(kind is not None and kind not in sums for kind in kinds):
         settled = [Replicate() if each.is_partial() else each for each in placements]
         return gather(paddle.distributed.reshard(tensor.detach(), mesh, settled))
-    held: list[Any] = [None] * len(mesh.process_ids)
-    dist.all_gather_object(held, (dist.get_rank(), local_of(tensor)), GROUPS[tuple(mesh.process_ids)])
-    terms: dict[int, torch.Tensor] = {}
-    for rank, local in sorted(held, key=lambda each: each[0] == dist.get_rank()):
-        term = terms.setdefault(term_of(mesh, placements, rank), torch.zeros(shape, dtype=dtype))
-        due = shard_of(term, mesh, placements, rank)
-        assert local.shape == due.shape, f"rank {rank}: expected local {due.shape}, actual {local.shape}"
-        assert local.dtype == dtype, f"rank {rank}: expected local dtype {dtype}, actual {local.dtype}"
-        due.copy_(local)
-    total = functools.reduce(torch.add, terms.values())
+    total = summed(
+        local_of(tensor),
+        shape,
+        dtype,
+        ranks_of(mesh),
+        lambda rank: term_of(mesh, placements, rank),
+        lambda whole, rank: shard_of(whole, mesh, placements, rank),
+    )
     for kind, count in zip(kinds, mesh.shape, strict=True):
         total = total / count if kind is not None and kind == ReduceType.kRedAvg else total
     return total
@@ -173,40 +178,18 @@ def gather(tensor: Any) -> torch.Tensor:
 
 def as_torch(result: Any) -> Any:
     """What the program returns, with whole torch tensors for the checks."""
-    if isinstance(result, dict):
-        return {name: as_torch(each) for name, each in result.items()}
-    if isinstance(result, list | tuple) and not isinstance(result, torch.Size):
-        return tuple(map(as_torch, result)) if isinstance(result, tuple) else list(map(as_torch, result))
-    return gather(result) if isinstance(result, paddle.Tensor) else result
-
-
-def check_shard(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    """`gather` has checked each rank's local shape."""
-
-
-def check_replicas(actual: torch.Tensor) -> None:
-    for group in GROUPS.values():
-        texts = [str(actual.tolist())] * dist.get_world_size(group)
-        dist.all_gather_object(texts, texts[0], group)
-        assert len(set(texts)) == 1, f"the ranks' replicas differ: expected {texts[0]} on all, actual {texts}"
+    return mapped(lambda each: gather(each) if isinstance(each, paddle.Tensor) else each, result)
 
 
 def backward(tensors: Any, gradients: Any, retain_graph: bool | None) -> None:
     """A result that has lost its graph gives no gradient. That is the finding, rather than an error."""
-    roots = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
-    seeds = list(gradients) if isinstance(gradients, list | tuple) else [gradients] * len(roots)
-    if pairs := [(root, seed) for root, seed in zip(roots, seeds, strict=True) if not root.stop_gradient]:
+    if pairs := [(root, seed) for root, seed in with_seeds(tensors, gradients) if not root.stop_gradient]:
         paddle.autograd.backward([root for root, _ in pairs], [seed for _, seed in pairs], bool(retain_graph))
 
 
 def operand(given: Any, like: Any) -> Any:
     """Paddle's functions take no Python number for a tensor."""
     return given if isinstance(given, paddle.Tensor) else paddle.full([], given, like.dtype)
-
-
-def ints(*given: Any) -> list[int]:
-    """torch takes sizes and dimensions one by one, or as one sequence."""
-    return list(given[0] if given and isinstance(given[0], list | tuple) else given)
 
 
 def swapped(ndim: int, first: int, second: int) -> list[int]:
