@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from autotest._world import world
 from autotest.sbp import Sbp, broadcast, partial_avg, partial_sum
 
-__all__ = ["Placement"]
+__all__ = ["Layout", "Placement"]
 
 Part = TypeVar("Part")
 
@@ -125,7 +126,10 @@ class Layout:
     @property
     def pending(self) -> Sbp | None:
         """The reduction that the ranks' terms still wait for."""
-        return next((sbp for sbp in self.sbp if sbp.kind == "partial"), None)
+        for sbp in self.sbp:
+            if sbp.kind == "partial":
+                return sbp
+        return None
 
     @property
     def divisor(self) -> int | None:
@@ -148,3 +152,24 @@ class Layout:
                 sizes = {len(positions[dim]) for positions in held}
                 found.add("empty" if 0 in sizes else "uneven" if len(sizes) > 1 else "even")
         return found
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank holds of a tensor in a layout."""
+
+    indices: list[Sequence[int]]
+    shape: tuple[int, ...]
+    shard: int
+    term: int
+    is_replicated: bool
+
+
+@lru_cache(maxsize=1024)
+def share_of(layout: Layout, shape: tuple[int, ...], rank: int) -> Share | None:
+    """None if the rank is outside the placement, or the layout does not fit."""
+    if rank not in members(layout.placement) or not layout.fits(shape):
+        return None
+    indices = layout.indices(shape, rank)
+    shard, term = layout.index_along("split", rank), layout.index_along("partial", rank)
+    return Share(indices, tuple(map(len, indices)), shard, term, layout.count_along("broadcast") > 1)

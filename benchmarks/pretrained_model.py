@@ -21,7 +21,7 @@ def fsdp(model: Any, mesh: Any) -> None:
         fully_shard(module, mesh=mesh)
 
 
-@globaltest  # type: ignore[untyped-decorator]
+@globaltest
 def test_pretrained_model() -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -51,7 +51,7 @@ def double(x: Any, fault: str, rank: int) -> Any:
 
 
 @pytest.mark.parametrize(("number", "fault", "rank"), ROUNDS)
-@globaltest  # type: ignore[untyped-decorator]
+@globaltest
 def test_fault(number: int, fault: str, rank: int) -> None:
     (random_tensor(1, 4) * 2).exp()
     if dist.get_rank() == 0:

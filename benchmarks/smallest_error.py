@@ -21,7 +21,7 @@ EXPONENTS = {
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(("dtype", "exponent"), [(name, e) for name, each in EXPONENTS.items() for e in each])
-@autotest(n=5, auto_backward=False)  # type: ignore[untyped-decorator]
+@autotest(n=5, auto_backward=False)
 def test_error(dtype: str, exponent: int, op: str) -> object:
     x, y = (random_tensor(2, 8, 64, dtype=getattr(torch, dtype)) for _ in range(2))
     return dual(OPS[op], lambda x, y: OPS[op](x, y) * (1 + 2**-exponent))(x, y)

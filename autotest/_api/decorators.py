@@ -8,7 +8,7 @@ import unittest
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, overload
 
 from autotest._draw.seeds import rewinding
 from autotest._engine.loop import run_test
@@ -19,6 +19,9 @@ from autotest._proxy.calls import is_expected
 from autotest._proxy.running import UsageError, required_case, running_case
 from autotest._world import world
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 __all__ = ["autotest", "globaltest", "raises"]
 
 PUBLIC_OPTIONS = [each.name for each in fields(Options) if INTERNAL not in each.metadata]
@@ -26,6 +29,25 @@ PUBLIC_OPTIONS = [each.name for each in fields(Options) if INTERNAL not in each.
 _tests: list[tuple[TestRun, Callable[[], None]]] = []
 _brief = reprlib.Repr()
 _brief.maxother = 120
+
+Given = ParamSpec("Given")
+
+
+class _Keywords(TypedDict, total=False):
+    """For editors. `Options` has the defaults and the checks."""
+
+    n: int
+    auto_backward: bool | Literal["auto"]
+    rtol: float | None
+    atol: float | None
+    pcc: float | None
+    check_dtype: bool
+    check_graph: bool | str | Callable[..., Any] | None
+    check_errors: bool
+    include_complex: bool
+    target: str | None
+    reference: Literal["torch", "numpy"]
+    min_ranks: int
 
 
 @contextmanager
@@ -95,6 +117,10 @@ def checked_options(decorator: str, given: dict[str, Any], allowed: list[str]) -
     return Options(**given)
 
 
+@overload
+def autotest(function: Callable[Given, Any], /, **options: "Unpack[_Keywords]") -> Callable[Given, None]: ...
+@overload
+def autotest(**options: "Unpack[_Keywords]") -> Callable[[Callable[Given, Any]], Callable[Given, None]]: ...
 def autotest(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Run the body for `n` drawn cases, and compare each of its steps with the reference on every rank.
 
@@ -118,6 +144,10 @@ def autotest(function: Callable[..., Any] | None = None, /, **options: Any) -> A
     return decorate if function is None else decorate(function)
 
 
+@overload
+def globaltest(function: Callable[Given, Any], /, *, min_ranks: int = 1) -> Callable[Given, None]: ...
+@overload
+def globaltest(*, min_ranks: int = 1) -> Callable[[Callable[Given, Any]], Callable[Given, None]]: ...
 def globaltest(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Run the body once on every rank, for explicit loops over layouts. Its one option is `min_ranks`.
 

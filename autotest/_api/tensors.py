@@ -14,6 +14,7 @@ from autotest._program.replay import is_inexact
 from autotest._proxy.case import Case
 from autotest._proxy.running import required_case
 from autotest._proxy.tensor import DualTensor
+from autotest._proxy.values import with_autograd
 
 __all__ = ["choice_tensor", "random_tensor"]
 
@@ -22,7 +23,7 @@ _MOST_DIMENSIONS = 32
 
 
 def _given(argument: Any, hint: Any = None, default: Any = None) -> Any:
-    value = resolve(argument, hint)
+    value = argument if argument is None else resolve(argument, hint)
     return default if value is NOTHING else value
 
 
@@ -36,7 +37,7 @@ def _dtype(what: str, given: Any) -> torch.dtype:
 
 
 def _count(what: str, name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 0:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)) or value < 0:
         raise ValueError(f"{what}: {name} must be a whole number, 0 or more, got {name}={value!r}")
     return int(value)
 
@@ -93,8 +94,8 @@ def _bounds(low: Any, high: Any) -> tuple[Any, Any]:
 
 
 def _finished(case: Case, name: str, values: torch.Tensor, requires_grad: Any) -> DualTensor:
-    with torch.inference_mode(False):
-        leaf = values.clone()
+    with with_autograd():
+        leaf = values.clone() if values.is_inference() else values
         if case.include_complex:
             leaf = sometimes_conjugated(case.choices, name, leaf)
         leaf.requires_grad_(bool(_given(requires_grad, bool, True)) and is_inexact(values.dtype))
@@ -175,6 +176,8 @@ def choice_tensor(
         ) from None
     kind = None if (given := _given(dtype)) is None else _dtype("choice_tensor", given)
     values = (
-        torch.tensor(picks, dtype=kind) if whole else torch.tensor([*pool], dtype=kind)[torch.tensor(picks)]
+        torch.tensor(picks, dtype=kind)
+        if whole
+        else torch.tensor([*pool], dtype=kind)[torch.tensor(picks)].clone()
     )
     return _finished(case, name, values, requires_grad)

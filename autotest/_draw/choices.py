@@ -6,7 +6,6 @@ in a sequence, keep their meaning when the shrinker changes one choice and other
 
 import random
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -33,12 +32,12 @@ class Choices:
         self.values: dict[Any, Any] = {}  # each generator's one value for this case
         self.notes: list[Any] = []  # for whatever plans the next case
         self._fixed = recipe.fixed
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
 
     def name(self, kind: str) -> str:
         """The next unused name of a kind: `size0`, `size1`, `tensor0`..."""
-        self._counts[kind] += 1
-        return f"{kind}{self._counts[kind] - 1}"
+        number = self._counts[kind] = self._counts.get(kind, -1) + 1
+        return f"{kind}{number}"
 
     def pick(self, name: str, count: int, draw: Callable[[], int] | None = None) -> int:
         """A number below `count`: the recipe's if it has one, else from `draw`, else any."""

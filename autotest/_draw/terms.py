@@ -18,8 +18,7 @@ def partial_terms(
     if value.is_complex():
         parts = [partial_terms(part, reduction, count, rng) for part in (value.real, value.imag)]
         return [torch.complex(real, imaginary) for real, imaginary in zip(*parts, strict=True)]
-    flat = value.detach().reshape(-1)
-    numbers = (flat.double() if flat.is_floating_point() else flat.long()).numpy()
+    numbers = (value.double() if value.is_floating_point() else value.long()).numpy(force=True).reshape(-1)
     if reduction in ("max", "min"):
         terms = _extreme_terms(numbers, value.dtype, reduction == "max", count, rng)
     elif reduction == "avg":
@@ -29,8 +28,8 @@ def partial_terms(
     else:
         terms = _integer_terms(numbers, value.dtype, count, rng)
     # Row 0 is special in each recipe, so every element deals the rows out anew.
-    dealt = torch.from_numpy(rng.permuted(terms, axis=0)).to(value.dtype)
-    return list(dealt.reshape(count, *value.shape))
+    dealt = rng.permuted(terms, axis=0).reshape(count, *value.shape)
+    return list(torch.from_numpy(dealt).to(value.dtype).unbind())
 
 
 def _limits(dtype: torch.dtype) -> tuple[float, float]:
@@ -47,9 +46,13 @@ def _whole_terms(units: np.ndarray, room: np.ndarray, count: int, rng: np.random
     shape = (count - 1, len(units))
     negative = (rng.random(shape) < 0.5) & (reach > 0)
     bound = np.where(negative | (same_sign == 0), reach, same_sign)
-    sizes = np.minimum(rng.integers(bound // 2, np.maximum(bound, 1)) + 1, bound)
+    sizes = np.minimum(bound // 2 + (rng.random(shape) * (bound - bound // 2)).astype(np.int64) + 1, bound)
     rest = np.where(negative, -sizes, sizes)
-    return np.vstack([units - rest.sum(0), rest])
+    return _rows(units - rest.sum(0), rest)
+
+
+def _rows(first: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    return np.concatenate([first[None], rest])
 
 
 def _float_terms(numbers: np.ndarray, dtype: torch.dtype, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -57,13 +60,13 @@ def _float_terms(numbers: np.ndarray, dtype: torch.dtype, count: int, rng: np.ra
     info, bits = torch.finfo(dtype), mantissa_bits(dtype)
     size = np.abs(numbers)
     ordinary = (size == 0) | ((size < info.max / 8) & (size >= info.tiny))
-    usual = np.median(size[ordinary & (size > 0)]) if (ordinary & (size > 0)).any() else 1.0
-    fraction, exponent = np.frexp(np.where(ordinary & (size > 0), size, usual))
+    sizes = np.sort(size[telling := ordinary & (size > 0)])
+    fraction, exponent = np.frexp(np.where(telling, size, sizes[len(sizes) // 2] if len(sizes) else 1.0))
     mantissa = np.where(size == 0, 0, np.ldexp(fraction, bits)).astype(np.int64)
     lowest_bit = np.where(mantissa == 0, 2 ** (bits - 2), np.minimum(mantissa & -mantissa, 2 ** (bits - 2)))
     units = mantissa // lowest_bit
     terms = _whole_terms(units, 2**bits - units, count, rng) * np.ldexp(lowest_bit * 1.0, exponent - bits)
-    undivided = np.vstack([numbers, np.zeros((count - 1, len(numbers)))])
+    undivided = _rows(numbers, np.zeros((count - 1, len(numbers))))
     return np.where(ordinary, np.where(numbers < 0, -terms, terms), undivided)
 
 
@@ -81,7 +84,7 @@ def _integer_terms(
     ordinary = numbers > least
     units = np.where(ordinary, np.abs(numbers), 0)
     terms = _whole_terms(units, (most - units) * (least < 0), count, rng)
-    undivided = np.vstack([numbers, np.zeros((count - 1, len(numbers)), np.int64)])
+    undivided = _rows(numbers, np.zeros((count - 1, len(numbers)), np.int64))
     return np.where(ordinary, np.where(numbers < 0, -terms, terms), undivided)
 
 
@@ -95,4 +98,4 @@ def _extreme_terms(
         gaps = gaps * (np.ceil(np.abs(numbers)).clip(1) if dtype.is_floating_point else 1)
         moved = (numbers - gaps if largest else numbers + gaps).clip(least, most)
     beyond = moved < numbers if largest else moved > numbers
-    return np.vstack([numbers, np.where(beyond & np.isfinite(numbers), moved, numbers)])
+    return _rows(numbers, np.where(beyond & np.isfinite(numbers), moved, numbers))

@@ -1,10 +1,14 @@
 """The elements of drawn tensors: ties, zeros and bounds as well as ordinary numbers."""
 
+import hashlib
 import math
 from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.bit_generator import ISeedSequence
 
 from autotest._draw.aims import SMALL_WHOLE_NUMBERS, STYLES, TIED_EXTREMES, WITH_EDGES
 from autotest._draw.choices import Choices
@@ -23,8 +27,19 @@ def check_size(what: str, shape: Sequence[int]) -> None:
         raise ValueError(f"{what}: shape {tuple(shape)} is past the limit of {MAX_ELEMENTS:,} elements")
 
 
+class _Digest(ISeedSequence):
+    """NumPy's own seed sequence takes longer than the drawing itself."""
+
+    def __init__(self, text: str) -> None:
+        self._digest = hashlib.sha256(text.encode()).digest()
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return np.frombuffer(self._digest, dtype, n_words)
+
+
 def value_rng(choices: Choices, name: str) -> np.random.Generator:
-    return np.random.default_rng([choices.pick(f"{name}.seed", _SEEDS), *name.encode()])
+    seed: Any = _Digest(f"{name}/{choices.pick(f'{name}.seed', _SEEDS)}")
+    return np.random.Generator(np.random.PCG64(seed))
 
 
 def draw_values(
@@ -37,28 +52,51 @@ def draw_values(
     nonfinite: bool = False,
 ) -> torch.Tensor:
     """A tensor with elements in [low, high), and in some cases with its dimensions permuted in memory."""
+    flat = _elements(choices, name, shape, dtype, low, high, nonfinite)
+    tensor = _tensor(flat, shape, dtype)
+    if len(shape) > 1 and choices.pick(f"{name}.strided", 2, lambda: int(choices.rng.random() < 0.15)):
+        return tensor.mT.contiguous().mT.clone()
+    return tensor
+
+
+def draw_gradient(choices: Choices, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Without zeros, each of which would hide a part of the derivative."""
+    flat = _elements(choices, name, shape, dtype, None, None, False)
+    flat[flat == 0] = 1.5
+    return _tensor(flat, shape, dtype)
+
+
+def _tensor(flat: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if not flat.size:  # whose strides differ between NumPy and torch
+        return torch.empty(tuple(shape), dtype=dtype)
+    return torch.from_numpy(flat.reshape(shape)).to(dtype, copy=True)
+
+
+def _elements(
+    choices: Choices,
+    name: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    low: float | None,
+    high: float | None,
+    nonfinite: bool,
+) -> np.ndarray:
     chance = choices.rng.random
     style = choices.pick(
         f"{name}.style", STYLES, lambda: choices.aim.style if chance() < 0.9 else int(chance() * STYLES)
     )
     rng, count = value_rng(choices, name), math.prod(shape)
     if dtype.is_complex:
-        parts = [_floats(rng, count, dtype.to_real(), low, high, style) for _ in range(2)]
-        flat = torch.complex(*parts)
-    elif dtype.is_floating_point:
-        flat = _floats(rng, count, dtype, low, high, style)
+        flat = _floats(rng, 2 * count, dtype.to_real(), low, high, style).view(np.complex128)
     else:
-        flat = _integers(rng, count, dtype, low, high, style)
+        flat = (_floats if dtype.is_floating_point else _integers)(rng, count, dtype, low, high, style)
     if style == TIED_EXTREMES and count > 2 and not dtype.is_complex:
         _tie_extremes(flat, shape[-1], rng)
     if nonfinite and count:
         _add_nonfinite(
             flat, choices.pick(f"{name}.nonfinite", 4, lambda: choices.rng.choice((0, 1, 1, 1, 2, 3))), rng
         )
-    tensor = flat.reshape(tuple(shape))
-    if len(shape) > 1 and choices.pick(f"{name}.strided", 2, lambda: int(chance() < 0.15)):
-        return tensor.mT.contiguous().mT
-    return tensor.clone()
+    return flat
 
 
 def sometimes_conjugated(choices: Choices, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -73,23 +111,23 @@ def whole_range(low: float | None, high: float | None) -> tuple[float, float]:
     return _range(low, high, 2, -math.inf)
 
 
-def _add_nonfinite(flat: torch.Tensor, kinds: int, rng: np.random.Generator) -> None:
+def _add_nonfinite(flat: np.ndarray, kinds: int, rng: np.random.Generator) -> None:
     """Often just one, at an end: then one rank has it and the others do not."""
     if specials := ([], [math.nan], [math.inf, -math.inf], [math.nan, math.inf, -math.inf])[kinds]:
         anywhere = rng.choice(len(flat), rng.integers(1, len(flat) // 8 + 2), replace=False).tolist()
         spots = ([-1], [-1], [0], anywhere, anywhere)[rng.integers(5)]
-        flat[spots] = torch.from_numpy(rng.choice(specials, len(spots))).to(flat.dtype)
+        flat[spots] = rng.choice(specials, len(spots))
 
 
-def _tie_extremes(flat: torch.Tensor, columns: int, rng: np.random.Generator) -> None:
+def _tie_extremes(flat: np.ndarray, columns: int, rng: np.random.Generator) -> None:
     """Move the largest and the smallest element to the end of the first row, and repeat them in the last.
 
     However the tensor is split, the first and the last shard then tie, and under a split of the columns
     the later rank has the earlier element.
     """
-    extremes = rng.permutation([int(flat.double().argmax()), int(flat.double().argmin())]).tolist()
-    values = flat[extremes]
-    flat[extremes] = flat[int(rng.integers(len(flat)))].clone()
+    first, second = (flat.argmax(), flat.argmin())[:: 1 if rng.random() < 0.5 else -1]
+    values = flat[first], flat[second]
+    flat[first] = flat[second] = flat[int(rng.random() * len(flat))]
     for offset, value in enumerate(values[: 1 + (columns > 3)]):
         flat[columns - 1 - offset] = flat[len(flat) - columns + offset] = value
 
@@ -114,7 +152,7 @@ def _integers(
     low: float | None,
     high: float | None,
     style: int,
-) -> torch.Tensor:
+) -> np.ndarray:
     least, most = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     low, high = _range(low, high, 10, least)
     first, last = max(math.ceil(low), least), min(math.ceil(high) - 1, most, 2**63 - 1)
@@ -126,7 +164,7 @@ def _integers(
     values = rng.integers(first, last, count, endpoint=True)
     if style == WITH_EDGES:
         values = np.where(rng.random(count) < 0.3, rng.choice([first, last, origin], count), values)
-    return torch.from_numpy(values).to(dtype)
+    return values
 
 
 def _floats(
@@ -136,32 +174,45 @@ def _floats(
     low: float | None,
     high: float | None,
     style: int,
-) -> torch.Tensor:
+) -> np.ndarray:
+    first, last, simple, edges = _landmarks(dtype, low, high)
+    share = rng.random(count)
+    values = _picked(simple, share) if style == SMALL_WHOLE_NUMBERS else first * (1 - share) + last * share
+    if style == WITH_EDGES and count:
+        values = _sprinkled(rng, values, edges, 0.3)
+        values = _sprinkled(rng, values, np.array([values.max(), values.min(), values[0]]), 0.2)
+    # A mean of three terms is exact only if three times the value fits the mantissa.
+    spare = 3 if dtype.itemsize > 2 else 2 * (world.size > 2)
+    bits = values.view(np.int64)
+    bits &= -1 << (53 - mantissa_bits(dtype) + spare)
+    return np.minimum(np.maximum(values, first), last)
+
+
+def _sprinkled(rng: np.random.Generator, values: np.ndarray, options: np.ndarray, share: float) -> np.ndarray:
+    chance = rng.random(len(values)) / share  # below 1 it is still uniform, and so also makes the pick
+    return np.where(chance < 1, _picked(options, chance), values)
+
+
+def _picked(options: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    return options.take((shares * len(options)).astype(np.intp), mode="clip")
+
+
+@lru_cache(maxsize=256)
+def _landmarks(
+    dtype: torch.dtype, low: float | None, high: float | None
+) -> tuple[float, float, np.ndarray, np.ndarray]:
+    """Of a range of floats: its first and its last, its simple numbers, and its edges."""
     info = torch.finfo(dtype)
     low, high = whole_range(low, high)
     first, last = _representable(dtype, max(low, info.min), min(high, info.max))
     if not low <= first <= last < high:
         raise _no_values(dtype, low, high)
-    share = rng.random(count)
-    values = first * (1 - share) + last * share
     origin = min(max(0, math.ceil(first)), math.floor(last))
-    simple = [x for x in range(origin - 2, origin + 4) if first <= x <= last]
+    simple: list[float] = [x for x in range(origin - 2, origin + 4) if first <= x <= last]
     if len(simple) < 3:
-        simple = sorted({*simple, *(first * (1 - k / 4) + min(high, info.max) * k / 4 for k in range(4))})  # type: ignore[arg-type]
-    if style == SMALL_WHOLE_NUMBERS:
-        values = rng.choice(np.array(simple, dtype=float), count)
-    elif style == WITH_EDGES and count:
-        edges = np.array([first, last, *simple, origin, origin + 0.5, origin - 0.5], dtype=float)
-        values = np.where(rng.random(count) < 0.3, rng.choice(edges, count), values)
-        repeats = rng.choice([values.max(), values.min(), values[0]], count)
-        values = np.where(rng.random(count) < 0.2, repeats, values)
-    # A mean of three terms is exact only if three times the value fits the mantissa.
-    spare = 3 if info.bits > 16 else 2 * (world.size > 2)
-    scale = 2.0 ** (mantissa_bits(dtype) - spare)
-    fraction, exponent = np.frexp(values)
-    return torch.from_numpy(np.ldexp(np.trunc(fraction * scale) / scale, exponent).clip(first, last)).to(
-        dtype
-    )
+        simple = sorted({*simple, *(first * (1 - k / 4) + min(high, info.max) * k / 4 for k in range(4))})
+    edges = [first, last, *simple, origin, origin + 0.5, origin - 0.5]
+    return first, last, np.array(simple, dtype=float), np.array(edges, dtype=float)
 
 
 def _representable(dtype: torch.dtype, low: float, high: float) -> tuple[float, float]:
@@ -173,5 +224,6 @@ def _representable(dtype: torch.dtype, low: float, high: float) -> tuple[float, 
     return first if first >= low else inward[0], last if high else -torch.finfo(dtype).tiny
 
 
+@cache
 def mantissa_bits(dtype: torch.dtype) -> int:
     return 1 - round(math.log2(torch.finfo(dtype).eps))

@@ -14,7 +14,6 @@ from autotest._engine.settings import Options
 from autotest._engine.settle import Ending
 from autotest._program.steps import Call
 from autotest._proxy.case import Case
-from autotest._proxy.patches import patched_torch
 from autotest._proxy.recorder import error_text
 from autotest._proxy.running import Stop, running
 from autotest._proxy.sampling import seed_generators
@@ -40,7 +39,6 @@ def run_body(
         with (
             drawing_from(case.choices),
             running(case),
-            patched_torch(),
             torch.set_grad_enabled(torch.is_grad_enabled()),
         ):
             note = case.finish(body(), options.auto_backward)

@@ -6,12 +6,14 @@ killed a worker is known by the supervisor's account of the fault.
 """
 
 import json
-from collections import Counter
+import os
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from autotest._findings import CALL_KEYS, CallCounts, Finding, References, Tally, add_calls, add_references
+from autotest._ranks.channel import encoded
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Outcome:
     refusals: int = 0  # further unsupported steps of a @globaltest, each of which counts as a case
     forward_compared: bool = False  # although the target declined backward
     doubted: bool = False  # the screen did not clear it
+    cut_short: bool = False  # see `settle.cut_short`
     compiled: bool = False  # it is the outcome of a compiled run, which is checked only if the backend ran
     counted: bool = False  # one of the test's own cases
     notes: list[Any] = field(default_factory=list)  # what rank 0's body tells the plan
@@ -60,7 +63,7 @@ class Outcome:
         tally.cases["unsupported"] += self.refusals
         tally.forward_only += self.status == "unsupported" and self.forward_compared
         if self.status != "rejected":
-            tally.layouts.update(Counter(self.layouts))
+            tally.layouts.update(self.layouts)
         # A case that does not count vouches for nothing, but what it found is still reported.
         add_calls(tally.calls, self.calls, CALL_KEYS if self.counts else ("loud", "silent"))
         judged = ("right", "silent") if self.counts else ("silent",)
@@ -74,7 +77,9 @@ class Journal:
         """Only rank 0 has a `path` to write to."""
         self._done = dict(map(json.loads, lines))
         self._faults = faults
-        self._path = path
+        self._file = None if path is None else os.open(path, os.O_WRONLY | os.O_APPEND)
+        if self._file is not None:
+            weakref.finalize(self, os.close, self._file)
 
     @classmethod
     def of_job(cls, job: dict[str, Any], rank: int) -> "Journal":
@@ -90,9 +95,9 @@ class Journal:
         return Outcome.from_json(entry) if entry and len(entry["faults"]) == len(self.faults(unit)) else None
 
     def record(self, unit: str, outcome: Outcome) -> None:
-        if self._path:
-            with self._path.open("a", encoding="ascii") as file:
-                file.write(json.dumps([unit, outcome], default=vars) + "\n")
+        line = b"" if self._file is None else encoded([unit, outcome]) + b"\n"
+        while self._file is not None and line:
+            line = line[os.write(self._file, line) :]
 
 
 def read_journal(path: Path) -> list[str]:

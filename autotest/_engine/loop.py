@@ -19,6 +19,7 @@ from autotest._engine.runner import Runner, TestRun
 from autotest._engine.settings import Options
 from autotest._engine.tokens import Token
 from autotest._findings import OF_A_MODEL, Finding, add_calls
+from autotest._proxy.patches import patched_torch
 from autotest._ranks.link import Level
 
 REJECTIONS_PER_CASE = 20
@@ -52,7 +53,8 @@ def run_test(
         load_counterparts(test.link)
     test.tally.target, test.tally.version = target.name, target.version()
     known = [each for each in test.known if each.applies(target.name, target.version())]
-    _Loop(runner, plan or taking_turns(), context, known).run()
+    with patched_torch():
+        _Loop(runner, plan or taking_turns(), context, known).run()
 
 
 class _Loop:
@@ -116,7 +118,7 @@ class _Loop:
                 self.sightings[key] = finding, made, list(self.history)
             if finding.kind == "hang":
                 self.test.hangs.add(finding.op)
-        if outcome.is_clean and self.runner.backend is not None:
+        if outcome.is_clean and self.runner.backend is not None and len(self.clean) < _HISTORY:
             self.clean.append((made, outcome))
         if self.runner.error is not None:
             seed, token = self.test.settings.seed, self._token([made])

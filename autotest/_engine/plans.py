@@ -24,8 +24,10 @@ def taking_turns() -> Plan:
 
 def echoes(attempt: int, outcome: Outcome, most: int) -> list[Recipe]:
     """The same case again with one argument changed, which is what shows a cache with a wrong key."""
-    made, rng = outcome.choices[0], random.Random(attempt)
     names = [name for name, count in outcome.options.items() if name.startswith("arg") and count > 1]
+    if not names:
+        return []
+    made, rng = outcome.choices[0], random.Random(attempt)
     return [
         Recipe(
             attempt,

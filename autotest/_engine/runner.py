@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from autotest._adapters import load_target
@@ -17,7 +18,7 @@ from autotest._engine.journal import Journal, Outcome
 from autotest._engine.known import Entry
 from autotest._engine.references import count_references
 from autotest._engine.settings import Options, Settings
-from autotest._engine.settle import BODY, settle
+from autotest._engine.settle import BODY, cut_short, settle
 from autotest._engine.tokens import Token
 from autotest._findings import OF_A_MODEL, Finding, Tally
 from autotest._oracle.closeness import Strictness
@@ -115,9 +116,13 @@ class Runner:
                 outcome.compiled = any("stage" in fault for fault in faults)
                 break
             last = number == len(recipes) - 1
-            outcome, trace = self._run_case(
-                self.body, recipe, faults, earlier, focus, described if last else None
+            run = partial(
+                self._run_case, self.body, recipe, faults, earlier, focus, described if last else None
             )
+            outcome, trace = run(careful=bool(faults) or not counted or self.is_global)
+            if outcome.cut_short and self.error is None:
+                again, trace = run()
+                outcome = _with_findings_of(outcome, again)
             if COMPILED in recipe.fixed and self.backend is not None and outcome.is_clean:
                 again = self._run_compiled(self.backend, trace, faults, focus, described)
                 outcome = _after_eager(again, outcome)
@@ -166,6 +171,7 @@ class Runner:
         focus: str | None,
         described: Collection[Any] | None,
         stage: list[str] | None = None,
+        careful: bool = True,
     ) -> tuple[Outcome, Trace]:
         """A `stage` has the backend's name and how it is used, for a body that compiles a program."""
         settings, options, link = self.test.settings, self.options, self.test.link
@@ -173,9 +179,18 @@ class Runner:
         if stage:  # such a body has a backward pass of its own
             options = replace(options, auto_backward=False, check_errors=False)
         exact_replicas = settings.one_machine and world.device == "cpu"
-        strictness = Strictness(options.rtol, options.atol, options.check_dtype, exact_replicas, options.pcc)
-        strictness = replace(strictness, check_values=options.check_values, floor=options.floor)
-        limits = Limits(settings.timeout, self.is_global or bool(stage), recipe.only, hangs=self.test.hangs)
+        strictness = Strictness(
+            options.rtol,
+            options.atol,
+            options.check_dtype,
+            exact_replicas,
+            options.pcc,
+            options.check_values,
+            options.floor,
+        )
+        limits = Limits(
+            settings.timeout, self.is_global or bool(stage), careful, recipe.only, hangs=self.test.hangs
+        )
         avoid(faults, limits)
         recorder = Recorder(link, load_target(self.target_name), strictness, limits)
         choices = Choices(self.seed, recipe)
@@ -219,7 +234,9 @@ class Runner:
         }
         level = Level.OUTER_CASE if self.is_global else Level.CASE
         endings, facts, judged = settle(recorder, level, ending, facts, annotate)
-        outcome = Outcome("checked", **facts, doubted=bool(judged))
+        outcome = Outcome(
+            "checked", **facts, doubted=bool(judged), cut_short=not careful and cut_short(endings)
+        )
         if judged:
             outcome.findings = [Finding.from_json(each) for each in judged["findings"]]
             outcome.needs, outcome.reasons = judged["needs"], judged["unsupported"]
@@ -264,6 +281,18 @@ class Runner:
             "compared": verdict.compared,
             "calls": count_judged(recorder.trace, verdict),
         }
+
+
+def _with_findings_of(first: Outcome, again: Outcome) -> Outcome:
+    """What only the first run of a case showed must not get lost."""
+    seen = {each.identity for each in again.findings}
+    for finding, needs in zip(first.findings, first.needs, strict=True):
+        if finding.identity not in seen:
+            again.findings.append(finding)
+            again.needs.append(needs)
+            again.status = "checked"
+            count_findings([finding], again.calls)
+    return again
 
 
 def _after_eager(compiled: Outcome, eager: Outcome) -> Outcome:

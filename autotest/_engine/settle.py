@@ -32,6 +32,7 @@ class Ending:
     step: int | None = None
     reached: int = 0
     constants: int = 0
+    has_outsiders: bool = False
 
 
 def constants_differ(endings: list[Ending]) -> bool:
@@ -39,12 +40,17 @@ def constants_differ(endings: list[Ending]) -> bool:
     return len({each.constants for each in finished}) > len({each.reached for each in finished})
 
 
+def cut_short(endings: list[Ending]) -> bool:
+    """Ranks outside a placement have run ahead of a failure on its own ranks, which had to stop there."""
+    return any(each.has_outsiders and each.how == "aborted" for each in endings)
+
+
 def settle(
     recorder: Recorder, level: Level, ending: Ending, extra: Any, annotate: Callable[[Verdict], Any]
 ) -> tuple[list[Ending], Any, Any]:
     """Returns each rank's ending, rank 0's `extra`, and for a case in doubt the annotated verdict."""
     link, trace = recorder.link, recorder.trace
-    ending.reached = recorder.reached
+    ending.reached, ending.has_outsiders = recorder.reached, recorder.has_outsiders
     ending.constants = recorder.constants if recorder.strictness.exact_replicas else 0
     summary = (
         summarise(trace, link.rank, recorder.strictness)

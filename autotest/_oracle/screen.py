@@ -15,7 +15,7 @@ from autotest._oracle.trace import SCALAR, Trace, raw_bytes, tensor_from_json, t
 from autotest._program.edges import EDGE
 from autotest._program.replay import shard
 from autotest._program.steps import Call
-from autotest.placement import members
+from autotest.placement import members, share_of
 from autotest.sbp import Sbp
 
 
@@ -35,14 +35,12 @@ def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any]
             piece, due = actual[key], expected[key]
             layout, local = piece.layout, piece.local
             alike = piece.shape == due.shape and piece.dtype == due.dtype == local.dtype
-            if not (alike and layout.placement == step.placement and layout.fits(piece.shape)):
+            share = share_of(layout, tuple(piece.shape), rank)
+            if not (alike and layout.placement == step.placement and share and local.shape == share.shape):
                 return None
-            due = shard(due, layout.indices(piece.shape, rank))
-            if local.shape != due.shape:
-                return None
-            entry: dict[str, Any] = {"sbp": repr(layout.sbp)}
-            entry["part"] = [layout.index_along("split", rank), layout.index_along("partial", rank)]
-            if layout.count_along("broadcast") > 1 and not key.startswith(SCALAR):
+            due = shard(due, share.indices)
+            entry: dict[str, Any] = {"sbp": repr(layout.sbp), "part": [share.shard, share.term]}
+            if share.is_replicated and not key.startswith(SCALAR):
                 entry["checksum"] = zlib.crc32(raw_bytes(local))
             if layout.pending:
                 entry |= {
@@ -50,7 +48,7 @@ def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any]
                     "divisor": layout.divisor,
                     "term": tensor_to_json(local),
                 }
-                if entry["part"][1] == 0:
+                if share.term == 0:
                     entry["due"] = tensor_to_json(due)
             elif not identical(local, due) and _in_doubt(local, due, strictness):
                 return None

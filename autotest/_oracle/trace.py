@@ -17,6 +17,7 @@ from autotest.targets.protocol import Piece
 
 SCALAR = "number"  # starts the key of a Python number among a step's results
 RESULT = "result"  # starts the key of a returned tensor that has no variable of its own
+_IN_NUMPY = (torch.float32, torch.int64, torch.float64, torch.bool)
 
 
 @dataclass
@@ -71,6 +72,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def raw_bytes(tensor: torch.Tensor) -> bytes:
+    if tensor.dtype in _IN_NUMPY and tensor.layout is torch.strided:
+        return tensor.numpy(force=True).tobytes()
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
     flat.view(tensor.shape).copy_(tensor.detach())
     return flat.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""

@@ -5,7 +5,7 @@ inputs does: the last step whose handover is wrong is the one at fault.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -41,12 +41,14 @@ class Edges:
         """`step` has made or changed `tensor`."""
         if not isinstance(tensor, torch.Tensor) or not tensor.requires_grad:
             return
-        # torch raises for a view whose base changed in a way that autograd cannot follow.
-        with suppress(RuntimeError):
-            if (node := tensor.grad_fn) is None:
-                self._leaves[id(tensor)] = step, var
-            elif self._owners.setdefault((node, tensor.output_nr), (step, var))[0] == step:
-                self._roots.setdefault(step, []).append(node)
+        try:
+            node = tensor.grad_fn
+        except RuntimeError:  # of a view whose base changed in a way that autograd cannot follow
+            return
+        if node is None:
+            self._leaves[id(tensor)] = step, var
+        elif self._owners.setdefault((node, tensor.output_nr), (step, var))[0] == step:
+            self._roots.setdefault(step, []).append(node)
 
     @contextmanager
     def watching(

@@ -21,6 +21,10 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 def copied(tensor: torch.Tensor) -> torch.Tensor:
     """Like `clone`, but the copy of a conjugate view is one too."""
     copy = tensor.clone()

@@ -2,29 +2,39 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from autotest._program.tree import leaves
+from autotest._program.tree import leaves_of_type
 from autotest.placement import Layout, Placement
 
 TO_GLOBAL = "to_global"
 
 
-@dataclass(frozen=True)
 class Var:
-    """Stands for a tensor in a step's arguments and results."""
+    """Stands for a tensor in a step's arguments and results. Each number has one, which hashes fast."""
 
+    __slots__ = ("key", "number")
+    key: str
     number: int
+    _made: ClassVar[dict[int, "Var"]] = {}
 
-    @property
-    def key(self) -> str:
-        return f"x{self.number}"
+    def __new__(cls, number: int) -> "Var":
+        if (var := cls._made.get(number)) is None:
+            var = cls._made[number] = object.__new__(cls)
+            var.number, var.key = number, f"x{number}"
+        return var
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Var, (self.number,)
+
+    def __repr__(self) -> str:
+        return f"Var({self.number})"
 
 
 def variables(node: Any) -> list[Var]:
-    return [leaf for _, leaf in leaves(node) if isinstance(leaf, Var)]
+    return leaves_of_type(Var, node)
 
 
 @dataclass(frozen=True)
@@ -139,9 +149,8 @@ class Call:
     with_numpy: Callable[..., tuple[Any, ...]] | None = None
     without_numpy: str = ""  # why torch stands in for it, for all elements or for some
 
-    @property
-    def reads(self) -> list[Var]:
-        return variables((self.args, self.kwargs))
+    def __post_init__(self) -> None:
+        self.reads = variables((self.args, self.kwargs))
 
     @property
     def writes(self) -> list[Var]:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,15 @@ _SEQUENCES = (list, tuple, deque)
 _ATOMS = frozenset({int, float, bool, str, type(None)})
 
 
-def _children(node: Any) -> dict[Any, Any] | None:
+def _is_leaf_type(kind: type) -> bool:
+    is_record = dataclasses.is_dataclass(kind) and not kind.__module__.startswith("autotest.")
+    return not (is_record or issubclass(kind, (*_SEQUENCES, dict, SimpleNamespace, slice)))
+
+
+_is_leaf: Callable[[type], bool] = lru_cache(maxsize=1024)(_is_leaf_type)
+
+
+def _children(node: Any) -> dict[Any, Any]:
     if isinstance(node, _SEQUENCES):
         return dict(enumerate(node))
     if isinstance(node, dict):
@@ -20,26 +29,34 @@ def _children(node: Any) -> dict[Any, Any] | None:
         return vars(node)
     if isinstance(node, slice):
         return {"start": node.start, "stop": node.stop, "step": node.step}
-    if dataclasses.is_dataclass(node) and not isinstance(node, type) and not _is_ours(node):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
-
-
-def _is_ours(node: Any) -> bool:
-    return type(node).__module__.startswith("autotest.")
+    return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     """The same nest with `function` applied to each leaf other than None, strings and plain numbers."""
-    kind = type(node)
+    kind: type = type(node)
+    if kind is tuple or kind is list:
+        mapped = []
+        for child in node:
+            mapped.append(map_leaves(function, child))
+        return mapped if kind is list else tuple(mapped)
     if kind in _ATOMS:
         return node
-    if kind is tuple or kind is list:
-        return kind([map_leaves(function, child) for child in node])
-    children = _children(node)
-    if children is None:
+    if _is_leaf(kind):
         return function(node)
-    return _rebuilt(node, {key: map_leaves(function, child) for key, child in children.items()})
+    if kind is dict and not node:
+        return {}
+    return _rebuilt(node, {key: map_leaves(function, child) for key, child in _children(node).items()})
+
+
+def leaves_of_type(kinds: Any, node: Any) -> list[Any]:
+    kind: type = type(node)
+    if _is_leaf(kind):
+        return [node] if isinstance(node, kinds) else []
+    found = []
+    for child in node if kind is tuple or kind is list else _children(node).values():
+        found += leaves_of_type(kinds, child)
+    return found
 
 
 def _rebuilt(node: Any, mapped: dict[Any, Any]) -> Any:
@@ -59,20 +76,18 @@ def _rebuilt(node: Any, mapped: dict[Any, Any]) -> Any:
     return rebuilt
 
 
-def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(node: Any, path: str = "") -> list[tuple[str, Any]]:
     """Each leaf, after the Python expression that reaches it from the root, such as `[0]['loss']`."""
-    children = None if type(node) in _ATOMS else _children(node)
-    if children is None:
-        yield path, node
-        return
-    indexed = isinstance(node, (*_SEQUENCES, dict))
-    for key, child in children.items():
-        yield from leaves(child, f"{path}[{key!r}]" if indexed else f"{path}.{key}")
+    if _is_leaf(type(node)):
+        return [(path, node)]
+    indexed, found = isinstance(node, (*_SEQUENCES, dict)), []
+    for key, child in _children(node).items():
+        found += leaves(child, f"{path}[{key!r}]" if indexed else f"{path}.{key}")
+    return found
 
 
 def with_leaves(node: Any, new: Iterator[Any]) -> Any:
     """The same nest with other leaves, given in the order of `leaves`."""
-    children = _children(node)
-    if children is None:
+    if _is_leaf(type(node)):
         return next(new)
-    return _rebuilt(node, {key: with_leaves(child, new) for key, child in children.items()})
+    return _rebuilt(node, {key: with_leaves(child, new) for key, child in _children(node).items()})

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from autotest._draw.generators import NOTHING, Generator, resolve
+from autotest._program.tree import leaves_of_type
 from autotest._proxy.running import UsageError
 
 
@@ -28,8 +29,8 @@ def resolved(
     function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """An untyped generator takes its parameter's annotation, and `nothing()` leaves the argument out."""
-    if not any(isinstance(each, Generator) for each in (*args, *kwargs.values())):
-        return resolve((tuple(args), kwargs))
+    if not leaves_of_type(Generator, (*args, *kwargs.values())):
+        return tuple(args), dict(kwargs)
     names, hints = _parameters(function) if isinstance(function, typing.Hashable) else ([], {})
     positional = [
         resolve(each, hints.get(names[at]) if at < len(names) else None) for at, each in enumerate(args)

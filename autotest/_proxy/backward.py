@@ -1,8 +1,6 @@
 """A backward pass as one step, whose results are the gradients."""
 
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +8,7 @@ import torch
 from autotest._oracle.rules import rule_for
 from autotest._program.steps import Call, Op, needed_steps, step_name
 from autotest._proxy.calls import DualCall
+from autotest._proxy.running import NO_CONTEXT
 from autotest._proxy.values import Value, keeps_gradient
 
 
@@ -42,10 +41,10 @@ class BackwardCall(DualCall):
         return self.reached if self.op is BACKWARD else []
 
     def call_target(self, arguments: Any = None) -> Any:
-        recorder, counts = self.recorder, Counter[str]()
+        recorder, counts = self.recorder, dict[str, int]()
 
         def hand_over(edge: str, gradient: Any) -> None:
-            counts[edge] += 1
+            counts[edge] = counts.get(edge, 0) + 1
             if recorder.holds(self.index):
                 piece = recorder.read(recorder.target.adopt(gradient, self.step.placement))
                 recorder.trace.seen.actual[self.index][f"{edge}#{counts[edge]}"] = piece
@@ -53,7 +52,9 @@ class BackwardCall(DualCall):
         has_rule = any(rule_for(step_name(recorder.trace.program[at])).gradient for at in self.forward)
         watched = self.forward if len(self.forward) > 1 or has_rule else []
         with (
-            recorder.edges.watching(watched, recorder.enter_backward_of, hand_over),
-            recorder.target.allowing_constants() if self.custom else nullcontext(),
+            recorder.edges.watching(watched, recorder.enter_backward_of, hand_over)
+            if watched
+            else NO_CONTEXT,
+            recorder.target.allowing_constants() if self.custom else NO_CONTEXT,
         ):
             return super().call_target(arguments)

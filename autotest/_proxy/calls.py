@@ -1,11 +1,10 @@
 """One step: call the reference, call the target, and note everything that either returned or changed."""
 
-import inspect
 import re
 import zlib
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,14 @@ import torch
 
 from autotest._draw.seeds import rewinding
 from autotest._findings import Input
-from autotest._oracle.rules import rule_arguments, rule_for
+from autotest._oracle.rules import rule_for
 from autotest._oracle.trace import RESULT, SCALAR, as_tensor, is_number, tensors_within
-from autotest._program.replay import shard
-from autotest._program.steps import Call, Modes, Op, Var
+from autotest._program.steps import Call, Modes, Op
 from autotest._program.tree import leaves, map_leaves
+from autotest._proxy.blanks import blank_reference, blanked, zeros_like
 from autotest._proxy.foreign import counterpart
 from autotest._proxy.recorder import FAILED, Recorder, describe
-from autotest._proxy.running import running
+from autotest._proxy.running import NO_CONTEXT, running
 from autotest._proxy.sampling import Sampler, seed_generators
 from autotest._proxy.taps import Taps
 from autotest._proxy.values import Pair, Value, frozen, keeps_gradient
@@ -48,7 +47,7 @@ _VIEWS = "it writes to memory that another tensor shares, and frameworks differ 
 
 def side(node: Any, name: str) -> Any:
     """`node` with each dual object replaced by its "reference" or its "target"."""
-    return map_leaves(lambda leaf: getattr(leaf, name) if isinstance(leaf, Value | Pair) else leaf, node)
+    return map_leaves(lambda leaf: getattr(leaf, name) if isinstance(leaf, (Value, Pair)) else leaf, node)
 
 
 def is_expected(error: BaseException, expectation: tuple[Any, str | None]) -> bool:
@@ -88,7 +87,7 @@ class DualCall:
     def call_reference(self) -> Any:
         args, kwargs = side(self.arguments, "reference")
         # The user's code may draw from NumPy or `random`, and both sides should get the same.
-        with running(None), rewinding(with_torch=False) if self.op.custom else nullcontext():
+        with running(None), rewinding(with_torch=False) if self.op.custom else NO_CONTEXT:
             return self.op.reference(*args, **kwargs)
 
     def call_target(self, arguments: Any = None) -> Any:
@@ -96,8 +95,8 @@ class DualCall:
         target, cast = self.recorder.target, self.step.modes.autocast
         on_gpu = cast is not None and self.step.placement.type != "cpu"
         with (
-            target.allowing_constants() if self.op.custom else nullcontext(),
-            torch.autocast(self.step.placement.type, cast) if on_gpu else nullcontext(),
+            target.allowing_constants() if self.op.custom else NO_CONTEXT,
+            torch.autocast(self.step.placement.type, cast) if on_gpu else NO_CONTEXT,
         ):
             return target.call(self.step.counterpart or self.op.target, args, kwargs)
 
@@ -130,15 +129,15 @@ class DualCall:
                 step.counterpart = counterpart(
                     recorder.target.calls, step, *side(self.arguments, "reference")
                 )
-        states = [generator.get_state() for generator in self.generators]
+        states = [generator.get_state() for generator in self.generators if step.gradients is None]
         # An in-place op may change its argument's shape and strides, but not those of a detached alias.
         aliases = {v.placed: v.reference.detach() for v in self.inputs} if self.rule.undefined else {}
         result = _listed(self.call_reference())
         self.reference_returned = True
         if self.rule.undefined:
-            self._blank_reference(result, aliases)
+            self.undefined = blank_reference(self.rule, step, result, aliases)
         drawn = [generator.get_state() for generator in self.generators]
-        if step.gradients is None and not all(map(torch.equal, states, drawn)):
+        if not all(map(torch.equal, states, drawn)):
             step.seed = zlib.crc32(b"".join(state.numpy().tobytes() for state in states))
         wrapped = self._note_reference(result, pair)
         before = {value: value.piece for value in self.inputs}
@@ -188,33 +187,16 @@ class DualCall:
         for value in (*self.new, *self.changed, *self.gradients.values()):
             value.lost, value.target = True, None
 
-    def _blank_reference(self, result: Any, inputs: dict[Var, torch.Tensor]) -> None:
-        """Both sides go on with zeros for what means nothing, so that all ranks have the same."""
-        assert self.rule.undefined
-        args, kwargs = rule_arguments(self.step, inputs)
-        masks = self.rule.undefined(result, *args, **kwargs)
-        for (path, leaf), mask in zip(leaves(result), masks, strict=True):
-            if mask is not None and mask.any():
-                self.undefined[path] = mask
-                if not self.rule.aliases:
-                    leaf.data.masked_fill_(mask, 0)
-
     def _blanked(self, path: str, tensor: Any) -> Any:
-        """The same for one of the target's results. A malformed one stays as it is, for the judge."""
-        recorder, mask = self.recorder, self.undefined.get(path)
+        recorder = self.recorder
         if self.rule.uninitialised:
-            return recorder.target.copy(tensor, torch.zeros_like(recorder.target.read(tensor).local))
-        if mask is None or self.rule.aliases:
+            return zeros_like(recorder.target, tensor)
+        if path not in self.undefined or self.rule.aliases or not recorder.holds(self.index):
             return tensor
-        piece = recorder.target.read(tensor)
-        if recorder.holds(self.index) and piece.shape == mask.shape and piece.layout.fits(piece.shape):
-            mask = shard(mask, piece.layout.indices(piece.shape, recorder.link.rank))
-            if mask.shape == piece.local.shape:
-                blank = recorder.target.copy(tensor, piece.local.detach().masked_fill(mask, 0))
-                if tensor is self.made[path].target:
-                    self.made[path].target = blank
-                return blank
-        return tensor
+        blank = blanked(recorder.target, tensor, self.undefined[path], recorder.link.rank)
+        if tensor is self.made[path].target:
+            self.made[path].target = blank
+        return blank
 
     def _note_reference(self, result: Any, pair: Callable[[Any], Pair]) -> Any:
         recorder, step = self.recorder, self.step
@@ -280,12 +262,6 @@ class DualCall:
         found = self.step.left_gradients if self.step.gradients is None else self.step.gradients
         found.update({leaf.placed: gradient.placed for leaf, gradient in self.gradients.items()})
 
-    def _zeros_like(self, leaf: Value) -> Any:
-        """Another framework may leave no gradient where torch leaves zeros."""
-        target = self.recorder.target
-        with torch.no_grad():
-            return target.copy(leaf.target, torch.zeros_like(target.read(leaf.target).local))
-
     def _note_target_gradients(self) -> None:
         recorder, index = self.recorder, self.index
         for leaf in self.leaves:
@@ -294,7 +270,8 @@ class DualCall:
             if (value := self.gradients.get(leaf)) is not None:
                 missing = gradient is None and leaf.target is not None
                 if missing and self.step.counterpart and not value.reference.any():
-                    gradient = self._zeros_like(leaf)
+                    with torch.no_grad():  # another framework may leave none where torch leaves zeros
+                        gradient = zeros_like(recorder.target, leaf.target)
                 value.target, value.piece = gradient, None
                 if gradient is not None:
                     recorder.observe(index, value)
@@ -335,6 +312,8 @@ class DualCall:
 
     def _note_leaf(self, path: str, due: Any, leaf: Any) -> None:
         recorder, index, placement = self.recorder, self.index, self.step.placement
+        if due is None and leaf is None:
+            return
         tensor = recorder.target.adopt(leaf, placement)
         if path in self.pairs and leaf is not None and tensor is None:
             self.pairs[path].target = leaf
@@ -396,7 +375,7 @@ class DualCall:
 
 def _listed(result: Any) -> Any:
     """A generator does its work only when it is used up."""
-    return list(result) if inspect.isgenerator(result) else result
+    return list(result) if isinstance(result, GeneratorType) else result
 
 
 def _described(values: list[Value]) -> list[Input]:

@@ -1,6 +1,5 @@
 """One run of a test's body: which tensors it has, where they get their layouts, and how it ends."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, ValuesView
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,11 +19,12 @@ from autotest._draw.layouts import (
     draw_layout,
     draw_placement,
     is_plain,
+    placements,
 )
-from autotest._draw.values import draw_values, value_rng
+from autotest._draw.values import draw_gradient, value_rng
 from autotest._oracle.rules import is_open_factor, rule_for
 from autotest._program.steps import TO_GLOBAL, Call, Op, Redistribution
-from autotest._program.tree import leaves, map_leaves
+from autotest._program.tree import leaves_of_type, map_leaves
 from autotest._proxy.arguments import resolved
 from autotest._proxy.backward import BACKWARD, BackwardCall
 from autotest._proxy.calls import DualCall, is_expected
@@ -32,7 +32,7 @@ from autotest._proxy.guests import Guests
 from autotest._proxy.numpy_calls import NumpyCall
 from autotest._proxy.objects import DualObject
 from autotest._proxy.placing import place
-from autotest._proxy.recorder import Recorder
+from autotest._proxy.recorder import Recorder, describe
 from autotest._proxy.running import Stop, UsageError
 from autotest._proxy.tensor import DualTensor
 from autotest._proxy.values import Pair, Value, new_leaf
@@ -49,7 +49,7 @@ class Case:
         self.recorder, self.choices = recorder, choices
         self.explicit = explicit  # under @globaltest, a tensor that is given no layout is broadcast
         self.include_complex = include_complex
-        self.layouts: Counter[str] = Counter()
+        self.layouts: dict[str, int] = {}
         self.rejection: BaseException | None = None  # the last error that came from the reference
         self.expectation: tuple[Any, str | None] | None = None  # inside `raises`
         self.check_errors = False
@@ -106,7 +106,7 @@ class Case:
     def placement(self) -> Placement:
         """The last one that the body named, or else a drawn one."""
         if self._placement is None:
-            everyone = Placement(world.device, range(world.size))
+            everyone = placements(world.size, world.device)[0]
             self._placement = everyone if self.explicit else draw_placement(self.choices)
         return self._placement
 
@@ -122,7 +122,8 @@ class Case:
         if value.var is not None:
             self.recorder.retire(value)
         layout = as_used(self.recorder.target, layout)
-        self.layouts.update(layout.classes(value.reference.shape))
+        for key in describe(tuple(value.reference.shape), value.reference.dtype, layout).classes:
+            self.layouts[key] = self.layouts.get(key, 0) + 1
         place(
             self.recorder, value, layout, value_rng(self.choices, f"{name}.terms") if layout.pending else None
         )
@@ -258,7 +259,7 @@ class Case:
         returned = map_leaves(
             lambda leaf: list(leaf) if isinstance(leaf, GeneratorType | ValuesView | map) else leaf, returned
         )
-        tensors = [leaf for _, leaf in leaves(returned) if isinstance(leaf, torch.Tensor)]
+        tensors = leaves_of_type(torch.Tensor, returned)
         results = [
             self.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in self._guests
         ]
@@ -302,8 +303,8 @@ class Case:
         """Random, since an all-ones gradient hides many a wrong formula, and in a drawn layout."""
         assert root.placement is not None
         name, like = self.choices.name("gradient"), root.reference
-        drawn = draw_values(self.choices, name, like.shape, like.dtype).contiguous()
-        value = Value(drawn.masked_fill(drawn == 0, 1.5), self.recorder)
+        drawn = draw_gradient(self.choices, name, like.shape, like.dtype)
+        value = Value(drawn, self.recorder)
         layout = draw_layout(self.choices, name, root.placement, drawn, PARTIALS[:1], aimed=False)
         layout = as_used(self.recorder.target, holdable(self.recorder.target, layout, like.shape))
         place(

@@ -12,9 +12,9 @@ from autotest._oracle.trace import raw_bytes
 from autotest._program.replay import copied, shard
 from autotest._program.steps import Place
 from autotest._proxy.recorder import FAILED, Recorder, describe
-from autotest._proxy.values import Value, frozen
-from autotest.placement import Layout, members
-from autotest.targets.protocol import Piece, shards
+from autotest._proxy.values import Value, frozen, with_autograd
+from autotest.placement import Layout, share_of
+from autotest.targets.protocol import Piece
 
 
 def place(
@@ -33,17 +33,17 @@ def place(
     if terms is None and layout.pending and can_hold(layout.pending, whole.dtype):
         assert rng is not None
         terms = partial_terms(whole, layout.pending.reduction, layout.count_along("partial"), rng)
-    terms = terms or [whole]
+    terms, snapshot = terms or [whole], whole
     if value.reference.is_conj():
         whole = whole.conj_physical().conj()
     holder = None
-    with torch.inference_mode(False), torch.enable_grad():
+    with with_autograd():
         if requires_grad and value.name is not None:
             # Autograd forbids writing to a leaf, so a drawn tensor is a copy of a hidden one.
             holder = value.holder = recorder.register(Value(value.reference, value.owner), layout.placement)
             value.reference = copied(value.reference)
         recorder.register(value, layout.placement)
-        value.take_snapshot()
+        value.take_snapshot(snapshot)
         step = Place(
             value.placed, whole, layout, terms, requires_grad, holder.var if holder else None, is_gradient
         )
@@ -57,30 +57,32 @@ def place(
 
 
 def _build(recorder: Recorder, index: int, step: Place, value: Value) -> None:
-    whole, layout, rank, target = step.value, step.layout, recorder.link.rank, recorder.target
-    if layout.pending and not can_hold(layout.pending, whole.dtype):
-        raise NotImplementedError(f"{layout.pending} has no meaning for {whole.dtype}")
-    local = whole.new_empty(0) if shards(target) else whole
-    if rank in members(layout.placement):
-        held = layout.indices(whole.shape, rank)
-        # `empty_like` keeps the order in which the dimensions lie in memory.
-        local = torch.empty_like(shard(whole, held)).copy_(
-            shard(step.terms[layout.index_along("partial", rank)], held)
-        )
-    if whole.is_conj():
-        local = local.resolve_conj().conj_physical().conj()
-    piece = Piece(local, tuple(whole.shape), whole.dtype, layout)
-    value.target = target.place(
-        Piece(copied(local), piece.shape, piece.dtype, layout), whole.stride(), step.requires_grad
-    )
+    target, piece = recorder.target, _own_piece(recorder, step)
+    given = Piece(copied(piece.local), piece.shape, piece.dtype, piece.layout)
+    value.target = target.place(given, step.value.stride(), step.requires_grad)
     if value.holder:
         value.holder.target, value.target = value.target, target.copy(value.target)
         recorder.edges.note(index, value.holder.placed, value.holder.target)
-    recorder.observe(index, value, on_all_ranks=False)
-    got = value.piece
-    assert got is not None
-    if recorder.holds(index) and not (
-        got.shape == piece.shape and got.layout == layout and identical(got.local, local)
-    ):
-        message = f"expected to read back the shard {local.tolist()}, actual {got.local.tolist()}"
+    got = target.read(value.target)
+    intact = (got.shape, got.dtype, got.layout) == (piece.shape, piece.dtype, piece.layout)
+    intact = intact and identical(got.local, piece.local)
+    recorder.observe(index, value, on_all_ranks=False, piece=piece if intact else None)
+    if not intact and recorder.holds(index):
+        message = f"expected to read back the shard {piece.local.tolist()}, actual {got.local.tolist()}"
         recorder.note(index, "value", message[:500])
+
+
+def _own_piece(recorder: Recorder, step: Place) -> Piece:
+    """It may share memory with the step's value."""
+    whole, layout, shape = step.value, step.layout, tuple(step.value.shape)
+    if layout.pending and not can_hold(layout.pending, whole.dtype):
+        raise NotImplementedError(f"{layout.pending} has no meaning for {whole.dtype}")
+    if (share := share_of(layout, shape, recorder.link.rank)) is None:
+        local = whole.new_empty(0) if recorder.target.shards else whole
+    else:
+        local = shard(whole, share.indices)
+        if layout.pending:  # `empty_like` keeps the order in which the dimensions lie in memory
+            local = torch.empty_like(local).copy_(shard(step.terms[share.term], share.indices))
+    if whole.is_conj():
+        local = local.resolve_conj().conj_physical().conj()
+    return Piece(local, shape, whole.dtype, layout)

@@ -34,6 +34,8 @@ class Limits:
 
     timeout: float
     lockstep: bool = False  # the ranks meet after every step, and each step has the whole timeout
+    # Ranks outside a placement do not notice that its own have failed, unless all meet after every step.
+    careful: bool = True
     only: Collection[int] | None = None  # the target runs these steps alone
     skip: Collection[int] = ()  # the target hung or crashed here before
     last: int | None = None  # the body ends with this step
@@ -65,7 +67,7 @@ class Recorder:
         self.constants = 0  # a checksum of the tensors that were not drawn
         self.repeats = 0  # extra calls of random ops
         self.blame: int | None = None  # the forward step that a backward pass is in
-        self._lockstep = limits.lockstep
+        self.has_outsiders = False  # a placement leaves out some ranks
 
     def register(self, value: Value, placement: Placement) -> Value:
         value.var, value.placement = Var(len(self.values)), placement
@@ -81,9 +83,7 @@ class Recorder:
         vars(value).update(vars(again))
 
     def prepare(self, placement: Placement) -> None:
-        if len(members(placement)) < self.link.size:
-            # Ranks outside it would not notice that the others have failed.
-            self._lockstep = True
+        self.has_outsiders |= len(members(placement)) < self.link.size
         if (self.target.name, placement) not in _prepared:
             self.link.exchange(Level.STEP, f"a first use of {placement}")
             self.target.prepare(placement)
@@ -98,7 +98,12 @@ class Recorder:
         if self.limits.lockstep:
             self.link.beacon.restart_clock(self.limits.timeout)
         self.link.beacon.update(
-            step=index, helper=None, op=step_name(step), inputs=inputs, phase="reference", raised=None
+            step=index,
+            helper=None,
+            op=step_name(step),
+            inputs=[*map(vars, inputs)],
+            phase="reference",
+            raised=None,
         )
         if index == self.limits.last and index in self.limits.skip:
             raise Stop
@@ -118,7 +123,8 @@ class Recorder:
 
     def enter_backward_of(self, index: int) -> None:
         self.blame = index
-        self.link.beacon.update(op=step_name(self.trace.program[index]), inputs=self.trace.seen.inputs[index])
+        inputs = [*map(vars, self.trace.seen.inputs[index])]
+        self.link.beacon.update(op=step_name(self.trace.program[index]), inputs=inputs)
 
     def is_skipped(self, index: int, values: Sequence[Value]) -> bool:
         """Whether all ranks leave the target out of this step."""
@@ -182,15 +188,20 @@ class Recorder:
 
     def agree(self, index: int, ok: bool, always: bool = False) -> bool:
         """Whether the step's results exist on the target. Ranks that have no doubt go on without asking."""
-        return (ok and not always and not self._lockstep) or self.meet(index, ok) is not None
+        asks = always or self.limits.lockstep or (self.has_outsiders and self.limits.careful)
+        if not asks and (ok or not self.holds(index)):
+            return True
+        return self.meet(index, ok) is not None
 
     def read(self, tensor: Any) -> Piece:
         piece = self.target.read(tensor)
-        return replace(piece, local=frozen(piece.local))
+        return Piece(frozen(piece.local), piece.shape, piece.dtype, piece.layout)
 
-    def observe(self, index: int, value: Value, on_all_ranks: bool = True) -> None:
-        """Note the target's side of a tensor that the step made or changed."""
-        value.piece = self.read(value.target)
+    def observe(
+        self, index: int, value: Value, on_all_ranks: bool = True, piece: Piece | None = None
+    ) -> None:
+        """Note the target's side of a tensor that the step made or changed, which may be known as `piece`."""
+        value.piece = piece or self.read(value.target)
         if self.holds(index):
             piece = self._as_reduced(value.target, value.piece) if on_all_ranks else value.piece
             self.trace.seen.actual[index][value.key] = piece
@@ -199,9 +210,11 @@ class Recorder:
     def _as_reduced(self, tensor: Any, piece: Piece) -> Piece:
         """Adding up terms is plain arithmetic, which the oracle does itself, with no collective. What other
         reductions give is up to the target (gloo's `max` drops a NaN), so it reduces a copy."""
+        if piece.layout.pending is None:
+            return piece
         divisor = piece.layout.divisor
         adds = divisor and (is_inexact(piece.dtype) or (divisor == 1 and piece.dtype is not torch.bool))
-        if piece.layout.pending is None or adds or 0 in piece.shape:
+        if adds or 0 in piece.shape:
             return piece
         whole = tuple(sbp.broadcast if each.kind == "partial" else each for each in piece.layout.sbp)
         try:

@@ -1,13 +1,14 @@
 """Which case is running. Inside one side's call none is, so that code sees plain torch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from autotest._proxy.case import Case
 
 _stack: "list[Case | None]" = []
+NO_CONTEXT = nullcontext()
 
 
 class UsageError(ValueError):
@@ -42,10 +43,14 @@ def outside_any_case() -> Iterator[None]:
         _stack[:] = within
 
 
-@contextmanager
-def running(case: "Case | None") -> Iterator[None]:
-    _stack.append(case)
-    try:
-        yield
-    finally:
+class running:
+    """A context. It is entered several times in each step, for which `contextmanager` is too slow."""
+
+    def __init__(self, case: "Case | None") -> None:
+        self._case = case
+
+    def __enter__(self) -> None:
+        _stack.append(self._case)
+
+    def __exit__(self, *_: object) -> None:
         _stack.pop()

@@ -1,14 +1,16 @@
 """The state behind a dual tensor."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from autotest._oracle.closeness import identical
-from autotest._program.replay import copied
+from autotest._program.replay import copied, detached
 from autotest._program.steps import Var
+from autotest._proxy.running import NO_CONTEXT
 from autotest.placement import Placement
 from autotest.targets.protocol import Piece
 
@@ -37,14 +39,17 @@ class Value:
 
     @property
     def key(self) -> str:
-        return self.placed.key
+        assert self.var is not None
+        return self.var.key
 
     @property
     def is_leaf(self) -> bool:
         return not self.reference.requires_grad or keeps_gradient(self.reference)
 
-    def take_snapshot(self) -> torch.Tensor:
-        self.snapshot, self.version = frozen(self.reference), _version(self.reference)
+    def take_snapshot(self, copy: torch.Tensor | None = None) -> torch.Tensor:
+        """`copy` is a frozen one that has just been made."""
+        self.snapshot = frozen(self.reference) if copy is None else copy
+        self.version = _version(self.reference)
         return self.snapshot
 
     def was_written(self) -> bool:
@@ -52,8 +57,8 @@ class Value:
         an in-place op that leaves the elements may still change the target's terms."""
         if self.snapshot is None:
             return False
-        now = self.reference.detach()
-        return _version(self.reference) != self.version or not identical(now.to_dense(), self.snapshot)
+        now = self.reference if self.reference.layout is torch.strided else frozen(self.reference)
+        return _version(self.reference) != self.version or not identical(now, self.snapshot)
 
 
 class Pair:
@@ -65,7 +70,7 @@ class Pair:
 
 def frozen(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of the elements as they are now."""
-    tensor = tensor.detach()
+    tensor = detached(tensor)
     return tensor.clone() if tensor.layout is torch.strided else tensor.to_dense()
 
 
@@ -75,8 +80,14 @@ def address(tensor: torch.Tensor) -> int:
 
 
 def new_leaf(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return copied(tensor.detach().cpu()).requires_grad_(requires_grad)
+    with with_autograd():
+        return copied(detached(tensor if tensor.is_cpu else tensor.cpu())).requires_grad_(requires_grad)
+
+
+def with_autograd() -> AbstractContextManager[Any]:
+    """A context that undoes `no_grad` and `inference_mode`."""
+    is_on = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    return NO_CONTEXT if is_on else torch.inference_mode(False)  # which turns gradients on too
 
 
 def _version(tensor: torch.Tensor) -> int:

@@ -8,6 +8,12 @@ import json
 from typing import Any
 
 _PART = 4 << 20  # TCPStore refuses values past 8 MiB
+_ENCODER = json.JSONEncoder(default=vars, check_circular=False, separators=(",", ":"))
+
+
+def encoded(message: Any) -> bytes:
+    """One line of JSON, with dataclasses as objects."""
+    return _ENCODER.encode(message).encode()
 
 
 class Channel:
@@ -22,19 +28,24 @@ class Channel:
         return f"{self._name}#{self._count}"
 
     def send(self, message: Any) -> None:
-        data = json.dumps(message, default=vars).encode()
+        self.write(encoded(message))
+
+    def receive(self) -> Any:
+        """The next message, waiting for it."""
+        return json.loads(self.read())
+
+    def write(self, data: bytes) -> None:
         for start in range(0, len(data), _PART):
             more = start + _PART < len(data)
             self._store.set(self._next_key(), (b"+" if more else b".") + data[start : start + _PART])
 
-    def receive(self) -> Any:
-        """The next message, waiting for it."""
+    def read(self) -> bytes:
         parts: list[bytes] = []
         while not parts or parts[-1].startswith(b"+"):
             key = self._next_key()
             parts.append(self._store.get(key))
             self._store.delete_key(key)
-        return json.loads(b"".join(part[1:] for part in parts))
+        return b"".join(part[1:] for part in parts)
 
 
 class ToLeader:

@@ -12,7 +12,7 @@ class WorkerFiles:
     name: str
 
     def path(self, kind: str) -> Path:
-        """`kind` is beacon, stack, stdout or stderr."""
+        """`kind` is beacon, stack, stdout, stderr, or "from" and the rank that writes to that pipe."""
         return self.folder / f"{self.name}.{kind}"
 
     def take(self, kind: str) -> str:

@@ -5,12 +5,16 @@ to the meeting of the next level. Ranks still waiting below see that at once and
 had sent is dropped. So a rank that raises never leaves its peers blocked.
 """
 
+import json
+import os
 from collections.abc import Iterable
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 from autotest._ranks.beacon import Beacon
-from autotest._ranks.channel import Channel
+from autotest._ranks.channel import Channel, encoded
+from autotest._ranks.pipes import Pipe
 
 
 class Level(IntEnum):
@@ -37,9 +41,26 @@ class Link:
         self.step: int | None = None  # collectives of different steps must not pair up
         self.refused: OutOfStep | None = None  # a collective that did not take place
         self.exchanges = 0
-        self._to = [Channel(store, f"{rank}>{peer}") for peer in range(size)]
-        self._from = [Channel(store, f"{peer}>{rank}") for peer in range(size)]
+        self._store = store
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._to: dict[int, Channel | Pipe] = {peer: self._channel(rank, peer) for peer in self._peers}
+        self._from: dict[int, Channel | Pipe] = {peer: self._channel(peer, rank) for peer in self._peers}
         self._unread: dict[int, Any] = {}
+
+    def _channel(self, sender: int, receiver: int, name: str = "") -> Channel:
+        return Channel(self._store, f"{sender}>{receiver}{name}")
+
+    def take_to_pipes(self, inbox: Path) -> None:
+        """For the ranks of one machine, unless containers hide their files from each other."""
+        for peer in self._peers:
+            os.mkfifo(f"{inbox}{peer}")
+        inboxes = self.exchange(Level.STEP, "the making of pipes", str(inbox))
+        visible = all(os.access(f"{inboxes[peer]}{self.rank}", os.W_OK) for peer in self._peers)
+        if not all(self.exchange(Level.STEP, "the search for pipes", visible).values()):
+            return
+        for peer in self._peers:
+            for ends, sender, receiver in ((self._to, self.rank, peer), (self._from, peer, self.rank)):
+                ends[peer] = Pipe(f"{inboxes[receiver]}{sender}", self._channel(sender, receiver, " long"))
 
     def exchange(
         self, level: Level, tag: str, payload: Any = None, ranks: Iterable[int] | None = None
@@ -49,9 +70,10 @@ class Link:
         self.exchanges += level > Level.COLLECTIVE
         self.beacon.set_waiting(True)
         try:
+            message = encoded([level, tag, payload])
             for peer in everyone:
                 if peer != self.rank:
-                    self._to[peer].send([level, tag, payload])
+                    self._to[peer].write(message)
             brought = {
                 peer: payload if peer == self.rank else self._receive(peer, level, tag) for peer in everyone
             }
@@ -73,7 +95,7 @@ class Link:
 
     def _receive(self, peer: int, level: Level, tag: str) -> Any:
         while True:
-            message = self._unread.pop(peer, None) or self._from[peer].receive()
+            message = self._unread.pop(peer, None) or json.loads(self._from[peer].read().decode())
             their_level, their_tag, payload = message
             if their_level < level:
                 continue

@@ -59,6 +59,8 @@ class Worker:
         own = dist.PrefixStore(plan["team"], store)  # a prefix that was used before would hang
         self._leader, self._jobs = ToLeader(store, plan["name"]), Channel(store, f"jobs {plan['name']}")
         self.link = Link(own, plan["rank"], plan["size"], Beacon(self.files.path("beacon")))
+        if plan["address"]["one_machine"]:
+            self.link.take_to_pipes(self.files.path("from"))
         self._guard = guard_collectives(self.link)
 
     def tell(self, what: str, **details: Any) -> None:

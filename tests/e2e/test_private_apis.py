@@ -1,8 +1,9 @@
 """Each private torch API that the package relies on. A failure here says which one torch has changed."""
 
 import torch as plain
+from torch.distributed.tensor import DTensor
 
-from autotest import all_placement, globaltest, random_tensor, sbp, torch
+from autotest import all_placement, all_sbp, globaltest, random_tensor, sbp, torch
 from autotest._adapters.dtensor import internals
 from autotest._ranks.guard import COLLECTIVES
 
@@ -22,6 +23,18 @@ def test_the_guard_knows_every_collective():
         argument = COLLECTIVES[name][0]
         parameters = {each.name for each in getattr(plain.ops.c10d, name).default._schema.arguments}
         assert {argument or "tensor", "process_group"} <= parameters
+
+
+@globaltest
+def test_a_placed_tensor_is_as_from_local():
+    for layout in all_sbp(EVERYONE, 2):
+        ours = random_tensor(2, 3, 5, requires_grad=False).to_global(EVERYONE, layout).target
+        theirs = DTensor.from_local(
+            ours.to_local(), ours.device_mesh, ours.placements, shape=ours.shape, stride=ours.stride()
+        )
+        assert ours._spec == theirs._spec and hash(ours._spec) == hash(theirs._spec)
+        assert vars(ours._spec).keys() == vars(theirs._spec).keys()
+        assert vars(ours).keys() == vars(theirs).keys()
 
 
 @globaltest

@@ -20,6 +20,7 @@ from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece
 
+_MOST_LAYOUTS = 1024
 # DTensor has no exception type for "not supported", so these are its messages.
 _REFUSALS = re.compile(
     "|".join(
@@ -65,7 +66,10 @@ class _Copy(torch.autograd.Function):
         return gradient, None
 
 
-def _to_torch(each: Sbp) -> Any:
+_copy = _Copy.apply  # as it is before a test patches `apply`
+
+
+def to_torch(each: Sbp) -> Any:
     if each.kind == "split":
         return Shard(each.dim)
     return Partial(each.reduction) if each.kind == "partial" else Replicate()
@@ -89,6 +93,8 @@ class DTensorTarget:
         self._meshes: dict[Placement, DeviceMesh] = {}
         self._pending: dict[int, Any] = {}  # the partial placements of this case's results
         self._placements: dict[DeviceMesh, Placement] = {}
+        self._layouts: dict[tuple[int, int, int], tuple[Layout, Any, Any]] = {}
+        self._blanks: dict[Layout, dict[str, Any]] = {}
 
     def version(self) -> str:
         return torch.__version__.partition("+")[0]
@@ -107,22 +113,22 @@ class DTensorTarget:
         self._pending.clear()
 
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> DTensor:
-        placements = [_to_torch(each) for each in piece.layout.sbp]
-        mesh = self._meshes[piece.layout.placement]
-        tensor = DTensor.from_local(
-            piece.local, mesh, placements, shape=torch.Size(piece.shape), stride=tuple(stride)
-        )
-        return tensor.requires_grad_(requires_grad)  # type: ignore[return-value]
+        layout = piece.layout
+        if (blank := self._blanks.get(layout)) is None:
+            mesh = self._meshes[layout.placement]
+            blank = self._blanks[layout] = internals.blank_spec(mesh, map(to_torch, layout.sbp))
+        local = piece.local if layout.placement.type == "cpu" else piece.local.to(layout.placement.type)
+        return internals.from_local(local, blank, piece.shape, stride, requires_grad)
 
     def copy(self, tensor: DTensor, local: torch.Tensor | None = None) -> DTensor:
-        return _Copy.apply(tensor, local)
+        return _copy(tensor, local)
 
     def redistribute(self, tensor: DTensor, layout: Layout) -> DTensor:
-        moved = tensor.redistribute(self._meshes[layout.placement], [_to_torch(each) for each in layout.sbp])
+        moved = tensor.redistribute(self._meshes[layout.placement], [to_torch(each) for each in layout.sbp])
         return self.copy(moved)
 
     def traceable_move(self, layout: Layout) -> Callable[[DTensor], Any]:
-        mesh, placements = self._meshes[layout.placement], [_to_torch(each) for each in layout.sbp]
+        mesh, placements = self._meshes[layout.placement], [to_torch(each) for each in layout.sbp]
         return lambda tensor: tensor.redistribute(mesh, placements).clone()
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -139,17 +145,26 @@ class DTensorTarget:
         return None
 
     def read(self, tensor: DTensor) -> Piece:
-        mesh = tensor.device_mesh
-        if mesh not in self._placements:
-            self._placements[mesh] = Placement(mesh.device_type, mesh.mesh.tolist())
-        layout = Layout(
-            self._placements[mesh], tuple(_from_torch(each, tensor.ndim) for each in tensor.placements)
-        )
-        self._pending |= {id(each): each for each in tensor.placements if each.is_partial()}
+        shape, placements = tuple(tensor.shape), tensor.placements
+        layout = self._layout(tensor.device_mesh, placements, len(shape))
         local = internals.local_tensor(tensor)
-        if dist.get_rank() in members(layout.placement):
-            local = internals.masked(local, tensor)
-        return Piece(local.cpu(), tuple(tensor.shape), tensor.dtype, layout)
+        if layout.pending:
+            self._pending |= {id(each): each for each in placements if each.is_partial()}
+            if dist.get_rank() in members(layout.placement):
+                local = internals.masked(local, tensor)
+        return Piece(local if local.is_cpu else local.cpu(), shape, tensor.dtype, layout)
+
+    def _layout(self, mesh: DeviceMesh, placements: tuple[Any, ...], ndim: int) -> Layout:
+        """Results of cached rules share their placements, whose address is far quicker than their hash."""
+        key = id(mesh), id(placements), ndim
+        if key not in self._layouts:
+            if len(self._layouts) > _MOST_LAYOUTS:
+                self._layouts.clear()
+            if mesh not in self._placements:
+                self._placements[mesh] = Placement(mesh.device_type, mesh.mesh.tolist())
+            layout = Layout(self._placements[mesh], tuple(_from_torch(each, ndim) for each in placements))
+            self._layouts[key] = layout, mesh, placements  # which keeps the addresses taken
+        return self._layouts[key][0]
 
     def refuses(self, error: BaseException | None) -> bool:
         if error is None:

@@ -1,7 +1,7 @@
-"""Every private DTensor API that the adapter uses. `tests/unit/test_private_apis.py` watches them."""
+"""Every private DTensor API that the adapter uses. `tests/e2e/test_private_apis.py` watches them."""
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,18 +9,22 @@ import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._redistribute import _gen_transform_infos
 from torch.distributed.tensor.debug import (
     _clear_sharding_prop_cache,
     _get_fast_path_sharding_prop_cache_stats,
-    _get_python_sharding_prop_cache_info,
 )
 
+from autotest._program.replay import detached
 from autotest.placement import chunk
 
 # Sharding propagation runs on tensors without data, and so declines ops whose shape depends on data.
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+_new: Any = DTensor.__new__  # `__init__` does nothing, slowly
+_PROPAGATOR: Any = DTensor._op_dispatcher.sharding_propagator
 
 
 def clear_caches() -> None:
@@ -30,7 +34,7 @@ def clear_caches() -> None:
 
 def propagations() -> int:
     """Only tracing decompositions uses the Python cache, and a hit there costs a call on meta tensors."""
-    traced = _get_python_sharding_prop_cache_info()
+    traced = _PROPAGATOR.propagate_op_sharding.cache_info()
     return _get_fast_path_sharding_prop_cache_stats()[1] + traced.misses + traced.hits // 4
 
 
@@ -42,11 +46,28 @@ def spare_stack_traces() -> None:
 def local_tensor(tensor: DTensor) -> torch.Tensor:
     """The shard itself. `to_local` would add a node to the autograd graph."""
     local = tensor._local_tensor
-    return (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).detach()
+    return detached(local.wait() if type(local) is AsyncCollectiveTensor else local)
+
+
+def blank_spec(mesh: DeviceMesh, placements: Iterable[Any]) -> dict[str, Any]:
+    return vars(DTensorSpec(mesh, tuple(placements)))
+
+
+def from_local(
+    local: torch.Tensor,
+    blank: dict[str, Any],
+    shape: Sequence[int],
+    stride: Sequence[int],
+    requires_grad: bool,
+) -> DTensor:
+    """A leaf as from `DTensor.from_local`, which takes ten times as long. `blank` is from `blank_spec`."""
+    spec = object.__new__(DTensorSpec)
+    vars(spec).update(blank, tensor_meta=TensorMeta(torch.Size(shape), tuple(stride), local.dtype))
+    return _new(DTensor, local, spec, requires_grad=requires_grad)
 
 
 def with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
-    return DTensor(local, tensor._spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+    return _new(DTensor, local, tensor._spec, requires_grad=False)
 
 
 def stripes(placement: Any) -> int:
