@@ -9,6 +9,7 @@ wanted=$({ pwd; cat pyproject.toml "$constraints"; } | cksum)
 
 [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
 if [ "$(cat "$venv/installed-$extras" 2>/dev/null)" != "$wanted" ]; then
+    echo "Installing torch and autotest[$extras] into $venv; the first time, this takes some minutes." >&2
     "$venv/bin/python" -m pip install --quiet --constraint "$constraints" torch
     "$venv/bin/python" -m pip install --quiet --constraint "$constraints" --editable ".[$extras]"
     echo "$wanted" > "$venv/installed-$extras"
