@@ -55,6 +55,7 @@ __all__ = [
     "torch",
 ]
 
+# The modules whose `__all__` has those names, cheapest first.
 _HOMES = (
     "placement",
     "_draw.generators",
@@ -68,7 +69,11 @@ _HOMES = (
 )
 
 
-def __getattr__(name: str) -> Any:
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def _load(name: str) -> Any:
     if name == "sbp":
         return import_module("autotest.sbp")
     if name in __all__:
@@ -78,3 +83,7 @@ def __getattr__(name: str) -> Any:
                 globals()[name] = getattr(module, name)
                 return globals()[name]
     raise AttributeError(f"module 'autotest' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # a type checker would take any mistyped name for one of these
+    __getattr__ = _load

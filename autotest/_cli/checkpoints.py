@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autotest._engine.journal import read_journal
+from autotest._report.files import write_whole
 
 
 class Checkpoints:
@@ -23,9 +24,7 @@ class Checkpoints:
             file.write(json.dumps(entry, default=vars) + "\n")
 
     def replace(self, entry: Any) -> None:
-        scratch = self._path.with_suffix(".part")
-        scratch.write_text(json.dumps(entry, default=vars) + "\n", encoding="ascii")
-        scratch.replace(self._path)
+        write_whole(self._path, json.dumps(entry, default=vars) + "\n")
 
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)

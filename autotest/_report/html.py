@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from autotest._report.files import write_whole
 from autotest._report.html_data import page_data
 
 
@@ -20,12 +21,7 @@ def write_html(report: dict[str, Any], path: Path) -> None:
         style=style, style_hash=_hash(style), script=script, script_hash=_hash(script), data=data
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.part")
-    try:
-        scratch.write_text(page, encoding="utf-8")
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    write_whole(path, page)
 
 
 def _asset(name: str) -> str:

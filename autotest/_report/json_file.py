@@ -7,6 +7,7 @@ from typing import Any
 
 from autotest import __version__
 from autotest._findings import Tally
+from autotest._report.files import write_whole
 
 FORMAT = 1
 _PARTS_OF_TORCH = ("dtensor", "torch")
@@ -47,7 +48,5 @@ class JsonReport:
         if self._path is None:
             return
         head = json.dumps({name: value for name, value in self.data.items() if name != "tests"})
-        scratch = self._path.with_name(f".{self._path.name}.part")
         tests = ",\n".join(self._lines)
-        scratch.write_text(f'{head[:-1]}, "tests": [\n{tests}\n]}}\n', encoding="ascii")
-        scratch.replace(self._path)
+        write_whole(self._path, f'{head[:-1]}, "tests": [\n{tests}\n]}}\n')

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+__all__ = ["from_array", "to_array"]
+
 
 def to_array(tensor: torch.Tensor) -> Any:
     """A contiguous copy. NumPy has no bfloat16, so its bits travel as uint16."""

@@ -17,6 +17,8 @@ from autotest._program.steps import Method
 from autotest._program.tree import leaves, map_leaves
 from autotest.targets import _conditions as conditions
 
+__all__ = ["CallMap", "entries", "merged"]
+
 _CONVERSIONS = (bool, int, float, complex, operator.index)
 
 
@@ -26,7 +28,7 @@ class Form:
 
     `signature` has torch's parameters; None takes them from torch's own Python function. `call` is the
     counterpart, in terms of them. `when` must hold of the reference's arguments, and may use what
-    `conditions` has. A parameter that neither of them names must be at its default, so none is dropped.
+    `_conditions` has. A parameter that neither of them names must be at its default, so none is dropped.
     """
 
     signature: str | None

@@ -14,7 +14,7 @@ from autotest.placement import Layout, Placement, mesh_shape
 from autotest.sbp import Sbp
 from autotest.targets.mapping import CallMap
 
-__all__ = ["Target"]
+__all__ = ["Piece", "Target"]
 
 _OPTIONAL = (
     "shards",
@@ -52,7 +52,7 @@ class Target(Protocol):
 
     name: str
     script: ModuleType
-    """What repro scripts copy: the same names as `autotest._adapters.dtensor.script` has."""
+    """What repro scripts copy: a module with the functions that docs/targets.md lists."""
     shards: bool = True
     """If not, each tensor is whole on every rank, whatever its layout."""
     partials: Sequence[Sbp] = PARTIALS
