@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    import torch  # editors complete its names, which the dual one shares
+
     from autotest import sbp
     from autotest._api.decorators import autotest, globaltest, raises
     from autotest._api.layouts import all_placement, all_sbp, random_placement, random_sbp
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     )
     from autotest._models.check import check_model
     from autotest._proxy.custom import dual
-    from autotest._proxy.namespace import torch
     from autotest.placement import Placement
     from autotest.targets.protocol import Target
 

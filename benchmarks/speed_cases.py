@@ -12,6 +12,7 @@ import loops
 import pytest
 import torch as plain_torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 
 from autotest import autotest, globaltest, random, random_tensor, sbp, torch
@@ -71,6 +72,12 @@ class Race:
             print("\nRESULT", json.dumps([self.name, self.ours[1:], self.theirs[1:]]))
 
 
+def forget_shapes() -> None:
+    """Or whoever runs a shape second would find the fake tensors of the first."""
+    load_target("dtensor").reset()
+    FakeTensorMode.cache_clear()
+
+
 @pytest.fixture
 def race(request: pytest.FixtureRequest) -> Iterator[Race]:
     plugin: Any = request.config.pluginmanager.get_plugin("autotest-worker")
@@ -111,11 +118,11 @@ def test_new(race: Race, op: str, n: int = 50) -> None:
         return getattr(torch, op)(*(random_tensor(shape=each).to_global() for each in shapes))
 
     for _ in range(ROUNDS + 1):
-        load_target("dtensor").reset()
+        forget_shapes()
         with race.timing(race.ours, n):
             cases()
         same = race.cases()
-        load_target("dtensor").reset()
+        forget_shapes()
         with race.stock_torch(), race.timing(race.theirs, n):
             loops.floor(getattr(plain_torch, op), same, race.mesh)
 

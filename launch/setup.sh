@@ -16,6 +16,8 @@ if [ "$(cat "$venv/installed-$extras" 2>/dev/null)" != "$wanted" ]; then
 fi
 # shellcheck disable=SC1091
 source "$venv/bin/activate"
+# Many containers set this. Each start would then compile autotest and pytest's plugins anew, for a second.
+unset PYTHONDONTWRITEBYTECODE
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 # DTensor picks some strategies in hash order, which would make some findings come and go.
 export PYTHONHASHSEED=${PYTHONHASHSEED:-0}

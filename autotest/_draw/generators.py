@@ -6,7 +6,7 @@ import operator
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -36,7 +36,13 @@ NOTHING = _Nothing()
 SIZE = typing.NewType("SIZE", int)  # the hint for a tensor's size, which is drawn with the mesh in mind
 
 
-class Generator:
+if TYPE_CHECKING:  # a generator may stand for any argument of torch's
+    _Argument = Any
+else:
+    _Argument = object
+
+
+class Generator(_Argument):  # type: ignore[misc]
     def __init__(self, draw: Callable[[Choices, Any], Any], label: str) -> None:
         self._draw = draw
         self._label = label

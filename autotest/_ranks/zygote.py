@@ -5,6 +5,7 @@ supervisor just long enough to end the workers.
 """
 
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -110,6 +111,7 @@ def _serve(connection: Connection, work: Work, preload: list[str], folder: Path)
         for module in preload:
             importlib.import_module(module)
             signal.signal(signal.SIGTERM, end)  # a framework may have put in a handler of its own
+        gc.freeze()  # or each worker's collector would walk, and so copy, all that torch has made
         while True:
             order: Any = json.loads(connection.recv_bytes()) if connection.poll(0.02) else {"do": None}
             if order["do"] == "start":
@@ -154,8 +156,20 @@ def _start(connection: Connection, work: Work, plan: dict[str, Any]) -> int:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        work(plan)
+        _with_room(work, plan)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def _with_room(work: Work, plan: dict[str, Any]) -> None:
+    """CPython keeps frames in blocks of 16 KB, which it maps and unmaps whenever a call crosses their end.
+
+    DTensor's deep calls do so some hundred times in a case. A frame just over a power of two gets a block
+    of twice that size, whose other half then holds all later frames.
+    """
+    work(plan)
+
+
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=1 << 16)
