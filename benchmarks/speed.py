@@ -3,25 +3,17 @@
 python benchmarks/speed.py [pytest's options]
 """
 
-import statistics
 import sys
 from pathlib import Path
 
-from runs import results_of
+from runs import print_ratios, results_of
 
 MOST = {"cached": 0.5, "new": 1.2, "converter": 1.0}
 
 
 def main(*options: str) -> int:
-    missed = False
-    print("| Race | autotest, ms | The other, ms | Ratio | Quartiles | Goal |\n" + "|---" * 6 + "|")
-    for name, ours, theirs in results_of(Path(__file__).with_name("speed_cases.py"), *options):
-        low, ratio, high = statistics.quantiles(a / b for a, b in zip(ours, theirs, strict=True))
-        times = " | ".join(f"{statistics.median(each) * 1000:.2f}" for each in (ours, theirs))
-        goal = MOST[name.partition("[")[0]]
-        print(f"| {name} | {times} | {ratio:.2f} | {low:.2f} to {high:.2f} | {goal} |")
-        missed |= ratio > goal
-    return int(missed)
+    results = results_of(Path(__file__).with_name("speed_cases.py"), *options)
+    return print_ratios((name, ours, theirs, MOST[name.partition("[")[0]]) for name, ours, theirs in results)
 
 
 if __name__ == "__main__":

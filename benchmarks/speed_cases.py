@@ -1,10 +1,11 @@
 """What `speed.py` runs on the ranks: autotest and another loop take turns in one process group."""
 
 import itertools
-import json
 import os
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +13,8 @@ import loops
 import pytest
 import torch as plain_torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
+from runs import tell
+from torch._subclasses import fake_tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from autotest import autotest, globaltest, random, random_tensor, sbp, torch
@@ -25,13 +27,17 @@ from autotest._ranks.guard import guard_collectives
 
 ROUNDS = int(os.environ.get("ROUNDS", 9))
 SHAPES: dict[str, list[tuple[int, ...]]] = {"ceil": [(8, 8)], "bmm": [(4, 6, 8), (4, 8, 4)]}
-_APPLY = vars(plain_torch.autograd.Function)["apply"]
+_STOCK: list[Any] = [
+    (plain_torch.autograd.Function, "apply", vars(plain_torch.autograd.Function)["apply"]),
+    (fake_tensor, "traceback", traceback),
+]
 
 
 class Race:
     def __init__(self, worker: Any, name: str) -> None:
         self.worker, self.name = worker, name
         self.mesh = DeviceMesh("cpu", list(range(dist.get_world_size())))
+        self.thread = ThreadPoolExecutor(1)
         self.programs: list[list[Any]] = []
         self.ours: list[float] = []
         self.theirs: list[float] = []
@@ -58,24 +64,23 @@ class Race:
         yield
         times.append((time.perf_counter() - start) / cases)
 
-    @contextmanager
-    def stock_torch(self) -> Iterator[None]:
-        """Without the guard on collectives or anything else of autotest's, which would slow the others."""
+    def rival(self, loop: Callable[..., Any], op: str, cases: Any, count: int) -> Any:
+        """As in a script: on torch as it comes, and in a thread of its own, whose stack is short."""
         self.worker._guard._destroy()
-        with outside_any_case(), patched([(plain_torch.autograd.Function, "apply", _APPLY)]):
-            yield
+        with outside_any_case(), patched(_STOCK), self.timing(self.theirs, count):
+            result = self.thread.submit(loop, getattr(plain_torch, op), cases, self.mesh).result()
         self.worker._guard = guard_collectives(self.worker.link)
+        return result
 
     def report(self) -> None:
         """The first round fills the caches."""
-        if dist.get_rank() == 0:
-            print("\nRESULT", json.dumps([self.name, self.ours[1:], self.theirs[1:]]))
+        tell(self.name, self.ours[1:], self.theirs[1:])
 
 
 def forget_shapes() -> None:
     """Or whoever runs a shape second would find the fake tensors of the first."""
     load_target("dtensor").reset()
-    FakeTensorMode.cache_clear()
+    fake_tensor.FakeTensorMode.cache_clear()
 
 
 @pytest.fixture
@@ -102,9 +107,7 @@ def test_cached(race: Race, op: str, gradient: str, n: int = 100) -> None:
     for _ in range(ROUNDS + 1):
         with race.timing(race.ours, n):
             cases()
-        same = race.cases()
-        with race.stock_torch(), race.timing(race.theirs, n):
-            loops.hand_written(getattr(plain_torch, op), same, race.mesh)
+        race.rival(loops.hand_written, op, race.cases(), n)
 
 
 @pytest.mark.parametrize("op", SHAPES)
@@ -121,10 +124,8 @@ def test_new(race: Race, op: str, n: int = 50) -> None:
         forget_shapes()
         with race.timing(race.ours, n):
             cases()
-        same = race.cases()
-        forget_shapes()
-        with race.stock_torch(), race.timing(race.theirs, n):
-            loops.floor(getattr(plain_torch, op), same, race.mesh)
+        race.thread.submit(forget_shapes).result()  # some caches are a thread's own
+        race.rival(loops.floor, op, race.cases(), n)
 
 
 @pytest.mark.parametrize("op", SHAPES)
@@ -146,7 +147,4 @@ def test_converter(race: Race, op: str, n: int = 96) -> None:
     for _ in range(ROUNDS + 1):
         with race.timing(race.ours, n):
             cases()
-        with race.stock_torch(), race.timing(race.theirs, n):
-            assert (
-                loops.converter(getattr(plain_torch, op), [SHAPES[op]] * (n // len(layouts)), race.mesh) == n
-            )
+        assert race.rival(loops.converter, op, [SHAPES[op]] * (n // len(layouts)), n) == n
