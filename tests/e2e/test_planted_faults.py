@@ -48,6 +48,7 @@ OTHER_FAILURES = {
     "test_two_faults": [("value", "same"), ("gradient", "double")],
     "test_reference_with_state": [("value", "Counter")],
     "test_assertion_after_a_subset": [("desync", "test body")],
+    "test_fault_after_an_error_on_a_subset": [("error", "double"), ("value", "same")],
     "test_body_cut_short": [],
     "test_constant_that_differs": [],
 }

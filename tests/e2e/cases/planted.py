@@ -395,7 +395,7 @@ class Counter:
 
 @autotest(n=3)
 def test_reference_with_state():
-    return dual(Counter(1), Counter(1.5))(random_tensor(1))
+    return dual(Counter(1), Counter(1.5))(random_tensor(1, low=0.5))
 
 
 @globaltest
@@ -403,6 +403,13 @@ def test_assertion_after_a_subset():
     for placement in all_placement():
         assert random_tensor(1).to_global(placement, sbp.broadcast).sbp
     assert dist.get_rank() != 0
+
+
+@autotest(n=1)
+def test_fault_after_an_error_on_a_subset():
+    """Rank 0 is outside the placement, and so runs on past the error."""
+    x, y = (random_tensor(1, 4).to_global(all_placement()[-1], sbp.broadcast) for _ in range(2))
+    return dual(double, raising)(x), dual(same, one_percent)(y)
 
 
 @globaltest

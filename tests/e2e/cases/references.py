@@ -16,8 +16,8 @@ def whole(*shape, **options):
 
 
 SPELLINGS = {
-    "function": lambda: torch.erf(random_tensor(1, 3)),
-    "in_place": lambda: whole(3).erf_(),
+    "function": lambda: torch.erf(random_tensor(1, 3, low=0.5)),  # the fault leaves zero as it is
+    "in_place": lambda: whole(3, low=0.5).erf_(),
     "operator": lambda: operator.ixor(whole(8, dtype=int), whole(8, dtype=int)),
     "complex": lambda: whole(3, dtype=complex).tan(),
 }
@@ -41,7 +41,7 @@ def close(actual, expected, x):
 
 @autotest(n=1, reference="numpy")
 def test_own_compare():
-    dual(torch.erf, compare=close)(whole(3))
+    dual(torch.erf, compare=close)(whole(3, low=0.5))
 
 
 @autotest(n=6, reference="numpy", include_complex=True)
