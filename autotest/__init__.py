@@ -6,6 +6,8 @@ pytest imports this package in every project that has it installed, so the names
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from autotest._imports import collector_paused
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -74,6 +76,7 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
+@collector_paused()
 def _load(name: str) -> Any:
     if name == "sbp":
         return import_module("autotest.sbp")

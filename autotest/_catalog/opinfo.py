@@ -17,6 +17,8 @@ from unittest import mock
 
 import torch
 
+from autotest._imports import collector_paused
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -29,7 +31,7 @@ class Subject:
 
 def _internal(name: str) -> ModuleType:
     # The import would forbid all later changes of `torch.backends` flags.
-    with mock.patch.object(torch.backends, "disable_global_flags"):
+    with mock.patch.object(torch.backends, "disable_global_flags"), collector_paused():
         return importlib.import_module(f"torch.testing._internal.{name}")
 
 

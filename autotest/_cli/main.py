@@ -11,6 +11,7 @@ from autotest import __version__
 from autotest._cli import diff
 from autotest._engine import parsing
 from autotest._engine.tokens import Token
+from autotest._imports import collector_paused
 
 _USAGE_ERROR = 2
 _DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
@@ -144,7 +145,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command == "diff":
             return diff.run(arguments)
-        from autotest._cli import fuzz, sweep
+        with collector_paused():
+            from autotest._cli import fuzz, sweep
 
         campaign = (sweep.Sweep if command == "sweep" else fuzz.Fuzz)(arguments)
     except ValueError as error:

@@ -3,11 +3,11 @@
 A message through the store takes four round trips to a third process, which is as long as a whole case.
 """
 
+import fcntl
 import os
+import sys
 
 from autotest._ranks.channel import Channel
-
-_LONGEST = 4096  # bytes; any pipe has room for these, so two ranks never wait for each other to read
 
 
 class Pipe:
@@ -18,9 +18,11 @@ class Pipe:
         self._descriptor = os.open(path, os.O_RDWR)
         self._lines = os.fdopen(self._descriptor, "rb")
         self._detour = detour
+        room = fcntl.fcntl(self._descriptor, fcntl.F_GETPIPE_SZ) if sys.platform == "linux" else 1 << 14
+        self._longest = room // 4  # so that two ranks never wait for each other to read
 
     def write(self, line: bytes) -> None:
-        if len(line) >= _LONGEST:
+        if len(line) >= self._longest:
             self._detour.write(line)
             line = b""
         os.write(self._descriptor, line + b"\n")

@@ -25,6 +25,8 @@ from typing import Any, NoReturn
 
 import psutil
 
+from autotest._imports import collector_paused
+
 Work = Callable[[dict[str, Any]], None]
 
 _PR_SET_PDEATHSIG = 1
@@ -35,6 +37,7 @@ class Zygote:
         """A worker runs `forked`, or else the function that `fresh` names as "module:name"."""
         self.folder = Path(tempfile.mkdtemp(prefix="autotest-"))
         self._lock = threading.Lock()
+        gc.freeze()  # or the supervisor would take a second to exit, in walks over all that torch has made
         self._wait = self._fork(forked, preload) or self._start_afresh(fresh, preload)
 
     def _fork(self, work: Work, preload: list[str]) -> Callable[[], Any] | None:
@@ -108,10 +111,11 @@ def _serve(connection: Connection, work: Work, preload: list[str], folder: Path)
     try:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until a worker has its handler for stack dumps
         signal.signal(signal.SIGTERM, end)
-        for module in preload:
-            importlib.import_module(module)
-            signal.signal(signal.SIGTERM, end)  # a framework may have put in a handler of its own
-        gc.freeze()  # or each worker's collector would walk, and so copy, all that torch has made
+        with collector_paused():
+            for module in preload:
+                importlib.import_module(module)
+                signal.signal(signal.SIGTERM, end)  # a framework may have put in a handler of its own
+            gc.freeze()  # or each worker's collector would walk, and so copy, all that torch has made
         while True:
             order: Any = json.loads(connection.recv_bytes()) if connection.poll(0.02) else {"do": None}
             if order["do"] == "start":
