@@ -12,7 +12,7 @@ from runs import tell
 from autotest import autotest, globaltest, random_tensor, torch
 from autotest._proxy.running import required_case
 
-ROUNDS = 5
+ROUNDS = 15
 SHAPES: dict[str, list[tuple[int, int]]] = {"ceil": [(10, 10)], "bmm": [(10, 10), (10, 10)]}
 each_op = pytest.mark.parametrize("op", SHAPES)
 
@@ -46,7 +46,7 @@ def test_tenfold_elements(op: str, batch: int) -> None:
     compare(f"{op}, {1000 * batch:,} and {100 * batch:,} elements", op, (13, 10 * batch), (13, batch))
 
 
-FIRST, LAST = 2000, 20000
+FIRST, LAST = 10000, 30000  # by the first, the caches of limited size have filled
 _cases = itertools.count(1)
 _resident: list[list[int]] = []
 

@@ -25,7 +25,7 @@ from autotest._proxy.patches import patched
 from autotest._proxy.running import outside_any_case, required_case
 from autotest._ranks.guard import guard_collectives
 
-ROUNDS = int(os.environ.get("ROUNDS", 9))
+ROUNDS = int(os.environ.get("ROUNDS", 25))
 SHAPES: dict[str, list[tuple[int, ...]]] = {"ceil": [(8, 8)], "bmm": [(4, 6, 8), (4, 8, 4)]}
 _STOCK: list[Any] = [
     (plain_torch.autograd.Function, "apply", vars(plain_torch.autograd.Function)["apply"]),

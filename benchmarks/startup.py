@@ -38,9 +38,10 @@ def until_verdict(arguments: list[str], folder: str) -> float:
     start, command = time.perf_counter(), ["timeout", "120", sys.executable, "-u", *arguments]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         lines = [(time.perf_counter() - start, line.decode()) for line in process.stdout or ()]
-    if process.returncode:
-        sys.exit("".join(line for _, line in lines))
-    return next(seconds for seconds, line in lines if "PASSED" in line)
+    for seconds, line in lines:  # not the exit status: gloo sometimes aborts the bare script as it ends
+        if "PASSED" in line:
+            return seconds
+    sys.exit("".join(line for _, line in lines))
 
 
 def main(rounds: str = "15") -> int:
