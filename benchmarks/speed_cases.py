@@ -16,6 +16,7 @@ import torch.distributed as dist
 from runs import tell
 from torch._subclasses import fake_tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import _sharding_prop
 
 from autotest import autotest, globaltest, random, random_tensor, sbp, torch
 from autotest._adapters import load_target
@@ -30,6 +31,7 @@ SHAPES: dict[str, list[tuple[int, ...]]] = {"ceil": [(8, 8)], "bmm": [(4, 6, 8),
 _STOCK: list[Any] = [
     (plain_torch.autograd.Function, "apply", vars(plain_torch.autograd.Function)["apply"]),
     (fake_tensor, "traceback", traceback),
+    (_sharding_prop, "FakeTensorMode", fake_tensor.FakeTensorMode),
 ]
 
 

@@ -1,6 +1,8 @@
 """Each private torch API that the package relies on. A failure here says which one torch has changed."""
 
+import pytest
 import torch as plain
+from torch._subclasses.fake_tensor import FakeTensorMode, extract_tensor_metadata
 from torch.distributed.tensor import DTensor
 
 from autotest import all_placement, all_sbp, globaltest, random_tensor, sbp, torch
@@ -35,6 +37,20 @@ def test_a_placed_tensor_is_as_from_local():
         assert ours._spec == theirs._spec and hash(ours._spec) == hash(theirs._spec)
         assert vars(ours._spec).keys() == vars(theirs._spec).keys()
         assert vars(ours).keys() == vars(theirs).keys()
+
+
+@pytest.mark.parametrize("dtype", [plain.float32, plain.bool, plain.complex64])
+@pytest.mark.parametrize(
+    ("shape", "stride"), [((), ()), ((0, 3), (3, 1)), ((2, 3), (1, 2)), ((4, 2), (0, 5))]
+)
+def test_the_quick_fake_tensor_is_torchs(shape, stride, dtype):
+    def made_in(mode):
+        with mode:
+            fake = plain.empty_strided(shape, stride, dtype=dtype, device="cpu")
+        assert fake.fake_mode is mode
+        return extract_tensor_metadata(fake), plain._C._dispatch_keys(fake), vars(fake).keys()
+
+    assert made_in(internals.QuickFakeMode()) == made_in(FakeTensorMode())
 
 
 @globaltest

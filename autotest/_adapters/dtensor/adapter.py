@@ -89,7 +89,7 @@ class DTensorTarget:
     script: ModuleType = dtensor_script
 
     def __init__(self) -> None:
-        internals.spare_stack_traces()
+        internals.hasten_propagation()
         self._meshes: dict[Placement, DeviceMesh] = {}
         self._pending: dict[int, Any] = {}  # the partial placements of this case's results
         self._placements: dict[DeviceMesh, Placement] = {}
