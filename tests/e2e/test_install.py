@@ -151,7 +151,8 @@ def test_the_dependencies_are_what_the_package_imports(wheel):
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 modules.add(node.module.partition(".")[0])
     modules -= {"autotest", "_pytest", *sys.stdlib_module_names, *OPTIONAL_MODULES}
-    assert {each.name for each in declared(wheel)} == modules | FOR_TORCHS_OP_DB
+    needed = set(map(canonicalize_name, modules | FOR_TORCHS_OP_DB))
+    assert {canonicalize_name(each.name) for each in declared(wheel)} == needed
 
 
 def test_a_users_own_tests_run(environment, tmp_path):
