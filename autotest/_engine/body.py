@@ -13,6 +13,7 @@ from autotest._draw.seeds import seed_everything
 from autotest._engine.settings import Options
 from autotest._engine.settle import Ending
 from autotest._program.steps import Call
+from autotest._proxy.auto_backward import finish
 from autotest._proxy.case import Case
 from autotest._proxy.recorder import error_text
 from autotest._proxy.running import Stop, running
@@ -41,7 +42,7 @@ def run_body(
             running(case),
             torch.set_grad_enabled(torch.is_grad_enabled()),
         ):
-            note = case.finish(body(), options.auto_backward)
+            note = finish(case, body(), options.auto_backward)
         return Ending("done" if case.compared else "empty", note or ""), None
     except Stop:
         return Ending("stopped"), None

@@ -29,7 +29,8 @@ from autotest._findings import Finding, Tally
 from autotest._oracle.trace import dtype_name
 from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
-from autotest._report.script import describe, save_script
+from autotest._report.files import save_script
+from autotest._report.script import describe
 
 ROUND = 26  # programs, between which the fuzzer looks at the clock
 _PATIENCE = 10  # times the timeout, for making samples

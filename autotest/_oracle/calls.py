@@ -12,9 +12,9 @@ from autotest._oracle.closeness import coarsest, identical
 from autotest._oracle.ledger import Ledger
 from autotest._oracle.problems import Problem, show, wrong_elements
 from autotest._oracle.reruns import rerun_step
+from autotest._oracle.results import RESULT, SCALAR
 from autotest._oracle.rounding import Doubt, attempt, other_readings
 from autotest._oracle.rules import rule_arguments, rule_for
-from autotest._oracle.trace import RESULT, SCALAR
 from autotest._oracle.wrappers import decompositions_in
 from autotest._program.replay import filled, is_inexact, run_call
 from autotest._program.steps import Call, Var, variables

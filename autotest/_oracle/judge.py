@@ -17,7 +17,7 @@ from autotest._oracle.gradients import examine_backward
 from autotest._oracle.ledger import Ledger
 from autotest._oracle.picture import Picture, picture_of_doubt, picture_of_pieces
 from autotest._oracle.problems import Problem, poor_correlation, problem_in
-from autotest._oracle.trace import SCALAR
+from autotest._oracle.results import SCALAR
 from autotest._program.steps import Call, Place, step_name, variables
 
 

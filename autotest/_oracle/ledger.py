@@ -9,8 +9,9 @@ from autotest._oracle.assembly import Malformed, Whole, assemble, check_declared
 from autotest._oracle.closeness import Strictness, epsilon, size_of
 from autotest._oracle.correlation import correlation
 from autotest._oracle.graphs import graph_among, weigh_graph
+from autotest._oracle.results import SCALAR
 from autotest._oracle.rounding import Doubt, Run, rule_out_rounding
-from autotest._oracle.trace import SCALAR, Sighting, Trace
+from autotest._oracle.trace import Sighting, Trace
 from autotest._program.edges import EDGE
 from autotest._program.steps import Call, Var
 from autotest.placement import members

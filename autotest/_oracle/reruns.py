@@ -2,29 +2,15 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
+from autotest._oracle.results import results_by_key
 from autotest._oracle.rounding import Tensors
 from autotest._oracle.rules import rule_arguments, rule_for
-from autotest._oracle.trace import RESULT, SCALAR, as_tensor, is_number, tensors_within
 from autotest._program.edges import Edges
 from autotest._program.replay import overwrite, run_call, widened
 from autotest._program.steps import Call, Place, Step, Var, variables
-from autotest._program.tree import leaves
-
-
-def _results(result: Any, tensors: dict[Var, torch.Tensor]) -> dict[str, torch.Tensor]:
-    found = {var.key: tensor.detach() for var, tensor in tensors.items()}
-    for path, leaf in leaves(result):
-        if isinstance(leaf, torch.Tensor):
-            found[RESULT + path] = leaf.detach()
-        elif is_number(leaf):
-            found[SCALAR + path] = as_tensor(leaf)
-        else:
-            found |= {key: each.detach() for key, each in tensors_within(leaf, path).items()}
-    return found
 
 
 def rerun_step(step: Call, inputs: Tensors, chosen: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
@@ -50,7 +36,7 @@ def rerun_step(step: Call, inputs: Tensors, chosen: torch.Tensor | None = None) 
         args, kwargs = rule_arguments(step, {var: inputs[var] for var in step.reads})
         own = tensors[step.outcome]
         overwrite(own, nearest(chosen, own.detach(), *args, **kwargs))
-    return _results(result, tensors)
+    return results_by_key(result, tensors)
 
 
 def rerun_backward(
@@ -104,4 +90,4 @@ def rerun_backward(
     assert isinstance(backward, Call)
     with edges.watching([i for i in steps[:-1] if isinstance(program[i], Call)], lambda _: None, hand_over):
         result = run_call(backward, tensors)
-    return _results(result, tensors) | handed
+    return results_by_key(result, tensors) | handed

@@ -11,7 +11,8 @@ import torch
 
 from autotest._oracle.assembly import reduced, size_of_terms
 from autotest._oracle.closeness import Strictness, differing, identical
-from autotest._oracle.trace import SCALAR, Trace, raw_bytes, tensor_from_json, tensor_to_json
+from autotest._oracle.results import SCALAR
+from autotest._oracle.trace import Trace, raw_bytes, tensor_from_json, tensor_to_json
 from autotest._program.edges import EDGE
 from autotest._program.replay import shard
 from autotest._program.steps import Call

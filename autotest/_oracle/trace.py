@@ -5,18 +5,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from autotest._findings import Input
 from autotest._program.steps import Step
-from autotest._program.tree import leaves
 from autotest.placement import Layout, Placement
 from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece
 
-SCALAR = "number"  # starts the key of a Python number among a step's results
-RESULT = "result"  # starts the key of a returned tensor that has no variable of its own
 _IN_NUMPY = (torch.float32, torch.int64, torch.float64, torch.bool)
 
 
@@ -99,23 +95,3 @@ def piece_from_json(data: list[Any]) -> Piece:
     local, shape, dtype, device, ranks, sbp, balanced = data
     layout = Layout(Placement(device, ranks), tuple(Sbp(**each) for each in sbp), balanced)
     return Piece(tensor_from_json(local), tuple(shape), getattr(torch, dtype), layout)
-
-
-def is_number(leaf: Any) -> bool:
-    """Or an array of them; anything that fits a tensor."""
-    if isinstance(leaf, np.generic | np.ndarray):
-        return leaf.dtype.kind in "biufc"
-    return isinstance(leaf, float | complex) or (isinstance(leaf, int) and abs(leaf) < 2**63)
-
-
-def tensors_within(thing: Any, path: str) -> dict[str, torch.Tensor]:
-    """The tensors among the attributes of a result that is no container, by key."""
-    attributes = {} if callable(thing) else getattr(thing, "__dict__", {})
-    found = (each for name, held in attributes.items() for each in leaves(held, f"{RESULT}{path}.{name}"))
-    return {key: leaf for key, leaf in found if isinstance(leaf, torch.Tensor)}
-
-
-def as_tensor(number: Any) -> torch.Tensor:
-    """A Python or NumPy result, in a dtype that loses nothing."""
-    dtype = {float: torch.float64, complex: torch.complex128}.get(type(number))
-    return torch.tensor(number.copy() if isinstance(number, np.ndarray) else number, dtype=dtype)

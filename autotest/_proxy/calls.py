@@ -12,13 +12,14 @@ import torch
 
 from autotest._draw.seeds import rewinding
 from autotest._findings import Input
+from autotest._oracle.results import RESULT, SCALAR, as_tensor, is_number, tensors_within
 from autotest._oracle.rules import rule_for
-from autotest._oracle.trace import RESULT, SCALAR, as_tensor, is_number, tensors_within
 from autotest._program.steps import Call, Modes, Op
 from autotest._program.tree import leaves, map_leaves
 from autotest._proxy.blanks import blank_reference, blanked, zeros_like
 from autotest._proxy.foreign import counterpart
 from autotest._proxy.recorder import FAILED, Recorder, describe
+from autotest._proxy.refusals import is_refusal
 from autotest._proxy.running import NO_CONTEXT, running
 from autotest._proxy.sampling import Sampler, seed_generators
 from autotest._proxy.taps import Taps
@@ -171,7 +172,8 @@ class DualCall:
             try:
                 self.call_target()
             except Exception as error:
-                declined = recorder.target.refuses(error) and expectation[0] is not NotImplementedError
+                declined = is_refusal(recorder.target, error, recorder.trace, index)
+                declined &= expectation[0] is not NotImplementedError
                 if declined or not is_expected(error, expectation):
                     raise
             else:

@@ -1,9 +1,8 @@
 """One run of a test's body: which tensors it has, where they get their layouts, and how it ends."""
 
-from collections.abc import Callable, Iterator, Sequence, ValuesView
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from types import GeneratorType
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from autotest._catalog.names import op_name
 from autotest._draw.choices import Choices
 from autotest._draw.generators import NOTHING, resolve
 from autotest._draw.layouts import (
-    PARTIALS,
     as_sbp,
     checked_layout,
     checked_placement,
@@ -21,10 +19,9 @@ from autotest._draw.layouts import (
     is_plain,
     placements,
 )
-from autotest._draw.values import draw_gradient, value_rng
-from autotest._oracle.rules import is_open_factor, rule_for
-from autotest._program.steps import TO_GLOBAL, Call, Op, Redistribution
-from autotest._program.tree import leaves_of_type, map_leaves
+from autotest._draw.values import value_rng
+from autotest._program.steps import TO_GLOBAL, Op, Redistribution
+from autotest._program.tree import map_leaves
 from autotest._proxy.arguments import resolved
 from autotest._proxy.backward import BACKWARD, BackwardCall
 from autotest._proxy.calls import DualCall, is_expected
@@ -58,11 +55,11 @@ class Case:
         self.compared = False
         self.models: list[dict[str, Any]] = []  # the tables of `check_model`
         self._placement: Placement | None = None
-        self._guests = Guests(recorder)
+        self.guests = Guests(recorder)
 
     def close(self) -> None:
         self.recorder.target.end_case()
-        self._guests.leave()
+        self.guests.leave()
 
     def new_tensor(self, reference: torch.Tensor, name: str | None = None) -> DualTensor:
         """A dual tensor that has no layout yet. A drawn one has a `name`; any other is a constant."""
@@ -75,10 +72,10 @@ class Case:
     def value_of(self, tensor: torch.Tensor) -> Value:
         if not isinstance(tensor, DualTensor):
             own = self.recorder.by_reference.get(id(tensor))
-            return own if own and own.reference is tensor else self._guests.adopt(tensor)
+            return own if own and own.reference is tensor else self.guests.adopt(tensor)
         outside = tensor._state
         if outside.owner is not self.recorder:
-            self._guests.borrow(tensor)
+            self.guests.borrow(tensor)
             if outside.piece and not (outside.floating or outside.lost) and is_plain(outside.piece.layout):
                 self.lay_out(tensor._state, outside.piece.layout.placement, outside.piece.layout.sbp)
         return tensor._state
@@ -239,7 +236,7 @@ class Case:
                 self.recorder.trace.skipped.add(call.index)
                 self.recorder.end(call.index)
             raise
-        self._guests.written(call.changed)
+        self.guests.written(call.changed)
         self.compared = True
         return map_leaves(lambda leaf: self.handle(leaf) if isinstance(leaf, Value) else leaf, result)
 
@@ -253,65 +250,3 @@ class Case:
         except Exception as error:
             self.rejection = error
             raise
-
-    def finish(self, returned: Any, backward: bool | str) -> str | None:
-        """Run backward from what the body returned. Returns why the reference could not, if so."""
-        returned = map_leaves(
-            lambda leaf: list(leaf) if isinstance(leaf, GeneratorType | ValuesView | map) else leaf, returned
-        )
-        tensors = leaves_of_type(torch.Tensor, returned)
-        results = [
-            self.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in self._guests
-        ]
-        self.compared |= bool(results)
-        roots = [value for value in dict.fromkeys(results) if value.reference.requires_grad]
-        if backward is True and not roots:
-            return "no returned tensor requires a gradient"
-        roots = [value for value in roots if not value.lost]
-        if not backward or not roots:
-            return None
-        roots = [value for value in map(self._without_phase, roots) if not value.lost]
-        by_placement: dict[Placement | None, list[Value]] = {}
-        for root in roots:
-            by_placement.setdefault(root.placement, []).append(root)
-        for group in by_placement.values():
-            options = {"retain_graph": True} if len(by_placement) > 1 else {}
-            seeds = [self._output_gradient(root) for root in group]
-            try:
-                self.call(BACKWARD, (group,), {"grad_tensors": seeds, **options})
-            except Exception as error:
-                if error is not self.rejection or backward is True:
-                    raise
-                return f"the reference has no backward here: {str(error).partition(chr(10))[0][:200]}"
-        return None
-
-    def _without_phase(self, root: Value) -> Value:
-        """An eigenvector has no gradient of its own, but the squared sizes of its elements have."""
-        phased = (
-            step.result[number]
-            for step in self.recorder.trace.program
-            if isinstance(step, Call) and isinstance(step.result, tuple)
-            for number in rule_for(step.op.name).phased
-        )
-        if root.var not in phased and not is_open_factor(root.reference):
-            return root
-        tensor = self.handle(root)
-        size = tensor.abs() if root.reference.is_complex() else tensor
-        return self.value_of(size * size)
-
-    def _output_gradient(self, root: Value) -> Value:
-        """Random, since an all-ones gradient hides many a wrong formula, and in a drawn layout."""
-        assert root.placement is not None
-        name, like = self.choices.name("gradient"), root.reference
-        drawn = draw_gradient(self.choices, name, like.shape, like.dtype)
-        value = Value(drawn, self.recorder)
-        layout = draw_layout(self.choices, name, root.placement, drawn, PARTIALS[:1], aimed=False)
-        layout = as_used(self.recorder.target, holdable(self.recorder.target, layout, like.shape))
-        place(
-            self.recorder,
-            value,
-            layout,
-            value_rng(self.choices, f"{name}.terms") if layout.pending else None,
-            True,
-        )
-        return value

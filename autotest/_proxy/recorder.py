@@ -15,6 +15,7 @@ from autotest._oracle.trace import Event, Trace, dtype_name
 from autotest._program.edges import Edges
 from autotest._program.replay import is_inexact
 from autotest._program.steps import Step, Var, step_name
+from autotest._proxy.refusals import is_refusal
 from autotest._proxy.running import Stop, UsageError, running
 from autotest._proxy.taps import Taps
 from autotest._proxy.values import Value, frozen, new_leaf
@@ -167,7 +168,7 @@ class Recorder:
                 index, "blocked", str(self.link.refused), blame=self.blame, ranks=self.link.refused.ranks
             )
         elif error is not None and self.holds(index):
-            refused = isinstance(error, Exception) and self.target.refuses(error)
+            refused = is_refusal(self.target, error, self.trace, index)
             text = error_text(error)
             self.note(
                 index, "refused" if refused else "raised", text, cause=type(error).__name__, blame=self.blame

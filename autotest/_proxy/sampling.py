@@ -9,8 +9,9 @@ from autotest._oracle import randomness
 from autotest._oracle.assembly import Malformed, Whole, assemble, reduced, replica_groups
 from autotest._oracle.closeness import identical, same_elements
 from autotest._oracle.problems import show
+from autotest._oracle.results import SCALAR
 from autotest._oracle.rules import rule_arguments, rule_for
-from autotest._oracle.trace import SCALAR, piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
+from autotest._oracle.trace import piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
 from autotest._program.replay import filled, overwrite, shard
 from autotest._program.steps import Place, Var
 from autotest._program.tree import leaves, map_leaves

@@ -1,21 +1,19 @@
 """A standalone script for a finding: it fails while the bug is there, and exits 0 once it is fixed."""
 
-import hashlib
 import inspect
 import operator
 import re
 import sys
 import textwrap
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from autotest._engine.runner import Excerpt
 from autotest._findings import SILENT_KINDS, Finding
+from autotest._oracle.results import RESULT, SCALAR
 from autotest._oracle.rules import rule_for
-from autotest._oracle.trace import RESULT, SCALAR
 from autotest._program.graph import Graph
 from autotest._program.modules import WithModules, call_first
 from autotest._program.steps import Call, Place, Redistribution, Step, Var, variables
@@ -66,23 +64,6 @@ def describe(
         )
     except Unscriptable as why:
         finding.no_script = str(why)
-
-
-def save_script(finding: Finding, folder: Path) -> None:
-    """Move the script into a file. Its name is safe whatever the op's is, and depends on the content."""
-    if finding.script is None:
-        return
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", finding.op.rpartition(".")[2]).strip("_")[:40]
-    path = (
-        folder / f"repro_{stem}_{finding.kind}_{hashlib.sha256(finding.script.encode()).hexdigest()[:8]}.py"
-    )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(finding.script, encoding="utf-8")
-        finding.repro = str(path)
-    except OSError as error:
-        finding.no_script = f"it could not be saved: {error}"
-    finding.script = None
 
 
 class _Script:

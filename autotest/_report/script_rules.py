@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
+from autotest._oracle.results import SCALAR
 from autotest._oracle.rules import rule_arguments, rule_for
-from autotest._oracle.trace import SCALAR
 from autotest._oracle.wrappers import Inner
 from autotest._program.steps import Call, Method, Var, variables
 from autotest._program.tree import leaves

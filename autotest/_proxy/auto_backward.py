@@ -1,0 +1,83 @@
+"""The backward pass that runs by itself, from the tensors that a body returns."""
+
+from collections.abc import ValuesView
+from types import GeneratorType
+from typing import Any
+
+import torch
+
+from autotest._draw.layouts import PARTIALS, draw_layout
+from autotest._draw.values import draw_gradient, value_rng
+from autotest._oracle.rules import is_open_factor, rule_for
+from autotest._program.steps import Call
+from autotest._program.tree import leaves_of_type, map_leaves
+from autotest._proxy.backward import BACKWARD
+from autotest._proxy.case import Case
+from autotest._proxy.placing import place
+from autotest._proxy.tensor import DualTensor
+from autotest._proxy.values import Value
+from autotest.placement import Placement
+from autotest.targets.protocol import as_used, holdable
+
+
+def finish(case: Case, returned: Any, backward: bool | str) -> str | None:
+    """Run backward from what the body returned. Returns why the reference could not, if so."""
+    returned = map_leaves(
+        lambda leaf: list(leaf) if isinstance(leaf, GeneratorType | ValuesView | map) else leaf, returned
+    )
+    tensors = leaves_of_type(torch.Tensor, returned)
+    results = [case.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in case.guests]
+    case.compared |= bool(results)
+    roots = [value for value in dict.fromkeys(results) if value.reference.requires_grad]
+    if backward is True and not roots:
+        return "no returned tensor requires a gradient"
+    roots = [value for value in roots if not value.lost]
+    if not backward or not roots:
+        return None
+    roots = [value for value in (_without_phase(case, root) for root in roots) if not value.lost]
+    by_placement: dict[Placement | None, list[Value]] = {}
+    for root in roots:
+        by_placement.setdefault(root.placement, []).append(root)
+    for group in by_placement.values():
+        options = {"retain_graph": True} if len(by_placement) > 1 else {}
+        seeds = [_output_gradient(case, root) for root in group]
+        try:
+            case.call(BACKWARD, (group,), {"grad_tensors": seeds, **options})
+        except Exception as error:
+            if error is not case.rejection or backward is True:
+                raise
+            return f"the reference has no backward here: {str(error).partition(chr(10))[0][:200]}"
+    return None
+
+
+def _without_phase(case: Case, root: Value) -> Value:
+    """An eigenvector has no gradient of its own, but the squared sizes of its elements have."""
+    phased = (
+        step.result[number]
+        for step in case.recorder.trace.program
+        if isinstance(step, Call) and isinstance(step.result, tuple)
+        for number in rule_for(step.op.name).phased
+    )
+    if root.var not in phased and not is_open_factor(root.reference):
+        return root
+    tensor = case.handle(root)
+    size = tensor.abs() if root.reference.is_complex() else tensor
+    return case.value_of(size * size)
+
+
+def _output_gradient(case: Case, root: Value) -> Value:
+    """Random, since an all-ones gradient hides many a wrong formula, and in a drawn layout."""
+    assert root.placement is not None
+    name, like = case.choices.name("gradient"), root.reference
+    drawn = draw_gradient(case.choices, name, like.shape, like.dtype)
+    value = Value(drawn, case.recorder)
+    layout = draw_layout(case.choices, name, root.placement, drawn, PARTIALS[:1], aimed=False)
+    layout = as_used(case.recorder.target, holdable(case.recorder.target, layout, like.shape))
+    place(
+        case.recorder,
+        value,
+        layout,
+        value_rng(case.choices, f"{name}.terms") if layout.pending else None,
+        True,
+    )
+    return value
