@@ -9,6 +9,7 @@ from autotest._engine.compiled_case import CompiledCase
 from autotest._engine.journal import Outcome
 from autotest._findings import SILENT_KINDS, Finding, layout_class
 from autotest._program.graph import GRAPH
+from autotest._program.steps import Place, Step
 
 COMPILED = "compiled"  # among a recipe's choices: after its eager run, the case goes through the backend
 MOST_CASES = 3  # of one decorated function
@@ -24,6 +25,15 @@ class Compiling:
     tried: list[str] = field(default_factory=list)  # layout classes
     cases: int = 0
     failed: bool = False  # further cases would take long, only to show the same
+
+
+def input_layouts(program: Sequence[Step]) -> list[str]:
+    """The mesh and the sbp of each tensor that entered a case, by which cases are chosen for compiling."""
+    return [
+        f"{list(step.layout.sbp)} on {step.layout.placement.ranks}"
+        for step in program
+        if isinstance(step, Place) and not step.is_gradient
+    ]
 
 
 def worth_compiling(

@@ -1,0 +1,29 @@
+"""When a test stops before it has run all its cases.
+
+The leader counts the time that goes into tracing and compiling (`_ranks/budget.py`). Rank 0 puts the
+leader's latest figure into each outcome, which all ranks get and the journal keeps. Every decision here
+rests on outcomes alone, so all ranks take it together, and new workers take it again at the same place.
+"""
+
+from dataclasses import dataclass, field
+
+# The shares of the budget after which nothing new of a kind starts. What is left after the cases goes to
+# compiling and shrinking, and what is left after those to the run that writes a finding's script.
+_FOR_CASES, _FOR_THE_REST = 2 / 3, 0.9
+
+
+@dataclass
+class Stopping:
+    """What one test has used up."""
+
+    budget_used: float = 0.0  # a share
+    interrupted: str = ""  # the leader's account, if it ended the workers because the budget ran out
+    slow_bodies: set[str] = field(default_factory=set)  # decorated functions that have run out of time
+
+    @property
+    def ends_cases(self) -> bool:
+        return self.budget_used >= _FOR_CASES or bool(self.interrupted)
+
+    @property
+    def ends_the_rest(self) -> bool:
+        return self.budget_used >= _FOR_THE_REST or bool(self.interrupted)
