@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, overload
 
+from autotest._api.bodies import check_function, checked_result
 from autotest._draw.seeds import rewinding
 from autotest._engine.loop import run_test
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import INTERNAL, Options
 from autotest._marks import MARK, TARGET
-from autotest._proxy.calls import is_expected
+from autotest._proxy.errors import is_expected
 from autotest._proxy.running import UsageError, required_case, running_case
 from autotest._world import world
 
@@ -64,30 +65,32 @@ def decorated(function: Any, options: Options, is_global: bool) -> Callable[...,
     name = "@globaltest" if is_global else "@autotest"
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"{name} goes on a function and takes its options by keyword, got {function!r}")
-    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
-        raise TypeError(
-            f"{name} cannot run {function.__name__}: a generator or coroutine would never run its body"
-        )
+    title = getattr(function, "__name__", None) or _brief.repr(function)
+    check_function(function, f"{name} cannot run {title}")
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return checked_result(function(*args, **kwargs), f"{name} cannot run {title}")
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if not _tests:
             raise UsageError(
-                f"{function.__name__} is an {name} function, but no decorated test called it, "
+                f"{title} is an {name} function, but no decorated test called it, "
                 "so there are no ranks. Put @globaltest on the test that calls it, and run that with pytest."
             )
         (test, conclude), outer = _tests[-1], running_case()
         if outer is not None and (is_global or not outer.recorder.limits.lockstep):
-            return function(*args, **kwargs)  # part of the case that called it
+            return body(*args, **kwargs)  # part of the case that called it
         if world.size < options.min_ranks:
             raise unittest.SkipTest(f"needs {options.min_ranks} ranks, and the run has {world.size}")
-        context = "" if outer is None else _call_text(function, args, kwargs)
+        context = "" if outer is None else _call_text(title, function, args, kwargs)
         with rewinding():  # the calling body draws the same, whether or not its helpers run
             run_test(
                 test,
                 function,
-                lambda: function(*args, **kwargs),
+                lambda: body(*args, **kwargs),
                 options,
                 is_global=is_global,
                 context=context,
@@ -99,14 +102,14 @@ def decorated(function: Any, options: Options, is_global: bool) -> Callable[...,
     return wrapper
 
 
-def _call_text(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> str:
+def _call_text(title: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> str:
     given = inspect.signature(function).bind(*args, **kwargs).arguments
     shown = (
         f"{name}={_brief.repr(each)}"
         for name, each in given.items()
         if name != "self" and not isinstance(each, unittest.TestCase)
     )
-    return f"{function.__name__}({', '.join(shown)})"
+    return f"{title}({', '.join(shown)})"
 
 
 def checked_options(decorator: str, given: dict[str, Any], allowed: list[str]) -> Options:

@@ -1,6 +1,5 @@
 """One step: call the reference, call the target, and note everything that either returned or changed."""
 
-import re
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +16,7 @@ from autotest._oracle.rules import rule_for
 from autotest._program.steps import Call, Modes, Op
 from autotest._program.tree import leaves, map_leaves
 from autotest._proxy.blanks import blank_reference, blanked, zeros_like
+from autotest._proxy.errors import is_expected, message_of
 from autotest._proxy.foreign import counterpart
 from autotest._proxy.recorder import FAILED, Recorder, describe
 from autotest._proxy.refusals import is_refusal
@@ -49,11 +49,6 @@ _VIEWS = "it writes to memory that another tensor shares, and frameworks differ 
 def side(node: Any, name: str) -> Any:
     """`node` with each dual object replaced by its "reference" or its "target"."""
     return map_leaves(lambda leaf: getattr(leaf, name) if isinstance(leaf, (Value, Pair)) else leaf, node)
-
-
-def is_expected(error: BaseException, expectation: tuple[Any, str | None]) -> bool:
-    kind, pattern = expectation
-    return isinstance(error, kind) and (pattern is None or re.search(pattern, str(error)) is not None)
 
 
 class DualCall:
@@ -172,8 +167,8 @@ class DualCall:
             try:
                 self.call_target()
             except Exception as error:
-                declined = is_refusal(recorder.target, error, recorder.trace, index)
-                declined &= expectation[0] is not NotImplementedError
+                may_decline = expectation[0] is not NotImplementedError and message_of(error) is not None
+                declined = may_decline and is_refusal(recorder.target, error, recorder.trace, index)
                 if declined or not is_expected(error, expectation):
                     raise
             else:
@@ -335,7 +330,7 @@ class DualCall:
                 recorder.trace.expected[index][RESULT + path] = frozen(due)
                 recorder.trace.seen.actual[index][RESULT + path] = recorder.read(tensor)
             else:  # `requires_grad_` changes no element, but makes a leaf
-                recorder.edges.note(index, value.placed, tensor)
+                recorder.note_edges(index, value)
         elif is_number(due) and is_number(leaf):
             if recorder.holds(index):
                 number = as_tensor(leaf)

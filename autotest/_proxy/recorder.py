@@ -1,6 +1,5 @@
 """Run the target's side of each step, note what came of it, and keep the ranks in step."""
 
-import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,11 +14,12 @@ from autotest._oracle.trace import Event, Trace, dtype_name
 from autotest._program.edges import Edges
 from autotest._program.replay import is_inexact
 from autotest._program.steps import Step, Var, step_name
+from autotest._proxy.errors import error_text, message_of
 from autotest._proxy.refusals import is_refusal
 from autotest._proxy.running import Stop, UsageError, running
 from autotest._proxy.taps import Taps
 from autotest._proxy.values import Value, frozen, new_leaf
-from autotest._ranks.link import Level, Link, OutOfStep
+from autotest._ranks.link import Level, Link
 from autotest.placement import Layout, Placement, members
 from autotest.targets.protocol import Piece, Target
 
@@ -50,18 +50,12 @@ def describe(shape: tuple[int, ...], dtype: torch.dtype, layout: Layout) -> Inpu
     return Input(list(shape), dtype_name(dtype), names, layout.placement.ranks, sorted(layout.classes(shape)))
 
 
-def error_text(error: BaseException) -> str:
-    """The type, the message and the innermost frame."""
-    frames = traceback.extract_tb(error.__traceback__)
-    where = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}: {str(error).strip()[:1500]}{where}"
-
-
 class Recorder:
     def __init__(self, link: Link, target: Target, strictness: Strictness, limits: Limits) -> None:
         self.link, self.target, self.strictness, self.limits = link, target, strictness, limits
         self.trace = Trace()
         self.edges = Edges() if target.calls is None else Taps(target)
+        self.reference_edges = Edges()
         self.values: list[Value] = []
         self.by_reference: dict[int, Value] = {}
         self.reached = 0  # how many steps this rank has been through on the target
@@ -157,7 +151,7 @@ class Recorder:
                 result = action()
         except UsageError:
             raise
-        except (Exception, OutOfStep, SystemExit) as raised:
+        except BaseException as raised:  # a worker has a session of its own, so Ctrl-C never gets here
             error = raised
         if hung_before:
             beacon.restart_clock(self.limits.timeout)
@@ -168,7 +162,7 @@ class Recorder:
                 index, "blocked", str(self.link.refused), blame=self.blame, ranks=self.link.refused.ranks
             )
         elif error is not None and self.holds(index):
-            refused = is_refusal(self.target, error, self.trace, index)
+            refused = message_of(error) is not None and is_refusal(self.target, error, self.trace, index)
             text = error_text(error)
             self.note(
                 index, "refused" if refused else "raised", text, cause=type(error).__name__, blame=self.blame
@@ -206,7 +200,17 @@ class Recorder:
         if self.holds(index):
             piece = self._as_reduced(value.target, value.piece) if on_all_ranks else value.piece
             self.trace.seen.actual[index][value.key] = piece
+        self.note_edges(index, value)
+
+    def note_edges(self, index: int, value: Value) -> None:
+        """Step `index` has made or changed the tensor, so a backward pass leaves later steps there."""
         self.edges.note(index, value.placed, value.target)
+        self.reference_edges.note(index, value.placed, value.reference)
+
+    def release(self) -> None:
+        """Once the body has ended, only the trace is needed. Large tensors must not be held twice."""
+        self.values, self.by_reference = [], {}
+        self.edges = self.reference_edges = Edges()
 
     def _as_reduced(self, tensor: Any, piece: Piece) -> Piece:
         """Adding up terms is plain arithmetic, which the oracle does itself, with no collective. What other
