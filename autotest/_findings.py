@@ -12,6 +12,8 @@ SILENT_KINDS = ("value", "shape", "dtype", "replica", "gradient", "random", "acc
 KINDS = (*SILENT_KINDS, "error", "desync", "hang", "crash")
 LAYOUT_KEYS = ("even", "uneven", "empty", "partial", "broadcast")
 CASE_KEYS = ("checked", "rejected", "unsupported")
+# What can become of the backward pass of a checked case whose inputs need gradients.
+BACKWARD_KEYS = ("checked", "unsupported", "failed", "not_compared")
 # What can become of a call. "with_gradient" counts the right ones whose backward pass was compared too.
 CALL_KEYS = ("right", "with_gradient", "unsupported", "loud", "silent")
 
@@ -19,6 +21,7 @@ CallCounts = dict[str, dict[str, dict[str, int]]]  # by op, layout class and one
 # Where NumPy is the reference: calls by op, under `BY_NUMPY` or else under why torch stood in.
 References = dict[str, dict[str, int]]
 BY_NUMPY = "numpy"
+NO_GRADIENT = "no gradient was compared"
 SHAPES_ONLY = "only shapes were compared, not values"
 OF_A_MODEL = "the test's own model and plan are the program"  # why a finding has no script, and is not shrunk
 
@@ -59,6 +62,7 @@ class Finding:
     repro: str | None = None
     backend: str = ""  # for a finding of a compiled run
     picture: dict[str, Any] | None = None  # of the wrong tensor; see `oracle/picture.py`
+    in_backward: bool = False
 
     @property
     def layout_class(self) -> str:
@@ -91,6 +95,7 @@ class Finding:
             "reason": self.reason or None,
             "backend": self.backend or None,
             "picture": self.picture,
+            "in_backward": self.in_backward,
         }
 
 
@@ -128,6 +133,26 @@ def without_numpy(counts: References) -> References:
 
 
 @dataclass
+class Gradients:
+    """What became of the backward passes of one decorated function, or of one of its cases."""
+
+    auto_backward: bool | str = "auto"
+    cases: dict[str, int] = field(default_factory=dict)  # by one of `BACKWARD_KEYS`
+    reasons: dict[str, int] = field(default_factory=dict)  # why cases compared no gradient
+
+    @property
+    def is_lacking(self) -> bool:
+        """Whether gradients were due, and none was compared."""
+        due = self.auto_backward is True or bool(self.auto_backward and self.cases)
+        return due and not self.cases.get("checked")
+
+    def add(self, more: "Gradients") -> None:
+        for own, others in ((self.cases, more.cases), (self.reasons, more.reasons)):
+            for key, times in others.items():
+                own[key] = own.get(key, 0) + times
+
+
+@dataclass
 class Tally:
     """Everything that the cases of one test showed."""
 
@@ -136,7 +161,9 @@ class Tally:
     reasons: Counter[str] = field(default_factory=Counter)  # why cases were not checked
     findings: list[Finding] = field(default_factory=list)
     calls: CallCounts = field(default_factory=dict)
-    forward_only: int = 0  # unsupported cases in which only backward was declined
+    backward_calls: CallCounts = field(default_factory=dict)  # of calls whose forward was right
+    gradients: dict[str, Gradients] = field(default_factory=dict)  # by decorated function
+    caught: dict[str, str] = field(default_factory=dict)  # by op, a reference's error that the body caught
     shapes_only: int = 0  # checked cases in which no values were compared
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
     target: str = ""
@@ -152,15 +179,38 @@ class Tally:
         """For each op, the layout classes that it ran in."""
         return {op: list(row) for op, row in self.calls.items()}
 
+    @property
+    def backward(self) -> Gradients:
+        """Of all its decorated functions together."""
+        total = Gradients()
+        for each in self.gradients.values():
+            total.add(each)
+        return total
+
+    @property
+    def without_gradient(self) -> dict[str, Gradients]:
+        """The decorated functions that should have compared a gradient, and never did."""
+        return {name: each for name, each in self.gradients.items() if each.is_lacking}
+
+    @property
+    def never_compared(self) -> dict[str, str]:
+        """The ops that the reference rejected each time, with an error that the body caught."""
+        return {op: error for op, error in self.caught.items() if op not in self.calls}
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Tally":
         counts = {
             each.name: Counter(data[each.name]) for each in fields(cls) if each.default_factory is Counter
         }
-        return cls(**{**data, **counts, "findings": [Finding.from_json(each) for each in data["findings"]]})
+        parts = {
+            "findings": [Finding.from_json(each) for each in data["findings"]],
+            "gradients": {name: Gradients(**each) for name, each in data["gradients"].items()},
+        }
+        return cls(**{**data, **counts, **parts})
 
     def in_report(self) -> dict[str, Any]:
         values_unchecked = {SHAPES_ONLY: self.shapes_only} if self.shapes_only else {}
+        backward = self.backward
         return {
             "cases": {key: self.cases[key] for key in CASE_KEYS},
             "layouts": {key: self.layouts[key] for key in LAYOUT_KEYS},
@@ -168,6 +218,11 @@ class Tally:
             "unchecked_because": dict(self.reasons.most_common(5)) | values_unchecked,
             "shapes_only": self.shapes_only,
             "calls": self.calls,
+            "backward": {key: backward.cases.get(key, 0) for key in BACKWARD_KEYS},
+            "backward_unchecked_because": dict(Counter(backward.reasons).most_common(5)),
+            "backward_calls": self.backward_calls,
+            "without_gradient": list(self.without_gradient),
+            "never_compared": self.never_compared,
             "models": self.models,
             "compiled": dict(self.compiled),
             "not_compiled_because": dict(self.not_compiled.most_common(5)),

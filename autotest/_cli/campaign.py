@@ -160,8 +160,7 @@ class Campaign(ABC):
         yield test
 
     def add(self, name: str, tally: Tally) -> None:
-        compared = tally.cases["checked"] or tally.forward_only
-        outcome = "xfailed" if tally.findings else "passed" if compared else "skipped"
+        outcome = "xfailed" if tally.findings else "passed" if tally.cases["checked"] else "skipped"
         outcome = outcome if all(each.known for each in tally.findings) else "failed"
         why = next((reason for reason, _ in tally.reasons.most_common(1) if outcome == "skipped"), None)
         self.tallies[name] = tally
@@ -173,7 +172,7 @@ class Campaign(ABC):
         write_html(self.report.data, arguments.out / "report.html")
         lines = [
             campaign_text(self.tallies, self.seed, self.ranks, self._replay_command()),
-            *summary_lines(list(self.tallies.values()), self.seed, self.ranks),
+            *summary_lines(self.tallies, self.seed, self.ranks),
         ]
         if skipped := [each["id"] for each in self.report.data["tests"] if each["outcome"] == "skipped"]:
             lines.append(

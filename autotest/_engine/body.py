@@ -10,10 +10,12 @@ import torch
 
 from autotest._draw.choices import drawing_from
 from autotest._draw.seeds import seed_everything
+from autotest._engine.gradient_paths import is_pass
 from autotest._engine.settings import Options
 from autotest._engine.settle import Ending
+from autotest._engine.swallowed import compared_something_else, rejected_calls
 from autotest._program.steps import Call
-from autotest._proxy.auto_backward import finish
+from autotest._proxy.auto_backward import brief, finish
 from autotest._proxy.case import Case
 from autotest._proxy.recorder import error_text
 from autotest._proxy.running import Stop, running
@@ -42,8 +44,8 @@ def run_body(
             running(case),
             torch.set_grad_enabled(torch.is_grad_enabled()),
         ):
-            note = finish(case, body(), options.auto_backward)
-        return Ending("done" if case.compared else "empty", note or ""), None
+            ending = _finished(case, body(), options)
+        return ending, None
     except Stop:
         return Ending("stopped"), None
     except OutOfStep as error:
@@ -72,3 +74,17 @@ def run_body(
     finally:
         recorder.link.step = None
         case.close()
+
+
+def _finished(case: Case, returned: Any, options: Options) -> Ending:
+    """The message of "done" says why no backward pass ran; that of "empty", which error the body caught."""
+    trace, caught = case.recorder.trace, case.rejection
+    own_pass_raised = caught is not None and any(map(is_pass, rejected_calls(trace).values()))
+    end = finish(case, returned, options.auto_backward)
+    if caught is not None and not (case.models or compared_something_else(trace, end.returned)):
+        return Ending("empty", brief(caught))
+    if not case.compared:
+        return Ending("empty")
+    if caught is not None and own_pass_raised:
+        return Ending("done", f"the reference's backward raised {brief(caught)}")
+    return Ending("done", end.why_not)

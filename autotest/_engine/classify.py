@@ -1,7 +1,6 @@
 """From how the body ended on each rank to whether the case counts as checked, rejected or unsupported."""
 
 from autotest._engine.journal import Outcome
-from autotest._engine.settings import Options
 from autotest._engine.settle import Ending, constants_differ
 from autotest._proxy.running import UsageError
 from autotest._ranks.link import Level, OutOfStep
@@ -16,12 +15,15 @@ def classify(
     outcome: Outcome,
     endings: list[Ending],
     error: BaseException | None,
-    options: Options,
     *,
     is_global: bool,
     calls_compared: bool,
+    declined_forward: int,
 ) -> BaseException | None:
-    """Set the outcome's status and reasons. Returns the error to end the test with, if it must end."""
+    """Set the outcome's status and reasons. Returns the error to end the test with, if it must end.
+
+    The status is about the forward calls. `declined_forward` says how many of them the target declined.
+    """
     ways = {each.how for each in endings}
     first_line = next((each.message.partition("\n")[0][:200] for each in endings if each.message), "")
     if (
@@ -45,16 +47,16 @@ def classify(
         return UsageError(
             f"the body ended early, as it read the target's side of a tensor that has none: {why}"
         )
-    elif outcome.reasons:
+    elif ways == {"empty"} and first_line:
+        outcome.status = "rejected"
+        outcome.reasons = [f"the body caught the reference's error and compared nothing else: {first_line}"]
+    elif declined_forward or (outcome.reasons and not calls_compared):
         outcome.status = "checked" if is_global and calls_compared else "unsupported"
-        outcome.refusals = len(outcome.reasons) - (outcome.status == "unsupported") if is_global else 0
+        outcome.refusals = max(declined_forward - (outcome.status == "unsupported"), 0) if is_global else 0
     elif ways == {"empty"}:
         outcome.status = "empty" if is_global else "rejected"
         outcome.reasons = [] if is_global else ["the body made no dual call and returned no dual tensor"]
-    elif ways != {"done"}:
+    elif ways != {"done"} and not outcome.reasons:
         outcome.status = "rejected"
         outcome.reasons = [f"a rank outside the placement could not use the target's side: {first_line}"]
-    elif first_line:
-        outcome.status = "rejected" if options.auto_backward is True else "checked"
-        outcome.reasons = [f"backward did not run: {first_line}"]
     return None

@@ -1,32 +1,60 @@
-"""What became of each call of a case, by op and layout class."""
+"""What became of each call of a case and of its backward pass, by op and layout class."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from autotest._engine.gradient_paths import gives_gradients, vouched_for
 from autotest._engine.settle import BODY
 from autotest._findings import SILENT_KINDS, CallCounts, Finding, count_call, layout_class
 from autotest._oracle.judge import Verdict
 from autotest._oracle.trace import Trace
-from autotest._program.steps import Call, needed_steps, step_name
+from autotest._program.steps import Call, step_name
 
 
-def count_clean(trace: Trace) -> CallCounts:
+@dataclass
+class Counts:
+    """The counts of one case. The report's `calls` and `backward_calls` are their sums."""
+
+    calls: CallCounts = field(default_factory=dict)
+    backward_calls: CallCounts = field(default_factory=dict)
+    gradient_compared: bool = False
+
+
+def count_clean(trace: Trace) -> Counts:
     """The counts that hold if the screen clears the case, so that they can travel with its one exchange."""
-    return _counts(trace, _right(trace, set(range(len(trace.program))) - trace.skipped))
+    right = _right(trace, set(range(len(trace.program))) - trace.skipped)
+    vouched = _vouched(trace, right, ())
+    return _counts(trace, dict.fromkeys(right, "right"), dict.fromkeys(vouched, "right"), bool(vouched))
 
 
-def count_judged(trace: Trace, verdict: Verdict) -> CallCounts:
-    """What went wrong in a backward pass counts against the forward call, which then is not right."""
+def count_judged(trace: Trace, verdict: Verdict) -> Counts:
+    """A finding in a backward pass counts against the forward call at fault, in both tables."""
+    right = _right(trace, verdict.cleared)
+    vouched = _vouched(trace, right, verdict.unjudged)
+    forward = dict.fromkeys(right, "right")
     # A backward pass through a faulty step may have left some of its gradients unjudged.
-    results = _right(trace, verdict.cleared, gradients=not verdict.findings)
-    results |= {at: ["unsupported"] for at in verdict.declined}
-    unplaced = []
+    backward = dict.fromkeys(() if verdict.findings else vouched, "right")
+    for refusal in verdict.refusals:
+        if refusal.in_backward and refusal.step in verdict.cleared:
+            backward[refusal.step] = "unsupported"
+        else:
+            forward[refusal.step] = "unsupported"
+    unplaced, wrong_forward = [], set[int]()
     for finding, witness in sorted(verdict.findings, key=lambda each: each[0].kind in SILENT_KINDS):
         if (at := _blamed(trace, finding, witness)) is None:
             unplaced.append(finding)
+            continue
+        forward[at] = _result(finding)
+        if finding.in_backward and at in right:
+            backward[at] = _result(finding)
         else:
-            results[at] = [_result(finding)]
-    return count_findings(unplaced, _counts(trace, results))
+            wrong_forward.add(at)
+    backward = {at: result for at, result in backward.items() if at not in wrong_forward}
+    compared = bool(vouched) or any(finding.kind == "gradient" for finding, _ in verdict.findings)
+    counts = _counts(trace, forward, backward, compared)
+    count_findings(unplaced, counts.calls)
+    return counts
 
 
 def count_findings(findings: Sequence[Finding], counts: CallCounts) -> CallCounts:
@@ -41,21 +69,19 @@ def _result(finding: Finding) -> str:
     return "silent" if finding.kind in SILENT_KINDS else "loud"
 
 
-def _right(trace: Trace, cleared: Collection[int], gradients: bool = True) -> dict[int, list[str]]:
+def _right(trace: Trace, cleared: Collection[int]) -> dict[int, Call]:
     """A call that gave nothing to compare is not right, only harmless."""
-    calls = {
+    return {
         at: step
         for at in cleared
         if isinstance(step := trace.program[at], Call) and (trace.expected.get(at) or step.must_raise)
     }
-    passes = [at for at, call in calls.items() if call.gradients is not None and not call.must_raise]
-    passed = set(needed_steps(trace.program, passes)) if passes and gradients else set()
-    return {
-        at: ["right", "with_gradient"]
-        if at in passed and (call.differentiable or at in passes)
-        else ["right"]
-        for at, call in calls.items()
-    }
+
+
+def _vouched(trace: Trace, right: dict[int, Call], unjudged: Collection[int]) -> set[int]:
+    """The right calls through which a gradient was compared."""
+    passes = (at for at, call in right.items() if gives_gradients(call))
+    return {step for at in passes for step in vouched_for(trace.program, at, unjudged) if step in right}
 
 
 def _blamed(trace: Trace, finding: Finding, witness: dict[str, Any]) -> int | None:
@@ -70,10 +96,14 @@ def _blamed(trace: Trace, finding: Finding, witness: dict[str, Any]) -> int | No
     return max(alike, default=None)
 
 
-def _counts(trace: Trace, results: dict[int, list[str]]) -> CallCounts:
-    counts: CallCounts = {}
-    for at, names in sorted(results.items()):
+def _counts(trace: Trace, forward: dict[int, str], backward: dict[int, str], compared: bool) -> Counts:
+    counts = Counts(gradient_compared=compared)
+    for at in sorted(forward):
+        op = step_name(trace.program[at])
         layout = layout_class({key for tensor in trace.seen.inputs[at] for key in tensor.classes})
-        for name in names:
-            count_call(counts, step_name(trace.program[at]), layout, name)
+        count_call(counts.calls, op, layout, forward[at])
+        if result := backward.get(at):
+            count_call(counts.backward_calls, op, layout, result)
+            if result == "right":
+                count_call(counts.calls, op, layout, "with_gradient")
     return counts

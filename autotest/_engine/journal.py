@@ -12,7 +12,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autotest._findings import CALL_KEYS, CallCounts, Finding, References, Tally, add_calls, add_references
+from autotest._findings import (
+    CALL_KEYS,
+    CallCounts,
+    Finding,
+    Gradients,
+    References,
+    Tally,
+    add_calls,
+    add_references,
+)
 from autotest._ranks.channel import encoded
 
 
@@ -23,6 +32,9 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     layouts: dict[str, int] = field(default_factory=dict)
     calls: CallCounts = field(default_factory=dict)
+    backward_calls: CallCounts = field(default_factory=dict)
+    gradients: dict[str, Gradients] = field(default_factory=dict)  # under the decorated function's name
+    caught: dict[str, str] = field(default_factory=dict)  # see `Tally.caught`
     references: References = field(default_factory=dict)
     choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the unit
     options: dict[str, int] = field(default_factory=dict)  # how many values each choice can take
@@ -34,7 +46,7 @@ class Outcome:
     related: list[list[int]] = field(default_factory=list)  # for each case, what its calls of one op need
     faults: list[str] = field(default_factory=list)  # kinds
     refusals: int = 0  # further unsupported steps of a @globaltest, each of which counts as a case
-    forward_compared: bool = False  # although the target declined backward
+    backward_declined: bool = False
     doubted: bool = False  # the screen did not clear it
     cut_short: bool = False  # see `settle.cut_short`
     compiled: bool = False  # it is the outcome of a compiled run, which is checked only if the backend ran
@@ -48,11 +60,15 @@ class Outcome:
 
     @property
     def is_clean(self) -> bool:
-        return self.status == "checked" and not self.findings
+        return self.status == "checked" and not (self.findings or self.backward_declined)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
-        return cls(**{**data, "findings": [Finding.from_json(each) for each in data["findings"]]})
+        parts = {
+            "findings": [Finding.from_json(each) for each in data["findings"]],
+            "gradients": {name: Gradients(**each) for name, each in data["gradients"].items()},
+        }
+        return cls(**{**data, **parts})
 
     def add_to(self, tally: Tally) -> None:
         """All but the findings."""
@@ -61,11 +77,15 @@ class Outcome:
         if self.status != "empty":
             tally.cases[self.status] += 1
         tally.cases["unsupported"] += self.refusals
-        tally.forward_only += self.status == "unsupported" and self.forward_compared
+        tally.caught |= self.caught
+        for name, each in self.gradients.items():
+            tally.gradients.setdefault(name, Gradients(each.auto_backward)).add(each)
         if self.status != "rejected":
             tally.layouts.update(self.layouts)
         # A case that does not count vouches for nothing, but what it found is still reported.
-        add_calls(tally.calls, self.calls, CALL_KEYS if self.counts else ("loud", "silent"))
+        results = CALL_KEYS if self.counts else ("loud", "silent")
+        add_calls(tally.calls, self.calls, results)
+        add_calls(tally.backward_calls, self.backward_calls, results)
         judged = ("right", "silent") if self.counts else ("silent",)
         for op, row in self.references.items():
             if any(result in cell for cell in self.calls.get(op, {}).values() for result in judged):

@@ -8,23 +8,27 @@ from typing import Any
 from autotest._adapters import load_target
 from autotest._draw.choices import Choices, Recipe
 from autotest._engine.backends import Backend, NotCompiled, backend_name, chosen_backend, compiling
+from autotest._engine.backward_account import BackwardFacts, account_for_backward
 from autotest._engine.body import run_body
 from autotest._engine.classify import classify
 from autotest._engine.compiled_case import CompiledCase
 from autotest._engine.compiling import COMPILED, Compiling, run_stages
-from autotest._engine.counting import count_clean, count_findings, count_judged
+from autotest._engine.counting import Counts, count_clean, count_findings, count_judged
 from autotest._engine.faults import avoid, cannot_run, fatal_to_reference, fault_finding, label_compiled
+from autotest._engine.gradient_paths import is_pass
 from autotest._engine.journal import Journal, Outcome
 from autotest._engine.known import Entry
 from autotest._engine.references import count_references
 from autotest._engine.settings import Options, Settings
 from autotest._engine.settle import BODY, cut_short, settle
+from autotest._engine.swallowed import rejected_calls
 from autotest._engine.tokens import Token
 from autotest._findings import OF_A_MODEL, Finding, Tally
 from autotest._oracle.closeness import Strictness
-from autotest._oracle.judge import Verdict
+from autotest._oracle.judge import Refusal, Verdict
 from autotest._oracle.trace import Trace
 from autotest._program.steps import WHOLE_MODEL, Call, Step, needed_steps, step_name
+from autotest._proxy.auto_backward import brief
 from autotest._proxy.case import Case
 from autotest._proxy.recorder import Limits, Recorder
 from autotest._ranks.link import Level, Link
@@ -72,6 +76,12 @@ class Runner:
     @property
     def target_name(self) -> str:
         return self.options.target or self.test.settings.target
+
+    @property
+    def _function_name(self) -> str:
+        """A command's bodies are its own, so they go by the name of the op or of the command."""
+        own = self.function.__qualname__.rpartition("<locals>.")[2]
+        return self.test.name if self.test.settings.exploring else own
 
     @property
     def backend(self) -> Backend | None:
@@ -221,7 +231,7 @@ class Runner:
         focused = [at for at in calls if step_name(program[at]) == focus]
         facts = {
             "layouts": dict(case.layouts),
-            "calls": count_clean(recorder.trace) if link.rank == 0 else {},
+            "counts": vars(count_clean(recorder.trace)) if link.rank == 0 else {},
             "references": count_references(recorder.trace),
             "choices": [choices.made],
             "options": choices.options,
@@ -234,18 +244,33 @@ class Runner:
         }
         level = Level.OUTER_CASE if self.is_global else Level.CASE
         endings, facts, judged = settle(recorder, level, ending, facts, annotate)
+        counts = Counts(**facts.pop("counts"))
         outcome = Outcome(
             "checked", **facts, doubted=bool(judged), cut_short=not careful and cut_short(endings)
         )
+        refusals = [Refusal(**each) for each in judged["refusals"]] if judged else []
         if judged:
             outcome.findings = [Finding.from_json(each) for each in judged["findings"]]
-            outcome.needs, outcome.reasons = judged["needs"], judged["unsupported"]
-            outcome.calls = judged["calls"]
-            outcome.forward_compared = bool(judged["compared"]) and all(
-                " in backward: " in each for each in outcome.reasons
-            )
-        compared = bool(judged and judged["compared"])
-        fatal = classify(outcome, endings, error, options, is_global=self.is_global, calls_compared=compared)
+            outcome.needs, outcome.reasons = judged["needs"], [each.reason for each in refusals]
+            counts = Counts(**judged["counts"])
+        outcome.calls, outcome.backward_calls = counts.calls, counts.backward_calls
+        # A compiled run counts only if all of it was compiled, and so has no backward pass apart.
+        declined = [] if stage else [each.reason for each in refusals if each.in_backward]
+        outcome.backward_declined = bool(declined)
+        fatal = classify(
+            outcome,
+            endings,
+            error,
+            is_global=self.is_global,
+            calls_compared=bool(judged and judged["compared"]),
+            declined_forward=len(refusals) - len(declined),
+        )
+        if fatal is None and not stage:
+            not_run = next((each.message for each in endings if each.how == "done"), "")
+            unjudged = judged["unjudged"] if judged else ""
+            backward = BackwardFacts(counts.gradient_compared, next(iter(declined), ""), unjudged, not_run)
+            account_for_backward(outcome, recorder.trace, self._function_name, options, backward)
+            outcome.caught = _caught(case) if ending.how == "done" and not settings.exploring else {}
         self.error = self.error if fatal is None else fatal
         return outcome, recorder.trace
 
@@ -260,6 +285,8 @@ class Runner:
         """On rank 0, which alone has the evidence: the verdict as data, with scripts and pictures."""
         program, needs = recorder.trace.program, list[list[int]]()
         for finding, witness in verdict.findings:
+            in_pass = finding.step is not None and any(map(is_pass, program[finding.step : finding.step + 1]))
+            finding.in_backward = finding.kind == "gradient" or (in_pass and finding.op != BODY)
             if finding.step is None or finding.step >= len(program) or finding.op == BODY:
                 needs.append([])
                 finding.no_script = "it happened outside any step, in the test's own code"
@@ -277,10 +304,19 @@ class Runner:
         return {
             "findings": [asdict(finding) for finding, _ in verdict.findings],
             "needs": needs,
-            "unsupported": verdict.unsupported,
+            "refusals": [vars(each) for each in verdict.refusals],
+            "unjudged": next(iter(verdict.unjudged.values()), ""),
             "compared": verdict.compared,
-            "calls": count_judged(recorder.trace, verdict),
+            "counts": vars(count_judged(recorder.trace, verdict)),
         }
+
+
+def _caught(case: Case) -> dict[str, str]:
+    """For a body that went on after an error of the reference: the op that raised last, with that error."""
+    if case.rejection is None:
+        return {}
+    calls = list(rejected_calls(case.recorder.trace).values())
+    return {call.op.name: brief(case.rejection) for call in calls[-1:] if not is_pass(call)}
 
 
 def _with_findings_of(first: Outcome, again: Outcome) -> Outcome:

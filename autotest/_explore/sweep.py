@@ -144,7 +144,7 @@ class _Track:
             self.cost += _cost(outcome)
             if outcome.counts:
                 break
-        if outcome.status == "checked" or outcome.forward_compared:
+        if outcome.status == "checked":
             self.compared = True
             self.repeats += self._repeats(attempt, outcome, turn)
         while self.repeats and self.cases >= _INTEGER_CASES:  # the main kinds of layout come first

@@ -21,13 +21,22 @@ from autotest._oracle.results import SCALAR
 from autotest._program.steps import Call, Place, step_name, variables
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """The target declined a step, or the backward pass of one."""
+
+    step: int  # for a backward pass, the forward step that it was in
+    in_backward: bool
+    reason: str
+
+
 @dataclass
 class Verdict:
     findings: list[tuple[Finding, dict[str, Any]]] = field(default_factory=list)  # each with its witness
-    unsupported: list[str] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
     compared: int = 0  # calls, not counting backward passes
     cleared: list[int] = field(default_factory=list)  # the steps that were judged and found right
-    declined: list[int] = field(default_factory=list)  # for a backward pass, the forward step
+    unjudged: dict[int, str] = field(default_factory=dict)  # by forward step, why its gradient was not
     # By a finding's step. Made on demand, as most findings are only tries of the shrinker.
     pictures: dict[int, Callable[[], Picture]] = field(default_factory=dict)
 
@@ -50,8 +59,9 @@ def judge(ledger: Ledger, steps: int) -> Verdict:
         blamed = index if problem.blame is None else problem.blame
         op, backward = step_name(ledger.program[blamed]), _backward_context(ledger, index)
         if problem.kind == "unsupported":
-            verdict.unsupported.append(f"{op}{' in backward' if backward else ''}: {problem.message}")
-            verdict.declined.append(blamed)
+            in_backward = bool(backward) or (isinstance(step, Place) and step.is_gradient)
+            reason = f"{op}{' in backward' if in_backward else ''}: {problem.message}"
+            verdict.refusals.append(Refusal(blamed, in_backward, reason))
         elif problem.kind != "consequence":
             inputs = _inputs(ledger, blamed)
             finding = Finding(
@@ -61,6 +71,7 @@ def judge(ledger: Ledger, steps: int) -> Verdict:
             verdict.findings.append((finding, {"blamed": blamed, **(problem.witness or {})}))
             if problem.kind in SILENT_KINDS and (picture := _picture(ledger, index, problem)):
                 verdict.pictures[index] = picture
+    verdict.unjudged = dict(getattr(ledger, "unjudged", {}))
     return verdict
 
 

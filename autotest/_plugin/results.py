@@ -85,7 +85,7 @@ class Results:
         if not self._tallies and not self.notes:
             return
         options, tallies = self.options, list(self._tallies.values())
-        lines = [*summary_lines(tallies, options.seed, options.ranks), *self.notes]
+        lines = [*summary_lines(self._tallies, options.seed, options.ranks), *self.notes]
         # With tests left out, the one that shows an entry's bug may be among them.
         if not terminal.stats.get("deselected") and (stale := stale_entries(self._entries, tallies)):
             lines.append(

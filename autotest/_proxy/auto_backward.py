@@ -1,6 +1,7 @@
 """The backward pass that runs by itself, from the tensors that a body returns."""
 
 from collections.abc import ValuesView
+from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from autotest._draw.layouts import PARTIALS, draw_layout
 from autotest._draw.values import draw_gradient, value_rng
 from autotest._oracle.rules import is_open_factor, rule_for
-from autotest._program.steps import Call
+from autotest._program.steps import Call, Var
 from autotest._program.tree import leaves_of_type, map_leaves
 from autotest._proxy.backward import BACKWARD
 from autotest._proxy.case import Case
@@ -20,8 +21,16 @@ from autotest.placement import Placement
 from autotest.targets.protocol import as_used, holdable
 
 
-def finish(case: Case, returned: Any, backward: bool | str) -> str | None:
-    """Run backward from what the body returned. Returns why the reference could not, if so."""
+@dataclass(frozen=True)
+class Finish:
+    """What a body returned, and why no backward pass ran from that, if none did."""
+
+    returned: list[Var]
+    why_not: str = ""
+
+
+def finish(case: Case, returned: Any, backward: bool | str) -> Finish:
+    """Run backward from what the body returned."""
     returned = map_leaves(
         lambda leaf: list(leaf) if isinstance(leaf, GeneratorType | ValuesView | map) else leaf, returned
     )
@@ -29,12 +38,22 @@ def finish(case: Case, returned: Any, backward: bool | str) -> str | None:
     results = [case.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in case.guests]
     case.compared |= bool(results)
     roots = [value for value in dict.fromkeys(results) if value.reference.requires_grad]
-    if backward is True and not roots:
-        return "no returned tensor requires a gradient"
-    roots = [value for value in roots if not value.lost]
-    if not backward or not roots:
-        return None
-    roots = [value for value in (_without_phase(case, root) for root in roots) if not value.lost]
+    if not backward:
+        why_not = "the test has auto_backward=False"
+    elif roots:
+        why_not = _run_backward(case, roots)
+    elif results:
+        why_not = "no returned tensor requires a gradient"
+    elif returned is None:
+        why_not = "the body returned nothing"
+    else:
+        why_not = f"the body returned an object of type {type(returned).__name__} that holds no dual tensor"
+    return Finish([value.placed for value in results], why_not)
+
+
+def _run_backward(case: Case, roots: list[Value]) -> str:
+    """Returns why it could not, if so."""
+    roots = [value for value in (_without_phase(case, r) for r in roots if not r.lost) if not value.lost]
     by_placement: dict[Placement | None, list[Value]] = {}
     for root in roots:
         by_placement.setdefault(root.placement, []).append(root)
@@ -44,10 +63,15 @@ def finish(case: Case, returned: Any, backward: bool | str) -> str | None:
         try:
             case.call(BACKWARD, (group,), {"grad_tensors": seeds, **options})
         except Exception as error:
-            if error is not case.rejection or backward is True:
+            if error is not case.rejection:
                 raise
-            return f"the reference has no backward here: {str(error).partition(chr(10))[0][:200]}"
-    return None
+            return f"the reference's backward raised {brief(error)}"
+    return "" if roots else "the target has none of the returned tensors"
+
+
+def brief(error: BaseException) -> str:
+    """The type and the start of the message, on one line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
 def _without_phase(case: Case, root: Value) -> Value:

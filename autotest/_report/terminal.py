@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from autotest._findings import (
+    BACKWARD_KEYS,
     BY_NUMPY,
     CASE_KEYS,
     LAYOUT_KEYS,
+    NO_GRADIENT,
     SHAPES_ONLY,
     SILENT_KINDS,
     Finding,
+    Gradients,
     References,
     Tally,
     add_references,
@@ -66,7 +69,8 @@ def failure_text(tally: Tally, seed: int, size: int, command: Sequence[str]) -> 
     new = [finding_text(each, seed, size, command) for each in in_order(tally.findings) if not each.known]
     known = [f"known: {headline(each)}: {each.reason}" for each in tally.findings if each.known]
     layers = [text for text in map(layers_text, tally.models) if text][: len(new)]
-    return "\n\n".join([*new, *layers, *known, f"cases: {counts_text(tally.cases, CASE_KEYS)}"])
+    counts = [f"cases: {counts_text(tally.cases, CASE_KEYS)}", *_backward_lines([tally])]
+    return "\n\n".join([*new, *layers, *known, "\n".join(counts)])
 
 
 def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: Sequence[str]) -> str:
@@ -93,11 +97,56 @@ def tally_line(tally: Tally) -> str:
     found = f"; findings: {counts_text(kinds, list(kinds))}" if kinds else ""
     if not tally.cases.total() and tally.reasons:
         return next(iter(tally.reasons)) + found
-    return counts_text(tally.cases, CASE_KEYS) + found
+    backward = tally.backward
+    if not backward.cases:
+        return counts_text(tally.cases, CASE_KEYS) + found
+    return f"forward: {counts_text(tally.cases, CASE_KEYS)}; backward: {backward_text(backward)}{found}"
 
 
 def counts_text(counts: Counter[str], keys: Sequence[str]) -> str:
     return ", ".join(f"{counts[key]} {key}" for key in keys)
+
+
+def backward_text(gradients: Gradients) -> str:
+    """The rarer counts are left out when they are zero."""
+    keys = [key for key in BACKWARD_KEYS if key in CASE_KEYS or key in gradients.cases]
+    return counts_text(Counter(gradients.cases), keys).replace("_", " ")
+
+
+def no_gradient_text(function: str, gradients: Gradients) -> str:
+    """Why a decorated function compared no gradient, and what its author can do."""
+    reasons = [f"  {count} x {why}" for why, count in Counter(gradients.reasons).most_common(3)]
+    if gradients.auto_backward is True:
+        head = f"{NO_GRADIENT}, although {function} has auto_backward=True:"
+        return "\n".join([head, *(reasons or ["  no case came as far as its backward pass"])])
+    advice = "If only forward is meant, give auto_backward=False, or draw inputs with requires_grad=False."
+    return "\n".join([f"{NO_GRADIENT}, although the inputs of {function} need gradients:", *reasons, advice])
+
+
+def _backward_lines(tallies: Sequence[Tally]) -> list[str]:
+    total = Gradients()
+    for tally in tallies:
+        total.add(tally.backward)
+    return [f"backward: {backward_text(total)}"] if total.cases else []
+
+
+def _gap_lines(tallies: Mapping[str, Tally]) -> list[str]:
+    """The tests that compared no gradient, each with its commonest reason, and the ops that never ran."""
+    lacking = {
+        test: Counter(each.reasons)
+        for test, tally in tallies.items()
+        for each in tally.without_gradient.values()
+        if each.reasons
+    }
+    lines = [f"  {test}: {reasons.most_common(1)[0][0]}" for test, reasons in lacking.items()]
+    if len(lines) > _NAMED:
+        lines[_NAMED:] = [f"  and {len(lines) - _NAMED} more, which the report names"]
+    never = [
+        f"{op} was never compared in {test}, whose body caught the reference's {error}"
+        for test, tally in tallies.items()
+        for op, error in tally.never_compared.items()
+    ]
+    return [f"{NO_GRADIENT} in {len(lacking)} test(s):"] * bool(lacking) + lines + never
 
 
 def reasons_text(tally: Tally) -> str:
@@ -135,7 +184,8 @@ def _compiled_lines(tallies: Sequence[Tally]) -> list[str]:
     return [f"compiled cases: {text}{f'; none in {without} test(s)' * bool(without)}"] if counts else []
 
 
-def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
+def summary_lines(by_test: Mapping[str, Tally], seed: int, size: int) -> list[str]:
+    tallies = list(by_test.values())
     cases = sum((each.cases for each in tallies), Counter[str]())
     layouts = sum((each.layouts for each in tallies), Counter[str]())
     findings = [finding for tally in tallies for finding in tally.findings]
@@ -144,7 +194,9 @@ def summary_lines(tallies: Sequence[Tally], seed: int, size: int) -> list[str]:
     return [
         f"{targets + ' on ' if targets else ''}{size} ranks, seed {seed}",
         f"cases: {counts_text(cases, CASE_KEYS)}",
+        *_backward_lines(tallies),
         f"layouts of inputs: {counts_text(layouts, LAYOUT_KEYS)}",
+        *_gap_lines(by_test),
         *_shapes_only_lines(tallies),
         *_reference_lines(tallies),
         *_compiled_lines(tallies),

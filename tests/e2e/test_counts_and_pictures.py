@@ -11,8 +11,8 @@ def run(tmp_path_factory):
     return run_pytest(tmp_path_factory.mktemp("counted"), "counted")
 
 
-def calls(run, name):
-    counts = run.test(name)["calls"]
+def calls(run, name, table="calls"):
+    counts = run.test(name)[table]
     return {op.rpartition(".")[2]: row for op, row in counts.items() if op != "torch.autograd.backward"}
 
 
@@ -22,6 +22,11 @@ EXPECTED = {
     "downstream": {"sin": {"broadcast": {"right": 2}}, "same": {"broadcast": {"loud": 2}}},
     "refused": {"same": {"broadcast": {"unsupported": 2}}},
     "wrong_gradient": {"same": {"broadcast": {"silent": 2}}, "sin": {"broadcast": {"right": 2}}},
+    "refused_backward": {"same": {"broadcast": {"right": 2}}},
+}
+BACKWARD = {
+    "right": {"sin": {"even": {"right": 2}}},
+    "wrong_gradient": {"same": {"broadcast": {"silent": 2}}},
     "refused_backward": {"same": {"broadcast": {"unsupported": 2}}},
 }
 
@@ -29,6 +34,7 @@ EXPECTED = {
 @pytest.mark.parametrize("name", EXPECTED)
 def test_only_compared_calls_are_right(run, name):
     assert calls(run, f"test_{name}") == EXPECTED[name]
+    assert calls(run, f"test_{name}", "backward_calls") == BACKWARD.get(name, {})
 
 
 def test_a_large_tensor_is_shown_around_its_worst_element(run):

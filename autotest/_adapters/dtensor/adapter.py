@@ -18,6 +18,7 @@ from autotest._adapters.dtensor import script as dtensor_script
 from autotest._program.replay import copied
 from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp
+from autotest.targets._origins import origin_of, unwrapped
 from autotest.targets.protocol import Piece
 
 _MOST_LAYOUTS = 1024
@@ -33,7 +34,6 @@ _REFUSALS = re.compile(
             "Mixed Partial reduce types are not supported",
             "in-place operations that require placement changes are not supported",
             "not supported with DTensor",
-            "not supported for tensor subclasses",
             r"Cannot (un)?(flatten|shard) (unevenly|tensor with _StridedShard)",
             "requires redistribution",
             "without redistribution",
@@ -45,7 +45,16 @@ _REFUSALS = re.compile(
             "different meshes",
             "must have the same mesh",
             "on DTensors doesn't support",
+        )
+    )
+)
+# These come from compiled code, which leaves no frame to tell by.
+_NATIVE_REFUSALS = re.compile(
+    "|".join(
+        (
+            "not supported for tensor subclasses",
             "Invalid scalar type",  # gloo has no collectives for int16
+            "data type is not supported for NCCL",
             "does not support (MIN|MAX|PRODUCT) on complex",
         )
     )
@@ -166,8 +175,12 @@ class DTensorTarget:
             self._layouts[key] = layout, mesh, placements  # which keeps the addresses taken
         return self._layouts[key][0]
 
-    def refuses(self, error: BaseException | None) -> bool:
-        if error is None:
-            return False
-        deliberate = isinstance(error, (NotImplementedError, *internals.DATA_DEPENDENT))
-        return deliberate or bool(_REFUSALS.search(str(error))) or self.refuses(error.__cause__)
+    def refuses(self, error: BaseException) -> bool:
+        """A message counts only if torch itself raised it, since any error may happen to have such words."""
+        error = unwrapped(error)
+        if isinstance(error, (NotImplementedError, *internals.DATA_DEPENDENT)):
+            return True
+        origin, text = origin_of(error), str(error)
+        if origin is None or origin.is_decision_of_torch:
+            return bool(_REFUSALS.search(text) or _NATIVE_REFUSALS.search(text))
+        return origin.is_native and isinstance(error, RuntimeError) and bool(_NATIVE_REFUSALS.search(text))
