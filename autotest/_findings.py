@@ -164,6 +164,8 @@ class Tally:
     backward_calls: CallCounts = field(default_factory=dict)  # of calls whose forward was right
     gradients: dict[str, Gradients] = field(default_factory=dict)  # by decorated function
     caught: dict[str, str] = field(default_factory=dict)  # by op, a reference's error that the body caught
+    stopped: str = ""  # why the test ended before it had run all its cases
+    unwritten: list[str] = field(default_factory=list)  # each file that could not be written, with the cause
     shapes_only: int = 0  # checked cases in which no values were compared
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
     target: str = ""
@@ -222,6 +224,7 @@ class Tally:
             "backward_unchecked_because": dict(Counter(backward.reasons).most_common(5)),
             "backward_calls": self.backward_calls,
             "without_gradient": list(self.without_gradient),
+            "stopped_because": self.stopped or None,
             "never_compared": self.never_compared,
             "models": self.models,
             "compiled": dict(self.compiled),

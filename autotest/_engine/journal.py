@@ -5,13 +5,16 @@ at shrinking) has a name. Those that finished are answered from the journal, and
 killed a worker is known by the supervisor's account of the fault.
 """
 
+import itertools
 import json
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from autotest._disk import cannot_write
 from autotest._findings import (
     CALL_KEYS,
     CallCounts,
@@ -23,6 +26,8 @@ from autotest._findings import (
     add_references,
 )
 from autotest._ranks.channel import encoded
+
+Tell = Callable[..., None]  # see `Worker.tell`
 
 
 @dataclass
@@ -51,6 +56,8 @@ class Outcome:
     cut_short: bool = False  # see `settle.cut_short`
     compiled: bool = False  # it is the outcome of a compiled run, which is checked only if the backend ran
     counted: bool = False  # one of the test's own cases
+    budget_used: float = 0.0  # rank 0's reading of `Beacon.budget_used` at the end of the case
+    input_layouts: list[str] = field(default_factory=list)  # only if the test has a backend to compile with
     notes: list[Any] = field(default_factory=list)  # what rank 0's body tells the plan
 
     @property
@@ -93,18 +100,19 @@ class Outcome:
 
 
 class Journal:
-    def __init__(self, lines: list[str], faults: list[dict[str, Any]], path: Path | None) -> None:
-        """Only rank 0 has a `path` to write to."""
+    def __init__(
+        self, lines: list[str], faults: list[dict[str, Any]], path: Path | None, tell: Tell | None = None
+    ) -> None:
+        """Only rank 0 has a `path` to write to. If that fails, `tell` takes its lines to the supervisor."""
+        self._path, self._tell, self._failure = path, tell, ""
         self._done = dict(map(json.loads, lines))
         self._faults = faults
-        self._file = None if path is None else os.open(path, os.O_WRONLY | os.O_APPEND)
-        if self._file is not None:
-            weakref.finalize(self, os.close, self._file)
+        self._file: int | None = None
 
     @classmethod
-    def of_job(cls, job: dict[str, Any], rank: int) -> "Journal":
+    def of_job(cls, job: dict[str, Any], rank: int, tell: Tell | None = None) -> "Journal":
         """From what `RemoteTest` sent."""
-        return cls(job["journal"], job["faults"], None if rank else Path(job["journal_file"]))
+        return cls(job["journal"], job["faults"], None if rank else Path(job["journal_file"]), tell)
 
     def faults(self, unit: str) -> list[dict[str, Any]]:
         return [fault for fault in self._faults if fault["unit"] == unit]
@@ -115,16 +123,37 @@ class Journal:
         return Outcome.from_json(entry) if entry and len(entry["faults"]) == len(self.faults(unit)) else None
 
     def record(self, unit: str, outcome: Outcome) -> None:
-        line = b"" if self._file is None else encoded([unit, outcome]) + b"\n"
-        while self._file is not None and line:
+        if self._path is None:
+            return
+        line = encoded([unit, outcome])
+        if not self._failure:
+            try:
+                return self._append(self._path, line + b"\n")
+            except OSError as error:
+                if self._tell is None:
+                    raise
+                self._failure = cannot_write(self._path, error)
+        assert self._tell is not None
+        self._tell("journal", line=line.decode(), why=self._failure)
+
+    def _append(self, path: Path, line: bytes) -> None:
+        if self._file is None:
+            self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            weakref.finalize(self, os.close, self._file)
+        while line:
             line = line[os.write(self._file, line) :]
 
 
 def read_journal(path: Path) -> list[str]:
     """The lines that were written whole. The file is cut back to them, ready for more."""
     lines = path.read_text(encoding="ascii").split("\n")[:-1]
-    path.write_text("".join(f"{line}\n" for line in lines), encoding="ascii")
+    os.truncate(path, sum(len(line) + 1 for line in lines))
     return lines
+
+
+def before_unit(lines: list[str], unit: str) -> list[str]:
+    """The lines up to that of a unit. Workers may finish it, and later ones, before their kill arrives."""
+    return list(itertools.takewhile(lambda line: json.loads(line)[0] != unit, lines))
 
 
 def tally_so_far(lines: list[str]) -> Tally:

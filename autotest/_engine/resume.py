@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from autotest._engine.journal import read_journal, tally_so_far
+from autotest._engine.journal import before_unit, read_journal, tally_so_far
 from autotest._findings import Finding, Tally
 from autotest._ranks.diagnosis import Fault
 from autotest._ranks.leader import RanksLost
@@ -21,7 +21,10 @@ class RemoteTest:
         self.interrupted = False
         self.lost_seconds = 0.0  # on workers that were replaced
         self._tally: Tally | None = None
-        journal.write_bytes(b"")
+        self._lines: list[str] = []  # of the journal, from workers that have ended
+        self._sent: list[str] = []  # those that the present workers could not write to the file
+        self._unwritten: dict[str, None] = {}
+        journal.unlink(missing_ok=True)
 
     def run(
         self, team: Team, job: dict[str, Any], listen: Listener, replaced: Callable[[Fault, bool], None]
@@ -31,6 +34,11 @@ class RemoteTest:
         def hear(message: dict[str, Any]) -> None:
             if message["what"] == "tally":
                 self._tally = Tally.from_json(message["tally"])
+            elif message["what"] == "journal":
+                self._sent.append(message["line"])
+                self._unwritten[message["why"]] = None
+            elif message["what"] == "unwritten":
+                self._unwritten[message["why"]] = None
             elif message["what"] == "unfit":
                 raise RanksLost([message["rank"]], f"rank {message['rank']} cannot go on: {message['why']}")
             else:
@@ -41,7 +49,7 @@ class RemoteTest:
             started, self._tally = time.monotonic(), None
             resume = {
                 "journal_file": str(self.journal),
-                "journal": read_journal(self.journal),
+                "journal": self._lines,
                 "faults": faults,
             }
             try:
@@ -55,11 +63,19 @@ class RemoteTest:
             places, place = [(each["unit"], each.get("step")) for each in faults], fault.position
             if "unit" not in place or places.count((place["unit"], place.get("step"))) >= _MOST_REPEATS:
                 self.fault = fault
+            else:
+                self._lines += before_unit(self._new_lines(), place["unit"])
+                self.journal.unlink(missing_ok=True)
+                self._sent.clear()
             faults.append({**place, "kind": fault.kind, "ranks": fault.ranks, "message": fault.message})
             replaced(fault, self.fault is None)
 
+    def _new_lines(self) -> list[str]:
+        return [*(read_journal(self.journal) if self.journal.exists() else ()), *self._sent]
+
     def tally(self) -> Tally:
-        tally = self._tally or tally_so_far(read_journal(self.journal))
+        tally = self._tally or tally_so_far([*self._lines, *self._new_lines()])
+        tally.unwritten = list(dict.fromkeys([*tally.unwritten, *self._unwritten]))
         if self.fault:
             op = f"test {self.fault.position.get('phase', 'setup')}"
             fault = Finding(

@@ -12,7 +12,7 @@ from autotest._engine.backward_account import BackwardFacts, account_for_backwar
 from autotest._engine.body import run_body
 from autotest._engine.classify import classify
 from autotest._engine.compiled_case import CompiledCase
-from autotest._engine.compiling import COMPILED, Compiling, run_stages
+from autotest._engine.compiling import COMPILED, Compiling, input_layouts, run_stages
 from autotest._engine.counting import Counts, count_clean, count_findings, count_judged
 from autotest._engine.faults import avoid, cannot_run, fatal_to_reference, fault_finding, label_compiled
 from autotest._engine.gradient_paths import is_pass
@@ -21,6 +21,7 @@ from autotest._engine.known import Entry
 from autotest._engine.references import count_references
 from autotest._engine.settings import Options, Settings
 from autotest._engine.settle import BODY, cut_short, settle
+from autotest._engine.stopping import Stopping
 from autotest._engine.swallowed import rejected_calls
 from autotest._engine.tokens import Token
 from autotest._findings import OF_A_MODEL, Finding, Tally
@@ -54,6 +55,7 @@ class TestRun:
     hangs: set[str] = field(default_factory=set)
     spent: dict[Any, float] = field(default_factory=dict)  # calls on shrinking, by a finding's identity
     compiling: dict[str, Compiling] = field(default_factory=dict)  # by decorated function
+    stopping: Stopping = field(default_factory=Stopping)
     invocations: int = 0
     helpers_off: bool = False  # while a @globaltest runs again for a finding of its own
 
@@ -236,6 +238,8 @@ class Runner:
             "choices": [choices.made],
             "options": choices.options,
             "steps": len(program),
+            "budget_used": link.beacon.budget_used,
+            "input_layouts": [] if self.backend is None else input_layouts(program),
             "work": recorder.target.work() - work_before,
             "models": case.models,
             "notes": choices.notes,
@@ -341,4 +345,5 @@ def _after_eager(compiled: Outcome, eager: Outcome) -> Outcome:
         needs=[[] for _ in compiled.findings],
         calls=count_findings(compiled.findings, {}),
         compiled=True,
+        budget_used=max(compiled.budget_used, eager.budget_used),
     )

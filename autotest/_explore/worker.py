@@ -66,7 +66,7 @@ class _Rank:
         link, replay = self.link, self.plan["replay"] and Token.decode(self.plan["replay"])
         link.beacon.restart_clock(_PATIENCE * self.settings.timeout)
         link.beacon.move(phase="setup")
-        journal = Journal.of_job(job, link.rank)
+        journal = Journal.of_job(job, link.rank, self.worker.tell)
         test = TestRun(job["test"], self.settings, link, journal, describe, known=self.known, replay=replay)
         try:
             (self._fuzz if self.plan["command"] == "fuzz" else self._sweep)(test, job)

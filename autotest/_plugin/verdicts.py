@@ -22,6 +22,10 @@ class NothingCompiled(UserWarning):
     pass
 
 
+class StoppedEarly(UserWarning):
+    """The test ended before it had run all its cases."""
+
+
 class NoGradientCompared(UserWarning):
     """The inputs need gradients, and the test compared none."""
 
@@ -49,6 +53,7 @@ def conclude(test: TestRun, command: Sequence[str], has_cases: bool) -> None:
         raise TestFailed("\n".join(unmet))
     if lacking := {name: each for name, each in test.compiling.items() if not each.cases}:
         why = "".join(f"\n  {count} x {reason}" for reason, count in tally.not_compiled.most_common(3))
+        why += f"\n{tally.stopped}" if tally.stopped else ""
         if asked := [name for name, each in lacking.items() if each.asked]:
             raise TestFailed(f"{asked[0]} asks for check_graph, but no case was compiled:{why}")
         warnings.warn(NothingCompiled(f"no case was compiled:{why}"), stacklevel=1)
@@ -74,6 +79,8 @@ def _unmet_demands(tally: Tally) -> list[str]:
 
 def _warn_of_gaps(tally: Tally) -> None:
     """What a test that passes has left out."""
+    if tally.stopped:
+        warnings.warn(StoppedEarly(tally.stopped), stacklevel=1)
     for name, each in tally.gradients.items():
         if each.is_lacking:
             warnings.warn(NoGradientCompared(no_gradient_text(name, each)), stacklevel=1)

@@ -123,7 +123,7 @@ class _Rank:
         self._enter("call")
         if not is_decorated(item):
             return (yield)
-        plan, journal = self.plan, Journal.of_job(self.job, self.link.rank)
+        plan, journal = self.plan, Journal.of_job(self.job, self.link.rank, self.worker.tell)
         leaving = (pytest.skip.Exception, pytest.xfail.Exception, pytest.exit.Exception, unittest.SkipTest)
         replay = Token.decode(plan["replay"]) if plan["replay"] else None
         test = self.test = TestRun(

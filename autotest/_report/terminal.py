@@ -69,8 +69,8 @@ def failure_text(tally: Tally, seed: int, size: int, command: Sequence[str]) -> 
     new = [finding_text(each, seed, size, command) for each in in_order(tally.findings) if not each.known]
     known = [f"known: {headline(each)}: {each.reason}" for each in tally.findings if each.known]
     layers = [text for text in map(layers_text, tally.models) if text][: len(new)]
-    counts = [f"cases: {counts_text(tally.cases, CASE_KEYS)}", *_backward_lines([tally])]
-    return "\n\n".join([*new, *layers, *known, "\n".join(counts)])
+    counts = [f"cases: {counts_text(tally.cases, CASE_KEYS)}", *_backward_lines([tally]), tally.stopped]
+    return "\n\n".join([*new, *layers, *known, "\n".join(filter(None, counts))])
 
 
 def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: Sequence[str]) -> str:
@@ -95,6 +95,7 @@ def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: S
 def tally_line(tally: Tally) -> str:
     kinds = Counter("known" if each.known else each.kind for each in tally.findings)
     found = f"; findings: {counts_text(kinds, list(kinds))}" if kinds else ""
+    found += f"; {tally.stopped}" if tally.stopped else ""
     if not tally.cases.total() and tally.reasons:
         return next(iter(tally.reasons)) + found
     backward = tally.backward
@@ -151,7 +152,7 @@ def _gap_lines(tallies: Mapping[str, Tally]) -> list[str]:
 
 def reasons_text(tally: Tally) -> str:
     reasons = [f"  {count} x {reason}" for reason, count in tally.reasons.most_common(3)]
-    return "\n".join([counts_text(tally.cases, CASE_KEYS), *reasons])
+    return "\n".join([counts_text(tally.cases, CASE_KEYS), *reasons, *filter(None, [tally.stopped])])
 
 
 def _reference_lines(tallies: Sequence[Tally]) -> list[str]:
@@ -190,6 +191,7 @@ def summary_lines(by_test: Mapping[str, Tally], seed: int, size: int) -> list[st
     layouts = sum((each.layouts for each in tallies), Counter[str]())
     findings = [finding for tally in tallies for finding in tally.findings]
     known = sum(finding.known for finding in findings)
+    stopped = sum(bool(each.stopped) for each in tallies)
     targets = ", ".join(sorted({f"{each.target} {each.version}" for each in tallies if each.target}))
     return [
         f"{targets + ' on ' if targets else ''}{size} ranks, seed {seed}",
@@ -197,6 +199,7 @@ def summary_lines(by_test: Mapping[str, Tally], seed: int, size: int) -> list[st
         *_backward_lines(tallies),
         f"layouts of inputs: {counts_text(layouts, LAYOUT_KEYS)}",
         *_gap_lines(by_test),
+        *([f"stopped early: {stopped} test(s)"] if stopped else []),
         *_shapes_only_lines(tallies),
         *_reference_lines(tallies),
         *_compiled_lines(tallies),
