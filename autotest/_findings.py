@@ -63,10 +63,15 @@ class Finding:
     backend: str = ""  # for a finding of a compiled run
     picture: dict[str, Any] | None = None  # of the wrong tensor; see `oracle/picture.py`
     in_backward: bool = False
+    has_own_target: bool = False  # the op's name is the reference's, and the target ran other code
 
     @property
     def layout_class(self) -> str:
         return layout_class({key for tensor in self.inputs for key in tensor.classes})
+
+    @property
+    def dtypes(self) -> set[str]:
+        return {tensor.dtype for tensor in self.inputs}
 
     @property
     def identity(self) -> tuple[str, str, str, str]:
@@ -160,6 +165,8 @@ class Tally:
     layouts: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)  # why cases were not checked
     findings: list[Finding] = field(default_factory=list)
+    # One finding stands for many cases. These are the distinct ones among them, for `add_known`.
+    sightings: dict[str, Finding] = field(default_factory=dict)
     calls: CallCounts = field(default_factory=dict)
     backward_calls: CallCounts = field(default_factory=dict)  # of calls whose forward was right
     gradients: dict[str, Gradients] = field(default_factory=dict)  # by decorated function
@@ -206,6 +213,7 @@ class Tally:
         }
         parts = {
             "findings": [Finding.from_json(each) for each in data["findings"]],
+            "sightings": {key: Finding.from_json(each) for key, each in data["sightings"].items()},
             "gradients": {name: Gradients(**each) for name, each in data["gradients"].items()},
         }
         return cls(**{**data, **counts, **parts})

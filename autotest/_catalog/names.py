@@ -3,8 +3,8 @@
 import inspect
 import operator
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, reduce
+from typing import Any, cast
 
 import torch
 
@@ -112,6 +112,34 @@ def op_name(function: Callable[..., Any]) -> str:
     if hasattr(function, "func"):
         return op_name(function.func)
     return getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+
+
+def reported_name(spelling: str) -> str | None:
+    """The name under which findings have the op of torch that is spelled so, if there is such an op.
+
+    `add`, `Tensor.add`, `torch.Tensor.__add__` and `F.relu` are all spellings.
+    """
+    *homes, name = spelling.replace("::", ".").removeprefix("torch.").split(".")
+    if homes[:1] == ["aten"]:
+        return reported_name([*homes, name][1])
+    if inspect.isroutine(own := vars(torch).get(name)) and op_name(own) == spelling:
+        return spelling
+    if homes in ([], ["Tensor"]):
+        if (function := getattr(operator, name.replace("__r", "__", 1), None)) and name.startswith("__"):
+            return (
+                op_name(function) if inspect.isbuiltin(function) and function in _OPERATOR_METHODS else None
+            )
+        if hasattr(torch.Tensor, name):
+            return method_name(name)
+    if not homes and name in EXTRA_OPS:
+        return f"torch.{name}"
+    homes = ["nn", "functional"] if homes in (["F"], ["functional"]) else homes
+    others = [] if homes else [["nn", "functional"], ["linalg"], ["special"]]
+    for path in (homes, *others):
+        found = reduce(lambda owner, part: getattr(owner, part, None), (*path, name), cast(Any, torch))
+        if found is not None and torch_path(found):
+            return op_name(found)
+    return None
 
 
 @cache

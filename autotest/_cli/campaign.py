@@ -17,6 +17,7 @@ from autotest._cli.checkpoints import Checkpoints
 from autotest._engine import parsing
 from autotest._engine.joining import CannotJoin, join_ranks, slow_imports
 from autotest._engine.known import add_known, read_known
+from autotest._engine.known_hints import hint_lines
 from autotest._engine.resume import RemoteTest
 from autotest._engine.settings import Settings
 from autotest._explore import worker
@@ -28,9 +29,10 @@ from autotest._ranks.team import Listener, Team
 from autotest._ranks.zygote import Zygote
 from autotest._report.html import write_html
 from autotest._report.json_file import JsonReport
+from autotest._report.outputs import Outputs
 from autotest._report.terminal import campaign_text, summary_lines
 
-_CANNOT_START, _RANKS_LOST, _INTERRUPTED = 2, 3, 130
+_CANNOT_START, _RANKS_LOST, _UNWRITTEN, _INTERRUPTED = 2, 3, 4, 130
 
 
 class Campaign(ABC):
@@ -42,8 +44,7 @@ class Campaign(ABC):
         self.arguments, self.launch = arguments, detect()
         self.ranks = parsing.world_size("--", arguments.ranks, self.launch, arguments.replay)
         self.known = parsing.known_to_read("--", arguments.known, arguments.write_known)
-        if self.known:
-            read_known(self.known)
+        self._entries = read_known(self.known) if self.known else []
         self.selection = {
             "patterns": arguments.ops,
             "modules": arguments.modules,
@@ -53,13 +54,14 @@ class Campaign(ABC):
         self.target = arguments.replay.target if arguments.replay else arguments.target
         parsing.check_device(arguments.device, self.target)
         self.tallies: dict[str, Tally] = {}
-        self.checkpoints = Checkpoints(arguments.out, self._identity())
+        self.outputs = Outputs()
+        self.checkpoints = Checkpoints(arguments.out, self._identity(), self.outputs)
 
     def _identity(self) -> Any:
         homes = {sys.modules[each.home].__file__ for each in self.subjects if each.home}
         files = sorted(Path(each).read_bytes() for each in (*homes, self.known) if each)
         options = {name: each for name, each in vars(self.arguments).items() if name != "out"}
-        return [self.command, options, self.ranks, files, __version__, version("torch")]
+        return [self.command, options, self.ranks, files, __version__, version("torch"), list(vars(Tally()))]
 
     @abstractmethod
     def effort(self) -> dict[str, Any]:
@@ -104,7 +106,12 @@ class Campaign(ABC):
         self.seed = parsing.seed(arguments.seed) if fixed is None else fixed
         about = {"command": self.command, "complete": False, "dtype": arguments.dtype}
         self.report = JsonReport(
-            arguments.out / "report.json", self.seed, self.ranks, self.target, about=about
+            arguments.out / "report.json",
+            self.seed,
+            self.ranks,
+            self.target,
+            about=about,
+            outputs=self.outputs,
         )
         self._journal, self._team = journal, Team(leading.leader, "rank", self._plan(leading))
         status = 0
@@ -119,9 +126,12 @@ class Campaign(ABC):
         for number in (signal.SIGINT, signal.SIGTERM):  # a second one must not cut the reports short
             signal.signal(number, signal.SIG_IGN)
         self._conclude()
-        return status or int(
+        status = status or int(
             any(not each.known for tally in self.tallies.values() for each in tally.findings)
         )
+        for error in self.outputs.errors(self.tallies.values()):
+            status = self._fail(error, status or _UNWRITTEN)
+        return status
 
     def _plan(self, leading: Leading) -> dict[str, Any]:
         arguments = self.arguments
@@ -167,9 +177,7 @@ class Campaign(ABC):
         self.report.add(name, outcome, tally, skipped_because=why)
 
     def _conclude(self) -> None:
-        arguments, complete = self.arguments, self.report.data["complete"]
-        self.report.write()
-        write_html(self.report.data, arguments.out / "report.html")
+        complete = self.report.data["complete"]
         lines = [
             campaign_text(self.tallies, self.seed, self.ranks, self._replay_command()),
             *summary_lines(self.tallies, self.seed, self.ranks),
@@ -178,13 +186,27 @@ class Campaign(ABC):
             lines.append(
                 f"nothing was compared for {len(skipped)} of {len(self.tallies)}; the report says why"
             )
+        lines += hint_lines(self.known, self._entries, self.tallies) if self.known else []
+        print("\n".join(lines), flush=True)  # before any file, so that none can keep it from the terminal
+        self._write_files(complete)
+        if not complete:
+            start = "here" if self.checkpoints.are_saved else "the last point that could be saved"
+            print(f"The run did not finish. The same command goes on from {start}.", flush=True)
+
+    def _write_files(self, complete: bool) -> None:
+        arguments, page = self.arguments, self.arguments.out / "report.html"
+        self.report.write()
         if complete:
             self.checkpoints.remove()
         if complete and arguments.write_known:
-            lines.append(add_known(arguments.known, self.tallies))
-        lines.append(f"report: {arguments.out / 'report.html'}")
-        lines += [] if complete else ["The run did not finish. The same command goes on from here."]
-        print("\n".join(lines))
+            with self.outputs.writing(arguments.known):
+                added = add_known(arguments.known, self.tallies)
+            if not self.outputs.has_failed(arguments.known):
+                print(added)
+        with self.outputs.writing(page, replaces_report=True):
+            write_html(self.report.data, page)
+        if not self.outputs.has_failed(page):
+            print(f"report: {page}", flush=True)
 
     def _replay_command(self) -> list[str]:
         arguments = self.arguments

@@ -65,6 +65,7 @@ class Fuzz(Campaign):
         with self.remote(job, listen) as test:
             if test.interrupted or test.fault:  # then it has this round's findings alone
                 seen = {each.identity for each in self.tally.findings}
+                self.tally.unwritten += test.tally().unwritten
                 self.tally.findings += [each for each in test.tally().findings if each.identity not in seen]
             else:
                 self.tally = test.tally()

@@ -10,11 +10,12 @@ import json
 import os
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from autotest._disk import cannot_write
+from autotest._engine.error_signature import error_signature
 from autotest._findings import (
     CALL_KEYS,
     CallCounts,
@@ -78,7 +79,10 @@ class Outcome:
         return cls(**{**data, **parts})
 
     def add_to(self, tally: Tally) -> None:
-        """All but the findings."""
+        """All but the findings, which are shrunk before they are filed."""
+        for found in self.findings:
+            key = [*found.identity, error_signature(found), found.layout_class, *sorted(found.dtypes)]
+            tally.sightings.setdefault(" ".join(key), replace(found, script=None, picture=None))
         tally.reasons.update(self.reasons)
         tally.models += self.models
         if self.status != "empty":

@@ -1,24 +1,32 @@
 """The known-findings file: findings that are expected, and why."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version as installed
 from pathlib import Path
 from typing import Any
 
 import tomlkit
+import torch
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from tomlkit.exceptions import TOMLKitError
 
 from autotest._adapters import registered_target
-from autotest._catalog.names import torch_op_names
+from autotest._catalog.names import reported_name, torch_op_names
+from autotest._disk import write_whole
+from autotest._engine.error_signature import error_signature, without_numbers
 from autotest._findings import KINDS, LAYOUT_KEYS, Finding, Tally
 from autotest._hints import hint
+from autotest._oracle.trace import dtype_name
+from autotest._program.steps import TO_GLOBAL
 
 FORMAT = 1
 _REQUIRED = ("op", "kind", "layout", "reason")
-_OPTIONAL = ("target", "versions", "message", "backend")
+_OPTIONAL = ("target", "versions", "message", "backend", "test", "error", "dtype")
+_LISTS = ("layout", "dtype")
+_DTYPES = sorted({dtype_name(each) for each in vars(torch).values() if isinstance(each, torch.dtype)})
+OUTSIDE_CASES = ("test setup", "test call", "test teardown", "test done")  # ops of findings that always fail
 
 
 class KnownFileError(ValueError):
@@ -36,6 +44,13 @@ class Entry:
     versions: SpecifierSet
     message: str
     backend: str = ""  # a bug of eager mode must not hide one of a compiler, nor the other way round
+    test: str = ""
+    error: str = ""  # see `error_signature`
+    dtypes: frozenset[str] = frozenset()
+
+    def is_for(self, test: str) -> bool:
+        """`test` is an id as in the report. Without parameters, the entry's id stands for all of them."""
+        return self.test in ("", test, test.partition("[")[0])
 
     def applies(self, target: str, version: str) -> bool:
         return self.target in (None, target) and self.versions.contains(version, prereleases=True)
@@ -46,7 +61,13 @@ class Entry:
 
     def matches(self, finding: Finding, layout_class: str | None = None) -> bool:
         same = (self.op, self.kind, self.backend) == (finding.op, finding.kind, finding.backend)
-        return same and self.message in finding.message and self.covers(layout_class or finding.layout_class)
+        return (
+            same
+            and self.message in finding.message
+            and self.covers(layout_class or finding.layout_class)
+            and (not self.dtypes or finding.dtypes <= self.dtypes)
+            and (not self.error or self.error in (finding.cause, error_signature(finding)))
+        )
 
 
 def _document(path: Path) -> tomlkit.TOMLDocument:
@@ -67,14 +88,18 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
     for name, given in fields.items():
         if name not in (*_REQUIRED, *_OPTIONAL):
             raise _unknown("key", name, (*_REQUIRED, *_OPTIONAL))
-        texts = given if name == "layout" and isinstance(given, list) and given else [given]
+        texts = given if name in _LISTS and isinstance(given, list) and given else [given]
         if not all(isinstance(text, str) and text.strip() for text in texts):
             raise ValueError(f"{name} must be a string that is not empty, got {given!r}")
     if missing := [name for name in _REQUIRED if name not in fields]:
         raise ValueError(f"{missing[0]} is required")
     classes = fields["layout"] if isinstance(fields["layout"], list) else [fields["layout"]]
     layouts = tuple(frozenset(re.split(r"\s*\+\s*", each.strip())) for each in classes)
-    text = {name: given.strip() for name, given in fields.items() if name != "layout"}
+    text = {name: given.strip() for name, given in fields.items() if name not in _LISTS}
+    dtypes = [fields["dtype"]] if isinstance(fields.get("dtype"), str) else fields.get("dtype", [])
+    dtypes = [each.strip().removeprefix("torch.") for each in dtypes]
+    for dtype in sorted(set(dtypes) - set(_DTYPES)):
+        raise _unknown("dtype", dtype, _DTYPES)
     for key in sorted(frozenset().union(*layouts) - {*LAYOUT_KEYS, "none", "*"}):
         raise _unknown("layout", key, (*LAYOUT_KEYS, "*"))
     if text["kind"] not in KINDS:
@@ -95,6 +120,8 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         and versions.contains(installed("torch"), prereleases=True)
     )
     if checkable and op not in torch_op_names():
+        if (reported := reported_name(op)) and reported != op:
+            raise ValueError(f"unknown op {op!r}, which can never match; did you mean {reported!r}?")
         raise _unknown("op", op, sorted(torch_op_names()))
     return Entry(
         number,
@@ -106,6 +133,9 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         versions,
         text.get("message", ""),
         text.get("backend", ""),
+        text.get("test", ""),
+        without_numbers(text.get("error", "")),
+        frozenset(dtypes),
     )
 
 
@@ -130,41 +160,56 @@ def read_known(path: Path) -> list[Entry]:
 
 
 def add_known(path: Path, tallies: Mapping[str, Tally]) -> str:
-    """Append entries for the tests' new findings, keeping all that the file holds. Says what it did."""
+    """Append entries for the tests' new findings, keeping all that the file holds. Says what it did.
+
+    Raises `OSError` if the file cannot be written, which then is as it was.
+    """
+    before = path.read_bytes() if path.is_file() else b""
     entries: dict[tuple[str, ...], dict[str, Any]] = {}
-    findings = ((test, finding, tally) for test, tally in tallies.items() for finding in tally.findings)
-    for test, finding, tally in findings:
-        if finding.known or not tally.target:
-            continue
-        reason = f"Seen in {test}: {' '.join(finding.message.split())[:160]}"
-        entry = entries.setdefault(
-            (finding.op, finding.kind, tally.target, finding.backend),
-            {
-                "op": finding.op,
-                "kind": finding.kind,
-                "layout": [],
-                "target": tally.target,
-                "versions": f"=={tally.version}",
-                **({"backend": finding.backend} if finding.backend else {}),
-                "reason": reason,
-            },
-        )
-        entry["layout"] = sorted({*entry["layout"], finding.layout_class, *finding.seen_in})
+    try:
+        present = read_known(path) if before else []
+    except KnownFileError:  # it is being edited, and its author will hear of that in the next run
+        present = []
+    for test, tally in tallies.items():
+        own = [each for each in present if each.is_for(test) and each.applies(tally.target, tally.version)]
+        for finding, layout in _seen(tally):
+            if not any(each.matches(finding, layout) for each in own):
+                fields = _fields(test, tally, finding)
+                key = tuple(f"{name}={given}" for name, given in fields.items() if name != "reason")
+                entry = entries.setdefault(key, fields)
+                entry["layout"] = sorted({*entry["layout"], layout})
     if entries:
         text = tomlkit.dumps({"finding": list(entries.values())})
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
-            file.write(f"\n{text}" if file.tell() else f"format = {FORMAT}\n\n{text}")
+        text = f"\n{text}" if before else f"format = {FORMAT}\n\n{text}"
+        write_whole(path, before + text.encode(errors="replace"))
     return f"{path}: added {len(entries)} entries; give each its real reason"
 
 
-def stale_entries(entries: Sequence[Entry], tallies: Sequence[Tally]) -> list[Entry]:
-    """Entries that matched nothing, although their op ran in a layout that they cover."""
-    stale = []
-    for entry in entries:
-        relevant = [tally for tally in tallies if entry.applies(tally.target, tally.version)]
-        relevant = [tally for tally in relevant if not entry.backend or tally.compiled[entry.backend]]
-        ran = any(entry.covers(layout) for tally in relevant for layout in tally.ran.get(entry.op, []))
-        if ran and not any(entry.number in tally.matched for tally in relevant):
-            stale.append(entry)
-    return stale
+def _seen(tally: Tally) -> Iterator[tuple[Finding, str]]:
+    """Each new finding as it was shrunk and as the test's own cases showed it, with its layout class."""
+    for finding in tally.findings if tally.target else ():
+        if not finding.known and finding.op not in OUTSIDE_CASES:
+            alike = [each for each in tally.sightings.values() if each.identity == finding.identity]
+            others = set(finding.seen_in) - {each.layout_class for each in alike}
+            yield from ((finding, layout) for layout in (finding.layout_class, *sorted(others)))
+            yield from ((each, each.layout_class) for each in alike)
+
+
+def _fields(test: str, tally: Tally, finding: Finding) -> dict[str, Any]:
+    """A name that is not torch's, such as `<lambda>`, may mean something else in every test."""
+    is_torchs = (finding.op.startswith("torch.") or finding.op == TO_GLOBAL) and not finding.has_own_target
+    narrowing = {
+        "dtype": sorted(finding.dtypes),
+        "error": error_signature(finding),
+        "test": "" if is_torchs else test,
+        "backend": finding.backend,
+    }
+    return {
+        "op": finding.op,
+        "kind": finding.kind,
+        "layout": [],
+        **{name: given for name, given in narrowing.items() if given},
+        "target": tally.target,
+        "versions": f"=={tally.version}",
+        "reason": f"Seen in {test}: {' '.join(finding.message.split())[:160]}",
+    }

@@ -289,8 +289,7 @@ class Runner:
         """On rank 0, which alone has the evidence: the verdict as data, with scripts and pictures."""
         program, needs = recorder.trace.program, list[list[int]]()
         for finding, witness in verdict.findings:
-            in_pass = finding.step is not None and any(map(is_pass, program[finding.step : finding.step + 1]))
-            finding.in_backward = finding.kind == "gradient" or (in_pass and finding.op != BODY)
+            _place_in_program(finding, witness, program)
             if finding.step is None or finding.step >= len(program) or finding.op == BODY:
                 needs.append([])
                 finding.no_script = "it happened outside any step, in the test's own code"
@@ -313,6 +312,17 @@ class Runner:
             "compared": verdict.compared,
             "counts": vars(count_judged(recorder.trace, verdict)),
         }
+
+
+def _place_in_program(finding: Finding, witness: dict[str, Any], program: list[Step]) -> None:
+    """Note in which pass the finding is, and whether its op's name says what ran on the target."""
+    if finding.step is None or finding.step >= len(program) or finding.op == BODY:
+        return
+    in_gradient = finding.kind == "gradient" and not witness.get("requires_grad")
+    finding.in_backward = in_gradient or is_pass(program[finding.step])
+    blamed = [program[witness["blamed"]]] if "blamed" in witness else program[: finding.step + 1]
+    ops = [step.op for step in blamed if isinstance(step, Call) and step.op.name == finding.op]
+    finding.has_own_target = any(op.custom and op.target is not op.reference for op in ops)
 
 
 def _caught(case: Case) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from autotest._adapters import load_target
 from autotest._catalog.counterparts import add_users_refs
 from autotest._catalog.opinfo import Subject, select
 from autotest._engine.journal import Journal
@@ -29,7 +30,7 @@ from autotest._findings import Finding, Tally
 from autotest._oracle.trace import dtype_name
 from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
-from autotest._report.files import save_script
+from autotest._report.files import save_scripts
 from autotest._report.script import describe
 
 ROUND = 26  # programs, between which the fuzzer looks at the clock
@@ -56,6 +57,7 @@ class _Rank:
         self.options = Options(n=_NO_LIMIT, reference=plan.get("reference", "torch"))
         self.known = read_known(Path(plan["known"])) if plan["known"] else []
         self.worker = worker.Worker(plan)
+        self.worker.files.spare_output(lambda why: self.worker.tell("unwritten", why=why))
         self.link = self.worker.link
 
     def serve(self) -> None:
@@ -67,21 +69,31 @@ class _Rank:
         link.beacon.restart_clock(_PATIENCE * self.settings.timeout)
         link.beacon.move(phase="setup")
         journal = Journal.of_job(job, link.rank, self.worker.tell)
-        test = TestRun(job["test"], self.settings, link, journal, describe, known=self.known, replay=replay)
+        known = [entry for entry in self.known if entry.is_for(job["test"])]
+        test = TestRun(job["test"], self.settings, link, journal, describe, known=known, replay=replay)
         try:
             (self._fuzz if self.plan["command"] == "fuzz" else self._sweep)(test, job)
         except (Exception, OutOfStep) as error:
             text = "".join(traceback.format_exception(error, limit=-4))
             message = f"its samples could not be made or called:\n{text[-3000:]}"
             ranks, why = list(range(link.size)), "it happened outside any step"
-            test.tally.findings.append(Finding("error", BODY, ranks, message, no_script=why))
+            self._file(test, Finding("error", BODY, ranks, message, [], type(error).__name__, no_script=why))
         link.exchange(Level.END, "the end of the job")
         if link.rank == 0:
-            for finding in test.tally.findings:
-                save_script(finding, Path(self.plan["scripts"]))
+            save_scripts(test.tally, Path(self.plan["scripts"]))
             self.worker.tell("tally", tally=test.tally)
         for kind in ("stdout", "stderr"):
             self.worker.files.take(kind)
+
+    def _file(self, test: TestRun, finding: Finding) -> None:
+        """For a finding that the case loop has not seen."""
+        target, tally = load_target(self.settings.target), test.tally
+        tally.target, tally.version = target.name, target.version()
+        for entry in test.known:
+            if entry.applies(tally.target, tally.version) and entry.matches(finding):
+                finding.known, finding.reason = True, entry.reason
+                tally.matched.append(entry.number)
+        tally.findings.append(finding)
 
     def _run(self, test: TestRun, body: Any, plan: Plan, owner: Any = None) -> None:
         run_test(test, owner or body.func, body, self.options, is_global=False, plan=plan)

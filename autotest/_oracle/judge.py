@@ -97,6 +97,11 @@ def _examine(ledger: Ledger, index: int) -> Problem | None:
         for rank, seen in ledger.sightings.items()
     }
     if problem := problem_in(events, ledger.ranks(index)):
+        if isinstance(step, Call) and (problem.witness or {}).get("requires_grad"):
+            # Wrong elements say more. Either way, what follows from this step is not judged.
+            problem = examine_call(ledger, index, step) or problem
+            ledger.unusable.update(step.writes)
+            return problem
         # After an earlier fault, the target's inputs may be ones that nobody accepts.
         follows = problem.kind == "error" and ledger.faulty and reference_rejects(ledger, index)
         return Problem("consequence", [], "") if follows else problem

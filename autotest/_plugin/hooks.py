@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from autotest._disk import is_full
 from autotest._plugin import SESSION, WORKER, XDIST
 from autotest._plugin.items import is_decorated
 from autotest._plugin.options import add_options, any_given, read_options
@@ -71,10 +72,23 @@ class _Waiting:
         if self.config.pluginmanager.has_plugin("dsession") and (files or (self.launch and self.wanted)):
             raise pytest.UsageError(XDIST)
 
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if run := self.config.pluginmanager.get_plugin(SESSION):
-            due = [item.nodeid for item in session.items if is_decorated(item)]
-            run.results.finish(due, exitstatus in _NORMAL_ENDS and not self.errors)
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, Any, Any]:
+        """pytest prints the failures after this hook, and not at all if it raises, as its cache may."""
+        if not (run := self.config.pluginmanager.get_plugin(SESSION)):
+            return (yield)
+        due = [item.nodeid for item in session.items if is_decorated(item)]
+        run.results.finish(due, exitstatus in _NORMAL_ENDS and not self.errors)
+        results = []
+        try:
+            results = yield
+        except OSError as error:
+            if not is_full(error):
+                raise
+            run.results.outputs.fail(error.filename or "pytest's cache, or another plugin's file", error)
+        if run.results.errors and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        return results
 
     def pytest_unconfigure(self) -> None:
         if self.held:

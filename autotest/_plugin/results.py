@@ -5,11 +5,13 @@ from typing import Any
 
 import pytest
 
-from autotest._engine.known import KnownFileError, add_known, read_known, stale_entries
+from autotest._engine.known import KnownFileError, add_known, read_known
+from autotest._engine.known_hints import hint_lines, stale_lines
 from autotest._findings import Tally
 from autotest._plugin.options import RunOptions
 from autotest._report.html import write_html
 from autotest._report.json_file import JsonReport
+from autotest._report.outputs import Outputs
 from autotest._report.terminal import headline, summary_lines
 
 
@@ -17,6 +19,7 @@ class Results:
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.notes: list[str] = []
+        self.outputs = Outputs()
         self._tallies: dict[str, Tally] = {}
         self._json: JsonReport | None = None
         try:
@@ -29,33 +32,44 @@ class Results:
         try:
             if (options.json or options.html) and has_file:
                 self._json = JsonReport(
-                    options.json, options.seed, options.ranks, options.target, about={"complete": False}
+                    options.json,
+                    options.seed,
+                    options.ranks,
+                    options.target,
+                    about={"complete": False},
+                    outputs=self.outputs,
                 )
         except OSError as error:
             raise pytest.UsageError(f"--autotest-json={options.json}: {error.strerror}") from None
         # Now too, so that a bad path shows early and a killed run leaves no earlier run's page.
-        if why := self._write_html():
+        try:
+            self._write_html(is_first=True)
+        except OSError as error:
             self._json = None
-            raise pytest.UsageError(why)
+            raise pytest.UsageError(f"--autotest-html={options.html}: {error.strerror}") from None
 
     def finish(self, due: Collection[str], ended_normally: bool) -> None:
-        """`due` names the tests that were to run."""
+        """Write the files. `due` names the tests that were to run."""
+        options = self.options
+        if options.write_known and options.known and self._tallies:  # first, as it takes the least room
+            with self.outputs.writing(options.known):
+                self.notes.append(add_known(options.known, self._tallies))
         if self._json:
             self._json.data["complete"] = ended_normally and all(name in self._tallies for name in due)
             self._json.write()
-        if why := self._write_html():
-            self.notes.append(why)
-        elif self._json and self.options.html:
-            self.notes.append(f"report: {self.options.html}")
+        self._write_html()
+        if self._json and options.html and not self.outputs.has_failed(options.html):
+            self.notes.append(f"report: {options.html}")
 
-    def _write_html(self) -> str | None:
-        """Returns why it could not."""
-        try:
-            if self._json and self.options.html:
-                write_html(self._json.data, self.options.html)
-        except OSError as error:
-            return f"--autotest-html={self.options.html}: {error.strerror}"
-        return None
+    @property
+    def errors(self) -> list[str]:
+        """One for each file that could not be written. A run that has any does not pass."""
+        return self.outputs.errors(self._tallies.values())
+
+    def _write_html(self, is_first: bool = False) -> None:
+        if self._json and (path := self.options.html):
+            with self.outputs.writing(path, replaces_report=True, is_first=is_first):
+                write_html(self._json.data, path)
 
     def add(self, item: pytest.Item, reports: Sequence[pytest.TestReport], tally: Tally) -> None:
         skip = next((each for each in reports if each.skipped and type(each) is pytest.TestReport), None)
@@ -82,18 +96,16 @@ class Results:
             self._json.add(item.nodeid, outcome, tally, skipped_because=skipped_because)
 
     def summarise(self, terminal: Any) -> None:
-        if not self._tallies and not self.notes:
+        options, tallies = self.options, self._tallies
+        hints = hint_lines(options.known, self._entries, tallies) if options.known else []
+        if not (tallies or self.notes or hints or self.errors):
             return
-        options, tallies = self.options, list(self._tallies.values())
-        lines = [*summary_lines(self._tallies, options.seed, options.ranks), *self.notes]
+        lines = [*summary_lines(tallies, options.seed, options.ranks), *self.notes, *hints]
         # With tests left out, the one that shows an entry's bug may be among them.
-        if not terminal.stats.get("deselected") and (stale := stale_entries(self._entries, tallies)):
-            lines.append(
-                f"{options.known}: these did not reproduce, although their ops ran in their layouts:"
-            )
-            lines += [f"  entry {each.number} ({each.op}, {each.kind})" for each in stale]
-        if options.write_known and options.known:
-            lines.append(add_known(options.known, self._tallies))
+        if options.known and not terminal.stats.get("deselected"):
+            lines += stale_lines(options.known, self._entries, tallies)
         terminal.section("autotest")
         for line in lines:
             terminal.line(line)
+        for error in self.errors:
+            terminal.line(f"error: {error}", red=True)

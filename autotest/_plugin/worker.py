@@ -25,7 +25,7 @@ from autotest._plugin.reports import FOLLOWED, SHARED
 from autotest._plugin.verdicts import TestFailed, conclude, failure_message
 from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
-from autotest._report.files import save_script
+from autotest._report.files import save_scripts
 from autotest._report.script import describe
 
 PATIENCE = 10  # times the timeout, for fixtures and undecorated tests
@@ -84,6 +84,7 @@ class _Rank:
             pytest_internals.use_base_temp(config, Path(plan["base_temp"], plan["name"]))
         self.known = read_known(Path(plan["known"])) if plan["known"] else []
         self.worker = worker.Worker(plan)
+        self.worker.files.spare_output(lambda why: self.worker.tell("unwritten", why=why))
         self.link = self.worker.link
         self.worker.files.take("stdout")  # the supervisor has shown what collection printed
         self.worker.serve(self._do)
@@ -133,7 +134,7 @@ class _Rank:
             journal,
             describe,
             leaving,
-            self.known,
+            [entry for entry in self.known if entry.is_for(item.nodeid)],
             replay,
         )
         is_loop = getattr(item.function, MARK) == "@autotest"  # type: ignore[attr-defined]
@@ -150,8 +151,7 @@ class _Rank:
 
     def _finished(self, test: TestRun) -> TestRun:
         if self.link.rank == 0:
-            for finding in test.tally.findings:
-                save_script(finding, Path(self.plan["scripts"]))
+            save_scripts(test.tally, Path(self.plan["scripts"]))
             self.worker.tell("tally", tally=test.tally)
         return test
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from autotest._findings import SILENT_KINDS, CallCounts, add_calls
+from autotest._report.passes import backward_calls, counts_apart, is_in_backward
 from autotest._report.reading import Json, classes_of, sighted_classes
 
 
@@ -15,14 +16,17 @@ class Turn(Enum):
     APPEARED = "New findings, where OLD shows no comparison"
     FAILING = "Tests that now fail without a finding"
     DROPPED = "Was right, now unsupported"
+    BACKWARD_DROPPED = "Backward was right, now unsupported"
+    BACKWARD_UNSEEN = "Backward was right, now not compared"
     FIXED = "Fixed"
     REFUSED = "Not fixed: now unsupported"
     MASKED = "Not fixed: now fails in another way"
     UNSEEN = "Not known to be fixed: not run again"
     GAINED = "Was unsupported, now right"
+    BACKWARD_GAINED = "Backward was unsupported, now right"
 
 
-BREAKS = (Turn.BROKE, Turn.APPEARED, Turn.FAILING, Turn.DROPPED)
+BREAKS = (Turn.BROKE, Turn.APPEARED, Turn.FAILING, Turn.DROPPED, Turn.BACKWARD_DROPPED, Turn.BACKWARD_UNSEEN)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,28 @@ class _Test:
     cases: dict[str, int] = field(default_factory=dict)
     findings: list[Json] = field(default_factory=list)
     calls: CallCounts | None = None  # None: the release that wrote the report did not count
+    backward_calls: CallCounts = field(default_factory=dict)
+    counts_apart: bool = False  # if not, `calls` has a declined backward pass as an unsupported call
+    why_no_gradient: str = ""
+    is_fuzzed: bool = False  # then it is chance which ops take part in a backward pass
+
+    def backward_cell(self, op: str, layout: str) -> dict[str, int]:
+        return self.backward_calls.get(op, {}).get(layout, {})
+
+    def cell_as_in(self, other: "_Test", op: str, layout: str) -> dict[str, int]:
+        """The cell as the release that wrote `other` would have counted it, if that is the older one."""
+        cell, declined = self.cell(op, layout), self.backward_cell(op, layout).get("unsupported", 0)
+        if other.counts_apart or not declined:
+            return cell
+        right, unsupported = cell.get("right", 0) - declined, cell.get("unsupported", 0) + declined
+        return cell | {"right": right, "unsupported": unsupported}
+
+    def refusals(self, finding: Json, layout: str, other: "_Test") -> int:
+        """How many calls were declined before they could have shown the finding."""
+        op = finding["op"]
+        if not is_in_backward(finding):
+            return self.cell_as_in(other, op, layout).get("unsupported", 0)
+        return sum(each(op, layout).get("unsupported", 0) for each in (self.cell, self.backward_cell))
 
     def cell(self, op: str, layout: str) -> dict[str, int]:
         return (self.calls or {}).get(op, {}).get(layout, {})
@@ -60,8 +86,8 @@ class _Test:
     def right(self, finding: Json, layout: str) -> int:
         """How many calls that could have shown the finding were compared, and right."""
         if not finding["op"].startswith("test "):
-            backward = finding["kind"] == "gradient" or finding["message"].startswith("in backward")
-            return self.cell(finding["op"], layout).get("with_gradient" if backward else "right", 0)
+            cell = self.backward_cell if is_in_backward(finding) else self.cell
+            return cell(finding["op"], layout).get("right", 0)
         # The test's own code is to blame, so there is no op to look up.
         return self.cases.get("checked", 0) if self.outcome == "passed" else 0
 
@@ -76,7 +102,7 @@ def changes(old: Json, new: Json) -> list[Change]:
     found: list[Change] = []
     for name in {**before, **after}:
         was, now = before.get(name, _Test()), after.get(name, _Test())
-        for look in (_come, _gone, _support, _outcome):
+        for look in (_come, _gone, _support, _backward, _outcome):
             found += look(name, was, now)
     turns = list(Turn)
     return sorted(
@@ -102,6 +128,9 @@ def _tests(report: Json) -> dict[str, _Test]:
         if entry.get("calls") is not None:
             test.calls = test.calls or {}
             add_calls(test.calls, entry["calls"])
+        add_calls(test.backward_calls, backward_calls(entry))
+        test.counts_apart, test.is_fuzzed = counts_apart(entry), report.get("command") == "fuzz"
+        test.why_no_gradient = next(iter(entry.get("backward_unchecked_because") or ()), "")
     return tests
 
 
@@ -136,9 +165,11 @@ def _fate(finding: Json, layout: str, was: _Test, now: _Test) -> tuple[Turn, str
     before, after = was.cell(op, layout), now.cell(op, layout)
     if others := now.kinds(op, layout) - (was.kinds(op, layout) if right else set()):
         return Turn.MASKED, f"now {' and '.join(sorted(others))}"
-    if after.get("unsupported", 0) > (before.get("unsupported", 0) if right else 0):
+    if now.refusals(finding, layout, was) > (was.refusals(finding, layout, now) if right else 0):
         return Turn.REFUSED, "some calls are refused, the others right" if right else ""
-    if right and "right" in before and after["right"] <= before["right"]:
+    counted = (was.right(finding, layout), right) if was.counts_apart and now.counts_apart else None
+    earlier, later = counted or (before.get("right", 0), after.get("right", 0))
+    if right and (counted or "right" in before) and before and later <= earlier:
         return Turn.UNSEEN, "no more calls are right than before, so those that failed may not have run"
     if right:
         return Turn.FIXED, ""
@@ -159,9 +190,28 @@ def _support(name: str, was: _Test, now: _Test) -> Iterator[Change]:
             yield Change(turn, name, detail="in all its cases")
         return
     for op, row in was.calls.items():
-        for layout, before in row.items():
-            if turn := _turn_of_support(before, now.cell(op, layout), "right"):
+        for layout in row:
+            before, after = was.cell_as_in(now, op, layout), now.cell_as_in(was, op, layout)
+            turn = _turn_of_support(before, after, "right")
+            # Where NEW still has right forward calls, `_backward` says what was lost.
+            if turn and not (turn is Turn.DROPPED and now.cell(op, layout).get("right")):
                 yield Change(turn, name, op, layout=layout)
+
+
+def _backward(name: str, was: _Test, now: _Test) -> Iterator[Change]:
+    """For calls that NEW still runs forward. `_support` and `_come` tell of the others."""
+    for op, row in was.backward_calls.items():
+        # One layout class may go without a gradient by chance, so only the loss of all of an op's counts.
+        has_finding = any(each["op"] == op for each in now.findings)
+        unseen = not (now.backward_calls.get(op) or has_finding or now.is_fuzzed)
+        for layout, before in row.items():
+            turn = _turn_of_support(before, now.backward_cell(op, layout), "right")
+            if turn is Turn.DROPPED:
+                yield Change(Turn.BACKWARD_DROPPED, name, op, layout=layout)
+            elif turn is Turn.GAINED:
+                yield Change(Turn.BACKWARD_GAINED, name, op, layout=layout)
+            elif unseen and before.get("right") and now.cell(op, layout).get("right"):
+                yield Change(Turn.BACKWARD_UNSEEN, name, op, layout=layout, detail=now.why_no_gradient)
 
 
 def _turn_of_support(before: dict[str, int], after: dict[str, int], works: str) -> Turn | None:

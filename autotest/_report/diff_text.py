@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autotest._report.diff import BREAKS, Change, Turn
+from autotest._report.passes import counts_apart
 from autotest._report.reading import Json
 
 # Top-level fields that decide which cases run.
@@ -29,9 +30,12 @@ def diff_lines(old: Json, new: Json, changes: Sequence[Change]) -> list[str]:
 def _side(name: str, report: Json) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in report["versions"].items())
     findings = sum(len(test["findings"]) for test in report["tests"])
+    cases = f"; checked cases: {sum(test['cases'].get('checked', 0) for test in report['tests'])}"
+    if backward := [test["backward"] for test in report["tests"] if test.get("backward")]:
+        cases += f" forward, {sum(each.get('checked', 0) for each in backward)} backward"
     return (
         f"{name}: {versions}; {report['target']} on {report['world_size']} ranks, seed {report['seed']}; "
-        f"tests: {len(report['tests'])}, findings: {findings}"
+        f"tests: {len(report['tests'])}, findings: {findings}{cases}"
     )
 
 
@@ -46,6 +50,8 @@ def _cautions(old: Json, new: Json) -> list[str]:
             notes.append(f"{name} is from a run that did not finish")
         if any(test.get("calls") is None for test in report["tests"]):
             notes.append(f"{name} is from a release that did not record which calls it compared")
+        elif not all(map(counts_apart, report["tests"])) and any(map(counts_apart, other["tests"])):
+            notes.append(f"{name} is from a release that counted a declined backward as an unsupported call")
         if alone := sorted(_ran(report) - _ran(other)):
             more = f" and {len(alone) - _MOST_NAMED} more" if len(alone) > _MOST_NAMED else ""
             notes.append(f"only {name} ran {', '.join(alone[:_MOST_NAMED])}{more}")

@@ -1,33 +1,29 @@
-"""Files that are whole at every moment, however the run ends."""
+"""Save a finding's script in a file."""
 
 import hashlib
 import re
 from pathlib import Path
 
-from autotest._findings import Finding
+from autotest._disk import cannot_write, write_whole
+from autotest._findings import Finding, Tally
 
 
-def write_whole(path: Path, text: str) -> None:
-    scratch = path.with_name(f".{path.name}.part")
-    try:
-        scratch.write_text(text, encoding="utf-8")
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+def save_scripts(tally: Tally, folder: Path) -> None:
+    """Move the scripts into files. One that cannot be written whole leaves no file, and the tally says so."""
+    for finding in tally.findings:
+        if finding.script is not None:
+            path = folder / _name(finding, finding.script)
+            try:
+                write_whole(path, finding.script)
+                finding.repro = str(path)
+            except OSError as error:
+                tally.unwritten.append(cannot_write(path, error))
+                finding.no_script = f"it could not be saved as {path}: {error.strerror}"
+            finding.script = None
 
 
-def save_script(finding: Finding, folder: Path) -> None:
-    """Move the script into a file. Its name is safe whatever the op's is, and depends on the content."""
-    if finding.script is None:
-        return
+def _name(finding: Finding, script: str) -> str:
+    """It is safe whatever the op's name is, and depends on the content."""
     stem = re.sub(r"[^A-Za-z0-9]+", "_", finding.op.rpartition(".")[2]).strip("_")[:40]
-    path = (
-        folder / f"repro_{stem}_{finding.kind}_{hashlib.sha256(finding.script.encode()).hexdigest()[:8]}.py"
-    )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(finding.script, encoding="utf-8")
-        finding.repro = str(path)
-    except OSError as error:
-        finding.no_script = f"it could not be saved: {error}"
-    finding.script = None
+    digest = hashlib.sha256(script.encode(errors="backslashreplace")).hexdigest()
+    return f"repro_{stem}_{finding.kind}_{digest[:8]}.py"

@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from autotest._report.files import write_whole
+from autotest._disk import write_whole
 from autotest._report.html_data import page_data
 
 
@@ -20,7 +20,6 @@ def write_html(report: dict[str, Any], path: Path) -> None:
     page = Template(_asset("report.html")).substitute(
         style=style, style_hash=_hash(style), script=script, script_hash=_hash(script), data=data
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, page)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autotest._findings import (
+    BACKWARD_KEYS,
     CASE_KEYS,
     KINDS,
     LAYOUT_KEYS,
@@ -19,6 +20,7 @@ from autotest._findings import (
     add_references,
 )
 from autotest._outline import outline
+from autotest._report.passes import backward_calls, counts_apart, forward_calls, is_in_backward
 from autotest._report.reading import Json, classes_of, shrunk_class
 from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp, broadcast
@@ -37,6 +39,7 @@ def page_data(report: Json, folder: Path) -> Json:
         "counted": all("calls" in test for test in tests),
         "layouts": LAYOUT_KEYS,
         "cases": {key: sum(test["cases"].get(key, 0) for test in tests) for key in CASE_KEYS},
+        "backward": _backward(tests),
         "compiled": _compiled(tests),
         "ops": _ops(tests),
         "groups": _groups(tests, folder),
@@ -54,6 +57,12 @@ def _facts(report: Json) -> list[list[str]]:
     command = report.get("command")
     facts |= report["versions"] | {"command": shlex.join(command) if isinstance(command, list) else command}
     return [[name, str(value)] for name, value in facts.items() if value is not None]
+
+
+def _backward(tests: list[Json]) -> dict[str, int] | None:
+    """None for a report from a release that did not count backward passes."""
+    counted = [test["backward"] for test in tests if test.get("backward")]
+    return {key: sum(each.get(key, 0) for each in counted) for key in BACKWARD_KEYS} if counted else None
 
 
 def _compiled(tests: list[Json]) -> dict[str, int]:
@@ -84,19 +93,25 @@ def _result(finding: Json) -> str:
 
 def _ops(tests: list[Json]) -> list[Json]:
     """The rows of the matrix, worst first."""
-    counts: CallCounts = {}
+    forward: CallCounts = {}
+    backward: CallCounts = {}
     for test in tests:
-        add_calls(counts, test.get("calls", {}))
+        add_calls(forward, forward_calls(test))
+        add_calls(backward, backward_calls(test))
     # A zero marks a finding whose calls were not counted: shrinking led there, or the report has no counts.
-    for finding in (finding for test in tests for finding in test["findings"]):
+    for test, finding in ((each, finding) for each in tests for finding in each["findings"]):
+        counts = backward if counts_apart(test) and is_in_backward(finding) else forward
         for layout in classes_of(finding):
             counts.setdefault(finding["op"], {}).setdefault(layout, {}).setdefault(_result(finding), 0)
 
     def order(op: str) -> tuple[bool, bool, str]:
-        results = {result for cell in counts[op].values() for result in cell}
+        results = {
+            result for each in (forward, backward) for cell in each.get(op, {}).values() for result in cell
+        }
         return "silent" not in results, results.isdisjoint(("silent", "loud")), op.lower()
 
-    return [{"op": op, "cells": counts[op]} for op in sorted(counts, key=order)]
+    ops = sorted({**forward, **backward}, key=order)
+    return [{"op": op, "cells": forward.get(op, {}), "backward": backward.get(op, {})} for op in ops]
 
 
 def _groups(tests: list[Json], folder: Path) -> list[Json]:
@@ -158,11 +173,17 @@ def _script(finding: Json, folder: Path) -> Json:
 def _test(test: Json) -> Json:
     reasons = _counted(test.get("unchecked_because", {}))
     reasons += [f"not compiled: {each}" for each in _counted(test.get("not_compiled_because", {}))]
+    told = "".join(test.get("unchecked_because", {}))
+    more = {why: n for why, n in test.get("backward_unchecked_because", {}).items() if why not in told}
+    reasons += [f"no gradient: {each}" for each in _counted(more)]
+    reasons += [f"{op} was never compared: {why}" for op, why in test.get("never_compared", {}).items()]
     return {
         "id": test["id"],
+        "backward": test.get("backward") or {},
+        "without_gradient": bool(test.get("without_gradient")),
         "outcome": test["outcome"],
         "cases": test["cases"],
         "compiled": ", ".join(f"{count} with {name}" for name, count in test.get("compiled", {}).items()),
         "findings": len(test["findings"]),
-        "why": [*filter(None, [test.get("skipped_because")]), *reasons],
+        "why": [*filter(None, [test.get("skipped_because"), test.get("stopped_because")]), *reasons],
     }

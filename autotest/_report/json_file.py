@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from autotest import __version__
+from autotest._disk import write_whole
 from autotest._findings import Tally
-from autotest._report.files import write_whole
+from autotest._report.outputs import Outputs
 
 FORMAT = 1
 _PARTS_OF_TORCH = ("dtensor", "torch")
@@ -15,10 +16,20 @@ _PARTS_OF_TORCH = ("dtensor", "torch")
 
 class JsonReport:
     def __init__(
-        self, path: Path | None, seed: int, size: int, target: str, *, about: dict[str, Any] | None = None
+        self,
+        path: Path | None,
+        seed: int,
+        size: int,
+        target: str,
+        *,
+        about: dict[str, Any] | None = None,
+        outputs: Outputs | None = None,
     ) -> None:
-        """`about` has further top-level fields. Without a `path` the report is only kept in `data`."""
-        self._path = path
+        """`about` has further top-level fields. Without a `path` the report is only kept in `data`.
+
+        A wrong path raises `OSError` here. A full disk, and any later failure, is left with `outputs`.
+        """
+        self._path, self._outputs = path, outputs or Outputs()
         self._lines: list[str] = []  # the tests, encoded once
         versions = {name: version(name) for name in ("torch", "numpy")} | {"autotest": __version__}
         self.data: dict[str, Any] = {
@@ -30,9 +41,7 @@ class JsonReport:
             **(about or {}),
             "tests": [],
         }
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        self.write()
+        self.write(is_first=True)
 
     def add(self, test: str, outcome: str, tally: Tally, *, skipped_because: str | None = None) -> None:
         """The file is whole after every test, so a run that is killed keeps its results."""
@@ -43,10 +52,11 @@ class JsonReport:
         self._lines.append(json.dumps(entry))
         self.write()
 
-    def write(self) -> None:
+    def write(self, is_first: bool = False) -> None:
         """Also to be called after changing a top-level field of `data`."""
         if self._path is None:
             return
         head = json.dumps({name: value for name, value in self.data.items() if name != "tests"})
         tests = ",\n".join(self._lines)
-        write_whole(self._path, f'{head[:-1]}, "tests": [\n{tests}\n]}}\n')
+        with self._outputs.writing(self._path, replaces_report=True, is_first=is_first):
+            write_whole(self._path, f'{head[:-1]}, "tests": [\n{tests}\n]}}\n')

@@ -16,6 +16,9 @@ _TEST = {
     "cases": {"*": int},
     "findings": [_FINDING],
     "calls?": {"*": {"*": {"*": int}}},
+    "backward?": {"*": int},
+    "backward_calls?": {"*": {"*": {"*": int}}},
+    "backward_unchecked_because?": {"*": int},
     "unchecked_because?": {"*": int},
 }
 _REPORT = {"seed": int, "world_size": int, "target": str, "versions": {"*": str}, "tests": [_TEST]}

@@ -110,6 +110,28 @@ def test_matrix_search_and_filters(page):
     page.expect(".group .badge", ["✕ shape"])
 
 
+def test_forward_and_backward_are_shown_apart(page):
+    declined = entry("hardswish", op="hardswish", even={"right": 4}) | {
+        "backward": {"checked": 0, "unsupported": 4},
+        "backward_calls": {"hardswish": {"even": {"unsupported": 4}}},
+        "backward_unchecked_because": {"the target declined it": 4},
+        "without_gradient": ["hardswish"],
+    }
+    wrong = entry("add", finding(kind="gradient", in_backward=True), even={"right": 1, "silent": 2}) | {
+        "backward": {"checked": 3},
+        "backward_calls": {"torch.add": {"even": {"right": 1, "silent": 2}}},
+    }
+    page.open(report(declined, wrong))
+    assert page.texts("#matrix tbody td:nth-child(2)") == ["✓3← ✕2 ✓1", "✓4← ⊘4"]
+    tiles = page.texts("#summary div")
+    assert {"✓ ← ⊘ 1op forward right, backward unsupported", "⊘ 0ops never supported"} <= set(tiles)
+    assert "3cases with gradients compared, 4 unsupported" in tiles
+    page.expect("#no-gradient tbody th", ["hardswish"])
+    assert "the target declined it" in page.texts("#no-gradient .why")[0]
+    page.one("#matrix td.right").click()
+    assert "forward 4 right; backward 4 unsupported" in page.texts("#selection")[0]
+
+
 def test_a_cell_shows_its_findings_by_mouse_and_by_keyboard(page):
     page.open(MIXED)
     page.one("#matrix td.silent").click()

@@ -15,7 +15,32 @@ from autotest._report.reading import read_report
 RIGHT, WRONG, REFUSED = {"right": 4}, {"right": 2, "silent": 2}, {"unsupported": 4}
 BUGGY, SOUND = entry("add", finding(), even=WRONG), entry(even=RIGHT)
 GRADIENT = entry("add", finding(kind="gradient"), even=WRONG)
+
+
+def apart(forward, backward, *findings):
+    """A test as this release reports it."""
+    cell = forward | ({"with_gradient": backward["right"]} if "right" in backward else {})
+    table = {"torch.add": {"even": backward}} if backward else {}
+    return entry("add", *findings, even=cell) | {"backward_calls": table}
+
+
+BOTH, FORWARD_ONLY, NO_BACKWARD = apart(RIGHT, RIGHT), apart(RIGHT, REFUSED), apart(RIGHT, {})
+WRONG_BACKWARD = apart(WRONG, WRONG, finding(kind="gradient"))
+OLDER_BOTH = entry(even={"right": 4, "with_gradient": 4})
 STORIES = {
+    "backward stays declined": (FORWARD_ONLY, FORWARD_ONLY, []),
+    "backward is declined": (BOTH, FORWARD_ONLY, [Turn.BACKWARD_DROPPED]),
+    "backward is not compared": (BOTH, NO_BACKWARD, [Turn.BACKWARD_UNSEEN]),
+    "backward is gained": (FORWARD_ONLY, BOTH, [Turn.BACKWARD_GAINED]),
+    "backward broke": (BOTH, WRONG_BACKWARD, [Turn.BROKE]),
+    "backward is fixed": (WRONG_BACKWARD, BOTH, [Turn.FIXED]),
+    "only the right gradients are compared": (WRONG_BACKWARD, apart(RIGHT, {"right": 2}), [Turn.UNSEEN]),
+    "the wrong backward is declined": (WRONG_BACKWARD, FORWARD_ONLY, [Turn.BACKWARD_DROPPED, Turn.REFUSED]),
+    "forward is declined too": (BOTH, apart(REFUSED, {}), [Turn.DROPPED]),
+    "a declined backward, counted anew": (entry(even=REFUSED), FORWARD_ONLY, []),
+    "a declined backward, counted as before": (FORWARD_ONLY, entry(even=REFUSED), []),
+    "backward is declined since an older report": (OLDER_BOTH, FORWARD_ONLY, [Turn.BACKWARD_DROPPED]),
+    "backward is right as in an older report": (OLDER_BOTH, BOTH, []),
     "the same": (BUGGY, BUGGY, []),
     "broke": (SOUND, BUGGY, [Turn.BROKE]),
     "fixed": (BUGGY, SOUND, [Turn.FIXED]),
@@ -79,6 +104,14 @@ def test_status_and_text(run):
         assert part in text
     assert "\\x1b[2J\\ud800" in text
     assert run(report(BUGGY), report(SOUND))[0] == 0
+
+
+def test_a_lost_gradient_fails_the_comparison_and_says_why(run):
+    lost = NO_BACKWARD | {"backward_unchecked_because": {"the body returned nothing": 4}}
+    status, text = run(report(BOTH), report(lost))
+    assert status == 1
+    assert "now not compared (1)\n  torch.add [even]  test add\n      the body returned nothing" in text
+    assert run(report(BOTH, command="fuzz"), report(lost, command="fuzz"))[0] == 0
 
 
 def test_a_report_of_the_first_release(run):

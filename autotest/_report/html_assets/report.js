@@ -12,6 +12,7 @@ const RESULTS = {
   right: { sign: "✓", name: "right" },
   unsupported: { sign: "⊘", name: "unsupported" },
 };
+const BACK = "←"; // before the counts of backward passes
 const UNRUN = { sign: "·", name: data.counted ? "not run" : "not recorded" };
 const GROUPS_AT_ONCE = 100;
 const ROWS_AT_ONCE = 100;
@@ -52,21 +53,21 @@ function matchingRows({ found, result, kind, layout, onlyNew }, groups) {
   const fits = ([name, cell]) => (!layout || isOfKind(name, layout)) && (!result || result in cell);
   const needsFinding = kind || (onlyNew && (result === "silent" || result === "loud"));
   return data.ops.filter((row) => withFindings.has(row.op) ||
-    (!needsFinding && found(row.op.toLowerCase()) && Object.entries(row.cells).some(fits)));
+    (!needsFinding && found(row.op.toLowerCase()) && [row.cells, row.backward].flatMap(Object.entries).some(fits)));
 }
 
 // The matrix
 
 function columnsOf(rows) {
-  const layouts = new Set(rows.flatMap((row) => Object.keys(row.cells)));
+  const layouts = new Set(rows.flatMap((row) => Object.keys({ ...row.cells, ...row.backward })));
   if (!byId("exact").checked) return [...data.layouts, ...(layouts.has("none") ? ["none"] : [])];
   const order = (layout) => layout.split("+").map((key) => [...data.layouts, "none"].indexOf(key)).join("");
   return [...layouts].sort((a, b) => order(a).length - order(b).length || order(a) - order(b));
 }
 
-function countsIn(row, column) {
+function countsIn(cells, column) {
   const total = {};
-  for (const [layout, cell] of Object.entries(row.cells)) {
+  for (const [layout, cell] of Object.entries(cells)) {
     if (column && !inColumn(layout, column)) continue;
     for (const [result, calls] of Object.entries(cell)) total[result] = (total[result] ?? 0) + calls;
   }
@@ -80,12 +81,21 @@ function inWords(counts) {
   return words.join(", ") || UNRUN.name;
 }
 
+function bothInWords(forward, backward) {
+  if (!resultsIn(backward).length) return resultsIn(forward).length ? `forward ${inWords(forward)}` : UNRUN.name;
+  return `forward ${inWords(forward)}; backward ${inWords(backward)}`;
+}
+
+const inSigns = (counts) => resultsIn(counts).map((result) => RESULTS[result].sign + (counts[result] || "")).join(" ");
+
+/** Backward has a line of its own. The cell has the colour of the worst result in either pass. */
 function matrixCell(row, column) {
-  const counts = countsIn(row, column);
-  const results = resultsIn(counts);
-  const text = results.map((result) => RESULTS[result].sign + (counts[result] || "")).join(" ");
-  const about = `${column}: ${inWords(counts)}`;
-  return make("td", { class: results[0] ?? "unrun", title: about, "aria-label": about }, text || UNRUN.sign);
+  const [forward, backward] = [countsIn(row.cells, column), countsIn(row.backward, column)];
+  const about = `${column}: ${bothInWords(forward, backward)}`;
+  const look = resultsIn({ ...forward, ...backward })[0] ?? "unrun";
+  const declined = look === "right" && resultsIn(backward)[0] === "unsupported";
+  const below = inSigns(backward) && make("small", { class: declined ? "unsupported" : "" }, `${BACK} ${inSigns(backward)}`);
+  return make("td", { class: look, title: about, "aria-label": about }, inSigns(forward) || UNRUN.sign, below || []);
 }
 
 /** With the namespace dimmed, and a chance to wrap after each dot. */
@@ -223,6 +233,7 @@ function groupPart(group, open) {
     make("span", { class: `badge ${group.result}` }, `${RESULTS[group.result].sign} ${group.kind}`),
     make("code", {}, opName(group.op)),
     make("span", { class: "tag" }, group.layout),
+    group.findings.every((each) => each.in_backward) && make("span", { class: "tag" }, "backward"),
     group.known && make("span", { class: "tag" }, "known"),
     group.findings.length > 1 && make("span", { class: "dim" }, plural(group.findings.length, "finding")),
   ];
@@ -233,9 +244,7 @@ function drawSelection() {
   byId("selection").hidden = !selection;
   if (!selection) return;
   const { row, column } = selection;
-  const counts = countsIn(row, column);
-  const gradients = counts.with_gradient ? ` (${count(counts.with_gradient)} with the gradient compared)` : "";
-  const words = inWords(counts).replace(" right", ` right${gradients}`);
+  const words = bothInWords(countsIn(row.cells, column), countsIn(row.backward, column));
   byId("selection").replaceChildren(make("code", {}, row.op), `${column ? `, ${column}` : ""}: ${words} `,
     button("Show all", () => {
       pick(null);
@@ -290,13 +299,18 @@ function drawReferences({ found }) {
 
 // Tests
 
+const backwardInWords = (counts) => Object.entries(counts).filter(([, cases]) => cases)
+  .map(([state, cases]) => `${count(cases)} ${state.replace("_", " ")}`).join(", ");
+
 function testTable(tests) {
   const ifCompiled = (cell) => (Object.keys(data.compiled).length ? [cell] : []);
-  const heads = ["test", "outcome", "checked", "rejected", "unsupported", ...ifCompiled("compiled"), "findings",
-    "not checked because"];
-  const row = ({ id, outcome, cases, compiled, findings, why }) => make("tr", {},
+  const ifBackward = (cell) => (data.backward ? [cell] : []);
+  const heads = ["test", "outcome", "checked", "rejected", "unsupported", ...ifBackward("backward"),
+    ...ifCompiled("compiled"), "findings", "not checked because"];
+  const row = ({ id, outcome, cases, backward, compiled, findings, why }) => make("tr", {},
     make("th", { scope: "row" }, id),
-    [outcome, cases.checked, cases.rejected, cases.unsupported, ...ifCompiled(compiled), findings]
+    [outcome, cases.checked, cases.rejected, cases.unsupported, ...ifBackward(backwardInWords(backward)),
+      ...ifCompiled(compiled), findings]
       .map((each) => make("td", {}, each)),
     make("td", { class: "why" }, why.join("\n")));
   return make("div", { class: "scroller", tabindex: 0 }, make("table", {},
@@ -308,6 +322,7 @@ function drawTests({ found }) {
   const tests = data.tests.filter((test) => found([test.id, ...test.why].join("\n").toLowerCase()));
   const lists = [
     ["failed", "Tests that failed without a finding", (test) => test.outcome === "failed" && !test.findings],
+    ["no-gradient", "Tests in which no gradient was compared", (test) => test.without_gradient],
     ["skipped", "Skipped tests", (test) => test.outcome === "skipped"],
     ["all", "All tests", () => true],
   ];
@@ -322,7 +337,11 @@ function drawTests({ found }) {
 // The whole page
 
 function drawSummary() {
-  const worst = data.ops.map((row) => resultsIn(countsIn(row))[0]);
+  const worst = data.ops.map((row) => {
+    const [forward, backward] = [countsIn(row.cells), countsIn(row.backward)];
+    const result = resultsIn({ ...forward, ...backward })[0];
+    return result === "right" && resultsIn(backward)[0] === "unsupported" ? "forward" : result;
+  });
   const names = { silent: "silently wrong", loud: "with loud errors only", right: "right wherever compared" };
   const tile = (look, number, text) => make("div", { class: look }, make("b", {}, number), text);
   const tiles = Object.entries(RESULTS).filter(([result]) => data.counted || worst.includes(result))
@@ -331,6 +350,14 @@ function drawSummary() {
       const text = `${ops === 1 ? "op" : "ops"} ${names[result] ?? "never supported"}`;
       return tile(ops ? result : "", `${sign} ${count(ops)}`, text);
     });
+  const forwardOnly = worst.filter((each) => each === "forward").length;
+  const noun = forwardOnly === 1 ? "op" : "ops";
+  if (forwardOnly) {
+    const signs = `${RESULTS.right.sign} ${BACK} ${RESULTS.unsupported.sign}`;
+    tiles.splice(-1, 0, tile("unsupported", `${signs} ${count(forwardOnly)}`, `${noun} forward right, backward unsupported`));
+  }
+  const { checked: gradients, ...others } = data.backward ?? {};
+  const backwardText = ["cases with gradients compared", backwardInWords(others)].filter(Boolean).join(", ");
   const findings = data.groups.flatMap((group) => group.findings);
   const known = findings.filter((each) => each.known).length;
   const failed = data.tests.filter((test) => test.outcome === "failed").length;
@@ -339,6 +366,7 @@ function drawSummary() {
     tile("", count(findings.length - known), `new findings, ${count(known)} known`),
     tile("", share(failed, data.tests.length), "tests failed"),
     tile("", count(checked), `cases checked, ${count(unsupported)} unsupported, ${count(rejected)} rejected`),
+    ...(data.backward ? [tile("", count(gradients), backwardText)] : []),
     ...Object.entries(data.compiled).map(([backend, cases]) => tile("", count(cases), `cases compiled with ${backend}`)));
 }
 
@@ -363,7 +391,8 @@ function start() {
   byId("kind").append(...[...new Set(data.groups.map((group) => group.kind))].map((kind) => option(kind)));
   byId("layout").append(...data.layouts.map((layout) => option(layout)));
   byId("legend").append(...Object.entries({ ...RESULTS, unrun: UNRUN }).map(([result, { sign, name }]) =>
-    make("li", {}, make("span", { class: `badge ${result}` }, sign), ` ${name}`)));
+    make("li", {}, make("span", { class: `badge ${result}` }, sign), ` ${name}`)),
+    make("li", {}, make("span", { class: "badge" }, BACK), " backward"));
 
   let typing;
   const drawSoon = () => {
