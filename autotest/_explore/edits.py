@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
-
 from autotest._catalog.opinfo import is_module
+from autotest._explore.parameters import Role, role_of, schemas_of
 from autotest._explore.samples import Sample
 
 OMITTED: Any = object()
@@ -19,6 +18,8 @@ _LEFT_ALONE = frozenset(
     )
 )
 
+_IGNORED = "ignore_index"
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -26,14 +27,27 @@ class Edit:
     options: tuple[Any, ...]
 
 
-def _other_values(value: Any, ndim: int) -> tuple[Any, ...]:
+def _other_values(sample: Sample, name: str, value: Any, ndim: int) -> tuple[Any, ...]:
+    """Values near `value` that the parameter is known to take, by its role or from the op's other samples."""
     if isinstance(value, bool):
         return (not value,)
-    if isinstance(value, int):
-        # The same dimension counted from the other end, if it is one; then its neighbours.
+    role, known = role_of(sample.info, name), sample.numbers.get(name, set())
+    if isinstance(value, float):
+        # Half of a probability, a rate or an epsilon is one too, but its negative is not.
+        return (value / 2, *[-value] * (role is Role.OPERAND or -value in known)) if value else ()
+    if not isinstance(value, int):
+        return ()
+    neighbours = [value - 1, value + 1]
+    if role is Role.DIMENSION:  # first the same one, counted from the other end
         mirrored = [value - ndim if value >= 0 else value + ndim] if -ndim <= value < ndim else []
-        return tuple(dict.fromkeys([*mirrored, value - 1, value + 1]))
-    return (value / 2, -value) if isinstance(value, float) and value else ()
+        options = [each for each in (*mirrored, *neighbours) if -ndim <= each < ndim or each in known]
+    elif role is Role.OPERAND:
+        options = neighbours
+    elif role is Role.COUNT:  # 0 and -1 often mean something else, such as "infer it"
+        options = [each for each in neighbours if (each > 0 and value >= 0) or each in known]
+    else:
+        options = sorted(known - {value}, key=lambda each: (abs(each - value), each))[:2]
+    return tuple(dict.fromkeys(options))
 
 
 @cache
@@ -42,9 +56,7 @@ def _optional_parameters(name: str, function: Any) -> dict[str, Any]:
     if inspect.isfunction(function) and function.__name__ != "<lambda>":
         parameters = inspect.signature(function).parameters.values()
         return {each.name: each.default for each in parameters if each.default is not each.empty}
-    packet = getattr(torch.ops.aten, name.removeprefix("nn.functional.").replace(".", "_"), None)
-    schemas = [getattr(packet, overload)._schema for overload in packet.overloads()] if packet else []
-    arguments = (argument for schema in schemas for argument in schema.arguments)
+    arguments = (argument for schema in schemas_of(name) for argument in schema.arguments)
     return {each.name: each.default_value for each in arguments if each.has_default_value()}
 
 
@@ -60,17 +72,23 @@ def telling_numbers(sample: Sample, leaves: list[Any]) -> list[float]:
     return sorted(numbers, key=lambda each: (-abs(each), each))
 
 
+def labels_to_ignore(sample: Sample, leaves: list[Any]) -> set[int]:
+    """The only numbers outside its range that a tensor of indices may hold."""
+    given = [leaves[at] for at, name in sample.parameters.items() if name == _IGNORED]
+    return set(given or [each for name, each in _optional(sample).items() if name == _IGNORED])
+
+
 def edits_of(sample: Sample) -> list[Edit]:
     ndim, keywords = next(iter(sample.tensors.values())).ndim, sample.arguments[1]
-    fixed = tuple(f"[1][{name!r}]" for name in _LEFT_ALONE)
     edits = [
-        Edit(at, _other_values(leaf, ndim))
-        for at, (path, leaf) in enumerate(zip(sample.paths, sample.leaves, strict=True))
-        if not path.startswith(fixed) and not (sample.is_trusted and type(leaf) is int)
+        Edit(at, _other_values(sample, name, sample.leaves[at], ndim))
+        for at, name in sample.parameters.items()
+        if name not in _LEFT_ALONE and not (sample.is_trusted and type(sample.leaves[at]) is int)
     ]
     for name, default in _optional(sample).items():
         if name in keywords and name not in _LEFT_ALONE:
             edits.append(Edit(name, (OMITTED,)))
-        elif name not in _LEFT_ALONE:
-            edits.append(Edit(name, (0, -1) if name == "dim" else _other_values(default, 0)))
+        elif name not in _LEFT_ALONE and not (sample.is_trusted and type(default) is int):
+            others = (0, -1) if name == "dim" else _other_values(sample, name, default, ndim)
+            edits.append(Edit(name, others))
     return [edit for edit in edits if edit.options]

@@ -16,6 +16,7 @@ from autotest._catalog.names import torch_path
 from autotest._catalog.opinfo import Subject, is_module
 from autotest._draw.seeds import rewinding, seed_everything
 from autotest._draw.values import DTYPES
+from autotest._explore.parameters import parameter_at
 from autotest._oracle.trace import raw_bytes
 from autotest._program.replay import is_inexact
 from autotest._program.tree import leaves, with_leaves
@@ -38,6 +39,8 @@ class Sample:
     # op relies on, such as being sorted or positive definite, and so keeps its elements.
     ranges: dict[int, Range] = field(default_factory=dict)
     must_raise: tuple[Any, str | None] | None = None  # the error's type, and a pattern in its message
+    # By parameter, the numbers that any sample of the op gives it. They are known to be in its domain.
+    numbers: dict[str, set[float]] = field(default_factory=dict)
 
     @cached_property
     def paths(self) -> list[str]:
@@ -50,6 +53,15 @@ class Sample:
     @cached_property
     def tensors(self) -> dict[int, torch.Tensor]:
         return {at: leaf for at, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)}
+
+    @cached_property
+    def parameters(self) -> dict[int, str]:
+        """For each leaf that is a plain number or a flag, the parameter that it is given for."""
+        return {
+            at: parameter_at(self.info, path, leaf)
+            for at, (path, leaf) in enumerate(zip(self.paths, self.leaves, strict=True))
+            if type(leaf) in (bool, int, float)
+        }
 
     @cached_property
     def is_trusted(self) -> bool:
@@ -169,7 +181,11 @@ class Samples:
                         _module_samples(info, dtype) if is_module(info) else _op_samples(info, dtype, own)
                     )
         samples = list(filter(_usable, samples))
+        numbers: dict[int, dict[str, set[float]]] = {}
         for sample in () if self.errors else samples:
+            sample.numbers = numbers.setdefault(id(sample.info), {})
+            for at, name in sample.parameters.items():
+                sample.numbers.setdefault(name, set()).add(sample.leaves[at])
             found = {at: drawn.ranges.get(raw_bytes(tensor)) for at, tensor in sample.tensors.items()}
             sample.ranges = {at: bounds for at, bounds in found.items() if bounds}
         return sorted(

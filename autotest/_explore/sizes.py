@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from autotest._explore.parameters import Role, role_of
 from autotest._explore.samples import MOST_ELEMENTS, Sample
 from autotest._program.replay import is_inexact
 
@@ -108,7 +109,11 @@ def find_groups(sample: Sample, accepts: Accepts) -> list[Group]:
     if sample.is_trusted:
         return []
     slots: list[Slot] = [(at, dim) for at, tensor in sample.tensors.items() for dim in range(tensor.ndim)]
-    slots += [(at, None) for at, leaf in enumerate(leaves) if type(leaf) is int]
+    slots += [
+        (at, None)
+        for at, name in sample.parameters.items()
+        if type(leaves[at]) is int and role_of(sample.info, name) not in (Role.CODE, Role.DIMENSION)
+    ]
     free = [slot for slot in slots if _size_at(leaves, slot) > 1]
 
     def can_change(group: Group) -> bool:

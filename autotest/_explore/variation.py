@@ -9,7 +9,7 @@ import torch
 
 from autotest._draw.generators import draw_integer
 from autotest._draw.values import draw_values, sometimes_conjugated
-from autotest._explore.edits import OMITTED, Edit, edits_of, telling_numbers
+from autotest._explore.edits import OMITTED, Edit, edits_of, labels_to_ignore, telling_numbers
 from autotest._explore.samples import MOST_ELEMENTS, Sample
 from autotest._explore.sizes import Group, find_groups, largest_size, with_most_sizes
 from autotest._program.replay import is_inexact
@@ -102,15 +102,13 @@ class Variation:
     def _with_a_number(self, at: int, name: str, values: torch.Tensor) -> torch.Tensor:
         """In some cases the first element, and every third after it, is one of the call's numbers."""
         choices, (low, high) = self.case.choices, self.sample.ranges[at]
-        numbers = [
-            each
-            for each in telling_numbers(self.sample, self.leaves)
-            if (
-                low <= each < high
-                if is_inexact(values.dtype)
-                else type(each) is int and values.dtype.is_signed
-            )
-        ]
+        numbers = telling_numbers(self.sample, self.leaves)
+        if is_inexact(values.dtype):
+            numbers = [each for each in numbers if low <= each < high]
+        else:  # integers that are never negative may be indices, which not every op checks
+            labels = labels_to_ignore(self.sample, self.leaves)
+            numbers = [each for each in numbers if type(each) is int and values.dtype.is_signed]
+            numbers = [each for each in numbers if low < 0 or each in labels or low <= each <= values.max()]
         if not numbers or self.sample.is_trusted:
             return values
         drawn = choices.rng.randint(1, len(numbers)) if choices.rng.random() < _EDITED else 0

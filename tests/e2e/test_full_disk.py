@@ -16,6 +16,12 @@ from autotest import autotest, dual, random_tensor
 def fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (300, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 
+def double(x):
+    return x * 2
+
+def triple(x):
+    return x * 3
+
 def printing(x):
     print("a line that finds no room " * 100)
     return x * 2
@@ -23,7 +29,7 @@ def printing(x):
 @autotest(n=2)
 def test_sound():
     fill_the_disk()
-    return dual(lambda x: x * 2, printing)(random_tensor(shape=(4,)))
+    return dual(double, printing)(random_tensor(shape=(4,)))
 
 def test_the_supervisors_disk_fills():
     fill_the_disk()
@@ -31,7 +37,7 @@ def test_the_supervisors_disk_fills():
 @autotest(n=2)
 def test_wrong():
     fill_the_disk()
-    return dual(lambda x: x * 2, lambda x: x * 3)(random_tensor(shape=(4,)))
+    return dual(double, triple)(random_tensor(shape=(4,)))
 """
 KNOWN = "format = 1\n" + "# a line of the user's\n" * 10
 
@@ -50,7 +56,7 @@ def run(tmp_path_factory):
 
 def test_the_finding_reaches_the_terminal(run):
     assert run.status == 1, run.output
-    assert "value finding in <lambda>" in run.output
+    assert "value finding in double" in run.output
     assert "1 failed, 2 passed" in run.output
     assert "INTERNALERROR" not in run.output and "Traceback" not in run.output
 

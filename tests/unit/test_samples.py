@@ -96,6 +96,46 @@ def test_arguments_change_come_and_go():
     assert edits == {1: (-2, 1, 3), 2: (False,), "dim": (OMITTED,), "keepdim": (OMITTED,)}
 
 
+def made_up(name, parameter):
+    """All values that edits give the parameter, in any sample of the op."""
+    return {
+        option
+        for sample in Samples(select([name]), 0, 1).of(0, torch.float32)
+        for edit in edits_of(sample)
+        for option in edit.options
+        if sample.parameters.get(edit.where, edit.where) == parameter and option is not OMITTED
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter", "is_valid"),
+    [
+        ("grid_sampler_2d", "padding_mode", lambda code: code in (0, 1, 2)),
+        ("grid_sampler_2d", "interpolation_mode", lambda code: code in (0, 1, 2)),
+        ("nn.functional.layer_norm", "eps", lambda eps: eps > 0),
+        ("nn.functional.huber_loss", "delta", lambda delta: delta > 0),
+        ("nn.functional.dropout", "p", lambda p: 0 <= p <= 1),
+        ("nn.functional.softplus", "beta", lambda beta: beta > 0),
+        ("nn.functional.conv2d", "padding", lambda padding: padding >= 0),
+        ("topk", "k", lambda k: k > 0),
+    ],
+)
+def test_no_argument_is_made_up_outside_its_domain(name, parameter, is_valid):
+    values = made_up(name, parameter)
+    assert values and all(map(is_valid, values)), values
+
+
+def test_dimensions_and_operands_take_either_sign():
+    for name, parameter in (("cumsum", "dim"), ("tril", "diagonal"), ("addmm", "beta")):
+        assert min(values := made_up(name, parameter)) < 0 < max(values)
+
+
+def test_a_code_that_equals_a_size_does_not_follow_it():
+    for sample in Samples(select(["grid_sampler_2d"]), 0, 1).of(0, torch.float32):
+        slots = [slot for group in find_groups(sample, acceptor(sample)) for slot in group.slots]
+        assert slots and all(dim is not None for _, dim in slots)
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

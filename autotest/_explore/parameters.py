@@ -1,0 +1,115 @@
+"""Which parameter each number of a sample is given for, and what kind of number that takes.
+
+torch checks few of its arguments, so that it accepts a call does not show that the call means anything.
+"""
+
+import inspect
+import re
+from enum import Enum
+from functools import cache
+from typing import Any
+
+import torch
+
+from autotest._catalog.opinfo import is_module
+
+
+class Role(Enum):
+    """What a parameter's numbers mean, which decides the values that it may be given."""
+
+    DIMENSION = "dimension"  # of a tensor, counted from either end
+    OPERAND = "operand"  # a number of either sign, to compute with
+    COUNT = "count"  # a size, a step or a number of things
+    CODE = "code"  # it stands for one of a few alternatives
+    UNKNOWN = "unknown"
+
+
+_NAMES = {
+    Role.DIMENSION: r"(start_|end_|reduce_|batch_)?(dim|dimension|axis)[s012]?|axes|source|destination",
+    Role.OPERAND: (
+        r"other|value|fill_value|scalar|alpha|exponent|min|max|min_val|max_val|threshold|negative_slope|"
+        r"nan|posinf|neginf|offset|diagonal|shifts?|decimals|ignore_index|padding_idx|index|start|end|"
+        r"factor|scale|padding_value|constant"
+    ),
+    Role.COUNT: (
+        r"[kns]|n_\w+|num_\w+|(\w+_)?(size|sizes|length|shape)|chunks|(\w+_)?sections|steps?|"
+        r"stride|dilation|(output_)?padding|pad|groups|repeats|reps|times|bins|minlength|correction|"
+        r"(up|down)scale_factor"
+    ),
+    Role.CODE: r"(\w+_)?(mode|reduction|type|kind|method|code|enum|algorithm|format|normalization)",
+}
+# Parameters whose names mislead, by op.
+_EXCEPTIONS = {
+    ("nn.functional.celu", "alpha"): Role.UNKNOWN,
+    ("nn.functional.elu", "alpha"): Role.UNKNOWN,
+    ("nn.functional.softplus", "threshold"): Role.UNKNOWN,
+    ("nn.functional.scaled_dot_product_attention", "scale"): Role.UNKNOWN,
+    ("nn.functional.local_response_norm", "alpha"): Role.UNKNOWN,
+    **{(op, "beta"): Role.OPERAND for op in ("addmm", "addmv", "addr", "addbmm", "baddbmm")},
+    **{(op, "indices"): Role.COUNT for op in ("tensor_split", "hsplit", "vsplit", "dsplit")},
+    ("linalg.vector_norm", "ord"): Role.OPERAND,
+    ("dist", "p"): Role.OPERAND,
+    ("lerp", "weight"): Role.OPERAND,
+    ("rot90", "k"): Role.OPERAND,
+    ("matrix_power", "n"): Role.OPERAND,
+    ("linalg.matrix_power", "n"): Role.OPERAND,
+    ("tile", "dims"): Role.COUNT,
+    ("tensordot", "dims"): Role.UNKNOWN,
+}
+# These take each of their numbers as an argument of its own, or are Python's operators.
+_BY_OP = {
+    **dict.fromkeys(("view", "view_copy", "reshape", "expand", "repeat", "sum_to_size"), "size"),
+    "permute": "dims",
+    "__getitem__": "index",
+    **dict.fromkeys(("__radd__", "__rsub__", "__rmul__", "__rdiv__", "__rmod__", "__rpow__"), "other"),
+}
+_PATH = re.compile(r"\[0\]\[(\d+)\]|\[1\]\['(\w+)'\]")
+
+
+def role_of(info: Any, name: str) -> Role:
+    if role := _EXCEPTIONS.get((info.name, name)):
+        return role
+    return next((role for role, names in _NAMES.items() if re.fullmatch(names, name)), Role.UNKNOWN)
+
+
+def parameter_at(info: Any, path: str, value: Any) -> str:
+    """The name of the parameter that has the leaf at `path` of (args, kwargs); else its position as text."""
+    match = _PATH.match(path)
+    if match is None or match[2]:
+        return match[2] if match else path
+    position = int(match[1])
+    if info.name in _BY_OP and position:
+        return _BY_OP[info.name]
+    signatures = () if is_module(info) else _signatures(info.name, info.op)
+    given = [each[position] for each in signatures if position < len(each)]
+    fitting = [name for name, kind in given if _fits(kind, value)]
+    # Where overloads disagree, nothing is assumed.
+    return fitting[0] if len({role_of(info, name) for name in fitting}) == 1 else match[1]
+
+
+def _fits(kind: str, value: Any) -> bool:
+    words = {bool: ("bool",), int: ("int", "float", "number"), float: ("float", "number")}
+    return not kind or any(word in kind for word in words.get(type(value), ()))
+
+
+def schemas_of(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name.removeprefix("nn.functional.").replace(".", "_"), None)
+    return [getattr(packet, each)._schema for each in packet.overloads()] if packet else []
+
+
+@cache
+def _signatures(name: str, function: Any) -> list[list[tuple[str, str]]]:
+    """For each overload, the name and the ATen type of each positional parameter."""
+    public: Any = torch
+    for part in name.split("."):
+        public = getattr(public, part, None)
+    for each in (getattr(function, "reference", function), public):
+        if inspect.isfunction(each) and each.__name__ != "<lambda>":
+            parameters = inspect.signature(each).parameters.values()
+            if named := [(one.name, "") for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]:
+                return [named]
+    return [
+        [(each.name, str(each.type)) for each in schema.arguments if not each.kwarg_only]
+        for schema in schemas_of(name)
+        if any("Tensor" in str(each.type) for each in (*schema.arguments, *schema.returns))
+    ]
