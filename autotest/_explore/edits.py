@@ -33,11 +33,13 @@ def _other_values(sample: Sample, name: str, value: Any, ndim: int) -> tuple[Any
         return (not value,)
     role, known = role_of(sample.info, name), sample.numbers.get(name, set())
     if isinstance(value, float):
+        if role is Role.OPERAND and value:
+            return value / 2, -value
         # Half of a probability, a rate or an epsilon is one too, but its negative is not.
-        return (value / 2, *[-value] * (role is Role.OPERAND or -value in known)) if value else ()
+        return (value / 2,) if value > 0 else ()
     if not isinstance(value, int):
         return ()
-    neighbours = [value - 1, value + 1]
+    neighbours: list[float] = [value - 1, value + 1]
     if role is Role.DIMENSION:  # first the same one, counted from the other end
         mirrored = [value - ndim if value >= 0 else value + ndim] if -ndim <= value < ndim else []
         options = [each for each in (*mirrored, *neighbours) if -ndim <= each < ndim or each in known]

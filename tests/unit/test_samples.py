@@ -115,7 +115,7 @@ def made_up(name, parameter):
         ("nn.functional.layer_norm", "eps", lambda eps: eps > 0),
         ("nn.functional.huber_loss", "delta", lambda delta: delta > 0),
         ("nn.functional.dropout", "p", lambda p: 0 <= p <= 1),
-        ("nn.functional.softplus", "beta", lambda beta: beta > 0),
+        ("nn.functional.smooth_l1_loss", "beta", lambda beta: beta >= 0),
         ("nn.functional.conv2d", "padding", lambda padding: padding >= 0),
         ("topk", "k", lambda k: k > 0),
     ],
