@@ -4,14 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from autotest._findings import Finding, name_ranks
 from autotest._oracle.judge import Verdict, judge
 from autotest._oracle.ledger import Ledger
 from autotest._oracle.screen import all_clear, summarise
-from autotest._oracle.trace import Sighting
+from autotest._oracle.trace import Sighting, memory_of
 from autotest._program.steps import step_name
 from autotest._proxy.recorder import Recorder
-from autotest._ranks.link import Level
+from autotest._proxy.running import running
+from autotest._ranks.link import Level, Link
 
 BODY = "test body"  # the op of a finding that no step is to blame for
 
@@ -68,17 +71,32 @@ def settle(
         return endings, replies[0][2], None
     # Judging runs the reference many times over, which must not count as a hang.
     link.beacon.restart_clock(10 * recorder.limits.timeout)
-    seen = link.exchange(level, "the examination of a case", trace.seen.to_json())
+    recorder.release()
     judged = None
-    if link.rank == 0:
-        ledger = Ledger(
-            trace, {rank: Sighting.from_json(each) for rank, each in seen.items()}, recorder.strictness
-        )
-        verdict = judge(ledger, min(each.reached for each in endings))
-        if not any(finding.kind == "desync" for finding, _ in verdict.findings):
-            verdict.findings += _parted_ways(ledger, endings)
-        judged = annotate(verdict)
+    if sightings := _gather(link, level, trace.seen):
+        ledger = Ledger(trace, sightings, recorder.strictness)
+        with running(None):  # or the reference's reruns would be steps of the case that called this helper
+            verdict = judge(ledger, min(each.reached for each in endings))
+            if not any(finding.kind == "desync" for finding, _ in verdict.findings):
+                verdict.findings += _parted_ways(ledger, endings)
+            judged = annotate(verdict)
     return endings, replies[0][2], link.exchange(level, "the verdict on a case", judged)[0]
+
+
+def _gather(link: Link, level: Level, own: Sighting) -> dict[int, Sighting]:
+    """What all ranks saw, on rank 0 alone."""
+    large: list[torch.Tensor] = []
+    replies = link.exchange(level, "the examination of a case", link.rank and own.to_json(large), to=0)
+    for tensor in large:
+        link.send_bulk(0, memory_of(tensor))
+    if link.rank:
+        return {}
+    sightings = {0: own}
+    for rank in range(1, link.size):
+        sightings[rank] = Sighting.from_json(replies.pop(rank), large := [])
+        for tensor in large:
+            link.receive_bulk(rank, memory_of(tensor))
+    return sightings
 
 
 def _parted_ways(ledger: Ledger, endings: list[Ending]) -> list[tuple[Finding, dict[str, Any]]]:

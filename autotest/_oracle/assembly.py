@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from autotest._oracle.closeness import Strictness, differing, same_elements, size_of
+from autotest._oracle.closeness import (
+    Strictness,
+    compact,
+    differing,
+    distance,
+    identical,
+    in_blocks,
+    same_elements,
+    size_of,
+)
 from autotest._oracle.trace import dtype_name
 from autotest._program.replay import is_inexact, shard, widened
 from autotest.placement import Layout, members
@@ -15,6 +24,10 @@ from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece
 
 _MOST_ORDERS = 24
+_MOST_ELEMENTS = 1 << 24  # in all the orders of one sum together
+_WIDEST = (torch.float64, torch.complex128)
+
+Groups = dict[tuple[int, int], list[int]]
 
 
 class Malformed(Exception):
@@ -25,31 +38,42 @@ class Malformed(Exception):
 
 @dataclass
 class Whole:
+    """One of the target's tensors, put together."""
+
     value: torch.Tensor
     layout: Layout
     terms: list[torch.Tensor] = field(default_factory=list)  # of a pending sum or mean of inexact numbers
-    # It goes into two libraries, of which one may fuse `a * b - a * b` and so not get zero.
-    ties_may_part: bool = False
+    divisor: int = 1  # of the terms' sum
+    drift: torch.Tensor | None = None  # how far apart its replicas lie, where they need not be equal
 
     @functools.cached_property
     def size_of_terms(self) -> torch.Tensor | None:
-        return size_of_terms(self.terms, self.layout.divisor)
+        return size_of_terms(self.terms, self.divisor)
+
+    def exact(self) -> torch.Tensor:
+        """A new tensor with its value in the widest dtype, in which a pending sum is not rounded."""
+        if not self.terms:
+            return widened(self.value).clone() if self.value.dtype in _WIDEST else widened(self.value)
+        total = in_blocks(lambda *terms: functools.reduce(torch.add, map(widened, terms)), *self.terms)
+        return total if self.divisor == 1 else total.div_(self.divisor)
 
     @functools.cached_property
-    def roundings(self) -> torch.Tensor:
-        """A stack of the values that the terms can reduce to, depending on their order."""
-        found = [self.value]
-        divisor = self.layout.divisor or 1
-        count = len(self.terms)
-        for order in itertools.islice(itertools.permutations(self.terms), _MOST_ORDERS if count else 0):
+    def roundings(self) -> list[torch.Tensor]:
+        """The value, and the other values that the terms can reduce to, depending on their order."""
+        found, count = [self.value], len(self.terms)
+        most = max(2, min(_MOST_ORDERS, _MOST_ELEMENTS // max(self.value.numel(), 1)))
+        for order in itertools.islice(itertools.permutations(self.terms), most if count else 0):
             halves = [
                 functools.reduce(torch.add, part) for part in (order[: count // 2], order[count // 2 :])
             ]
             totals = [functools.reduce(torch.add, order), halves[0] + halves[1]]
-            found += [total / divisor for total in totals]
-            if divisor > 1:
-                found.append(functools.reduce(torch.add, (term / divisor for term in order)))
-        return torch.stack(found)
+            if self.divisor > 1:
+                shares = (term / self.divisor for term in order)
+                totals = [*(total / self.divisor for total in totals), functools.reduce(torch.add, shares)]
+            for total in totals:
+                if not any(identical(total, known) for known in found):
+                    found.append(total)
+        return found
 
     def holders(self, elements: torch.Tensor) -> list[int]:
         """The ranks that hold any of the marked elements."""
@@ -58,9 +82,9 @@ class Whole:
 
     def shard_numbers(self) -> torch.Tensor:
         """For each element, which shard it is in."""
-        numbers = torch.zeros(self.value.shape, dtype=torch.long)
+        numbers = torch.zeros(self.value.shape, dtype=torch.int16)
         for rank in members(self.layout.placement):
-            _put(numbers, self.layout, rank, torch.tensor(self.layout.index_along("split", rank)))
+            _put(numbers, self.layout, rank, numbers.new_tensor(self.layout.index_along("split", rank)))
         return numbers
 
 
@@ -74,14 +98,22 @@ def reduced(terms: list[torch.Tensor], pending: Sbp | None, divisor: int | None)
     if pending.power != 1:
         total = functools.reduce(torch.add, (widened(term) ** pending.power for term in terms))
         return (total ** (1 / pending.power)).to(terms[0].dtype)
-    total = functools.reduce(torch.add, map(widened, terms))
-    return (total if divisor in (None, 1) else total / divisor).to(terms[0].dtype)
+
+    def added(*blocks: torch.Tensor) -> torch.Tensor:
+        total = functools.reduce(torch.add, map(widened, blocks))
+        return (total if divisor in (None, 1) else total / divisor).to(terms[0].dtype)
+
+    return in_blocks(added, *terms)
 
 
 def size_of_terms(terms: list[torch.Tensor], divisor: int | None) -> torch.Tensor | None:
     if len(terms) < 2 or divisor is None:
         return None
-    return functools.reduce(torch.add, map(size_of, terms)) / divisor
+
+    def added(*blocks: torch.Tensor) -> torch.Tensor:
+        return compact(functools.reduce(torch.add, map(size_of, blocks)) / divisor, terms[0].dtype)
+
+    return in_blocks(added, *terms)
 
 
 def _put(whole: torch.Tensor, layout: Layout, rank: int, local: torch.Tensor) -> None:
@@ -129,9 +161,9 @@ def _check_pieces(pieces: Mapping[int, Piece], strictness: Strictness) -> None:
         raise Malformed("dtype", wrong, f"expected local dtype {dtype_name(first.dtype)}, actual {actual}")
 
 
-def replica_groups(layout: Layout) -> dict[tuple[int, int], list[int]]:
+def replica_groups(layout: Layout) -> Groups:
     """For each shard and term, the ranks that should hold the same data."""
-    groups: dict[tuple[int, int], list[int]] = {}
+    groups: Groups = {}
     for rank in members(layout.placement):
         groups.setdefault(
             (layout.index_along("split", rank), layout.index_along("partial", rank)), []
@@ -148,8 +180,9 @@ def _check_replicas(
         for other in ranks[1:]:
             two = pieces[other].local
             apart = ~same_elements(one, two)
-            if not strictness.exact_replicas:
-                apart = differing(two, one, one.dtype, Strictness(), size_of(one) * 8)
+            if apart.any() and not strictness.exact_replicas:
+                # This only names the kind of finding. What passes here, each replica has to pass as a value.
+                apart = differing(two, one, one.dtype, Strictness(), size_of(one).max().expand(one.shape) * 4)
             if not apart.any():
                 continue
             at = tuple(apart.nonzero()[0].tolist())
@@ -169,14 +202,49 @@ def _check_replicas(
 def assemble(
     pieces: Mapping[int, Piece], strictness: Strictness, expected: torch.Tensor | None = None
 ) -> Whole:
-    """`expected` only serves to tell which of two different replicas is the wrong one."""
+    """`expected` only serves to tell which of two different replicas is the worse one."""
     _check_pieces(pieces, strictness)
     if strictness.check_values:
         _check_replicas(pieces, strictness, expected)
     first = next(iter(pieces.values()))
     layout = first.layout
-    terms = [torch.empty(first.shape, dtype=first.dtype) for _ in range(layout.count_along("partial"))]
-    for (_, term), ranks in replica_groups(layout).items():
-        _put(terms[term], layout, ranks[0], pieces[ranks[0]].local)
+    groups = replica_groups(layout)
+    terms = _terms({part: pieces[ranks[0]] for part, ranks in groups.items()}, groups)
     summed = layout.divisor and len(terms) > 1 and is_inexact(first.dtype)
-    return Whole(reduced(terms, layout.pending, layout.divisor), layout, terms if summed else [])
+    whole = Whole(reduced(terms, layout.pending, layout.divisor), layout, terms if summed else [])
+    whole.divisor = layout.divisor or 1
+    for number in range(1, 1 if strictness.exact_replicas else len(groups[0, 0])):
+        others = _terms({part: pieces[ranks[number]] for part, ranks in groups.items()}, groups)
+        _add_replica(whole, reduced(others, layout.pending, layout.divisor), expected)
+    return whole
+
+
+def _terms(pieces: Mapping[tuple[int, int], Piece], groups: Groups) -> list[torch.Tensor]:
+    """`pieces` has one replica of each shard and term."""
+    first = next(iter(pieces.values()))
+    layout, count = first.layout, first.layout.count_along("partial")
+    if len(pieces) == count and all(_is_whole(piece) for piece in pieces.values()):
+        return [pieces[0, term].local for term in range(count)]
+    terms = [torch.empty(first.shape, dtype=first.dtype) for _ in range(count)]
+    for part, piece in pieces.items():
+        _put(terms[part[1]], layout, groups[part][0], piece.local)
+    return terms
+
+
+def _is_whole(piece: Piece) -> bool:
+    """Whether it can serve as it is, which spares a large tensor a copy."""
+    local = piece.local
+    plain = local.is_contiguous() and not local.is_conj() and not local.is_neg()
+    return plain and local.dtype == piece.dtype
+
+
+def _add_replica(whole: Whole, replica: torch.Tensor, expected: torch.Tensor | None) -> None:
+    """Each element is judged by its worst replica, and as an operand it stands for all of them."""
+    if identical(replica, whole.value) or not is_inexact(replica.dtype):
+        return
+    apart = distance(replica, whole.value).nan_to_num(posinf=0)
+    whole.drift = apart if whole.drift is None else torch.maximum(whole.drift, apart)
+    if expected is not None:
+        whole.value = replica.where(
+            distance(replica, expected) > distance(whole.value, expected), whole.value
+        )

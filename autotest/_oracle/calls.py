@@ -9,11 +9,12 @@ import torch
 
 from autotest._oracle.assembly import Malformed, Whole
 from autotest._oracle.closeness import coarsest, identical
+from autotest._oracle.doubt import Doubt, attempt
+from autotest._oracle.jumps import other_readings
 from autotest._oracle.ledger import Ledger
 from autotest._oracle.problems import Problem, show, wrong_elements
 from autotest._oracle.reruns import rerun_step
 from autotest._oracle.results import RESULT, SCALAR
-from autotest._oracle.rounding import Doubt, attempt, other_readings
 from autotest._oracle.rules import rule_arguments, rule_for
 from autotest._oracle.wrappers import decompositions_in
 from autotest._program.replay import filled, is_inexact, run_call
@@ -81,12 +82,12 @@ def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
     for key, by_rank in numbers.items():
         for doubt in by_rank.values():
             if doubt.wrong.any():
-                ledger.weigh(run, inputs, {key: doubt}, [step])
+                ledger.weigh(run, inputs, {key: doubt}, [step], index)
         if wrong := {rank: doubt for rank, doubt in by_rank.items() if doubt.wrong.any()}:
             return _wrong_numbers(_label(step, key), key, wrong)
     doubts = {key: doubt for key, doubt in doubts.items() if doubt.wrong.any()}
     if doubts and step.seed is None:
-        ledger.weigh(run, _for_numpy(step, inputs, doubts) if step.with_numpy else inputs, doubts, [step])
+        ledger.weigh(run, inputs, doubts, [step], index)
     for key, doubt in doubts.items():
         if doubt.wrong.any():
             return wrong_elements(
@@ -114,23 +115,6 @@ def _judge_factors(
     return None
 
 
-def _for_numpy(step: Call, inputs: dict[Hashable, Whole], doubts: dict[str, Doubt]) -> dict[Hashable, Whole]:
-    """Two libraries round differently even where one library's two runs never would.
-
-    That includes the integers which an op such as `sin` takes as floats, so these are shaken as floats.
-    """
-    dtype = coarsest(*(doubt.precision for doubt in doubts.values()))
-    as_floats = len(inputs) == 1 and dtype.is_floating_point and not (step.op.custom or step.changed)
-    return {
-        var: replace(
-            whole,
-            value=whole.value.to(dtype) if as_floats and not is_inexact(whole.value.dtype) else whole.value,
-            ties_may_part=True,
-        )
-        for var, whole in inputs.items()
-    }
-
-
 def _doubt(ledger: Ledger, index: int, step: Call, key: str) -> Doubt:
     expected = ledger.trace.expected[index].get(key)
     if expected is None:  # only the target changed it
@@ -144,7 +128,7 @@ def _doubt(ledger: Ledger, index: int, step: Call, key: str) -> Doubt:
     precision = coarsest(whole.value.dtype, expected.dtype)
     if key.startswith(SCALAR) and is_inexact(precision):
         precision = coarsest(precision, *(ledger.latest[var.key].value.dtype for var in step.reads))
-    doubt = Doubt.of(whole, expected, precision, ledger.strictness)
+    doubt = Doubt(whole, expected, precision, ledger.strictness)
     for var, mask in step.undefined.items():
         if var.key == key and mask.shape == doubt.wrong.shape:
             doubt.wrong &= ~mask
@@ -154,7 +138,7 @@ def _doubt(ledger: Ledger, index: int, step: Call, key: str) -> Doubt:
 def _numbers(ledger: Ledger, index: int, key: str, first: Doubt) -> dict[int, Doubt]:
     """A Python number is whatever each rank got, so each is a result of its own."""
     return {
-        rank: Doubt.of(
+        rank: Doubt(
             replace(first.actual, value=piece.local), first.expected, first.precision, ledger.strictness
         )
         for rank, piece in ledger.pieces(index, key).items()

@@ -1,12 +1,14 @@
 """The plain comparison of two tensors. What it accepts is right; what it doubts goes on to `rounding`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 
 from autotest._program.replay import is_inexact, widened
 
+_BLOCK = 1 << 17  # elements
 # `torch.testing.assert_close` has these for (rtol, atol). They fill in for a tolerance that the user omits.
 _TORCH_TOLERANCES = {
     torch.float16: (1e-3, 1e-5),
@@ -66,15 +68,40 @@ def same_elements(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (first == second) | (first.isnan() & second.isnan())
 
 
+def in_blocks(function: Callable[..., torch.Tensor], *tensors: torch.Tensor | None) -> torch.Tensor:
+    """An elementwise `function` of tensors of one shape, block by block to keep its temporaries small."""
+    first = tensors[0]
+    assert first is not None
+    if first.numel() <= _BLOCK:
+        return function(*tensors)
+    flat = [each if each is None else each.reshape(-1) for each in tensors]
+    result = None
+    for start in range(0, first.numel(), _BLOCK):
+        block = function(*(each if each is None else each[start : start + _BLOCK] for each in flat))
+        result = block.new_empty(first.numel()) if result is None else result
+        result[start : start + _BLOCK] = block
+    assert result is not None
+    return result.view(first.shape)
+
+
+def compact(sizes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Sizes or distances of `dtype`'s numbers, in the least memory that has their range. They stay finite."""
+    narrow = is_inexact(dtype) and torch.finfo(dtype).bits <= 32
+    kept = torch.float32 if narrow else torch.float64
+    return sizes.clamp(max=torch.finfo(kept).max).to(kept)
+
+
 def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     """Elementwise, in float64: 0 where both have the same NaN or infinity, infinite where only one has."""
     common = torch.complex128 if first.is_complex() or second.is_complex() else torch.float64
-    gap = (first.to(common) - second.to(common)).abs().nan_to_num(nan=math.inf, posinf=math.inf)
+    one, two = first.to(common), second.to(common)
+    gap = (one - two).abs().nan_to_num(nan=math.inf, posinf=math.inf)
     if not is_inexact(first.dtype) and not is_inexact(second.dtype):
-        gap = gap.clamp(min=1)  # large integers can differ by less than float64 tells apart
+        # Large integers can differ by less than float64 tells apart.
+        return gap.clamp(min=1).masked_fill(first == second, 0)
     if common.is_complex:  # beside a part that is not finite, the other has no meaning
-        return gap.masked_fill(~first.to(common).isfinite() & ~second.to(common).isfinite(), 0)
-    return gap.masked_fill(same_elements(first, second), 0)
+        return gap.masked_fill(~one.isfinite() & ~two.isfinite(), 0)
+    return gap.masked_fill(same_elements(one, two), 0)
 
 
 def size_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,22 +110,29 @@ def size_of(tensor: torch.Tensor) -> torch.Tensor:
     return wide.abs().nan_to_num(nan=0, posinf=0)
 
 
+def margin(dtype: torch.dtype) -> float:
+    """How far a number may be off, as a share of its size.
+
+    Kernels for half precision add in float32 and round once, so they need far fewer epsilons.
+    """
+    return epsilon(dtype) * (1.5 if is_half(dtype) else 32)
+
+
 def plain_allowance(
     expected: torch.Tensor, dtype: torch.dtype, strictness: Strictness, terms: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """How far from `expected` a result rounded to `dtype` may lie. `terms`: the size of its terms."""
+    """What a result in `dtype` may be off by, whatever its operands. `terms` has the size of its terms."""
     size = size_of(expected)
     if not strictness.check_values:
         return torch.full_like(size, math.inf)
     if strictness.given and dtype is not torch.bool:
         rtol, atol = strictness.tolerances(dtype)
         return size * rtol + atol
-    if not is_inexact(dtype) or not size.numel():
+    if not is_inexact(dtype):
         return torch.zeros_like(size)
-    typical = size.median() / 2  # a result near zero has mostly cancelled from numbers of the usual size
     info = torch.finfo(dtype)
     scale = size if terms is None else torch.maximum(size, terms)
-    rounding = (scale + typical) * (epsilon(dtype) * (1 if is_half(dtype) else 8)) + info.tiny * info.eps * 4
+    rounding = scale * margin(dtype) + info.tiny * info.eps * 4  # near zero, the steps have a fixed size
     if strictness.floor is None:
         return rounding
     rtol, atol = strictness.floor
@@ -113,4 +147,8 @@ def differing(
     terms: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Which elements lie further apart than `plain_allowance`."""
-    return distance(actual, expected) > plain_allowance(expected, dtype, strictness, terms)
+
+    def apart(got: torch.Tensor, due: torch.Tensor, sizes: torch.Tensor | None) -> torch.Tensor:
+        return distance(got, due) > plain_allowance(due, dtype, strictness, sizes)
+
+    return in_blocks(apart, actual, expected, terms)

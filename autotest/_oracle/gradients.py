@@ -1,4 +1,8 @@
-"""Judge a backward pass, and name the forward step whose derivative is wrong."""
+"""Judge a backward pass, and name the forward step whose derivative is wrong.
+
+The gradient that a step hands back to one of its inputs is an *edge*. Each edge is judged on the gradients
+that the step really got on the target, just as each forward step is judged on the target's own inputs.
+"""
 
 import functools
 from collections.abc import Hashable
@@ -6,27 +10,25 @@ from collections.abc import Hashable
 import torch
 
 from autotest._oracle.assembly import Malformed, Whole
-from autotest._oracle.closeness import coarsest, same_elements
+from autotest._oracle.closeness import coarsest, distance, in_blocks
+from autotest._oracle.doubt import Doubt, Results, Tensors, attempt, still_open
 from autotest._oracle.ledger import Ledger
+from autotest._oracle.passes import rerun_pass
 from autotest._oracle.problems import Problem, wrong_elements
-from autotest._oracle.reruns import rerun_backward
-from autotest._oracle.rounding import Doubt, attempt
 from autotest._oracle.rules import rule_arguments, rule_for
-from autotest._program.edges import EDGE, edge_receiver, edge_step
-from autotest._program.replay import filled
+from autotest._program.edges import EDGE, edge_of, edge_receiver, edge_step
+from autotest._program.replay import filled, is_inexact
 from autotest._program.steps import Call, Place, Var, needed_steps, variables
+from autotest.placement import Layout
+
+_CLEARLY = 8  # times the allowance of its largest element, for a leaf's gradient to show a fault in a script
 
 
 def examine_backward(ledger: Ledger, index: int, step: Call) -> Problem | None:
     backward = _Backward(ledger, index, step)
     if any(ledger.unusable.intersection(variables(call.result)) for call in backward.calls.values()):
         return Problem("consequence", [], "")
-    problem = backward.examine()
-    if problem and problem.witness:
-        cut = backward.cut(problem.witness["key"])
-        problem.blame = backward.blame(problem.witness["key"]) if cut is None else cut
-        problem.witness["cut"] = cut is not None
-    return problem
+    return backward.examine()
 
 
 class _Backward:
@@ -35,195 +37,250 @@ class _Backward:
         program, steps = ledger.program, needed_steps(ledger.program, [index])
         self.calls = {at: call for at in steps if isinstance(call := program[at], Call)}
         self.places = [place for at in steps if isinstance(place := program[at], Place)]
-        self.inputs: dict[Hashable, Whole] = {
+        self.values: dict[Hashable, Whole] = {
             (at, var): ledger.after[at][var.key]
             for at in steps[:-1]
             for var in program[at].writes
             if var.key in ledger.after[at]
         }
-        dtypes = {key: whole.value.dtype for key, whole in self.inputs.items()}
-        self.opened: dict[str, torch.Tensor] = {}  # by edge, the elements that a rule has settled
-        self.run = functools.partial(rerun_backward, program, steps, dtypes, self.opened)
-        self.precision = coarsest(torch.float64, *dtypes.values())
+        self.run = functools.partial(rerun_pass, program, steps)
+        self.repeatable = all(call.op.repeatable for call in self.calls.values())
         # For each gradient, by key, the tensor that it is the gradient of.
         self.sources = {gradient.key: leaf for leaf, gradient in (step.gradients or {}).items()}
         if step.result is not None:
             asked = variables(step.kwargs.get("inputs", step.args[1:2]))
             self.sources |= {got.key: var for got, var in zip(step.result, asked, strict=False) if got}
+        self.due: Results = {}  # the edges of the reference's first run
+        self.edges: dict[str, Whole] = {}  # the target's
+        self.malformed: dict[str, Malformed] = {}  # edges and leaves' gradients
+        self.taken: dict[str, Whole] = {}  # the edges from which the reference goes on with the target's
 
     def examine(self) -> Problem | None:
-        ledger, doubts, malformed = self.ledger, {}, None
-        unjudged = self._take_over_edges()
-        for key, expected in ledger.trace.expected[self.index].items():
-            path = self._path(key)
+        self._assemble_edges()
+        blind = {at: why for at in self.calls if (why := self._why_no_right_gradient(at))}
+        lined_up = self._lined_up()
+        is_ruled = {at for at, call in self.calls.items() if rule_for(call.op.name).gradient}
+        # The user's own tolerances are for the whole way to a leaf, rather than for each step anew.
+        taking = lined_up & (blind.keys() | is_ruled) if self.ledger.strictness.given else lined_up
+        self.taken = {key: each for key, each in self.edges.items() if edge_step(key) in taking}
+        doubts = self._leaves() | {key: self._edge(key) for key in self.taken if edge_step(key) not in blind}
+        if any(doubt.wrong.any() for doubt in doubts.values()):
+            blind |= self._without_gradient_in_torch()
+        unjudged = dict(blind)
+        for key in [*doubts, *self.malformed]:
+            makers = self._makers(key)
+            if why := next((blind[at] for at in makers if at in blind), None):
+                unjudged |= {at: why for at in makers if at not in blind}
+                doubts.pop(key, None)
+                if self.ledger.faulty.intersection(makers) or key.startswith(EDGE):
+                    self.malformed.pop(key, None)
+        self.ledger.unjudged |= unjudged
+        if self.ledger.strictness.given:
+            self.malformed = {key: each for key, each in self.malformed.items() if key in self.sources}
+        if self.malformed:
+            return self._malformed_problem()
+        self._weigh(doubts)
+        return self._wrong_problem(wrong) if (wrong := still_open(doubts)) else None
+
+    def _assemble_edges(self) -> None:
+        """A step that uses a tensor twice hands over two gradients, which count as their sum."""
+        ledger, parts = self.ledger, dict[str, list[str]]()
+        for key, part in ledger.trace.expected[self.index].items():
+            if edge := edge_of(key):
+                self.due[edge] = self.due[edge] + part if edge in self.due else part
+        for rank in ledger.ranks(self.index):
+            for key in ledger.sightings[rank].actual[self.index]:
+                if (edge := edge_of(key)) and key not in parts.setdefault(edge, []):
+                    parts[edge].append(key)
+        self.seen = set(parts)
+        for edge in self.seen & self.due.keys():
             try:
-                whole = ledger.enter(self.index, key, expected)
+                self.edges[edge] = _added(
+                    [ledger.enter(self.index, key, self.due[edge]) for key in parts[edge]]
+                )
             except Malformed as error:
-                if not malformed and not ledger.faulty.intersection(path):
-                    malformed = Problem(
-                        "gradient", error.ranks, f"{self._label(key)}: {error}", witness={"key": key}
-                    )
-                continue
-            doubt = Doubt.of(whole, expected, coarsest(whole.value.dtype, expected.dtype), ledger.strictness)
-            self._allow_nan(key, doubt)
-            if doubt.wrong.any() and not unjudged.intersection(path):
-                if not ledger.strictness.given:
-                    doubt.precision = coarsest(self.precision, doubt.precision)
-                doubts[key] = doubt
-        if doubts and not malformed:
-            singular = self._follow_open_gradients()
-            doubts = {key: doubt for key, doubt in doubts.items() if singular.isdisjoint(self._path(key))}
-            ledger.weigh(self.run, self.inputs, doubts, list(self.calls.values()))
-            for key, doubt in doubts.items():
-                if doubt.wrong.any():
-                    return wrong_elements("gradient", self._label(key), key, doubt)
-            # Taking over a gradient also takes over what went wrong before it.
-            for key in (
-                doubts if any(isinstance(name, str) for name in self.inputs.keys() - self.opened) else ()
-            ):
-                for edge in self._wrong_edges(self._path(key)).values():
-                    if edge is not None:
-                        return wrong_elements(
-                            "gradient", f"on the way to {self._label(key)}, a gradient", key, edge
-                        )
-        return malformed
+                self.malformed[edge] = error
+        self.edges = {edge: self.edges[edge] for edge in self.due if edge in self.edges}
 
-    def _allow_nan(self, key: str, doubt: Doubt) -> None:
-        """At a NaN or an infinity, whether the slope is NaN depends on which of torch's own loops runs."""
-        for place in self.places:
-            if self.sources.get(key) in place.writes and place.value.shape == doubt.wrong.shape:
-                doubt.wrong &= place.value.isfinite() | ~(doubt.actual.value.isnan() | doubt.expected.isnan())
+    def _lined_up(self) -> set[int]:
+        """The steps that hand gradients to the same tensors on both sides.
 
-    def _take_over_edges(self) -> set[int]:
-        """Where a step has no right gradient, go on with the target's, so that the others are still judged.
-
-        Returns the steps for which that cannot be done.
+        They do not if only one side has returned an input as it is, or has lost the graph. Such a step is
+        judged together with those that its gradients go to.
         """
-        blind = {
-            at for at, call in self.calls.items() if call.differentiable and self._has_no_right_gradient(at)
-        }
-        if not blind or sum(call.differentiable for call in self.calls.values()) < 2:
-            return blind
-        own = attempt(self.run, {name: whole.value for name, whole in self.inputs.items()})
-        unjudged = set() if own and all(call.op.repeatable for call in self.calls.values()) else set(blind)
-        for edge, expected in own.items():
-            if edge.startswith(EDGE) and edge_step(edge) in blind:
+        odd = {edge_step(edge) for edge in self.seen.symmetric_difference(self.due) | self.malformed.keys()}
+        return {edge_step(edge) for edge in self.edges} - odd if self.repeatable else set()
+
+    def _leaves(self) -> dict[str, Doubt]:
+        doubts = {}
+        for key, expected in self.ledger.trace.expected[self.index].items():
+            if not key.startswith(EDGE):
                 try:
-                    self.inputs[edge] = self._handed_over(edge, expected)
-                except Malformed:
-                    unjudged.add(edge_step(edge))
-        return unjudged
+                    whole = self.ledger.enter(self.index, key, expected)
+                    doubts[key] = self._doubt(whole, expected, self.sources.get(key), self.index)
+                except Malformed as error:
+                    self.malformed[key] = error
+        return doubts
 
-    def _follow_open_gradients(self) -> set[int]:
-        """Where a step has several right gradients, go on with the one nearest to the target's.
+    def _edge(self, key: str) -> Doubt:
+        due = self.due[key]
+        everywhere = Layout.broadcast(self.calls[self.index].placement)
+        whole = self.edges.get(key) or Whole(torch.zeros_like(due), everywhere)
+        return self._doubt(whole, due, edge_receiver(key), edge_step(key))
 
-        Returns the decompositions, if torch has no gradient at all for the vectors that the target chose.
-        """
-        wrappers = {at for at, call in self.calls.items() if call.open_results}
-        if wrappers and not attempt(self.run, {name: whole.value for name, whole in self.inputs.items()}):
-            return wrappers
-        for at, call in reversed(self.calls.items()):
-            nearest = rule_for(call.op.name).gradient
-            if nearest is None or not call.differentiable:
-                continue
-            own = attempt(self.run, {name: whole.value for name, whole in self.inputs.items()})
-            if not own and rule_for(call.op.name).phased:
-                return {at for at, each in self.calls.items() if rule_for(each.op.name).phased}
-            before = self._values_before(at)
-            args, kwargs = rule_arguments(call, before)
-            result = filled(call.outcome, self._values_before(at + 1))
-            for edge, expected in own.items():
-                if edge.startswith(EDGE) and edge_step(edge) == at and edge not in self.inputs:
-                    try:
-                        handed, source = self._handed_over(edge, expected), before[edge_receiver(edge)]
-                    except Malformed:
-                        continue
-                    if (
-                        expected.numel()
-                        and edge_receiver(edge) in call.reads
-                        and source.shape == expected.shape
-                    ):
-                        right = nearest(handed.value, expected, source, result, *args, **kwargs)
-                        self.opened[edge] = ~same_elements(right, expected)
-                        self.inputs[edge] = Whole(right.where(self.opened[edge], 0), handed.layout)
-        return set()
+    def _doubt(self, whole: Whole, expected: torch.Tensor, source: Var | None, before: int) -> Doubt:
+        precision = coarsest(whole.value.dtype, expected.dtype)
+        doubt = Doubt(whole, expected, precision, self.ledger.strictness)
+        source = next((place.var for place in self.places if source and place.holder == source), source)
+        if source and doubt.wrong.any() and (value := self._values_before(before).get(source)) is not None:
+            # At a NaN or a drawn infinity, whether the slope is NaN depends on which of torch's loops runs.
+            drawn = any(place.requires_grad and place.value.isinf().any() for place in self.places)
+            odd = ~value.isfinite() if drawn else value.isnan()
+            if odd.shape == doubt.wrong.shape:
+                doubt.wrong &= ~(odd & (whole.value.isnan() | expected.isnan()))
+        return doubt
+
+    def _weigh(self, doubts: dict[str, Doubt]) -> None:
+        nearest = self._nearest if any(map(self._rule_of, self.taken)) else None
+        inputs = self._inputs(self.taken)
+        self.ledger.weigh(self.run, inputs, doubts, list(self.calls.values()), self.index, nearest)
+
+    def _own(self, taken: dict[str, Whole]) -> Results:
+        return attempt(self.run, {name: whole.value for name, whole in self._inputs(taken).items()})
+
+    def _inputs(self, taken: dict[str, Whole]) -> dict[Hashable, Whole]:
+        return dict([*self.values.items(), *taken.items()])
+
+    def _rule_of(self, edge: str) -> bool:
+        call = self.calls[edge_step(edge)]
+        return rule_for(call.op.name).gradient is not None and edge_receiver(edge) in call.reads
+
+    def _nearest(self, inputs: Tensors, results: Results) -> Results:
+        """Where a step has several right gradients, the one that is nearest to the target's."""
+        found = dict(results)
+        for edge in filter(self._rule_of, self.taken.keys() & results.keys()):
+            at, due = edge_step(edge), self.due[edge]
+            call, before = self.calls[at], self._values_before(at)
+            rule, source = rule_for(call.op.name).gradient, before[edge_receiver(edge)]
+            if rule and due.numel() and source.shape == due.shape:
+                args, kwargs = rule_arguments(call, before)
+                result = filled(call.outcome, self._values_before(at + 1))
+                own = results[edge].to(due.dtype)
+                right = rule(inputs[edge].to(due.dtype), own, source, result, *args, **kwargs)
+                found[edge] = results[edge].where(right == own, right)
+        return found
+
+    def _without_gradient_in_torch(self) -> dict[int, str]:
+        """The decompositions, if torch has no gradient at all for the vectors that the target chose."""
+        phased = [at for at, call in self.calls.items() if call.open_results or rule_for(call.op.name).phased]
+        if not phased or not self.repeatable or self._own(self.taken):
+            return {}
+        self.taken = {}
+        return dict.fromkeys(self.calls, "torch has no gradient for the vectors that the target chose")
 
     def _values_before(self, index: int) -> dict[Var, torch.Tensor]:
-        found = (
-            (name[1], whole.value)
-            for name, whole in self.inputs.items()
-            if isinstance(name, tuple) and name[0] < index
-        )
-        return dict(found)
+        named = ((name, whole) for name, whole in self.values.items() if isinstance(name, tuple))
+        return {name[1]: whole.value for name, whole in named if name[0] < index}
 
-    def _has_no_right_gradient(self, at: int) -> bool:
-        """The step was found wrong already, or its derivative depends on a choice that we cannot see."""
+    def _why_no_right_gradient(self, at: int) -> str | None:
         call = self.calls[at]
+        if not call.differentiable or at == self.index:
+            return None
+        if at in self.ledger.faulty:
+            return "its forward result is wrong"
         seen = call.follows_seed or call.slope is not None
-        if plain := rule_for(call.op.name).plain_gradient:
+        if call.seed is not None and (plain := rule_for(call.op.name).plain_gradient):
             args, kwargs = rule_arguments(call, {var: var for var in call.reads})
             seen = seen or plain(*args, **kwargs)
-        return (call.seed is not None and not seen) or call.open_gradient or at in self.ledger.faulty
+        if call.seed is not None and not seen:
+            return "its gradient depends on a random draw that its results do not show"
+        return "its repeated values have no single gradient" if call.open_gradient else None
 
-    def _path(self, key: str) -> list[int]:
-        """The differentiable steps that the gradient passes through, in forward order."""
-        source = self.sources.get(key)
-        reached: set[Var | None] = {source, *(place.var for place in self.places if place.holder == source)}
-        path = []
+    def _makers(self, key: str) -> list[int]:
+        """The steps whose work shows in a gradient: all on its way, back to the edges that are taken over."""
+        taking = {edge_step(edge) for edge in self.taken}
+        if key.startswith(EDGE):
+            return [
+                edge_step(key),
+                *self._path(set(self.calls[edge_step(key)].writes), edge_step(key), taking),
+            ]
+        return self._path(self._names_of(key), -1, taking)
+
+    def _names_of(self, key: str) -> set[Var] | None:
+        """The tensor whose gradient has this key, with the drawn tensor that stands for it."""
+        if (source := self.sources.get(key)) is None:
+            return None
+        return {source, *(place.var for place in self.places if place.holder == source)}
+
+    def _path(self, start: set[Var] | None, after: int = -1, ends: set[int] | None = None) -> list[int]:
+        """The differentiable steps that depend on `start`, in forward order, short of those in `ends`."""
+        reached, path = set(start or ()), []
         for at, call in self.calls.items():
-            if (
-                call.differentiable
-                and at != self.index
-                and (source is None or reached.intersection(call.reads))
-            ):
+            follows = call.differentiable and after < at != self.index and at not in (ends or ())
+            if follows and (start is None or reached.intersection(call.reads)):
                 reached.update(call.writes)
                 path.append(at)
         return path
 
     def _label(self, key: str) -> str:
-        for place in self.places:
-            if self.sources.get(key) in place.writes:
-                return f"the gradient of {place.var.key}"
-        return "a gradient"
+        receiver = edge_receiver(key) if key.startswith(EDGE) else self.sources.get(key)
+        name = next((place.var.key for place in self.places if receiver in place.writes), None)
+        if key.startswith(EDGE) and not (
+            name and sum(edge_receiver(each) is receiver for each in self.due) == 1
+        ):
+            return f"the gradient that the call hands back to {edge_receiver(key).key}"
+        return f"the gradient of {name}" if name else "a gradient"
 
-    def cut(self, key: str) -> int | None:
-        """The first step on the way whose result has no autograd graph on the target."""
-        ledger, path = self.ledger, self._path(key)
+    def _malformed_problem(self) -> Problem:
+        """Of a leaf if there is one, since a script can show that."""
+        key = min(self.malformed, key=lambda each: (each.startswith(EDGE), -self._last_maker(each)))
+        error = self.malformed[key]
+        problem = Problem("gradient", error.ranks, f"{self._label(key)}: {error}", witness={"key": key})
+        return self._blamed(problem, key)
+
+    def _last_maker(self, key: str) -> int:
+        return edge_step(key) if key.startswith(EDGE) else -1
+
+    def _wrong_problem(self, wrong: dict[str, Doubt]) -> Problem:
+        key = max(wrong, key=self._last_maker)
+        problem = self._blamed(wrong_elements("gradient", self._label(key), key, wrong[key]), key)
+        if key.startswith(EDGE) and problem.witness:
+            problem.witness |= self._leaf_that_shows(edge_step(key))
+        return problem
+
+    def _blamed(self, problem: Problem, key: str) -> Problem:
+        """The first step that lost the graph, or else the last one that handed back a wrong gradient."""
+        is_edge, ledger = key.startswith(EDGE), self.ledger
+        path = self._makers(key) if is_edge else self._path(self._names_of(key))
         events = [event for rank in ledger.ranks(self.index) for event in ledger.sightings[rank].events]
-        return min(
-            (event.step for event in events if event.kind == "detached" and event.step in path), default=None
-        )
+        cuts = [event.step for event in events if event.kind == "detached" and event.step in path]
+        problem.witness = {**(problem.witness or {}), "cut": bool(cuts)}
+        if cuts or len(path) < 2:
+            problem.blame = min(cuts or path, default=None)
+            return problem
+        others = [edge for edge in self.due if edge_step(edge) in path and edge not in self.taken]
+        doubts = {edge: self._edge(edge) for edge in others if edge not in self.malformed}
+        self._weigh(doubts)
+        culprits = [edge for edge in others if edge in self.malformed or doubts[edge].wrong.any()]
+        problem.blame = max(map(edge_step, culprits), default=path[0])
+        return problem
 
-    def blame(self, key: str) -> int | None:
-        """The last forward step that handed a wrong gradient back towards the leaf."""
-        path = self._path(key)
-        if len(path) < 2 or not all(call.op.repeatable for call in self.calls.values()):
-            custom = [at for at in path if self.calls[at].op.custom]
-            return max(custom or path, default=None)
-        return max(map(edge_step, self._wrong_edges(path)), default=path[0])
+    def _leaf_that_shows(self, blamed: int) -> dict[str, object]:
+        """A script is simplest with a leaf's gradient, unless a cast, mask or sum hides the fault there."""
+        right = self._own({edge: each for edge, each in self.taken.items() if edge_step(edge) > blamed})
+        for key in self.sources:
+            whole = self.ledger.after[self.index].get(key)
+            if whole and key in right and blamed in self._path(self._names_of(key)) and whole.value.numel():
+                gap = in_blocks(distance, whole.value, right[key]).max().item()
+                doubt = Doubt(whole, right[key], whole.value.dtype, self.ledger.strictness)
+                if gap > _CLEARLY * (allowed := doubt.allowance.max().item()):
+                    return {"key": key, "atol": min(gap / 2, _CLEARLY**2 * allowed)}
+        return {}
 
-    def _wrong_edges(self, path: list[int]) -> dict[str, Doubt | None]:
-        """The wrong gradients that these steps handed over; None for one that is malformed."""
-        ledger, doubts, malformed = self.ledger, {}, []
-        own = attempt(self.run, {name: whole.value for name, whole in self.inputs.items()})
-        for edge, expected in own.items():
-            given = edge in self.inputs and edge not in self.opened
-            if edge.startswith(EDGE) and edge_step(edge) in path and not given:
-                try:
-                    handed = self._handed_over(edge, expected)
-                    doubts[edge] = Doubt.of(handed, expected, self.precision, ledger.strictness)
-                except Malformed:
-                    malformed.append(edge)
-        ledger.weigh(self.run, self.inputs, doubts, list(self.calls.values()))
-        return {edge: doubt for edge, doubt in doubts.items() if doubt.wrong.any()} | dict.fromkeys(malformed)
 
-    def _handed_over(self, edge: str, expected: torch.Tensor) -> Whole:
-        """A step that uses a tensor twice hands over two gradients, which count as their sum."""
-        seen = self.ledger.sightings[self.ledger.ranks(self.index)[0]].actual[self.index]
-        parts = [
-            self.ledger.enter(self.index, key, expected) for key in seen if key.rpartition("#")[0] == edge
-        ]
-        if len(parts) == 1:
-            return parts[0]
-        total = sum((part.value for part in parts), torch.zeros_like(expected))
-        return Whole(total, self.places[0].layout.broadcast(self.calls[self.index].placement))
+def _added(parts: list[Whole]) -> Whole:
+    if len(parts) == 1:
+        return parts[0]
+    total = functools.reduce(torch.add, (part.value for part in parts))
+    terms = [term / part.divisor for part in parts for term in part.terms or [part.value]]
+    return Whole(total, Layout.broadcast(parts[0].layout.placement), terms if is_inexact(total.dtype) else [])

@@ -4,10 +4,8 @@ import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from autotest._oracle.assembly import Whole
-from autotest._oracle.closeness import coarsest
-from autotest._oracle.rounding import Doubt, Run, attempt
+from autotest._oracle.doubt import Doubt, Run, attempt
 from autotest._program.graph import Graph
-from autotest._program.replay import is_inexact
 from autotest._program.steps import Call
 
 _PATTERNS = 32
@@ -27,8 +25,6 @@ def weigh_graph(
     """Clear what the eager run gave too, what rounding explains, and what float32 intermediates do."""
     for key, doubt in doubts.items():
         doubt.accept(graph.eager.get(key))
-        if is_inexact(doubt.precision):
-            doubt.precision = coarsest(doubt.precision, *graph.dtypes.values())
     if any(doubt.wrong.any() for doubt in doubts.values()):
         rule_out_rounding()
     values = {key: whole.value for key, whole in inputs.items()}

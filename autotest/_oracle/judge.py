@@ -71,7 +71,7 @@ def judge(ledger: Ledger, steps: int) -> Verdict:
             verdict.findings.append((finding, {"blamed": blamed, **(problem.witness or {})}))
             if problem.kind in SILENT_KINDS and (picture := _picture(ledger, index, problem)):
                 verdict.pictures[index] = picture
-    verdict.unjudged = dict(getattr(ledger, "unjudged", {}))
+    verdict.unjudged = dict(ledger.unjudged)
     return verdict
 
 

@@ -1,19 +1,21 @@
 """The target's tensors, put together from all ranks' pieces, as they stand after each step."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from autotest._oracle.assembly import Malformed, Whole, assemble, check_declared
-from autotest._oracle.closeness import Strictness, epsilon, size_of
+from autotest._oracle.closeness import Strictness
 from autotest._oracle.correlation import correlation
+from autotest._oracle.doubt import Doubt, Results, Run, Tensors
 from autotest._oracle.graphs import graph_among, weigh_graph
 from autotest._oracle.results import SCALAR
-from autotest._oracle.rounding import Doubt, Run, rule_out_rounding
+from autotest._oracle.rounding import Reference, Unrepeatable, rule_out_rounding
+from autotest._oracle.stateful import Counterparts, weigh_drifting, weigh_taped
 from autotest._oracle.trace import Sighting, Trace
 from autotest._program.edges import EDGE
-from autotest._program.steps import Call, Var
+from autotest._program.steps import Call, Place, Var
 from autotest.placement import members
 from autotest.targets.protocol import Piece
 
@@ -26,6 +28,7 @@ class Ledger:
         self.after: dict[int, dict[str, Whole]] = {index: {} for index in range(len(self.program))}
         self.faulty: set[int] = set()
         self.unusable: set[Var] = set()  # has no well-formed value on the target
+        self.unjudged: dict[int, str] = {}  # forward steps whose gradient could not be judged, and why
         self._pieces: dict[str, dict[int, Piece]] = {}
         self._least_correlation: float | None = None
 
@@ -75,29 +78,41 @@ class Ledger:
         return self.after[index][key]
 
     def weigh(
-        self, run: Run, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt], steps: Sequence[Call]
+        self,
+        run: Run,
+        inputs: Mapping[Hashable, Whole],
+        doubts: dict[str, Doubt],
+        steps: Sequence[Call],
+        index: int,
+        nearest: Callable[[Tensors, Results], Results] | None = None,
     ) -> None:
-        """Clear from `doubts` what the rounding of `steps` explains."""
+        """Clear from `doubts`, the results of step `index`, what the rounding of `steps` explains."""
+        custom, casts = any(step.op.custom for step in steps), any(step.modes.autocast for step in steps)
+
+        def by_rounding() -> None:
+            if not all(step.op.repeatable for step in steps):
+                if self.trace.tape and index in self.trace.tape.ends:
+                    weigh_taped(self.trace.tape, index, doubts, self._counterparts(index))
+                return
+            try:
+                rule_out_rounding(Reference(run, custom, casts, nearest), inputs, doubts)
+            except Unrepeatable:
+                weigh_drifting(run, dict(inputs), doubts)
+
         if (graph := graph_among(steps)) is None:
-            self._weigh(run, inputs, doubts, steps)
+            by_rounding()
         elif graph.open_gradients and len(steps) > 1:  # they are judged when each op is compiled alone
             for doubt in doubts.values():
                 doubt.wrong.zero_()
         else:
-            weigh_graph(graph, run, inputs, doubts, lambda: self._weigh(run, inputs, doubts, steps))
+            weigh_graph(graph, run, inputs, doubts, by_rounding)
         if (least := self._least_correlation) is not None:
             for doubt in doubts.values():
                 doubt.wrong &= correlation(doubt.actual.value, doubt.expected) < least
 
-    def _weigh(
-        self, run: Run, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt], steps: Sequence[Call]
-    ) -> None:
-        custom, chain = any(step.op.custom for step in steps), len(steps) > 1 or bool(graph_among(steps))
-        repeatable = all(step.op.repeatable for step in steps)
-        if repeatable and rule_out_rounding(run, inputs, doubts, self.strictness, chain=chain, custom=custom):
-            return
-        if not self.strictness.given:
-            # They cannot run again, so allow what a long sum of the largest elements could lose.
-            for doubt in doubts.values():
-                doubt.allowance += size_of(doubt.expected).max() * epsilon(doubt.precision) ** 0.6
-                doubt.accept(doubt.expected)
+    def _counterparts(self, index: int) -> Counterparts:
+        found = []
+        for at, step in enumerate(self.program[:index]):
+            expected = {step.var.key: step.value} if isinstance(step, Place) else self.trace.expected[at]
+            found += [(own, self.after[at][key]) for key, own in expected.items() if key in self.after[at]]
+        return found[::-1]

@@ -12,8 +12,8 @@ import torch
 
 from autotest._oracle.assembly import replica_groups
 from autotest._oracle.closeness import same_elements
+from autotest._oracle.doubt import Doubt
 from autotest._oracle.problems import show, worst_element
-from autotest._oracle.rounding import Doubt
 from autotest._oracle.trace import dtype_name
 from autotest._outline import outline
 from autotest._program.replay import shard

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from autotest._findings import KINDS, name_ranks
-from autotest._oracle.closeness import distance
-from autotest._oracle.rounding import Doubt
+from autotest._oracle.closeness import distance, in_blocks
+from autotest._oracle.doubt import Doubt
 from autotest._oracle.trace import Event
 
 
@@ -74,21 +75,21 @@ def _stopped(stops: dict[int, Event], ranks: Sequence[int]) -> Problem:
 
 
 def worst_element(doubt: Doubt) -> tuple[int, ...]:
-    gaps = distance(doubt.actual.value, doubt.expected).masked_fill(~doubt.wrong, -1)
-    return tuple((gaps == gaps.max()).nonzero()[0].tolist())
+    gaps = in_blocks(distance, doubt.actual.value, doubt.expected).masked_fill_(~doubt.wrong, -1)
+    return tuple(map(int, np.unravel_index(int(gaps.argmax()), gaps.shape)))
 
 
 def wrong_elements(kind: str, label: str, key: str, doubt: Doubt) -> Problem:
-    actual, expected = doubt.actual, doubt.expected
+    actual, expected, allowance = doubt.actual, doubt.expected, doubt.allowance
     at = worst_element(doubt)
     gap = distance(actual.value[at], expected[at]).item()
     message = (
         f"{label} is wrong in {int(doubt.wrong.sum())} of {doubt.wrong.numel()} elements, in layout "
         f"{list(actual.layout.sbp)}\nworst at index {at}: expected {show(expected[at])}, actual "
-        f"{show(actual.value[at])} (allowed difference {doubt.allowance[at].item():.2g})"
+        f"{show(actual.value[at])} (allowed difference {allowance[at].item():.2g})"
     )
     # A script has one tolerance for all elements. It should pass any rounding, and fail the worst element.
-    atol = min(doubt.allowance.max().item(), (doubt.allowance[at].item() + gap) / 2)
+    atol = min(allowance.max().item(), (allowance[at].item() + gap) / 2)
     return Problem(
         kind, actual.holders(doubt.wrong), message, witness={"key": key, "atol": atol}, doubt=doubt
     )

@@ -1,263 +1,262 @@
 """Tell rounding from a bug, without a tolerance from the user.
 
-The reference runs again on the target's own inputs, so that earlier steps are out of the picture. It
-also runs in float64 on slightly shaken inputs, which measures for each element how much one rounding
-of the inputs moves it and how much the reference itself errs. `docs/rounding.md` has the method.
+An element may be off by what rounding its own operands can do, in the dtypes of its own step. That is
+measured: the reference runs again on the target's own operands, so that earlier steps are out of the
+picture, and then in float64 on operands that are shaken by a rounding. `docs/rounding.md` has the method.
 """
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 
 import torch
 
 from autotest._oracle.assembly import Whole
-from autotest._oracle.closeness import (
-    Strictness,
-    distance,
-    epsilon,
-    identical,
-    is_half,
-    plain_allowance,
-    size_of,
-)
-from autotest._oracle.jumps import OtherOrders, has_few_digits, nudge
+from autotest._oracle.closeness import coarsest, compact, distance, identical, in_blocks, is_half, margin
+from autotest._oracle.doubt import Doubt, Results, Run, Tensors, attempt, still_open
+from autotest._oracle.jumps import nudged_answers, other_readings
+from autotest._oracle.overflow import accept_overflow
+from autotest._oracle.precision import Roundings, Widening
+from autotest._oracle.shaking import shake, shaken
 from autotest._program.replay import is_inexact, widened
 
-Tensors = dict[Hashable, torch.Tensor]
-Run = Callable[[Tensors], dict[str, torch.Tensor]]
-
-_TRIALS = 16
-_MIXES = 32
-
-
-@dataclass
-class Doubt:
-    """A result that is not cleared yet."""
-
-    actual: Whole
-    expected: torch.Tensor
-    precision: torch.dtype  # the dtype that it was rounded to
-    allowance: torch.Tensor
-    wrong: torch.Tensor
-
-    @classmethod
-    def of(
-        cls, actual: Whole, expected: torch.Tensor, precision: torch.dtype, strictness: Strictness
-    ) -> "Doubt":
-        allowance = plain_allowance(expected, precision, strictness, actual.size_of_terms)
-        return cls(actual, expected, precision, allowance, distance(actual.value, expected) > allowance)
-
-    def accept(self, candidate: torch.Tensor | None, allowance: torch.Tensor | None = None) -> None:
-        """Clear the elements that lie within the allowance of another right answer."""
-        if candidate is not None and candidate.shape == self.wrong.shape:
-            self.wrong &= distance(self.actual.value, candidate) > (
-                self.allowance if allowance is None else allowance
-            )
+_TRIALS, _FEWEST_TRIALS = 32, 6
+_LARGE = 1 << 21  # elements in all operands and results, beyond which each trial takes seconds
+_TRIALS_IF_LARGE, _ANSWERS_IF_LARGE = 12, 2
+_HOPELESS = 64  # times the allowance, which no further trial would make up
+_SLIGHTLY = 2**-8  # of a shake
+_NEARBY = 2**-10  # how far operands move to make a float32 kernel round in other ways
 
 
-def attempt(run: Run, inputs: Tensors) -> dict[str, torch.Tensor]:
-    """The reference's results. It may reject inputs that were shaken or widened, and then clears nothing."""
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return run(inputs)
-    except Exception:
-        return {}
+@dataclass(frozen=True)
+class Reference:
+    """The reference's side of one step, or of one backward pass, as a function of its operands."""
+
+    run: Run
+    custom: bool = False  # it has the user's own code, which may cast, jump or keep state out of sight
+    casts: bool = False  # it runs under autocast
+    # From operands and results to the right results that are nearest to the target's, under an op's rule.
+    nearest: Callable[[Tensors, Results], Results] | None = None
+
+    def __call__(self, inputs: Tensors, mode: Roundings | Widening | None = None) -> Results:
+        with mode or nullcontext():
+            results = attempt(self.run, inputs)
+        if results and (nearest := self.nearest):
+            return attempt(lambda _: nearest(inputs, results), inputs)
+        return results
+
+
+class Unrepeatable(Exception):
+    """The reference gives another result each time that it runs."""
 
 
 def rule_out_rounding(
-    run: Run,
-    inputs: Mapping[Hashable, Whole],
-    doubts: dict[str, Doubt],
-    strictness: Strictness,
-    *,
-    chain: bool,
-    custom: bool,
-) -> bool:
-    """Clear in `doubts` all that rounding explains. In a `chain`, each step rounds in its own dtype.
-
-    Returns False, having done nothing, if the reference gives another result each time that it runs.
-    """
-
-    def settled() -> bool:
-        return not any(doubt.wrong.any() for doubt in doubts.values())
-
-    values = {key: whole.value for key, whole in inputs.items()}
-    own = attempt(run, values)
-    if custom:
-        again = attempt(run, values)
-        if any(key in own and not identical(own[key], again.get(key, own[key])) for key in doubts):
-            return False
-    for key, doubt in doubts.items():
-        if key in own and own[key].shape == doubt.wrong.shape:
-            doubt.expected = own[key]
-            doubt.allowance = plain_allowance(
-                own[key], doubt.precision, strictness, doubt.actual.size_of_terms
-            )
-            doubt.accept(own[key])
-    for doubt in doubts.values():
-        if doubt.actual.terms or any(whole.terms for whole in inputs.values()):
-            # Divided by zero, terms of both signs are infinities that add up to NaN, under any linear rule.
-            doubt.wrong &= ~(doubt.expected.isinf() & doubt.actual.value.isnan())
-    if not settled() and not strictness.given:
-        for _ in _widen_allowances(run, _promoted(run, inputs, own, doubts), doubts, own, chain, custom):
-            if settled():
-                break
-    for results in () if settled() else _other_answers(run, inputs, custom and not strictness.given):
-        for key, doubt in doubts.items():
-            doubt.accept(results.get(key))
-        if settled():
-            break
-    return True
-
-
-def _promoted(
-    run: Run, inputs: Mapping[Hashable, Whole], own: dict[str, torch.Tensor], doubts: dict[str, Doubt]
-) -> Mapping[Hashable, Whole]:
-    """Integers as floats, which can be shaken, if that is what the op makes of them anyway."""
-    if any(is_inexact(whole.value.dtype) for whole in inputs.values()):
-        return inputs
-    floats = {key: Whole(whole.value.float(), whole.layout) for key, whole in inputs.items()}
-    again = attempt(run, {key: whole.value for key, whole in floats.items()})
-    same = all(key in own and key in again and identical(own[key], again[key]) for key in doubts)
-    return floats if same else inputs
-
-
-def _other_answers(
-    run: Run, inputs: Mapping[Hashable, Whole], may_jump: bool
-) -> Iterator[dict[str, torch.Tensor]]:
-    for variant in other_readings(inputs, nudged=may_jump):
-        yield attempt(run, variant)
-    other_orders, values = OtherOrders(), {key: whole.value for key, whole in inputs.items()}
-    for _ in range(_MIXES // 2 if may_jump else 0):
-        with other_orders:
-            results = attempt(run, values)
-        yield results
-
-
-def other_readings(inputs: Mapping[Hashable, Whole], nudged: bool = False) -> Iterator[Tensors]:
-    """Other values that the inputs stand for.
-
-    A pending sum stands for every value that its terms can round to, element by element. The user's own
-    code may round and then take `ceil` or `argmax` within one step, so its inexact inputs are `nudged`.
-    """
-    unsure = {key for key, whole in inputs.items() if distance(whole.roundings, whole.value).any()}
-    generator = torch.Generator().manual_seed(0)
-    for trial in range(_MIXES if unsure or nudged else 0):
-        variant = {}
-        for key, whole in inputs.items():
-            value = whole.value
-            if key in unsure:
-                picks = torch.randint(len(whole.roundings), (1, *value.shape), generator=generator)
-                value = whole.roundings.gather(0, picks)[0]
-            if nudged and value.is_floating_point() and (trial % 2 or not unsure):
-                value = torch.where(has_few_digits(value), value, nudge(value, generator))
-            variant[key] = value
-        yield variant
-
-
-def _widen_allowances(
-    run: Run,
-    inputs: Mapping[Hashable, Whole],
-    doubts: dict[str, Doubt],
-    own: dict[str, torch.Tensor],
-    chain: bool,
-    custom: bool,
-) -> Iterator[None]:
-    """Grow each allowance by what one trial after another shows, pausing after each."""
-    inexact = {key: doubt for key, doubt in doubts.items() if is_inexact(doubt.precision) and key in own}
-    if not inexact:
+    reference: Reference, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]
+) -> None:
+    """Clear in `doubts` all that rounding explains. Raises `Unrepeatable` before it has cleared anything."""
+    if not (doubts := still_open(doubts)):
         return
-    eps = max(epsilon(doubt.precision) for doubt in inexact.values())
-    wide = {key: widened(whole.value) for key, whole in inputs.items()}
-    precise = attempt(run, wide)
-    has_wide_run = bool(precise)
-
-    def run_wide(tensors: Tensors) -> dict[str, torch.Tensor]:
-        """Code with float32 constants of its own rejects float64, and is shaken in its own precision."""
-        return attempt(run, tensors if has_wide_run else narrowed(tensors))
-
-    def narrowed(tensors: Tensors) -> Tensors:
-        return {key: tensor.to(inputs[key].value.dtype) for key, tensor in tensors.items()}
-
-    precise = precise or own
-    inexact = {
-        key: doubt for key, doubt in inexact.items() if precise.get(key, own[key]).shape == doubt.wrong.shape
+    values = {key: whole.value for key, whole in inputs.items()}
+    own = reference(values)
+    doubts = {
+        key: doubt for key, doubt in doubts.items() if key in own and own[key].shape == doubt.wrong.shape
     }
-    sway = {key: torch.zeros_like(doubt.allowance) for key, doubt in inexact.items()}
-    error = {key: _gap(own, precise, key, sway[key]) for key in inexact}
-    for trial in range(_TRIALS):
-        noise = {key: _noise(inputs[key], number, trial, eps, chain) for number, key in enumerate(inputs)}
-        shaken = {key: wide[key] + noise[key] for key in wide}
-        far, near = run_wide(shaken), run_wide({key: wide[key] + noise[key] / 16 for key in wide})
-        rounded = narrowed(shaken)
-        low, high = attempt(run, rounded), run_wide({key: widened(each) for key, each in rounded.items()})
-        for key, doubt in inexact.items():
-            moved, less = _gap(far, precise, key, sway[key]), _gap(near, precise, key, sway[key])
-            # A jump, as of `ceil` at a whole number, does not shrink with the shaking, and excuses nothing.
-            sway[key] = torch.maximum(sway[key], moved.masked_fill(less > moved / 2, 0))
-            erred = _gap(low, high, key, sway[key])
-            if custom:  # nor does a jump that only the wider run makes, after a sum inside the step
-                smooth = 4 * (sway[key] + eps * size_of(doubt.expected))
-                erred = erred.masked_fill(_gap(high, precise, key, sway[key]) > smooth, 0)
-            error[key] = torch.maximum(error[key], erred)
-            _apply(doubt, precise.get(key, own[key]), sway[key], error[key])
-        yield
-        hopeless = (
-            distance(doubt.actual.value, doubt.expected) > 64 * doubt.allowance for doubt in inexact.values()
-        )
-        if trial >= 5 and all(
-            (mask == doubt.wrong).all() for mask, doubt in zip(hopeless, inexact.values(), strict=True)
-        ):
+    own = {key: own[key] for key in doubts}
+    if reference.custom and not _same(own, reference(values)):
+        raise Unrepeatable
+    for key, doubt in doubts.items():
+        doubt.expected = doubt.expected if identical(doubt.expected, own[key]) else own[key]
+        doubt.accept(doubt.expected)
+    del own
+    if doubts := still_open(doubts):
+        _Weighing(reference, inputs, doubts).settle()
+
+
+def _same(first: Results, second: Results) -> bool:
+    return all(identical(each, second.get(key, each)) for key, each in first.items())
+
+
+class _Weighing:
+    def __init__(
+        self, reference: Reference, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]
+    ) -> None:
+        self.reference, self.inputs, self.doubts = reference, inputs, doubts
+        tensors = [*(whole.value for whole in inputs.values()), *(each.expected for each in doubts.values())]
+        dtypes = {each.dtype.to_real() for each in tensors if is_inexact(each.dtype)}
+        self.mixed = reference.custom or reference.casts or len(dtypes) > 1
+        self.large = sum(each.numel() for each in tensors) > _LARGE
+        self.rejects_float64 = False
+
+    def settle(self) -> None:
+        automatic = not next(iter(self.doubts.values())).strictness.given
+        self._accept_integers_as_floats()
+        self._find_precisions()
+        accept_overflow(self._run_wide, self.inputs, self.doubts)
+        for precision in dict.fromkeys(each.precision for each in self.doubts.values() if automatic):
+            group = {
+                key: each for key, each in still_open(self.doubts).items() if each.precision is precision
+            }
+            if group and is_inexact(precision):
+                self._measure(group, precision)
+        most = _ANSWERS_IF_LARGE if self.large else None
+        for results in map(self.reference, itertools.islice(other_readings(self.inputs), most)):
+            if not self._accept(results, nonfinite=True):
+                return
+        if automatic and self.reference.custom and still_open(self.doubts):
+            for results in itertools.islice(nudged_answers(self.reference, self.inputs), most):
+                if not self._accept(results, nonfinite=False):
+                    return
+
+    def _accept(self, results: Results, nonfinite: bool) -> bool:
+        """Returns whether a doubt is left. Only with `nonfinite` can `results` excuse NaN or an infinity."""
+        for key, doubt in still_open(self.doubts).items():
+            kept = None if nonfinite else doubt.wrong & ~doubt.actual.value.isfinite()
+            doubt.accept(results.get(key))
+            doubt.wrong = doubt.wrong if kept is None else doubt.wrong | kept
+        return bool(still_open(self.doubts))
+
+    def _accept_integers_as_floats(self) -> None:
+        """Floats can be shaken, so take them for integers if that is what the op makes of those anyway."""
+        if any(is_inexact(whole.value.dtype) for whole in self.inputs.values()):
             return
+        precision = coarsest(*(each.precision for each in self.doubts.values()))
+        dtype = precision.to_real() if is_inexact(precision) else torch.float32
+        floats = {key: replace(whole, value=whole.value.to(dtype)) for key, whole in self.inputs.items()}
+        again = self.reference({key: whole.value for key, whole in floats.items()})
+        if all(key in again and identical(each.expected, again[key]) for key, each in self.doubts.items()):
+            self.inputs = floats
+
+    def _find_precisions(self) -> None:
+        if not self.mixed:
+            return
+        roundings = Roundings()
+        results = replace(self.reference, nearest=None)(
+            {key: whole.value for key, whole in self.inputs.items()}, roundings
+        )
+        for key, doubt in self.doubts.items():
+            if key in results and is_inexact(doubt.precision) and not doubt.strictness.given:
+                doubt.precision = coarsest(doubt.precision, roundings.of(results[key]))
+
+    def _run_wide(self, tensors: Tensors) -> Results:
+        """A reference that rejects float64, as some kernels do, runs in its own dtypes."""
+        results = {} if self.rejects_float64 else self.reference(tensors, Widening() if self.mixed else None)
+        if not results:
+            results = self.reference(self._narrowed(tensors))
+            self.rejects_float64 |= bool(results)
+        return {key: results[key] for key in self.doubts if key in results}
+
+    def _narrowed(self, tensors: Tensors) -> Tensors:
+        return {key: tensor.to(self.inputs[key].value.dtype) for key, tensor in tensors.items()}
+
+    def _shaken(self, precision: torch.dtype, trial: int) -> Callable[[float], Tensors]:
+        moves = [shake(whole, precision, trial, number) for number, whole in enumerate(self.inputs.values())]
+        pairs = list(zip(self.inputs.items(), moves, strict=True))
+        return lambda scale: {key: shaken(whole, move, scale) for (key, whole), move in pairs}
+
+    def _measure(self, doubts: dict[str, Doubt], precision: torch.dtype) -> None:
+        """Grow the allowances by what one trial after another shows, until they cover all or never will."""
+        trials = {key: _Trials(doubt) for key, doubt in doubts.items()}
+        for trial in range(_TRIALS_IF_LARGE if self.large else _TRIALS):
+            # A jump that an operand sits on, as of `ceil` at a whole number, is made by the slightest shake
+            # too. So it drops out of the difference between the two runs, and excuses nothing.
+            operands = self._shaken(precision, trial + 1)
+            near, far = (self._run_wide(operands(margin(precision) * each)) for each in (_SLIGHTLY, 1))
+            for key, each in trials.items():
+                each.add_sway(near.pop(key, None), far.pop(key, None))
+            if not (trials := {key: each for key, each in trials.items() if each.doubt.wrong.any()}):
+                return
+            if trial % 2 and trial >= (_FEWEST_TRIALS - 1 if self.large else 0):
+                self._measure_own_error(trials, precision, trial + 1)
+            if trial + 1 >= _FEWEST_TRIALS and all(each.is_hopeless(self.large) for each in trials.values()):
+                return
+
+    def _measure_own_error(self, trials: dict[str, "_Trials"], precision: torch.dtype, trial: int) -> None:
+        """What the roundings inside the step do shows as the reference's own error, on operands nearby."""
+        if any(each.bias is None for each in trials.values()):
+            wide = self._run_wide({key: widened(whole.value) for key, whole in self.inputs.items()})
+            for key, each in trials.items():
+                each.set_bias(wide.get(key))
+            if any(whole.terms for whole in self.inputs.values()):
+                wide = self._run_wide({key: whole.exact() for key, whole in self.inputs.items()})
+            for key, each in trials.items():
+                each.set_precise(wide.pop(key, None))
+        rounded = self._narrowed(self._shaken(precision, trial)(max(margin(precision), _NEARBY)))
+        low = self.reference(rounded)
+        high = self._run_wide({key: widened(each) for key, each in rounded.items()})
+        for key, each in trials.items():
+            each.add_error(low.get(key), high.get(key))
 
 
-def _gap(
-    first: dict[str, torch.Tensor], second: dict[str, torch.Tensor], key: str, like: torch.Tensor
-) -> torch.Tensor:
-    if key in first and key in second and first[key].shape == second[key].shape == like.shape:
-        return distance(first[key], second[key]).nan_to_num(posinf=0)
-    return torch.zeros_like(like)
+class _Trials:
+    """What the trials so far have shown about one result."""
 
+    def __init__(self, doubt: Doubt) -> None:
+        self.doubt = doubt
+        self.answer = doubt.expected  # the right answer that is nearest to the target's
+        self.sway: torch.Tensor | None = None  # how far shaking the operands has moved it
+        self.error: torch.Tensor | None = None  # how far the reference's own error has varied
+        self.bias: torch.Tensor | None = None  # that error on the operands as they are
 
-def _apply(doubt: Doubt, precise: torch.Tensor, sway: torch.Tensor, error: torch.Tensor) -> None:
-    """Half precision computes in float32 and rounds a few times, so it needs a smaller margin."""
-    eps, terms = epsilon(doubt.precision), doubt.actual.size_of_terms
-    size = size_of(precise) if terms is None else torch.maximum(size_of(precise), terms)
-    margin, error_margin = (1.5, 4) if is_half(doubt.precision) else (32, 32)
-    doubt.allowance = torch.maximum(doubt.allowance, margin * (sway + eps * size) + error_margin * error)
-    doubt.accept(doubt.expected)
-    doubt.accept(precise)
-    # Where the terms of a sum are near the end of the range, the order decides whether it overflows.
-    doubt.wrong &= doubt.actual.value.isfinite() | (size + sway / eps < torch.finfo(doubt.precision).max / 4)
+    def _fit(self, *results: torch.Tensor | None) -> bool:
+        return all(each is not None and each.shape == self.answer.shape for each in results)
 
+    def _grown(
+        self, old: torch.Tensor | None, gap: Callable[..., torch.Tensor], *of: torch.Tensor | None
+    ) -> torch.Tensor:
+        def grow(*blocks: torch.Tensor) -> torch.Tensor:
+            new = compact(gap(*blocks[:-1]).nan_to_num(nan=0, posinf=0), self.doubt.expected.dtype)
+            return new if old is None else torch.maximum(blocks[-1], new)
 
-def _noise(whole: Whole, number: int, trial: int, eps: float, chain: bool) -> torch.Tensor | int:
-    """About one rounding of each element of the input with this number.
+        return in_blocks(grow, *of, old)
 
-    It is a function of the element's value, so that ties stay ties and a maximum still equals its
-    element. Odd trials add what is particular to ranks: each shard and each partial term errs on its own.
-    """
-    if not is_inexact(whole.value.dtype):
-        return 0
-    value = widened(whole.value)
-    own_eps = max(eps, epsilon(whole.value.dtype))
-    parts = torch.view_as_real(value) if value.is_complex() else value.unsqueeze(-1)
-    parts = parts.nan_to_num(nan=0, posinf=0, neginf=0)
-    fraction, exponent = torch.frexp(parts)
-    noise = parts * _signs(fraction * 7919.3 + exponent, trial) * (own_eps if chain else eps)
-    if trial % 2:
-        if whole.layout.count_along("split") > 1:
-            noise += parts * _signs(whole.shard_numbers().unsqueeze(-1) + 0.37 + number / 7, trial) * eps / 2
-        place = torch.arange(parts.numel(), dtype=torch.float64).view(parts.shape) + fraction * 131.7
-        if whole.ties_may_part:
-            noise += parts * _signs(place + 0.83 + number / 7, trial) * eps / 2
-        if whole.size_of_terms is not None:
-            noise += whole.size_of_terms.unsqueeze(-1) * _signs(place + 0.61 + number / 7, trial) * own_eps
-    return torch.view_as_complex(noise.contiguous()) if value.is_complex() else noise.squeeze(-1)
+    def add_sway(self, near: torch.Tensor | None, far: torch.Tensor | None) -> None:
+        if self._fit(near, far):
+            self.sway = self._grown(self.sway, distance, near, far)
+            self._judge()
 
+    def set_bias(self, wide: torch.Tensor | None) -> None:
+        own = self.doubt.expected
+        narrow = torch.promote_types(own.dtype, torch.float32) if own.itemsize > 1 else torch.float32
+        self.bias = in_blocks(lambda a, b: (widened(a) - b).to(narrow), own, wide if self._fit(wide) else own)
 
-def _signs(source: torch.Tensor, trial: int) -> torch.Tensor:
-    """Numbers of either sign and a size from 1/2 to 1, which look random but depend only on the arguments."""
-    mixed = torch.sin(source.double() * (12.9898 + trial * math.e) + trial).mul(43758.5453).frac()
-    return torch.copysign(0.5 + mixed.abs() / 2, mixed)
+    def set_precise(self, precise: torch.Tensor | None) -> None:
+        """Whatever lies between the reference's result and the precise one is at least as right."""
+
+        def nearest(actual: torch.Tensor, own: torch.Tensor, wide: torch.Tensor) -> torch.Tensor:
+            ends = widened(own), wide.to(widened(own).dtype)
+            if not own.is_complex():  # just past the largest number, a sum may as well round down to it
+                most = torch.finfo(own.dtype).max
+                is_near = ends[1].abs() / most <= 1 + 2 * margin(self.doubt.precision)
+                ends = ends[0], ends[1].clamp(-most, most).where(is_near, ends[1])
+            answer = ends[0].where(distance(actual, ends[0]) <= distance(actual, ends[1]), ends[1])
+            if not own.is_complex():
+                between = (widened(actual) - ends[0]).sign() * (widened(actual) - ends[1]).sign() < 0
+                answer = widened(actual).where(between & ends[0].isfinite() & ends[1].isfinite(), answer)
+            # Only `accept_overflow` excuses what is not finite.
+            return answer.where(answer.to(own.dtype).isfinite(), ends[0]).to(own.dtype)
+
+        if self._fit(precise) and self.doubt.expected.itemsize > 1:
+            self.answer = in_blocks(nearest, self.doubt.actual.value, self.doubt.expected, precise)
+
+    def add_error(self, low: torch.Tensor | None, high: torch.Tensor | None) -> None:
+        """Only its variation counts. Code whose constants depend on the dtype has a steady, large one."""
+        if self._fit(low, high):
+            self.error = self._grown(
+                self.error, lambda a, b, c: (widened(a) - b - c).abs(), low, high, self.bias
+            )
+        self._judge()
+
+    def _judge(self) -> None:
+        doubt, times = self.doubt, 2 if is_half(self.doubt.precision) else 16
+        doubt.measured = self.sway
+        if self.error is not None:
+            added = self.error * times if self.sway is None else self.sway.add(self.error, alpha=times)
+            doubt.measured = added.nan_to_num_()
+        doubt.accept(self.answer)
+
+    def is_hopeless(self, large: bool) -> bool:
+        """For a large tensor, one element that settles the verdict is enough."""
+        wrong = self.doubt.wrong
+        far_off = self.doubt.beyond(self.answer, _HOPELESS)
+        return not (wrong & ~far_off).any() or (large and bool((wrong & far_off).any()))

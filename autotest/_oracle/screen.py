@@ -13,11 +13,12 @@ from autotest._oracle.assembly import reduced, size_of_terms
 from autotest._oracle.closeness import Strictness, differing, identical
 from autotest._oracle.results import SCALAR
 from autotest._oracle.trace import Trace, raw_bytes, tensor_from_json, tensor_to_json
-from autotest._program.edges import EDGE
 from autotest._program.replay import shard
 from autotest._program.steps import Call
 from autotest.placement import members, share_of
 from autotest.sbp import Sbp
+
+_MOST_SENT = 1 << 20  # elements of a term; a larger one goes to rank 0 alone, with the rest
 
 
 def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any] | None:
@@ -29,11 +30,10 @@ def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any]
         if not isinstance(step, Call) or index in trace.skipped or rank not in members(step.placement):
             continue
         expected, actual = trace.expected[index], trace.seen.actual[index]
-        keys = [key for key in actual if not key.startswith(EDGE)]
-        if step.op.compare or any(key not in expected for key in keys) or len(keys) != len(expected):
+        if step.op.compare or actual.keys() != expected.keys():
             return None
-        for key in keys:
-            piece, due = actual[key], expected[key]
+        for key, piece in actual.items():
+            due = expected[key]
             layout, local = piece.layout, piece.local
             alike = piece.shape == due.shape and piece.dtype == due.dtype == local.dtype
             share = share_of(layout, tuple(piece.shape), rank)
@@ -44,6 +44,8 @@ def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any]
             if share.is_replicated and not key.startswith(SCALAR):
                 entry["checksum"] = zlib.crc32(raw_bytes(local))
             if layout.pending:
+                if local.numel() > _MOST_SENT:
+                    return None
                 entry |= {
                     "pending": vars(layout.pending),
                     "divisor": layout.divisor,

@@ -9,10 +9,12 @@ import torch
 
 from autotest._findings import Input
 from autotest._program.steps import Step
+from autotest._program.tape import Tape
 from autotest.placement import Layout, Placement
 from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece
 
+_MOST_IN_A_MESSAGE = 1 << 16  # elements
 _IN_NUMPY = (torch.float32, torch.int64, torch.float64, torch.bool)
 
 
@@ -37,9 +39,10 @@ class Sighting:
     inputs: dict[int, list[Input]] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, large: list[torch.Tensor]) -> dict[str, Any]:
+        """The elements of a large tensor are left out, and the tensor is added to `large`."""
         actual = [
-            [step, key, piece_to_json(piece)]
+            [step, key, piece_to_json(piece, large)]
             for step, pieces in self.actual.items()
             for key, piece in pieces.items()
         ]
@@ -47,11 +50,13 @@ class Sighting:
         return {"actual": actual, "inputs": inputs, "events": [vars(event) for event in self.events]}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Sighting":
+    def from_json(cls, data: dict[str, Any], large: list[torch.Tensor]) -> "Sighting":
+        """Adds to `large` the tensors whose elements are yet to be filled in."""
         sighting = cls(events=[Event(**event) for event in data["events"]])
         sighting.inputs = {step: [Input(**each) for each in tensors] for step, tensors in data["inputs"]}
-        for step, key, piece in data["actual"]:
-            sighting.actual[step][key] = piece_from_json(piece)
+        for step, key, encoded in data["actual"]:
+            piece = sighting.actual[step][key] = piece_from_json(encoded)
+            large += [piece.local] * (encoded[0][2] is None)
         return sighting
 
 
@@ -61,10 +66,17 @@ class Trace:
     expected: dict[int, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
     seen: Sighting = field(default_factory=Sighting)
     skipped: set[int] = field(default_factory=set)  # steps that no rank ran on the target
+    tape: Tape | None = None  # of the reference's calls that keep state
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of its elements in row-major order. They are the tensor's own if it holds them so."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 def raw_bytes(tensor: torch.Tensor) -> bytes:
@@ -75,18 +87,21 @@ def raw_bytes(tensor: torch.Tensor) -> bytes:
     return flat.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
 
 
-def tensor_to_json(tensor: torch.Tensor) -> list[Any]:
+def tensor_to_json(tensor: torch.Tensor, large: list[torch.Tensor] | None = None) -> list[Any]:
+    if large is not None and tensor.numel() > _MOST_IN_A_MESSAGE:
+        large.append(tensor)
+        return [dtype_name(tensor.dtype), list(tensor.shape), None]
     return [dtype_name(tensor.dtype), list(tensor.shape), base64.b64encode(raw_bytes(tensor)).decode()]
 
 
 def tensor_from_json(data: list[Any]) -> torch.Tensor:
-    dtype, shape, raw = getattr(torch, data[0]), data[1], bytearray(base64.b64decode(data[2]))
+    dtype, shape, raw = getattr(torch, data[0]), data[1], bytearray(base64.b64decode(data[2] or ""))
     return torch.frombuffer(raw, dtype=dtype).reshape(shape) if raw else torch.empty(shape, dtype=dtype)
 
 
-def piece_to_json(piece: Piece) -> list[Any]:
+def piece_to_json(piece: Piece, large: list[torch.Tensor] | None = None) -> list[Any]:
     placement, sbp = piece.layout.placement, [vars(each) for each in piece.layout.sbp]
-    local = tensor_to_json(piece.local)
+    local = tensor_to_json(piece.local, large)
     layout = [placement.type, placement.ranks, sbp, piece.layout.balanced]
     return [local, list(piece.shape), dtype_name(piece.dtype), *layout]
 

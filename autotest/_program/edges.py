@@ -25,6 +25,11 @@ def edge_receiver(key: str) -> Var:
     return Var(int(key.split()[3].removeprefix("x")))
 
 
+def edge_of(key: str) -> str | None:
+    """The edge that a result with this key is a part of, if it is one."""
+    return key.partition("#")[0] if key.startswith(EDGE) else None
+
+
 def edge_key(step: int, receiver: Var, maker: int) -> str:
     return f"{EDGE} {step} to {receiver.key} of {maker}"
 

@@ -1,15 +1,18 @@
 """A backward pass as one step, whose results are the gradients."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from autotest._oracle.rules import rule_for
+from autotest._program.edges import Edges
 from autotest._program.steps import Call, Op, needed_steps, step_name
 from autotest._proxy.calls import DualCall
 from autotest._proxy.running import NO_CONTEXT
-from autotest._proxy.values import Value, keeps_gradient
+from autotest._proxy.taps import Taps
+from autotest._proxy.values import Value, frozen, keeps_gradient
 
 
 def _backward_where_possible(tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
@@ -40,21 +43,43 @@ class BackwardCall(DualCall):
     def leaves_to_watch(self) -> list[Value]:
         return self.reached if self.op is BACKWARD else []
 
-    def call_target(self, arguments: Any = None) -> Any:
-        recorder, counts = self.recorder, dict[str, int]()
+    def _watching(
+        self, edges: Edges | Taps, enter: Callable[[int], None], keep: Callable[[str, Any], None]
+    ) -> Any:
+        """A context in which `keep` gets each gradient that a step hands over. One step alone needs none."""
+        program, counts = self.recorder.trace.program, Counter[str]()
+        if len(self.forward) < 2 and not any(
+            rule_for(step_name(program[at])).gradient for at in self.forward
+        ):
+            return NO_CONTEXT
 
         def hand_over(edge: str, gradient: Any) -> None:
-            counts[edge] = counts.get(edge, 0) + 1
-            if recorder.holds(self.index):
-                piece = recorder.read(recorder.target.adopt(gradient, self.step.placement))
-                recorder.trace.seen.actual[self.index][f"{edge}#{counts[edge]}"] = piece
+            counts[edge] += 1
+            if self.recorder.holds(self.index):
+                keep(f"{edge}#{counts[edge]}", gradient)
 
-        has_rule = any(rule_for(step_name(recorder.trace.program[at])).gradient for at in self.forward)
-        watched = self.forward if len(self.forward) > 1 or has_rule else []
+        return edges.watching(self.forward, enter, hand_over)
+
+    def call_reference(self) -> Any:
+        expected: dict[str, torch.Tensor] = {}
+
+        def keep(key: str, gradient: torch.Tensor) -> None:
+            expected[key] = frozen(gradient)
+
+        with self._watching(self.recorder.reference_edges, lambda _: None, keep):
+            result = super().call_reference()
+        self.recorder.trace.expected[self.index] |= expected
+        return result
+
+    def call_target(self, arguments: Any = None) -> Any:
+        recorder = self.recorder
+
+        def keep(key: str, gradient: Any) -> None:
+            piece = recorder.read(recorder.target.adopt(gradient, self.step.placement))
+            recorder.trace.seen.actual[self.index][key] = piece
+
         with (
-            recorder.edges.watching(watched, recorder.enter_backward_of, hand_over)
-            if watched
-            else NO_CONTEXT,
+            self._watching(recorder.edges, recorder.enter_backward_of, keep),
             recorder.target.allowing_constants() if self.custom else NO_CONTEXT,
         ):
             return super().call_target(arguments)

@@ -62,7 +62,7 @@ def _build(recorder: Recorder, index: int, step: Place, value: Value) -> None:
     value.target = target.place(given, step.value.stride(), step.requires_grad)
     if value.holder:
         value.holder.target, value.target = value.target, target.copy(value.target)
-        recorder.edges.note(index, value.holder.placed, value.holder.target)
+        recorder.note_edges(index, value.holder)
     got = target.read(value.target)
     intact = (got.shape, got.dtype, got.layout) == (piece.shape, piece.dtype, piece.layout)
     intact = intact and identical(got.local, piece.local)

@@ -5,6 +5,7 @@ to the meeting of the next level. Ranks still waiting below see that at once and
 had sent is dropped. So a rank that raises never leaves its peers blocked.
 """
 
+import functools
 import json
 import os
 from collections.abc import Iterable
@@ -15,6 +16,8 @@ from typing import Any
 from autotest._ranks.beacon import Beacon
 from autotest._ranks.channel import Channel, encoded
 from autotest._ranks.pipes import Pipe
+
+_BULK = 2 << 20  # bytes at a time
 
 
 class Level(IntEnum):
@@ -46,6 +49,7 @@ class Link:
         self._to: dict[int, Channel | Pipe] = {peer: self._channel(rank, peer) for peer in self._peers}
         self._from: dict[int, Channel | Pipe] = {peer: self._channel(peer, rank) for peer in self._peers}
         self._unread: dict[int, Any] = {}
+        self._bulk = functools.cache(lambda sender, receiver: self._channel(sender, receiver, " bulk"))
 
     def _channel(self, sender: int, receiver: int, name: str = "") -> Channel:
         return Channel(self._store, f"{sender}>{receiver}{name}")
@@ -63,17 +67,22 @@ class Link:
                 ends[peer] = Pipe(f"{inboxes[receiver]}{sender}", self._channel(sender, receiver, " long"))
 
     def exchange(
-        self, level: Level, tag: str, payload: Any = None, ranks: Iterable[int] | None = None
+        self,
+        level: Level,
+        tag: str,
+        payload: Any = None,
+        ranks: Iterable[int] | None = None,
+        to: int | None = None,
     ) -> dict[int, Any]:
-        """Meet `ranks` (by default all) at `tag`, and return what each of them brought."""
+        """Meet `ranks` (by default all) at `tag`, and return what each brought, to all or only `to` one."""
         everyone = range(self.size) if ranks is None else sorted(ranks)
         self.exchanges += level > Level.COLLECTIVE
         self.beacon.set_waiting(True)
         try:
-            message = encoded([level, tag, payload])
+            message = encoded([level, tag, None if to == self.rank else payload])
             for peer in everyone:
                 if peer != self.rank:
-                    self._to[peer].write(message)
+                    self._to[peer].write(message if to in (None, peer) else encoded([level, tag, None]))
             brought = {
                 peer: payload if peer == self.rank else self._receive(peer, level, tag) for peer in everyone
             }
@@ -82,6 +91,19 @@ class Link:
         if level > Level.COLLECTIVE:
             self.refused = None
         return brought
+
+    def send_bulk(self, peer: int, data: memoryview) -> None:
+        """Bytes too many for a message. An exchange must have told the peer to expect them."""
+        for start in range(0, len(data), _BULK):
+            self._bulk(self.rank, peer).write(data[start : start + _BULK].tobytes())
+
+    def receive_bulk(self, peer: int, room: memoryview) -> None:
+        self.beacon.set_waiting(True)
+        try:
+            for start in range(0, len(room), _BULK):
+                room[start : start + _BULK] = self._bulk(peer, self.rank).read()
+        finally:
+            self.beacon.set_waiting(False)
 
     def before_collective(self, description: str, ranks: Iterable[int]) -> None:
         """Return only if all `ranks` are about to enter the same collective."""

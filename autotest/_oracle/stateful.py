@@ -1,0 +1,67 @@
+"""Weigh the results of a call that keeps state, by replaying the kernels that its reference ran."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from autotest._oracle.assembly import Whole
+from autotest._oracle.closeness import identical
+from autotest._oracle.doubt import Doubt, Results, Run, Tensors, attempt, still_open
+from autotest._oracle.rounding import Reference, rule_out_rounding
+from autotest._program.replay import is_inexact
+from autotest._program.tape import Slot, Tape
+from autotest.placement import Layout
+
+Counterparts = Sequence[tuple[torch.Tensor, Whole]]  # tensors of earlier steps on both sides, the last first
+
+
+def weigh_taped(tape: Tape, step: int, doubts: dict[str, Doubt], counterparts: Counterparts) -> None:
+    """A result that no kernel made, such as one from NumPy, has only the plain allowance."""
+    if not (doubts := still_open(doubts)):
+        return
+    slots = _slots_of(tape, step, {key: doubt.expected for key, doubt in doubts.items()})
+    everywhere = Layout.broadcast(next(iter(doubts.values())).actual.layout.placement)
+    inputs: dict[Hashable, Whole] = {
+        slot: next((whole for own, whole in counterparts if identical(own, each)), Whole(each, everywhere))
+        for slot, each in tape.operands_of(step).items()
+    }
+
+    def run(operands: Tensors) -> Results:
+        tensors = tape.replay(step, operands)
+        return {key: tensors[slot].reshape(doubts[key].wrong.shape) for key, slot in slots.items()}
+
+    rule_out_rounding(Reference(run, custom=True), inputs, doubts)
+
+
+def weigh_drifting(run: Run, inputs: dict[Hashable, Whole], doubts: dict[str, Doubt]) -> None:
+    """For code that turns out to keep state of its own. One more run of it stands in for the first."""
+    tape = Tape()
+    with tape.recording(0, ()):
+        again = attempt(run, {key: whole.value for key, whole in inputs.items()})
+    moved = {
+        key: Doubt(
+            Whole(again[key] + (doubt.actual.value - doubt.expected), doubt.actual.layout),
+            again[key],
+            doubt.precision,
+            doubt.strictness,
+        )
+        for key, doubt in doubts.items()
+        if key in again and again[key].shape == doubt.wrong.shape and is_inexact(doubt.precision)
+    }
+    weigh_taped(tape, 0, moved, [(whole.value, whole) for whole in inputs.values()])
+    for key, doubt in moved.items():
+        doubts[key].measured = doubt.measured
+        doubts[key].accept(doubts[key].expected)
+
+
+def _slots_of(tape: Tape, step: int, results: Results) -> dict[str, Slot]:
+    """The last tensor on the tape that has each result's elements. A Python number has no dtype or shape."""
+    replayed = attempt(lambda operands: tape.replay(step, operands), dict(tape.operands_of(step)))  # type: ignore[arg-type, return-value]
+    found = {}
+    for key, result in results.items():
+        for slot, each in reversed(replayed.items()):
+            is_number = not result.ndim and each.numel() == 1 and each.is_complex() == result.is_complex()
+            if identical(each.reshape(()).to(result.dtype) if is_number else each, result):
+                found[key] = slot
+                break
+    return found  # type: ignore[return-value]
