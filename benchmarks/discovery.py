@@ -1,6 +1,8 @@
 """How many cases it takes to meet each of some real bugs: the median over 10 seeds, aimed and uniform.
 
 python benchmarks/discovery.py [dtensor|paddle|oneflow] [pytest's options]
+
+It exits 1 if a bug takes more than 20 cases, or no fewer than with uniform drawing.
 """
 
 import math
@@ -29,12 +31,26 @@ def medians(target: str, drawing: str, options: list[str]) -> dict[str, float]:
     return {bug: statistics.median(each) for bug, each in counts.items()}
 
 
+def missed_goals(aimed: dict[str, float], uniform: dict[str, float]) -> list[str]:
+    """A line for each. No drawing can beat one case, so a tie there is no loss."""
+    missed = []
+    for bug, cases in aimed.items():
+        if cases > MOST:
+            missed.append(f"{bug} takes more than {MOST} cases")
+        if cases > 1 and cases >= uniform[bug]:
+            missed.append(f"{bug} takes no fewer cases than with uniform drawing")
+    return missed
+
+
 def main(target: str = "dtensor", *options: str) -> int:
     aimed, uniform = (medians(target, drawing, [*options]) for drawing in ("aimed", "uniform"))
     print("| Bug | Aimed | Uniform |\n|---|---|---|")
     for bug in aimed:
         print(f"| {bug} | {aimed[bug]:g} | {uniform[bug]:g} |".replace("| inf", "| over 100"))
-    return int(max(aimed.values()) > MOST)
+    missed = missed_goals(aimed, uniform)
+    for line in missed:
+        print(f"Goal missed: {line}.", file=sys.stderr)
+    return int(bool(missed))
 
 
 if __name__ == "__main__":

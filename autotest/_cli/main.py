@@ -72,7 +72,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         type=_parsed(parsing.seconds),
         default=20.0,
-        help="per case (default 20)",
+        help="per case (default 20); an op or a round gets three times that for tracing and compiling",
     )
     add("--known", metavar="FILE", type=Path, help="the TOML file of known findings")
     add("--write-known", action="store_true", help="add this run's new findings to that file")
@@ -121,6 +121,12 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     )
     sweep.add_argument("--errors", action="store_true", help="try the calls that must raise, and no others")
     sweep.add_argument("--graph", metavar="BACKEND", help="also compile a few cases of each op with it")
+    sweep.add_argument(
+        "--graph-cases",
+        metavar="N",
+        type=_parsed(parsing.whole(1)),
+        help="how many cases of each op --graph compiles, distinct layouts first (default 3)",
+    )
     sweep.add_argument("--modules", action="store_true", help="also the modules of torch's module_db")
     sweep.add_argument(
         "--shard", metavar="I/N", type=_parsed(_shard), default=(1, 1), help="every Nth op, from the Ith on"

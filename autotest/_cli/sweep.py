@@ -7,6 +7,7 @@ from autotest._catalog.error_inputs import has_error_inputs
 from autotest._cli.campaign import Campaign
 from autotest._cli.progress import Progress
 from autotest._engine.backends import OFF, find_backend
+from autotest._engine.settings import Settings
 from autotest._findings import Tally
 from autotest._report.terminal import is_alarming, tally_line
 
@@ -27,6 +28,8 @@ class Sweep(Campaign):
         self.graph = arguments.graph or (arguments.replay and arguments.replay.graph)
         if self.graph not in (None, OFF):
             find_backend(self.graph)
+        if arguments.graph_cases and self.graph is None:
+            raise ValueError("--graph-cases needs --graph=BACKEND")
         wanted = [
             at
             for at, subject in enumerate(self.subjects)
@@ -46,6 +49,7 @@ class Sweep(Campaign):
             "silent_calls": silent,
             "loud_calls": loud,
             "graph": self.graph,
+            "graph_cases": self.arguments.graph_cases or Settings.graph_cases,
         }
 
     def details(self) -> dict[str, Any]:

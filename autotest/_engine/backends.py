@@ -14,7 +14,6 @@ from autotest._ranks.beacon import Beacon
 
 OFF = "off"
 DEFAULT_BACKEND = "aot_eager"  # compiles forward and backward, and needs no C++ compiler
-_PATIENCE = 10  # times the timeout, for one compilation
 
 Backend = str | Callable[..., Any]
 
@@ -46,10 +45,12 @@ def find_backend(backend: Backend) -> Callable[..., Any]:
 
 @contextmanager
 def compiling(beacon: Beacon, timeout: float) -> Iterator[None]:
-    """Around the compiled run of one case, whose backward pass may be compiled only when it is called."""
+    """Around the compiled run of one case, whose backward pass may be compiled only when it is called.
+
+    It tells the leader when a compilation is under way, which counts towards the budget and not the timeout.
+    """
 
     def start(_: Any = None) -> None:
-        beacon.restart_clock(_PATIENCE * timeout)
         beacon.update(compiling=True)
 
     def end(_: Any = None) -> None:

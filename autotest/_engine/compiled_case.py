@@ -37,6 +37,11 @@ class CompiledCase:
         self.graph, self.end = graph_of(self.eager), first_backward(self.eager)
         self.placement = self.graph.steps[0].placement
 
+    def detaching_unused(self) -> "CompiledCase":
+        other = CompiledCase(self.eager, self.backend)
+        other.graph.unused = []
+        return other
+
     def as_a_whole(self) -> None:
         case, graph = self._start(), self.graph
         target, seeds = case.recorder.target, [step.seed for step in graph.steps if step.seed is not None]

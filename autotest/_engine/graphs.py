@@ -1,7 +1,7 @@
 """From a recorded program to a graph, and from the graph to a Python function that dynamo can trace."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from autotest._oracle.rules import rule_for
 from autotest._oracle.trace import Trace
 from autotest._program.graph import Graph
 from autotest._program.modules import ModuleState, WithModules, with_tensors
-from autotest._program.steps import Call, Method, Place, Redistribution, Var, needed_steps, variables
+from autotest._program.replay import is_inexact
+from autotest._program.steps import Call, Method, Place, Redistribution, Step, Var, needed_steps, variables
 from autotest._program.tree import leaves
 
 
@@ -59,12 +60,15 @@ def graph_of(trace: Trace) -> Graph:
     rules = [(step, rule_for(step.op.name)) for step in steps]
     is_open = [s for s, rule in rules if s.seed is not None or s.op.compare or rule.compare or rule.nearest]
     copied = [var for var in inputs if places[var].holder and any(var in step.changed for step in steps)]
+    # Without a backward pass all outputs are detached, or the backend would compile one all the same.
+    left_over = _left_over(program[:end], steps, unused) if roots else []
     return Graph(
         steps,
         inputs,
         copied=copied,
         outputs=list(dict.fromkeys([*roots, *(var for var in given if var not in places), *unused, *copied])),
         roots=roots,
+        unused=[var for var in left_over if var not in given and is_inexact(dtypes.get(var, torch.bool))],
         exposed=list(dict.fromkeys(var for step in is_open for var in variables(step.outcome))),
         blank=[var for step, rule in rules if rule.uninitialised for var in variables(step.result)],
         dtypes=dtypes,
@@ -73,6 +77,20 @@ def graph_of(trace: Trace) -> Graph:
             for step, rule in rules
         ),
     )
+
+
+def _left_over(program: list[Step], steps: list[Call], outputs: Collection[Var]) -> list[Var]:
+    """The outputs that may require a gradient and that the body does nothing with before backward.
+
+    A compiled backward pass gets no gradient for them, and must cope. One that is only read out, as by
+    `item`, is an output just because that call cannot be in the graph, so it does not count. Nor does
+    one that was changed in place, which may be a view that was made only to write through it.
+    """
+    in_graph = set(map(id, steps))
+    read_out = {var for step in program if id(step) not in in_graph for var in step.reads}
+    differentiable = {var for step in steps if step.differentiable for var in variables(step.outcome)}
+    written = {var for step in steps for var in step.changed}
+    return [var for var in outputs if var in differentiable and var not in read_out | written]
 
 
 def _check(steps: list[Call]) -> None:
@@ -152,5 +170,5 @@ def graph_lines(graph: Graph, call: Callable[[Call], str], device: str) -> list[
                 lines.append(f"{var.key} = result{path}{'.zero_()' * (var in graph.blank)}")
         exposed = [var for var in variables(step.outcome) if var in graph.exposed]
         lines += [f"made_{var.key} = {var.key}.detach().clone()" for var in exposed]
-    outputs = [var.key if var in graph.roots else f"{var.key}.detach()" for var in graph.outputs]
+    outputs = [f"{var.key}.detach()" if graph.is_detached(var) else var.key for var in graph.outputs]
     return [*lines, f"return [{', '.join([*outputs, *(f'made_{var.key}' for var in graph.exposed)])}]"]

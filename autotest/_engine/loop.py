@@ -9,13 +9,15 @@ from typing import Any
 from autotest._adapters import load_target
 from autotest._draw.choices import Recipe
 from autotest._engine.backends import backend_name
-from autotest._engine.compiling import COMPILED, MOST_CASES, Compiling, worth_compiling
+from autotest._engine.budgeted import BudgetedRunner, OutOfBudget
+from autotest._engine.compiling import COMPILED, Compiling, worth_compiling
+from autotest._engine.faults import ENDLESS, OVERRAN
 from autotest._engine.journal import Outcome
 from autotest._engine.known import Entry
 from autotest._engine.minimise import Minimiser
 from autotest._engine.plans import Plan, taking_turns
 from autotest._engine.references import load_counterparts
-from autotest._engine.runner import Runner, TestRun
+from autotest._engine.runner import TestRun
 from autotest._engine.settings import Options
 from autotest._engine.tokens import Token
 from autotest._findings import OF_A_MODEL, Finding, add_calls
@@ -24,6 +26,7 @@ from autotest._ranks.link import Level
 
 REJECTIONS_PER_CASE = 20
 _HISTORY = 500  # how many cases back a finding's cause may lie
+_NO_LIMIT = 10**6  # as `n`, it leaves the number of cases to the plan
 
 
 def run_test(
@@ -40,7 +43,7 @@ def run_test(
     if test.helpers_off:
         return
     invocation, test.invocations = test.invocations, test.invocations + 1
-    runner = Runner(test, body, function, options, invocation, is_global)
+    runner = BudgetedRunner(test, body, function, options, invocation, is_global)
     target = load_target(runner.target_name)
     if invocation == 0:
         target.reset()
@@ -58,13 +61,14 @@ def run_test(
 
 
 class _Loop:
-    def __init__(self, runner: Runner, plan: Plan, context: str, known: list[Entry]) -> None:
+    def __init__(self, runner: BudgetedRunner, plan: Plan, context: str, known: list[Entry]) -> None:
         self.runner, self.test, self.plan = runner, runner.test, plan
         self.invocation, self.context, self.known = runner.invocation, context, known
         self.history: deque[Recipe] = deque(maxlen=_HISTORY)
         # By identity and layout class: the first finding, its case, and the cases before.
         self.sightings: dict[Any, tuple[Finding, Recipe, list[Recipe]]] = {}
         self.clean: list[tuple[Recipe, Outcome]] = []  # if there is a backend to compile some with
+        self.overran: Recipe | None = None  # the case whose body ran out of time, as it would in shrinking
 
     def run(self) -> None:
         replay = self.test.replay
@@ -72,6 +76,8 @@ class _Loop:
             self._replay([Recipe(attempt, made) for attempt, made in replay.cases])
         elif self.runner.is_global:
             self._case(Recipe(0))
+            if self.test.stopping.interrupted:
+                self._stop("cases", "the body was stopped early")
         else:
             self._cases(self.test.settings.cases or self.runner.options.n)
             self._compile_some()
@@ -83,6 +89,10 @@ class _Loop:
                 self._file(finding, recipe, history)
         finally:
             self.test.helpers_off = False
+        # The fuzzer's tally lasts for all its rounds.
+        self.test.tally.stopped = (
+            self.test.stopping.text(self.test.settings.timeout) or self.test.tally.stopped
+        )
         if error is not None:
             raise error
 
@@ -91,20 +101,41 @@ class _Loop:
         if outcome.compiled:
             self._count_compiled(outcome)
         self._count(Outcome("checked") if outcome.compiled else outcome)
+        if self.test.stopping.interrupted:
+            self._stop("cases", "the replay was stopped early")
         for finding in outcome.findings:
             self._add(replace(finding, reproduces=True, earlier_cases=len(recipes) - 1), finding, recipes)
 
     def _cases(self, n: int) -> None:
+        stopping, name = self.test.stopping, self.runner.function.__qualname__
         counted = rejected = 0
         outcome: Any = None
         while counted < n and rejected < REJECTIONS_PER_CASE * n and self.runner.error is None:
+            if name in stopping.slow_bodies:  # each further case would take the whole timeout too
+                stopping.by_slow_body.setdefault(name, self._so_far(counted, n))
+                return
+            if stopping.interrupted:
+                break
             try:
                 recipe = self.plan.send(outcome)
             except StopIteration:
                 return
+            if stopping.ends_cases:
+                return self._stop("cases", self._so_far(counted, n))
             outcome = self._case(recipe)
             counted += outcome.counts
             rejected += outcome.status == "rejected"
+        if stopping.interrupted:
+            self._stop("cases", self._so_far(counted, n))
+
+    def _so_far(self, counted: int, n: int) -> str:
+        cases = f"{counted} of {n} cases" if n < _NO_LIMIT else _cases_text(counted)
+        helper = f" of {self.context}, and ran none in later calls" if self.context else ""
+        return f"stopped after {cases}{helper}"
+
+    def _stop(self, kind: str, what: str) -> None:
+        """Note that the budget has ended a kind of work. The first such note of a test stays."""
+        self.test.stopping.by_budget.setdefault(kind, what)
 
     def _case(self, recipe: Recipe) -> Outcome:
         outcome = self.runner.run([recipe], counted=True, described=self.sightings)
@@ -118,7 +149,10 @@ class _Loop:
                 self.sightings[key] = finding, made, list(self.history)
             if finding.kind == "hang":
                 self.test.hangs.add(finding.op)
-        if outcome.is_clean and self.runner.backend is not None and len(self.clean) < _HISTORY:
+        if any(finding.cause == OVERRAN for finding in outcome.findings):
+            self.test.stopping.slow_bodies.add(self.runner.function.__qualname__)
+            self.overran = made
+        if outcome.is_clean and self.runner.backend is not None and self._may_be_compiled(outcome):
             self.clean.append((made, outcome))
         if self.runner.error is not None:
             seed, token = self.test.settings.seed, self._token([made])
@@ -128,6 +162,13 @@ class _Loop:
         else:
             self.history.append(recipe)
         return outcome
+
+    def _may_be_compiled(self, outcome: Outcome) -> bool:
+        """Of a very long test, the later cases are kept only for their new layouts."""
+        if len(self.clean) < _HISTORY + self.test.settings.graph_cases:
+            return True
+        layouts = {tuple(each.input_layouts) for _, each in self.clean}
+        return len(layouts) < self.test.settings.graph_cases and tuple(outcome.input_layouts) not in layouts
 
     def _count(self, outcome: Outcome) -> None:
         if not self.runner.options.check_values:  # a call with the right shape is not yet right
@@ -144,14 +185,20 @@ class _Loop:
         tally.compiled.setdefault(backend_name(self.runner.backend), 0)
         if not self.clean:
             tally.not_compiled["no case was both checked and right in eager mode"] += 1
-        cases = worth_compiling(self.clean, progress.tried, only_new=self.invocation > 0)
-        while progress.cases < MOST_CASES and not progress.failed and (recipe := next(cases, None)):
+        stopping, wanted = self.test.stopping, self.test.settings.graph_cases
+        cases = worth_compiling(self.clean, progress, only_new=self.invocation > 0)
+        while progress.goes_on(wanted) and (recipe := next(cases, None)):
+            if stopping.ends_the_rest:
+                tally.not_compiled[stopping.why] += 1
+                return self._stop("compiling", f"stopped compiling after {_cases_text(progress.cases)}")
             outcome = self.runner.run([recipe], described=self.sightings)
             self._count_compiled(outcome)
+            if stopping.interrupted:
+                self._stop("compiling", f"stopped compiling after {_cases_text(progress.cases)}")
             for finding in outcome.findings:
                 self.sightings.setdefault((finding.identity, finding.layout_class), (finding, recipe, []))
                 progress.failed |= not self._entry(finding)
-            if self.runner.error is not None:
+            if self.runner.error is not None or stopping.interrupted:
                 return
 
     def _progress(self) -> Compiling:
@@ -161,6 +208,7 @@ class _Loop:
     def _count_compiled(self, outcome: Outcome) -> None:
         assert self.runner.backend is not None
         tally, compared = self.test.tally, outcome.compiled and outcome.status == "checked"
+        compared &= not any(each.cause == ENDLESS for each in outcome.findings)
         self._progress().cases += compared
         tally.compiled[backend_name(self.runner.backend)] += compared
         if not compared:
@@ -190,16 +238,31 @@ class _Loop:
 
     def _file(self, finding: Finding, recipe: Recipe, history: list[Recipe]) -> None:
         smallest, recipes = finding, [recipe]
-        if not self._entry(finding) and not self._twin(finding) and finding.no_script != OF_A_MODEL:
-            minimiser = Minimiser(
-                self.runner,
-                finding,
-                lambda each: bool(self._entry(each)),
-                lambda each: bool(self._twin(each)),
-            )
-            smallest, recipes = minimiser.minimise(recipe, history, self.test.spent.get(finding.identity, 0))
-            self.test.spent[finding.identity] = self.test.spent.get(finding.identity, 0) + minimiser.calls
+        can_shrink = finding.no_script != OF_A_MODEL and recipe is not self.overran
+        if not self._entry(finding) and not self._twin(finding) and can_shrink:
+            smallest, recipes = self._minimised(finding, recipe, history)
         self._add(smallest, finding, recipes)
+
+    def _minimised(
+        self, finding: Finding, recipe: Recipe, history: list[Recipe]
+    ) -> tuple[Finding, list[Recipe]]:
+        minimiser = Minimiser(
+            self.runner,
+            finding,
+            lambda each: bool(self._entry(each)),
+            lambda each: bool(self._twin(each)),
+        )
+        spent, self.runner.shrinking_ended = self.test.spent.get(finding.identity, 0), False
+        try:
+            smallest, recipes = minimiser.minimise(recipe, history, spent)
+        except OutOfBudget:
+            smallest, recipes = finding, [recipe]
+        self.test.spent[finding.identity] = spent + minimiser.calls
+        if self.runner.shrinking_ended:
+            self._stop("shrinking", "findings are not shrunk in full")
+            if smallest.reproduces is False:  # it was not given the chance
+                smallest = replace(smallest, reproduces=None)
+        return smallest, recipes
 
     def _add(self, finding: Finding, sighted: Finding, recipes: list[Recipe]) -> None:
         filed = self._twin(finding)
@@ -224,6 +287,10 @@ class _Loop:
         return Token(
             test.name, self.invocation, settings.seed, test.link.size, settings.target, cases, graph
         ).encode()
+
+
+def _cases_text(count: int) -> str:
+    return f"{count} case{'s' * (count != 1)}"
 
 
 def _gist(finding: Finding) -> str:

@@ -23,6 +23,7 @@ class Settings:
     loud_calls: int = 300
     exploring: bool = False  # no person wrote the calls, so one that crashes the reference is just rejected
     graph: str | None = None  # "off", or the run's backend
+    graph_cases: int = 3  # how many cases of one decorated function are compiled
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ class Stopping:
     budget_used: float = 0.0  # a share
     interrupted: str = ""  # the leader's account, if it ended the workers because the budget ran out
     slow_bodies: set[str] = field(default_factory=set)  # decorated functions that have run out of time
+    # For the user: what the budget has ended, by the kind of work; and what a slow body has, by function.
+    by_budget: dict[str, str] = field(default_factory=dict)
+    by_slow_body: dict[str, str] = field(default_factory=dict)
 
     @property
     def ends_cases(self) -> bool:
@@ -27,3 +30,18 @@ class Stopping:
     @property
     def ends_the_rest(self) -> bool:
         return self.budget_used >= _FOR_THE_REST or bool(self.interrupted)
+
+    @property
+    def why(self) -> str:
+        """For a stop that the budget has caused."""
+        return self.interrupted or (
+            f"tracing and compiling have used {min(self.budget_used, 1):.0%} of the test's budget for them"
+        )
+
+    def text(self, timeout: float) -> str:
+        """All that has ended early, and why."""
+        parts = [f"{each}: the body ran out of time" for each in self.by_slow_body.values()]
+        if self.by_budget:
+            advice = f"the budget grows with the timeout, which is {timeout:g} s"
+            parts.append(f"{', and '.join(self.by_budget.values())}: {self.why}; {advice}")
+        return "; ".join(parts)

@@ -21,7 +21,11 @@ _OPTIONS = {
         "off|BACKEND",
         "compile a few cases of each test with this torch.compile backend, or none at all",
     ),
-    "timeout": ("SECONDS", "how long one case may take (default 60)"),
+    "graph-cases": ("N", "how many cases of a test are compiled, distinct layouts first (default 3)"),
+    "timeout": (
+        "SECONDS",
+        "how long one case may take (default 60); a test gets three times that for tracing and compiling",
+    ),
     "known": ("FILE", "the TOML file of known findings"),
     "replay": ("TOKEN", "run only the case of this token"),
     "json": ("FILE", "write the report as JSON"),
@@ -31,20 +35,25 @@ _OPTIONS = {
 _WRITE_KNOWN = "autotest_write_known"
 
 
+def _key(name: str) -> str:
+    """The ini setting's name, which is also where pytest keeps the option."""
+    return f"autotest_{name.replace('-', '_')}"
+
+
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("autotest", "distributed tensor tests (write --option=value)")
     for name, (metavar, text) in _OPTIONS.items():
         group.addoption(f"--autotest-{name}", metavar=metavar, help=text)
-        parser.addini(f"autotest_{name}", text)
+        parser.addini(_key(name), text)
     text = "add this run's new findings to the file of --autotest-known"
     group.addoption("--autotest-write-known", action="store_true", help=text)
     parser.addini(_WRITE_KNOWN, text, type="bool")
 
 
 def _text(config: pytest.Config, name: str) -> str | None:
-    given = config.getoption(f"autotest_{name}")
+    given = config.getoption(_key(name))
     try:
-        return given if given is not None else config.getini(f"autotest_{name}") or None
+        return given if given is not None else config.getini(_key(name)) or None
     except TypeError as error:  # in pytest's own TOML tables, a string setting must be quoted
         raise pytest.UsageError(str(error)) from None
 
@@ -61,6 +70,7 @@ class RunOptions:
     target: str
     device: str
     graph: str | None
+    graph_cases: int
     timeout: float
     known: Path | None
     known_to_read: Path | None
@@ -81,7 +91,7 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
 
     def path(name: str) -> Path | None:
         """On the command line it is relative to the working folder, and in an ini file to that file's."""
-        in_ini = config.getoption(f"autotest_{name}") is None and config.inipath
+        in_ini = config.getoption(_key(name)) is None and config.inipath
         base = config.inipath.parent if in_ini and config.inipath else config.invocation_params.dir
         return read(name, lambda text: base / Path(text).expanduser() if text else None)
 
@@ -106,6 +116,7 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
         target=target,
         device=read("device", parsing.device, "cpu"),
         graph=read("graph", str, replay and replay.graph),
+        graph_cases=read("graph-cases", parsing.whole(1), 3),
         timeout=read("timeout", parsing.seconds, 60.0),
         known=path("known"),
         known_to_read=known_to_read,

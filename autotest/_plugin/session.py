@@ -130,6 +130,7 @@ class Session:
                 options.timeout,
                 leader.address.one_machine,
                 graph=options.graph,
+                graph_cases=options.graph_cases,
             )
             plan = {
                 "process_group": venue == DECORATED,
@@ -144,8 +145,17 @@ class Session:
                 "arguments": [os.fspath(each) for each in config.invocation_params.args],
                 "folder_of_run": str(config.invocation_params.dir),
             }
-            self.teams[venue] = Team(leader, venue, plan, timed=self._keyboard() is None)
+            self.teams[venue] = Team(leader, venue, plan, timed=self._keyboard() is None, say=self._say)
         return self.teams[venue]
+
+    def _say(self, line: str) -> None:
+        """At once and on a line of its own, in the midst of pytest's progress."""
+        if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.ensure_newline()
+            if self.config.get_terminal_writer().width_of_current_line:  # the dots of -q
+                terminal.line("")
+            terminal.line(line)
+            terminal.flush()
 
     def _keyboard(self) -> int | None:
         debugging = self.config.getoption("usepdb", False) or self.config.getoption("trace", False)

@@ -42,7 +42,8 @@ class Graph:
     inputs: list[Var]
     outputs: list[Var]
     copied: list[Var]  # inputs that it writes to; AOTAutograd cannot differentiate that for a subclass
-    roots: list[Var]  # the outputs that backward starts from; the others are detached
+    roots: list[Var]  # the outputs that backward starts from
+    unused: list[Var]  # outputs that require a gradient and get none; all further outputs are detached
     exposed: list[Var]  # results that have more than one right value
     blank: list[Var]  # uninitialised memory, which both sides fill with zeros
     dtypes: dict[Var, torch.dtype]
@@ -59,6 +60,9 @@ class Graph:
     def is_random(self) -> bool:
         return any(step.seed is not None for step in self.steps)
 
+    def is_detached(self, output: Var) -> bool:
+        return output not in self.roots and output not in self.unused
+
     def __call__(self, *given: torch.Tensor) -> list[torch.Tensor]:
         wide = self.unrounded is not None
         tensors = {
@@ -72,7 +76,7 @@ class Graph:
             if wide and var not in self.copied and any(var in step.changed for step in self.steps):
                 overwrite(tensor, tensors[var])
         results = [
-            (var, tensors[var] if var in self.roots else tensors[var].detach()) for var in self.outputs
+            (var, tensors[var].detach() if self.is_detached(var) else tensors[var]) for var in self.outputs
         ]
         results += [(var, exposed[var]) for var in self.exposed]
         return [tensor.to(self.dtypes[var]) if wide else tensor for var, tensor in results]

@@ -4,12 +4,12 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import psutil
 
-from autotest._ranks.beacon import Beacon
+from autotest._ranks.beacon import BLANK, Beacon, Reading
 from autotest._ranks.channel import Channel, ToLeader
 from autotest._ranks.files import WorkerFiles
 from autotest._ranks.store import Address
@@ -55,7 +55,7 @@ class Agent:
             elif order["do"] == "kill":
                 self._zygote.send(do="kill", name=order["name"])
             else:
-                state = self._inspect(order["name"], order["stack"])
+                state = self._inspect(order["name"], order["stack"], order["budget"])
                 leader.tell("state", **self._whose(order["name"]), round=order["round"], state=state)
         self.status = order["status"]
 
@@ -87,17 +87,27 @@ class Agent:
                 store.add(f"heartbeats {self.number}", 1)  # waits for the answer, so it tests both ways
                 self.last_contact = time.monotonic()
 
-    def _inspect(self, name: str, stack: bool) -> dict[str, Any]:
+    def _inspect(self, name: str, stack: bool, budget: tuple[int, float] | None = None) -> dict[str, Any]:
+        """`budget` is for the worker: the number of its job, and the share that is used."""
         files = WorkerFiles(self._zygote.folder, name)
-        beacon = Beacon(files.path("beacon"))
-        state = {**vars(beacon.read()), "cpu": 0.0, "stack": ""}
-        beacon.close()
+        state = {**vars(_read(files, budget)), "cpu": 0.0, "stack": ""}
         if (pid := self._pids.get(name)) is not None:
             with suppress(psutil.Error, OSError):
                 state["cpu"] = sum(psutil.Process(pid).cpu_times()[:4])
                 if stack:
                     state["stack"] = _dump(pid, files)
         return state
+
+
+def _read(files: WorkerFiles, budget: tuple[int, float] | None) -> Reading:
+    try:
+        beacon = Beacon(files.path("beacon"))
+    except OSError:  # then the worker could not make it either, and has said why
+        return BLANK
+    with closing(beacon):
+        if budget:
+            beacon.set_budget_used(*budget)
+        return beacon.read()
 
 
 def _dump(pid: int, files: WorkerFiles) -> str:

@@ -2,7 +2,9 @@
 
 import marshal
 import mmap
+import os
 import struct
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic  # by name, since a test may replace the functions of `time`
@@ -30,12 +32,27 @@ class Reading:
     in_one_trace: float  # how long it has been tracing a decomposition for one choice of layouts
 
 
+BLANK = Reading(0, 0, False, {}, 0, 0, 0, 0)  # stands for a beacon that could not be made
+
+
+def _reserve(descriptor: int, path: Path) -> None:
+    """Take the room at once. On a full disk, touching a sparse part of the file would end in SIGBUS."""
+    size = _PAGES + 2 * _PAGE_SIZE
+    try:
+        if sys.platform != "linux":
+            os.ftruncate(descriptor, size)
+        elif os.fstat(descriptor).st_size < size:
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 class Beacon:
     """A worker's clock and position. The worker writes them, and the agent on its machine reads them."""
 
     def __init__(self, path: Path) -> None:
         with path.open("a+b") as file:
-            file.truncate(_PAGES + 2 * _PAGE_SIZE)
+            _reserve(file.fileno(), path)
             self._memory = mmap.mmap(file.fileno(), 0)
         self._moves = memoryview(self._memory)[_MOVES].cast("I")
         self._position: dict[str, Any] = {}

@@ -5,21 +5,34 @@ from collections.abc import Callable
 from typing import Any
 
 from autotest._ranks import diagnosis
+from autotest._ranks.budget import Budget
 from autotest._ranks.channel import Channel
 from autotest._ranks.diagnosis import Fault, State
 from autotest._ranks.leader import Leader, RanksLost
 from autotest._ranks.store import STARTUP_SECONDS
+from autotest._ranks.waits import Waits, say_on_stderr
+from autotest._ranks.watch import Watch
 
 Listener = Callable[[dict[str, Any]], None]
 
 _INSPECTION_SECONDS = 0.5
-_IDLE_SECONDS = 1.5  # how long the peers of a rank that raised may do nothing at all
 
 
 class Team:
-    def __init__(self, leader: Leader, kind: str, plan: dict[str, Any], timed: bool = True) -> None:
-        """`plan` is what each worker gets besides its rank. Without `timed`, nothing counts as a hang."""
-        self._leader, self._kind, self._plan, self._timed = leader, kind, plan, timed
+    def __init__(
+        self,
+        leader: Leader,
+        kind: str,
+        plan: dict[str, Any],
+        timed: bool = True,
+        say: Callable[[str], None] = say_on_stderr,
+    ) -> None:
+        """`plan` is what each worker gets besides its rank, and `say` shows a line about a long wait.
+
+        Without `timed`, nothing counts as a hang and there is no budget.
+        """
+        self._leader, self._kind, self._plan, self._timed, self._say = leader, kind, plan, timed, say
+        self._job = 0  # how many there have been
         self._name = ""
         self._jobs: list[Channel] = []
         self._alive: set[int] = set()
@@ -29,12 +42,20 @@ class Team:
         return bool(self._alive)
 
     def run(self, job: dict[str, Any], listen: Listener) -> Fault | None:
-        """Have every worker do the job. After a fault, the next job gets new workers."""
+        """Have every worker do the job. After a fault, the next job gets new workers.
+
+        A job with "faults" goes on with the test of the last one, and with what is left of its budget.
+        """
+        if not (faults := job.get("faults", [])):
+            self._budget = Budget(self._plan["settings"]["timeout"])
+            self._waits = Waits(job.get("test") or job.get("item") or "the run", self._say, time.monotonic())
         if not self._alive:
             self._start()
+        self._job += 1
         for jobs in self._jobs:
-            jobs.send(job)
-        return self._supervise(listen, _Watch() if self._timed else None)
+            jobs.send({**job, "budget": [self._job, self._budget.used]})
+        watch = Watch(self._budget, self._waits, sum("overran" in each for each in faults), time.monotonic())
+        return self._supervise(listen, watch if self._timed else None)
 
     def _start(self) -> None:
         leader = self._leader
@@ -61,7 +82,7 @@ class Team:
         return f"{self._name}-{rank}"
 
     def _supervise(
-        self, listen: Listener, watch: "_Watch | None", deadline: float = float("inf")
+        self, listen: Listener, watch: Watch | None, deadline: float = float("inf")
     ) -> Fault | None:
         leader, busy, spent = self._leader, set(self._alive), False
         states: dict[int, State] = {}
@@ -77,10 +98,9 @@ class Team:
                     )
                 if watch and asked is None:
                     asked, states = now, {}
+                    order = {"stack": watch.wants_stacks, "budget": [self._job, watch.budget.used]}
                     for rank in self._alive:
-                        leader.order(
-                            rank, do="inspect", name=self._worker(rank), stack=watch.wants_stacks, round=asked
-                        )
+                        leader.order(rank, do="inspect", name=self._worker(rank), round=asked, **order)
             message = leader.hear(due - now)
             if message is None or message.get("team") != self._name:
                 continue
@@ -99,8 +119,9 @@ class Team:
                 states[rank] = message["state"]
                 if len(states) == leader.size:
                     asked = None
-                    if fault := watch.examine(states):
+                    if fault := watch.examine(states, time.monotonic()):
                         return self._end_with(fault, listen)
+                    due = 0 if watch.is_urgent else due
         if spent:
             self.stop()
         return None
@@ -132,50 +153,3 @@ class Team:
             elif message.get("team") == self._name and message["what"] not in ("state", "done") and listen:
                 listen(message)
         return ended
-
-
-class _Watch:
-    """Decides from one inspection after another whether the workers have stalled."""
-
-    def __init__(self) -> None:
-        self.wants_stacks = False
-        self._prepared_at = 0.0
-        self._idle_since: tuple[float, dict[int, float], Any] | None = None
-
-    def examine(self, states: dict[int, State]) -> Fault | None:
-        now, had_stacks = time.monotonic(), self.wants_stacks
-        timed = [state for state in states.values() if state["allowed"]]
-        if any(diagnosis.is_preparing(state) and state["elapsed"] < STARTUP_SECONDS for state in timed):
-            self._prepared_at = now
-        overdue = [
-            state["allowed"]
-            for state in timed
-            if min(state["elapsed"], now - self._prepared_at) > state["allowed"]
-        ]
-        idle = self._idle_for(states, now)
-        self.wants_stacks = idle > 0 or any(
-            state["elapsed"] > state["allowed"] / 2 - _INSPECTION_SECONDS for state in timed
-        )
-        if had_stacks and (overdue or min(idle, now - self._prepared_at) > _IDLE_SECONDS):
-            return diagnosis.stall(states, min(overdue, default=_IDLE_SECONDS))
-        return None
-
-    def _idle_for(self, states: dict[int, State], now: float) -> float:
-        """How long some rank has waited with an exception, while those that it waits for used no CPU.
-
-        Peers in a collective learn of the exception by themselves. This is for those blocked elsewhere.
-        """
-        others = {rank: state["cpu"] for rank, state in states.items() if not state["waiting"]}
-        raised = any(state["position"].get("raised") and state["waiting"] for state in states.values())
-        positions = [state["position"] for state in states.values()]
-        if not raised or not others:
-            self._idle_since = None
-            return 0
-        since = self._idle_since
-        if (
-            since is None
-            or since[2] != positions
-            or any(cpu - since[1].get(rank, -1) > 0.05 for rank, cpu in others.items())
-        ):
-            since = self._idle_since = now, others, positions
-        return now - since[0]

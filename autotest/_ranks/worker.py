@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autotest._disk import cannot_write, is_full
+from autotest._ranks.activity import start_observing
 from autotest._ranks.beacon import Beacon
 from autotest._ranks.channel import Channel, ToLeader
 from autotest._ranks.files import WorkerFiles
@@ -40,8 +42,12 @@ def enter(plan: dict[str, Any]) -> None:
     if plan["rank"] not in plan["uncaptured"]:
         files = WorkerFiles(Path(plan["folder"]), plan["name"])
         for descriptor, kind in ((1, "stdout"), (2, "stderr")):
-            with files.path(kind).open("ab") as file:
-                os.dup2(file.fileno(), descriptor)
+            try:
+                with files.path(kind).open("ab") as file:
+                    os.dup2(file.fileno(), descriptor)
+            except OSError as error:
+                if not is_full(error):  # on a full disk, the output goes to the terminal instead
+                    raise
     if plan["rank"] != plan["keyboard"]:
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -54,13 +60,19 @@ class Worker:
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
         self.files = WorkerFiles(Path(plan["folder"]), plan["name"])
-        self._stack = self.files.path("stack").open("a")
         store = Address(**plan["address"]).connect()
         own = dist.PrefixStore(plan["team"], store)  # a prefix that was used before would hang
         self._leader, self._jobs = ToLeader(store, plan["name"]), Channel(store, f"jobs {plan['name']}")
-        self.link = Link(own, plan["rank"], plan["size"], Beacon(self.files.path("beacon")))
-        if plan["address"]["one_machine"]:
-            self.link.take_to_pipes(self.files.path("from"))
+        try:
+            self._stack = self.files.path("stack").open("a")
+            self.link = Link(own, plan["rank"], plan["size"], Beacon(self.files.path("beacon")))
+            if plan["address"]["one_machine"]:
+                self.link.take_to_pipes(self.files.path("from"))
+        except OSError as error:
+            why = cannot_write(error.filename or plan["folder"], error)
+            self._leader.tell("unfit", team=plan["team"], rank=plan["rank"], why=why)
+            while True:  # until it is ended; an exit would be reported as a crash
+                signal.pause()
         self._guard = guard_collectives(self.link)
 
     def tell(self, what: str, **details: Any) -> None:
@@ -70,6 +82,7 @@ class Worker:
         """Do one job after another, until the supervisor ends the process."""
         faulthandler.enable(self._stack)
         faulthandler.register(signal.SIGUSR1, self._stack)  # works even while a loop holds the GIL
+        start_observing(self.link.beacon)
         try:
             if self.plan["process_group"]:
                 self._start_process_group()
@@ -78,7 +91,9 @@ class Worker:
         else:
             self.tell("done", spent=False)
         while True:
-            handle(self._jobs.receive())
+            job = self._jobs.receive()
+            self.link.beacon.begin_job(*job["budget"])
+            handle(job)
             self.tell("done", spent=self.plan["process_group"] and not dist.is_initialized())
 
     def _start_process_group(self) -> None:

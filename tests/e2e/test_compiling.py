@@ -1,9 +1,10 @@
 """`check_graph` and `--autotest-graph`, on backends with planted faults."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from harness import clean_env, run_pytest, run_scripts
+from harness import clean_env, run_command, run_pytest, run_scripts
 
 from autotest import autotest
 from autotest._engine.backends import chosen_backend
@@ -36,6 +37,8 @@ def run(tmp_path_factory):
         ("test_other_ties", {"other_ties": 1}),
         ("test_writes", {"aot_eager": 1}),
         ("test_left_to_the_run", {}),
+        ("test_unused_result_of_plain_torch", {"aot_eager": 1}),
+        ("test_unused_result_without_backward", {"aot_eager": 1}),
     ],
 )
 def test_a_faithful_backend_passes(run, name, compiled):
@@ -49,14 +52,20 @@ def test_a_wrong_backend_is_caught(run, name):
     assert f"compiled with {backend}" in finding["message"] and finding["reproduces"]
 
 
-def test_scripts_fail_until_the_backend_is_mended(run):
+@pytest.fixture(scope="module")
+def endings(run):
+    """Of the wrong backends' scripts, of the same with a faithful backend, and of an unused result's."""
     scripts = [Path(run.finding(name)["repro"]) for name in WRONG if name != "test_crashing"]
     mended = [script.with_name(f"mended_{script.name}") for script in scripts]
     for name, script, copy in zip(WRONG, scripts, mended, strict=False):
         copy.write_text(
             script.read_text().replace(f"backends.{name.removeprefix('test_')}", "backends.faithful")
         )
-    errors = run_scripts([*scripts, *mended])
+    return run_scripts([*scripts, *mended, *(each["repro"] for each in run.findings("test_unused_result"))])
+
+
+def test_scripts_fail_until_the_backend_is_mended(endings):
+    errors = endings[:10]
     assert all("expected" in str(error) or "no kernel today" in str(error) for error in errors[:5]), errors
     assert errors[5:] == [None] * 5
 
@@ -69,6 +78,49 @@ def test_no_compiled_case_is_no_pass(run, name, why):
     assert test["outcome"] == "failed" and not test["findings"] and not any(test["compiled"].values())
     assert why in str(test["not_compiled_because"])
     assert f"{name} asks for check_graph, but no case was compiled" in run.output
+
+
+UNUSED_RESULTS_FAIL = pytest.mark.skipif(
+    not version("torch").startswith("2.13."), reason="pytorch#173123 is a bug of torch 2.13"
+)
+
+
+@UNUSED_RESULTS_FAIL
+def test_an_unused_result_breaks_the_compiled_backward(run, endings):
+    finding = run.finding("test_unused_result")
+    assert (finding["kind"], finding["op"], finding["backend"]) == ("error", "compiled graph", "aot_eager")
+    assert "Expected a DTensor tangent" in finding["message"] and "are detached: x" in finding["message"]
+    assert "During the backward" in endings[-1]
+
+
+@UNUSED_RESULTS_FAIL
+def test_that_error_hides_no_wrong_gradient(run):
+    found = {(each["kind"], each["op"]) for each in run.findings("test_unused_result_and_a_wrong_backward")}
+    assert found == {("error", "compiled graph"), ("gradient", "torch.sin")}
+
+
+def test_distinct_layouts_of_one_class_are_compiled(run):
+    assert run.test("test_layouts_of_one_class")["compiled"] == {"noting_layouts": 3}
+    assert len(set((run.folder / "layouts.txt").read_text().splitlines())) == 3
+
+
+def test_as_many_cases_are_compiled_as_the_run_asks_for(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nautotest_graph_cases = 8\n")
+    run = run_pytest(tmp_path, "backends", "-k", "one_class", timeout=300)
+    assert run.test("test_layouts_of_one_class")["compiled"] == {"noting_layouts": 8}
+    layouts = (tmp_path / "layouts.txt").read_text().splitlines()
+    assert len(layouts) == 8 and len(set(layouts[:3])) == 3
+
+
+@pytest.mark.parametrize("count", ["0", "-1", "many"])
+def test_a_bad_number_of_cases(tmp_path, count):
+    run = run_pytest(tmp_path, None, f"--autotest-graph-cases={count}", timeout=120)
+    assert run.status == 4 and f"--autotest-graph-cases={count}: must be a whole number from 1" in run.output
+
+
+def test_a_sweep_compiles_as_many_as_it_is_asked_to(tmp_path):
+    run = run_command(tmp_path, "sweep", "sin", "--cases=8", "--graph=eager", "--graph-cases=5")
+    assert run.test("sin")["compiled"] == {"eager": 5}, run.output
 
 
 def test_replay(run, tmp_path):

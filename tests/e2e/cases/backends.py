@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
-from autotest import autotest, dual, random, random_tensor, sbp, torch
+from autotest import autotest, dual, oneof, random, random_tensor, sbp, torch
 
 aten = plain.ops.aten
 
@@ -190,6 +190,44 @@ def test_writes():
     with torch.no_grad():
         z = y + 1
     return torch.cat([y, z], dim=0), torch.empty_like(x)
+
+
+def with_an_unused_result():
+    x = random_tensor(2, 4, 3)
+    used, _ = x.sin(), x.cos()
+    return used
+
+
+@autotest(n=1, check_graph=True)
+def test_unused_result():
+    return with_an_unused_result()
+
+
+@autotest(n=1, check_graph=True, target="torch")
+def test_unused_result_of_plain_torch():
+    return with_an_unused_result()
+
+
+@autotest(n=1, check_graph=True, auto_backward=False)
+def test_unused_result_without_backward():
+    return with_an_unused_result()
+
+
+@autotest(n=1, check_graph=wrong_backward)
+def test_unused_result_and_a_wrong_backward():
+    return with_an_unused_result()
+
+
+def noting_layouts(graph, examples):
+    if dist.get_rank() == 0:
+        with open("layouts.txt", "a") as file:
+            print(examples[0].placements, file=file)
+    return graph
+
+
+@autotest(n=30, check_graph=noting_layouts, auto_backward=False)
+def test_layouts_of_one_class():
+    return random_tensor(3, 2, 2, 2).to_global(sbp=sbp.split(oneof(0, 0, 0, 0, 1, 2))).sin()
 
 
 @autotest(n=1, check_graph=slow, target="torch")
