@@ -14,18 +14,18 @@ from autotest._oracle.jumps import other_readings
 from autotest._oracle.ledger import Ledger
 from autotest._oracle.problems import Problem, show, wrong_elements
 from autotest._oracle.reruns import rerun_step
-from autotest._oracle.results import RESULT, SCALAR
+from autotest._oracle.results import SCALAR, THE_RESULT, as_returned, label
 from autotest._oracle.rules import rule_arguments, rule_for
 from autotest._oracle.wrappers import decompositions_in
 from autotest._program.replay import filled, is_inexact, run_call
 from autotest._program.steps import Call, Var, variables
-from autotest._program.tree import leaves, with_leaves
-
-_THE_RESULT = "the result"
+from autotest._program.tree import leaves
 
 
 def _inputs(ledger: Ledger, step: Call) -> dict[Hashable, Whole]:
-    return {var: ledger.latest[var.key] for var in (*step.reads, *step.memory) if var not in ledger.unusable}
+    """A hidden leaf, as in `x.grad = g`, has no value of its own."""
+    usable = (var for var in (*step.reads, *step.memory) if var not in ledger.unusable)
+    return {var: ledger.latest[var.key] for var in usable if var.key in ledger.latest}
 
 
 def _own_results(ledger: Ledger, step: Call) -> dict[str, torch.Tensor]:
@@ -65,7 +65,7 @@ def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
                     _kind(step, key, malformed.kind), malformed.ranks, message, witness={"key": key}
                 )
     rule = rule_for(step.op.name)
-    returned = [key for key in doubts if _label(step, key).startswith(_THE_RESULT)]
+    returned = [key for key in doubts if _label(step, key).startswith(THE_RESULT)]
     differing = [key for key in returned if doubts[key].wrong.any()]
     if compare := step.op.compare or (differing and rule.compare):
         if failure := _compare(ledger, index, step, compare, inputs):
@@ -160,15 +160,13 @@ def _compare(
 ) -> str | None:
     """Why `compare` accepts the result for no reading of the inputs, or None if it does for one."""
     results = ledger.latest | ledger.after[index]
-    actual = filled(step.result, {var: results[var.key].value.clone() for var in variables(step.result)})
     numbers = {
         key.removeprefix(SCALAR): each.value
         for key, each in ledger.after[index].items()
         if key.startswith(SCALAR)
     }
-    actual = with_leaves(
-        actual, (numbers[path].tolist() if path in numbers else leaf for path, leaf in leaves(actual))
-    )
+    tensors = {var: results[var.key].value.clone() for var in variables(step.result)}
+    actual = as_returned(step, tensors, numbers)
     failure = None
     for reading in ({var: whole.value for var, whole in inputs.items()}, *other_readings(inputs)):
         args, kwargs = filled((step.args, step.kwargs), {var: reading[var].clone() for var in step.reads})
@@ -201,12 +199,4 @@ def _kind(step: Call, key: str, otherwise: str) -> str:
 def _label(step: Call, key: str) -> str:
     if _kind(step, key, ""):
         return "a gradient that the call left in `.grad`"
-    if key.startswith((SCALAR, RESULT)):
-        return _THE_RESULT + key.removeprefix(SCALAR).removeprefix(RESULT)
-    for path, leaf in leaves(step.result):
-        if isinstance(leaf, Var) and leaf.key == key:
-            return _THE_RESULT + path
-    for path, leaf in (*leaves(step.args, "args"), *leaves(step.kwargs, "kwargs")):
-        if isinstance(leaf, Var) and leaf.key == key:
-            return f"{path} after the call"
-    return "a tensor that shares memory with an argument"
+    return label(step, key)

@@ -32,7 +32,8 @@ def rerun_pass(program: list[Step], steps: list[int], inputs: Tensors) -> Result
             written = step.writes
         else:
             run_call(replace(step, with_numpy=None), tensors)  # gradients are torch's
-            written = [*variables(step.result), *step.changed, *step.all_gradients.values()]
+            written = [*variables(step.result), *step.entries.values(), *step.changed]
+            written += step.all_gradients.values()
         for var in written:
             if var in tensors:
                 if isinstance(step, Call) and (index, var) in inputs:

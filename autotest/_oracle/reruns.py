@@ -1,5 +1,7 @@
 """One step of the reference as a function of the target's own values."""
 
+from typing import Any
+
 import torch
 
 from autotest._oracle.doubt import Tensors
@@ -27,9 +29,10 @@ def rerun_step(step: Call, inputs: Tensors, chosen: torch.Tensor | None = None) 
         if var not in step.memory:
             source = tensors[leaf or var] = tensors[var].requires_grad_()
             tensors[var] = source if leaf == var else source.clone()
-    result = run_call(step, tensors)
+    produced: dict[str, Any] = {}
+    result = run_call(step, tensors, produced)
     if chosen is not None and (nearest := rule_for(step.op.name).nearest):
         args, kwargs = rule_arguments(step, {var: inputs[var] for var in step.reads})
         own = tensors[step.outcome]
         overwrite(own, nearest(chosen, own.detach(), *args, **kwargs))
-    return results_by_key(result, tensors)
+    return results_by_key(result, tensors, produced)

@@ -68,9 +68,10 @@ def decompositions_in(step: Call, inputs: Mapping[Var, torch.Tensor]) -> list[In
 
     def run(_: Any) -> dict[str, torch.Tensor]:
         tensors = {var: each.clone() for var, each in inputs.items()}
+        found: dict[str, Any] = {}
         with watch:
-            result = run_call(step, tensors)
-        return dict(leaves(result))
+            run_call(step, tensors, found)
+        return found
 
     produced = attempt(run, {})
     for inner, result in watch.seen:

@@ -7,15 +7,33 @@ from typing import Any
 
 import torch
 
-_TORCHS_OWN = ("_parameters", "_buffers", "_modules", "_non_persistent", "_flat_weight")
+TARGETS_OWN = "_target_attributes"  # on a module: by full name, the attributes that differ on the target
+SHARED: Any = object()  # among those: the target has the module's own, not that of the target's class
+ABSENT: Any = object()  # and: the target has no such attribute
+_NOT_THE_USERS = frozenset(vars(torch.nn.Module())) - {"training"} | {TARGETS_OWN, "_twin", "_compare"}
 
 
 class ModuleState(dict[str, Any]):
-    """A module's parameters and buffers by name, with the module that uses them on each side."""
+    """A module's parameters, buffers and attributes with dual tensors, by full name."""
 
-    modules: dict[str, torch.nn.Module]
+    modules: dict[str, torch.nn.Module]  # for each side, the module that uses them, with its other attributes
     origins: dict[str, Any] | None = None  # for each side, the class and arguments that would rebuild it
-    keepers: dict[str, Callable[..., None]]  # for each side's first run: takes the attributes that it set
+
+
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Those that are no parameter, buffer, child or hook."""
+    return {
+        name: each
+        for name, each in vars(module).items()
+        if name not in _NOT_THE_USERS and not name.startswith("_flat_weight")
+    }
+
+
+def set_attribute(module: torch.nn.Module, full_name: str, value: Any) -> None:
+    """Set or, for `ABSENT`, delete an attribute of the module or of a child, if there is that child."""
+    owner, _, name = full_name.rpartition(".")
+    if (part := dict(module.named_modules(remove_duplicate=False)).get(owner)) is not None:
+        vars(part).pop(name, None) if value is ABSENT else vars(part).update({name: value})
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[tuple[str, str], Any]:
@@ -37,7 +55,7 @@ def with_tensors(module: torch.nn.Module, tensors: Mapping[str, Any], prefix: st
     """A copy of the module and its children that holds `tensors`, and shares all else."""
     twin = object.__new__(getattr(type(module), "plain_class", type(module)))
     vars(twin).update(vars(module))
-    vars(twin).pop("_target_attributes", None)
+    vars(twin).pop(TARGETS_OWN, None)
     for kind in ("_parameters", "_buffers"):
         vars(twin)[kind] = {name: tensors.get(prefix + name, own) for name, own in vars(module)[kind].items()}
     vars(twin)["_modules"] = {
@@ -48,40 +66,25 @@ def with_tensors(module: torch.nn.Module, tensors: Mapping[str, Any], prefix: st
     return twin
 
 
+def holding(module: torch.nn.Module, state: Mapping[str, Any]) -> torch.nn.Module:
+    """`with_tensors`, for a state that may have attributes besides parameters and buffers."""
+    twin = with_tensors(module, state)
+    tensors = named_tensors(module)
+    for name, each in state.items():
+        if name not in tensors:
+            set_attribute(twin, name, each)
+    return twin
+
+
 def call_first(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
 @dataclass(frozen=True)
 class WithModules:
-    """Calls `function` with a real module for each `ModuleState` among the arguments."""
+    """Marks the function of a step with a `ModuleState` among its arguments, which only torch can run."""
 
     function: Callable[..., Any]
-    side: str
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        built: list[tuple[ModuleState, torch.nn.Module]] = []
-
-        def build(node: Any) -> Any:
-            if isinstance(node, ModuleState):
-                built.append((node, with_tensors(node.modules[self.side], node)))
-                return built[-1][1]
-            if type(node) is dict:
-                return {key: build(each) for key, each in node.items()}
-            return type(node)(map(build, node)) if type(node) in (list, tuple) else node
-
-        result = self.function(*build(args), **build(kwargs))
-        for state, module in built:
-            with torch.no_grad():
-                for name, now in module.named_buffers(remove_duplicate=False):
-                    if name in state and now is not state[name]:  # as by `self.count = self.count + 1`
-                        state[name].copy_(now)
-            if keep := state.keepers.pop(self.side, None):
-                befores = dict(state.modules[self.side].named_modules())
-                for name, part in module.named_modules():
-                    for key, after in vars(part).items() if name in befores else ():
-                        if not key.startswith(_TORCHS_OWN) and after is not (
-                            before := vars(befores[name]).get(key)
-                        ):
-                            keep(name, key, before, after)
-        return result
+        return self.function(*args, **kwargs)

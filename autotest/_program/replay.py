@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from autotest._program.invocation import Invocation, opened
+from autotest._program.nests import Survey
 from autotest._program.steps import Call, Var
-from autotest._program.tree import leaves, map_leaves
+from autotest._program.tree import Container, leaves, map_leaves
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -34,7 +36,17 @@ def copied(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def filled(node: Any, tensors: Mapping[Var, Any]) -> Any:
-    return map_leaves(lambda leaf: tensors[leaf] if isinstance(leaf, Var) else leaf, node)
+    """A copy of a step's arguments or results, with `tensors` in place of their variables."""
+    copier = None
+
+    def fill(leaf: Any) -> Any:
+        nonlocal copier
+        if type(leaf) is Container:
+            copier = copier or opened(tensors.__getitem__)
+            return copier(leaf)
+        return tensors[leaf] if isinstance(leaf, Var) else leaf
+
+    return map_leaves(fill, node)
 
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -50,9 +62,18 @@ def modes_of(step: Call) -> Iterator[None]:
         yield
 
 
-def run_call(step: Call, tensors: dict[Var, torch.Tensor]) -> Any:
-    """Call the reference on `tensors`, and add the results to them."""
-    args, kwargs = filled((step.args, step.kwargs), tensors)
+def leaves_of_result(step: Call, result: Any) -> dict[str, Any]:
+    """By path. Only the user's code returns objects that have to be opened."""
+    return Survey({"": result}).leaves if step.op.custom else dict(leaves(result))
+
+
+def run_call(step: Call, tensors: dict[Var, torch.Tensor], produced: dict[str, Any] | None = None) -> Any:
+    """Call the reference on `tensors`, and add the results to them.
+
+    `produced` gets, by path, the leaves of the result and of the arguments that the call has changed.
+    """
+    invocation = Invocation(step, tensors.__getitem__, "reference") if step.op.custom else None
+    args, kwargs = invocation.arguments if invocation else filled((step.args, step.kwargs), tensors)
     if step.seed is not None and step.follows_seed:
         torch.default_generator.manual_seed(step.seed)
     with modes_of(step):
@@ -64,7 +85,12 @@ def run_call(step: Call, tensors: dict[Var, torch.Tensor]) -> Any:
             source = tensors[step.reads[0]]
             slope = step.slope.to(source.dtype)
             result = source.mul_(slope) if step.result == step.reads[0] else source * slope
-    produced = dict(leaves(result))
+        result = invocation.finish(result) if invocation else result
+    produced = {} if produced is None else produced
+    produced |= leaves_of_result(step, result)
+    if invocation and step.changes_arguments:
+        produced |= Survey(invocation.roots, closures=False).leaves
+    tensors |= {var: produced[path] for path, var in step.entries.items() if path in produced}
     for path, leaf in leaves(step.result):
         if isinstance(leaf, Var):
             tensors[leaf] = produced[path]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from autotest._program.tree import leaves_of_type
+from autotest._program.tree import Container, leaves_of_type
 from autotest.placement import Layout, Placement
 
 TO_GLOBAL = "to_global"
@@ -65,6 +65,7 @@ class Op:
     custom: bool = False  # the user's code, which may do anything
     repeatable: bool = True  # False when it keeps state that its arguments do not show
     compare: Callable[..., Any] | None = None
+    owner: Any = None  # for a method or a callable object: the dual object whose state it may change
 
 
 WHOLE_MODEL = Op("check_model", id, id)  # its steps, under other names, stand for stretches of a model's run
@@ -148,14 +149,36 @@ class Call:
     # Where NumPy is the reference: (function, args, kwargs) gives torch's result with NumPy's numbers, first.
     with_numpy: Callable[..., tuple[Any, ...]] | None = None
     without_numpy: str = ""  # why torch stands in for it, for all elements or for some
+    # The rest is for the user's code. A path into its arguments starts with a space, as in " args[1]['m']".
+    attributes: dict[Var, Container] = field(default_factory=dict)  # that the body has set on its inputs
+    ids: dict[int, Var] = field(default_factory=dict)  # the inputs whose `id` is a key in an argument
+    held: list[Var] = field(default_factory=list)  # what the state of its dual objects was made from
+    entries: dict[str, Var] = field(default_factory=dict)  # by path, new tensors that `result` lacks
+    places: dict[str, str] = field(default_factory=dict)  # by key, the path of each tensor in them afterwards
+    removed: list[str] = field(default_factory=list)  # containers that it changed and took out of them
+    changes_arguments: bool = False  # other than by writing to a tensor
 
     def __post_init__(self) -> None:
         self.reads = variables((self.args, self.kwargs))
+        if self.attributes or self.held:
+            self.reads += [*variables(list(self.attributes.values())), *self.held]
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether it is more than a function from nests of tensors to nests of tensors."""
+        boxed = any(type(each) is Container for each in (*self.args, *self.kwargs.values(), self.result))
+        return boxed or self.changes_arguments or bool(self.entries or self.attributes or self.ids)
 
     @property
     def writes(self) -> list[Var]:
         gradients = self.all_gradients
-        return [*variables(self.result), *self.changed, *gradients, *gradients.values()]
+        return [
+            *variables(self.result),
+            *self.entries.values(),
+            *self.changed,
+            *gradients,
+            *gradients.values(),
+        ]
 
     @property
     def outcome(self) -> Any:

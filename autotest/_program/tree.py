@@ -1,4 +1,7 @@
-"""Nested arguments and results: lists, tuples, named tuples, dicts, slices and dataclasses."""
+"""Nested arguments and results: lists, tuples, named tuples, dicts, slices and dataclasses.
+
+These are quick, for what torch's own functions take and give. `nests.py` handles any other object.
+"""
 
 import copy
 import dataclasses
@@ -10,6 +13,17 @@ from typing import Any
 
 _SEQUENCES = (list, tuple, deque)
 _ATOMS = frozenset({int, float, bool, str, type(None)})
+
+
+@dataclasses.dataclass(eq=False)
+class Container:
+    """An argument or result that the functions here cannot walk, such as an object or a nest with a cycle.
+
+    They see only its `variables`, by path. `replay.filled` makes a copy of `content` with tensors for them.
+    """
+
+    content: Any
+    variables: dict[str, Any]
 
 
 def _is_leaf_type(kind: type) -> bool:
@@ -52,6 +66,8 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
 def leaves_of_type(kinds: Any, node: Any) -> list[Any]:
     kind: type = type(node)
     if _is_leaf(kind):
+        if kind is Container:
+            return [each for each in node.variables.values() if isinstance(each, kinds)]
         return [node] if isinstance(node, kinds) else []
     found = []
     for child in node if kind is tuple or kind is list else _children(node).values():
@@ -79,6 +95,8 @@ def _rebuilt(node: Any, mapped: dict[Any, Any]) -> Any:
 def leaves(node: Any, path: str = "") -> list[tuple[str, Any]]:
     """Each leaf, after the Python expression that reaches it from the root, such as `[0]['loss']`."""
     if _is_leaf(type(node)):
+        if type(node) is Container:
+            return [(path + rest, each) for rest, each in node.variables.items()]
         return [(path, node)]
     indexed, found = isinstance(node, (*_SEQUENCES, dict)), []
     for key, child in _children(node).items():

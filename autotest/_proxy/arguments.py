@@ -26,16 +26,26 @@ def _parameters(function: Callable[..., Any]) -> tuple[list[str], dict[str, Any]
 
 
 def resolved(
-    function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], nested: bool = True
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """An untyped generator takes its parameter's annotation, and `nothing()` leaves the argument out."""
-    if not leaves_of_type(Generator, (*args, *kwargs.values())):
+    """An untyped generator takes its parameter's annotation, and `nothing()` leaves the argument out.
+
+    Unless `nested`, containers stay the objects that they are, with any generators inside.
+    """
+    given = (*args, *kwargs.values())
+    if not (
+        leaves_of_type(Generator, given) if nested else any(isinstance(each, Generator) for each in given)
+    ):
         return tuple(args), dict(kwargs)
     names, hints = _parameters(function) if isinstance(function, typing.Hashable) else ([], {})
+
+    def value(each: Any, hint: Any) -> Any:
+        return resolve(each, hint) if nested or isinstance(each, Generator) else each
+
     positional = [
-        resolve(each, hints.get(names[at]) if at < len(names) else None) for at, each in enumerate(args)
+        value(each, hints.get(names[at]) if at < len(names) else None) for at, each in enumerate(args)
     ]
-    named = {name: resolve(each, hints.get(name)) for name, each in kwargs.items()}
+    named = {name: value(each, hints.get(name)) for name, each in kwargs.items()}
     gap = next((at for at, each in enumerate(positional) if each is NOTHING), len(positional))
     for at, each in list(enumerate(positional))[gap:]:
         if each is not NOTHING:

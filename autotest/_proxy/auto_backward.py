@@ -1,20 +1,16 @@
 """The backward pass that runs by itself, from the tensors that a body returns."""
 
-from collections.abc import ValuesView
 from dataclasses import dataclass
-from types import GeneratorType
 from typing import Any
-
-import torch
 
 from autotest._draw.layouts import PARTIALS, draw_layout
 from autotest._draw.values import draw_gradient, value_rng
 from autotest._oracle.rules import is_open_factor, rule_for
 from autotest._program.steps import Call, Var
-from autotest._program.tree import leaves_of_type, map_leaves
 from autotest._proxy.backward import BACKWARD
 from autotest._proxy.case import Case
 from autotest._proxy.placing import place
+from autotest._proxy.returned import returned_tensors
 from autotest._proxy.tensor import DualTensor
 from autotest._proxy.values import Value
 from autotest.placement import Placement
@@ -31,10 +27,7 @@ class Finish:
 
 def finish(case: Case, returned: Any, backward: bool | str) -> Finish:
     """Run backward from what the body returned."""
-    returned = map_leaves(
-        lambda leaf: list(leaf) if isinstance(leaf, GeneratorType | ValuesView | map) else leaf, returned
-    )
-    tensors = leaves_of_type(torch.Tensor, returned)
+    tensors = returned_tensors(case, returned)
     results = [case.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in case.guests]
     case.compared |= bool(results)
     roots = [value for value in dict.fromkeys(results) if value.reference.requires_grad]

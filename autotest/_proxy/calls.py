@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from types import GeneratorType
 from typing import Any
@@ -9,17 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from autotest._draw.seeds import rewinding
 from autotest._findings import Input
-from autotest._oracle.results import RESULT, SCALAR, as_tensor, is_number, tensors_within
+from autotest._oracle.results import RESULT, SCALAR, as_tensor, is_number
 from autotest._oracle.rules import rule_for
 from autotest._program.steps import Call, Modes, Op
 from autotest._program.tree import leaves, map_leaves
 from autotest._proxy.blanks import blank_reference, blanked, zeros_like
 from autotest._proxy.errors import is_expected, message_of
 from autotest._proxy.foreign import counterpart
+from autotest._proxy.left_gradients import note_reference_gradients, note_target_gradients
+from autotest._proxy.objects import DualObject
 from autotest._proxy.recorder import FAILED, Recorder, describe
 from autotest._proxy.refusals import is_refusal
+from autotest._proxy.requires_grad import compare_requires_grad
 from autotest._proxy.running import NO_CONTEXT, running
 from autotest._proxy.sampling import Sampler, seed_generators
 from autotest._proxy.taps import Taps
@@ -52,68 +55,97 @@ def side(node: Any, name: str) -> Any:
 
 
 class DualCall:
-    """`args` and `kwargs` hold `Value`s that have their layouts."""
+    """A call of one of torch's own functions. `args` and `kwargs` hold `Value`s that have their layouts."""
 
     def __init__(self, recorder: Recorder, op: Op, args: Any, kwargs: Any, placement: Placement) -> None:
-        self.recorder, self.op, self.arguments = recorder, op, (args, kwargs)
-        self.inputs: list[Value] = []
+        self.arguments, inputs, generators = (args, kwargs), list[Value](), list[torch.Generator]()
+
+        def stand_in(leaf: Any) -> Any:
+            if isinstance(leaf, Value):
+                inputs.append(leaf)
+                return leaf.var
+            if isinstance(leaf, torch.Generator):
+                generators.append(leaf)
+            return leaf
+
+        args, kwargs = map_leaves(stand_in, self.arguments)
+        self._start(recorder, Call(op, args, kwargs, placement, Modes.now()), inputs)
+        self.generators += generators
+
+    def _start(self, recorder: Recorder, step: Call, inputs: list[Value]) -> None:
+        self.recorder, self.op, self.step, self.inputs = recorder, step.op, step, inputs
         self.generators: list[torch.Generator] = [torch.default_generator]
-        args, kwargs = map_leaves(self._stand_in, self.arguments)
-        self.step = Call(op, args, kwargs, placement, Modes.now())
-        self.index = recorder.begin(self.step, _described(self.inputs))
+        self.index = recorder.begin(step, _described(inputs))
         self.made: dict[str, Value] = {}  # the tensors among the results, by path
         self.new: list[Value] = []
         self.changed: list[Value] = []
-        self.pairs: dict[str, Pair] = {}
+        self.pairs: dict[str, DualObject] = {}
         self.leaves: list[Value] = []
         self.gradients: dict[Value, Value] = {}  # by leaf
         self.reference_returned = False
-        self.rule = rule_for(op.name)
+        self.rule = rule_for(step.op.name)
         self.undefined: dict[str, torch.Tensor] = {}  # by path, the elements that mean nothing
-        self._tapped: dict[Value, Any] = {}  # the copies that the target got; see `Taps`
+        self.tapped: dict[Value, Any] = {}  # the copies that the target got; see `Taps`
+        self.graphs_differ: list[Value] = []  # only one side of these requires a gradient
 
-    def _stand_in(self, leaf: Any) -> Any:
-        if isinstance(leaf, Value):
-            self.inputs.append(leaf)
-            return leaf.var
-        if isinstance(leaf, torch.Generator):
-            self.generators.append(leaf)
-        return leaf
+    def reference_arguments(self) -> Any:
+        return side(self.arguments, "reference")
 
     def call_reference(self) -> Any:
-        args, kwargs = side(self.arguments, "reference")
-        # The user's code may draw from NumPy or `random`, and both sides should get the same.
-        with running(None), rewinding(with_torch=False) if self.op.custom else NO_CONTEXT:
+        args, kwargs = self.reference_arguments()
+        with running(None):
             return self.op.reference(*args, **kwargs)
 
-    def call_target(self, arguments: Any = None) -> Any:
-        args, kwargs = arguments or self._target_arguments()
-        target, cast = self.recorder.target, self.step.modes.autocast
-        on_gpu = cast is not None and self.step.placement.type != "cpu"
-        with (
-            target.allowing_constants() if self.op.custom else NO_CONTEXT,
-            torch.autocast(self.step.placement.type, cast) if on_gpu else NO_CONTEXT,
-        ):
-            return target.call(self.step.counterpart or self.op.target, args, kwargs)
+    def reference_result(self) -> Any:
+        return _listed(self.call_reference())
 
-    def _target_arguments(self) -> Any:
+    def call_target(self, arguments: Any = None) -> Any:
+        """`arguments` gives the target's tensor for each input, for one of a random op's further draws."""
+        tensor = arguments or self.target_tensors()
+        args, kwargs = map_leaves(
+            lambda leaf: (
+                tensor(leaf) if isinstance(leaf, Value) else leaf.target if isinstance(leaf, Pair) else leaf
+            ),
+            self.arguments,
+        )
+        with self.autocast():
+            return self.recorder.target.call(self.step.counterpart or self.op.target, args, kwargs)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        cast, device = self.step.modes.autocast, self.step.placement.type
+        return torch.autocast(device, cast) if cast is not None and device != "cpu" else NO_CONTEXT
+
+    def target_draw(self, tensor: Callable[[Value], Any]) -> dict[str, Any]:
+        """The target's results by path, from one more call."""
+        return dict(leaves(self.call_target(tensor)))
+
+    def target_tensors(self) -> Callable[[Value], Any]:
         step, edges = self.step, self.recorder.edges
         if self.step.counterpart and step.memory:
             raise NotImplementedError(_VIEWS)
         if not (isinstance(edges, Taps) and step.differentiable) or step.all_gradients:
-            return side(self.arguments, "target")
-        self._tapped = tapped = {
+            return _target_of
+        self.tapped = tapped = {
             v: edges.tapped(self.index, v.placed, v.target) for v in dict.fromkeys(self.inputs)
         }
         for value in set(self.changed) & tapped.keys():
             value.target = tapped[value]  # the write goes into its graph
-        return side(
-            map_leaves(lambda leaf: tapped[leaf] if isinstance(leaf, Value) else leaf, self.arguments),
-            "target",
-        )
+        return tapped.__getitem__
 
-    def run(self, pair: Callable[[Any], Pair]) -> Any:
-        """The reference's result, with `Value`s for its tensors. `pair` wraps any other object."""
+    def is_skipped(self) -> bool:
+        return self.recorder.is_skipped(self.index, self.inputs)
+
+    def is_runnable(self) -> bool:
+        return all(value.target is not None for value in self.inputs)
+
+    def agree(self, ok: bool) -> bool:
+        return self.recorder.agree(self.index, ok, always=self.step.seed is not None)
+
+    def conclude(self) -> None:
+        """Both sides have run. torch's own functions leave nothing to do then."""
+
+    def run(self) -> Any:
+        """The reference's result, with `Value`s for its tensors and dual objects for what is not data."""
         recorder, step, index = self.recorder, self.step, self.index
         self.leaves = self.leaves_to_watch()
         for value in self.inputs if self.op.custom else ():
@@ -122,32 +154,29 @@ class DualCall:
                 step.leaves[value.placed] = leaf.var if keeps_gradient(leaf.reference) else None
         if recorder.target.calls is not None:
             with running(None):
-                step.counterpart = counterpart(
-                    recorder.target.calls, step, *side(self.arguments, "reference")
-                )
+                step.counterpart = counterpart(recorder.target.calls, step, *self.reference_arguments())
         states = [generator.get_state() for generator in self.generators if step.gradients is None]
         # An in-place op may change its argument's shape and strides, but not those of a detached alias.
         aliases = {v.placed: v.reference.detach() for v in self.inputs} if self.rule.undefined else {}
-        result = _listed(self.call_reference())
+        result = self.reference_result()
         self.reference_returned = True
         if self.rule.undefined:
             self.undefined = blank_reference(self.rule, step, result, aliases)
         drawn = [generator.get_state() for generator in self.generators]
         if not all(map(torch.equal, states, drawn)):
             step.seed = zlib.crc32(b"".join(state.numpy().tobytes() for state in states))
-        wrapped = self._note_reference(result, pair)
+        wrapped = self._note_reference(result)
         before = {value: value.piece for value in self.inputs}
-        if recorder.is_skipped(index, self.inputs):
+        if self.is_skipped():
             self.lose()
         else:
             if step.seed is not None:
                 seed_generators(recorder.target, self.generators, step.seed)
-            runnable = all(value.target is not None for value in self.inputs)
-            ok = runnable and recorder.attempt(index, lambda: self.run_target(result)) is not FAILED
+            ok = self.is_runnable() and recorder.attempt(index, lambda: self.run_target(result)) is not FAILED
             if not ok:
                 for value in (*self.new, *self.changed):
                     value.target = None
-            if not recorder.agree(index, ok, always=step.seed is not None):
+            if not self.agree(ok):
                 self.lose()
             elif step.seed is not None:
                 Sampler(self, before).check()
@@ -155,6 +184,9 @@ class DualCall:
         # The target may have drawn more on one rank than on another.
         for generator, state in zip(self.generators, drawn, strict=True):
             generator.set_state(state)
+        for value in self.graphs_differ:
+            value.graphs_differ = True
+        self.conclude()
         recorder.end(index)
         return wrapped
 
@@ -175,14 +207,16 @@ class DualCall:
                 if recorder.holds(index):
                     recorder.note(index, "accepted", "the reference raised, but the target did not")
 
-        if not recorder.is_skipped(index, self.inputs):
-            runnable = all(value.target is not None for value in self.inputs)
-            recorder.agree(index, runnable and recorder.attempt(index, try_target) is not FAILED, always=True)
+        if not self.is_skipped():
+            ok = self.is_runnable() and recorder.attempt(index, try_target) is not FAILED
+            recorder.agree(index, ok, always=True)
         recorder.end(index)
 
     def lose(self) -> None:
         for value in (*self.new, *self.changed, *self.gradients.values()):
             value.lost, value.target = True, None
+        for pair in self.pairs.values():
+            pair._is_lost = True
 
     def _blanked(self, path: str, tensor: Any) -> Any:
         recorder = self.recorder
@@ -195,45 +229,60 @@ class DualCall:
             self.made[path].target = blank
         return blank
 
-    def _note_reference(self, result: Any, pair: Callable[[Any], Pair]) -> Any:
+    def _note_reference(self, result: Any) -> Any:
         recorder, step = self.recorder, self.step
-        self._note_reference_gradients()
-        self.changed = written(recorder.values, self.inputs, anywhere=not self.op.repeatable)
+        note_reference_gradients(self)
+        self.look_again()
+        # A backward pass may write to what the body has attached to a tensor, as to `weight.main_grad`.
+        anywhere = not self.op.repeatable or (recorder.has_attributes and step.gradients is not None)
+        self.changed = written(recorder.values, self.inputs + self.also_watched(), anywhere)
         step.memory = shared_memory(self.changed, self.inputs)
         # A write through a view goes wrong because of its base's layout, so that counts as an input too.
         recorder.trace.seen.inputs[self.index] += _described(
             [v for v in self.changed if v not in self.inputs]
         )
-        first = len(recorder.values)
-        floating = bool(self.inputs) and all(value.floating for value in self.inputs)
-        wrapped: dict[int, Any] = {}
-        for path, leaf in leaves(result):
-            if isinstance(leaf, torch.Tensor):
-                if self.rule.uninitialised:
-                    leaf.data.zero_()
-                value = recorder.by_reference.get(id(leaf))
-                if value is None or value.reference is not leaf:
-                    value = recorder.register(Value(leaf, recorder, floating=floating), step.placement)
-                wrapped[id(leaf)] = self.made[path] = value
-            elif is_number(leaf):
-                recorder.trace.expected[self.index][SCALAR + path] = as_tensor(leaf)
-            elif not isinstance(leaf, _PLAIN_DATA):
-                wrapped[id(leaf)] = self.pairs[path] = pair(leaf)
-                recorder.trace.expected[self.index] |= {
-                    key: frozen(each) for key, each in tensors_within(leaf, path).items()
-                }
-        result = map_leaves(lambda leaf: wrapped.get(id(leaf), leaf), result)
-        step.result = map_leaves(lambda leaf: leaf.var if isinstance(leaf, Value) else leaf, result)
+        self._floating = bool(self.inputs) and all(value.floating for value in self.inputs)
+        result = self.note_results(result)
         step.undefined = {self.made[path].placed: mask for path, mask in self.undefined.items()}
         step.changed = [value.placed for value in self.changed]
         for value in self.changed:
-            value.floating &= floating
-        self.new = [value for value in dict.fromkeys(self.made.values()) if value.placed.number >= first]
+            value.floating &= self._floating
         step.differentiable = step.modes.grad and any(
             v.reference.requires_grad for v in (*self.new, *self.changed)
         )
         self._snapshot()
         return result
+
+    def look_again(self) -> None:
+        """At the containers among the arguments, which torch's own functions never change."""
+
+    def also_watched(self) -> list[Value]:
+        """The tensors besides the inputs that the step can reach."""
+        return []
+
+    def note_results(self, result: Any) -> Any:
+        wrapped: dict[int, Any] = {}
+        for path, leaf in leaves(result):
+            if isinstance(leaf, torch.Tensor):
+                wrapped[id(leaf)] = self.note_reference_tensor(path, leaf)
+            elif is_number(leaf):
+                self.recorder.trace.expected[self.index][SCALAR + path] = as_tensor(leaf)
+            elif not isinstance(leaf, _PLAIN_DATA):  # such as a hook's handle
+                wrapped[id(leaf)] = self.pairs[path] = DualObject(leaf, None, stateful=True)
+        result = map_leaves(lambda leaf: wrapped.get(id(leaf), leaf), result)
+        self.step.result = map_leaves(lambda leaf: leaf.var if isinstance(leaf, Value) else leaf, result)
+        return result
+
+    def note_reference_tensor(self, path: str, tensor: torch.Tensor) -> Value:
+        recorder = self.recorder
+        if self.rule.uninitialised:
+            tensor.data.zero_()
+        value = recorder.by_reference.get(id(tensor))
+        if value is None or value.reference is not tensor:
+            value = recorder.register(Value(tensor, recorder, floating=self._floating), self.step.placement)
+            self.new.append(value)
+        self.made[path] = value
+        return value
 
     def _snapshot(self) -> None:
         for value in (*self.new, *self.changed):
@@ -243,99 +292,58 @@ class DualCall:
         """Those whose `.grad` the step may set. The user's code may run a backward pass of its own."""
         return [v for v in self.recorder.values if keeps_gradient(v.reference)] if self.op.custom else []
 
-    def _note_reference_gradients(self) -> None:
-        recorder = self.recorder
-        for leaf in self.leaves:
-            gradient = leaf.reference.grad
-            value = recorder.by_reference.get(id(gradient))
-            if gradient is not None and (
-                value is None or self.step.gradients is not None or value.was_written()
-            ):
-                value = value or recorder.register(
-                    Value(gradient, recorder), leaf.placement or self.step.placement
-                )
-                self.gradients[leaf] = value
-                recorder.trace.expected[self.index][value.key] = value.take_snapshot()
-        found = self.step.left_gradients if self.step.gradients is None else self.step.gradients
-        found.update({leaf.placed: gradient.placed for leaf, gradient in self.gradients.items()})
-
-    def _note_target_gradients(self) -> None:
-        recorder, index = self.recorder, self.index
-        for leaf in self.leaves:
-            left = None if leaf.target is None else recorder.target.gradient(leaf.target)
-            gradient = recorder.target.adopt(left, self.step.placement)
-            if (value := self.gradients.get(leaf)) is not None:
-                missing = gradient is None and leaf.target is not None
-                if missing and self.step.counterpart and not value.reference.any():
-                    with torch.no_grad():  # another framework may leave none where torch leaves zeros
-                        gradient = zeros_like(recorder.target, leaf.target)
-                value.target, value.piece = gradient, None
-                if gradient is not None:
-                    recorder.observe(index, value)
-            elif (
-                gradient is not None
-                and leaf.reference.grad is None
-                and recorder.holds(index)
-                and recorder.read(gradient).local.any()
-            ):
-                message = "expected no gradient for a tensor, actual one that is not zero"
-                recorder.note(
-                    index, "gradient", message, blame=recorder.blame, witness={"key": f"{leaf.key}.grad"}
-                )
-        for value in recorder.values if self.gradients else ():
-            alike = value.holder and value.reference.shape == value.holder.reference.shape  # unless `t_()`
-            if alike and value.holder and value.holder in self.gradients and value.target is not None:
-                # So that `x.reference.grad` and `x.target.grad` show it too.
-                value.reference.grad = value.holder.reference.grad
-                if isinstance(value.target, torch.Tensor):
-                    value.target.grad = value.holder.target.grad
-
     def run_target(self, reference_result: Any) -> None:
         result = _listed(self.call_target())
         due, got = dict(leaves(reference_result)), dict(leaves(result))
         if due.keys() != got.keys():
-            self._mismatch(
+            self.note_mismatch(
                 "shape", f"expected a result like {_outline(reference_result)}, actual {_outline(result)}"
             )
         else:
             for path, leaf in got.items():
                 self._note_leaf(path, due[path], leaf)
-        self._note_target_gradients()
+        self.note_side_effects()
+
+    def note_side_effects(self) -> None:
+        note_target_gradients(self)
         self._note_changes()
 
-    def _mismatch(self, kind: str, message: str) -> None:
+    def note_mismatch(self, kind: str, message: str, path: str = "") -> None:
         if self.recorder.holds(self.index):
-            self.recorder.note(self.index, kind, message[:1000], witness={"key": RESULT})
+            witness = {"key": RESULT + path, "structure": self.op.custom}
+            self.recorder.note(self.index, kind, message[:1000], witness=witness)
+
+    def note_new_tensor(self, path: str, value: Value, tensor: Any) -> None:
+        value.target = tensor = self._blanked(path, tensor)
+        self.recorder.observe(self.index, value)
+        compare_requires_grad(self, value, tensor)
+
+    def note_number(self, path: str, leaf: Any) -> None:
+        if self.recorder.holds(self.index):
+            number = as_tensor(leaf)
+            piece = Piece(number, tuple(number.shape), number.dtype, Layout.broadcast(self.step.placement))
+            self.recorder.trace.seen.actual[self.index][SCALAR + path] = piece
 
     def _note_leaf(self, path: str, due: Any, leaf: Any) -> None:
-        recorder, index, placement = self.recorder, self.index, self.step.placement
+        recorder, index = self.recorder, self.index
         if due is None and leaf is None:
             return
-        tensor = recorder.target.adopt(leaf, placement)
+        tensor = recorder.target.adopt(leaf, self.step.placement)
         if path in self.pairs and leaf is not None and tensor is None:
             self.pairs[path].target = leaf
-            for key, held in tensors_within(leaf, path).items() if recorder.holds(index) else ():
-                if key in recorder.trace.expected[index]:
-                    recorder.trace.seen.actual[index][key] = recorder.read(
-                        recorder.target.adopt(held, placement)
-                    )
         elif (value := self.made.get(path)) and tensor is not None:
+            if value.target is None and value in self.new:
+                return self.note_new_tensor(path, value, tensor)
             tensor = self._blanked(path, tensor)
-            if value in self.new and value.target is None:
-                value.target = tensor
-                recorder.observe(index, value)
-                if due.requires_grad and not recorder.target.requires_grad(tensor) and recorder.holds(index):
-                    recorder.note(index, "detached", "the result does not require a gradient")
-            elif tensor is not value.target and recorder.holds(index):
+            if tensor is not value.target and recorder.holds(index):
                 recorder.trace.expected[index][RESULT + path] = frozen(due)
                 recorder.trace.seen.actual[index][RESULT + path] = recorder.read(tensor)
+                compare_requires_grad(self, value, tensor, RESULT + path)
             else:  # `requires_grad_` changes no element, but makes a leaf
                 recorder.note_edges(index, value)
+                compare_requires_grad(self, value, tensor)
         elif is_number(due) and is_number(leaf):
-            if recorder.holds(index):
-                number = as_tensor(leaf)
-                piece = Piece(number, tuple(number.shape), number.dtype, Layout.broadcast(placement))
-                recorder.trace.seen.actual[index][SCALAR + path] = piece
+            self.note_number(path, leaf)
         elif (
             value
             or tensor is not None
@@ -343,7 +351,7 @@ class DualCall:
             or (np.any(due != leaf) and not isinstance(due, torch.device))
         ):
             kind = "value" if self.step.gradients is None else "gradient"
-            self._mismatch(kind, f"the result{path}: expected {_outline(due)}, actual {_outline(leaf)}")
+            self.note_mismatch(kind, f"the result{path}: expected {_outline(due)}, actual {_outline(leaf)}")
 
     def _note_changes(self) -> None:
         """An argument is judged again only if the step changed it on either side."""
@@ -351,16 +359,19 @@ class DualCall:
         for value in self.changed:
             if value.target is not None:
                 recorder.observe(self.index, value)
-        rest = [value for value in dict.fromkeys(self.inputs) if value not in self.changed]
+        watched = dict.fromkeys(self.inputs + self.also_watched())
+        rest = [value for value in watched if value not in self.changed]
+        for value in watched if self.op.custom else self.changed:
+            if value in watched and value.target is not None:
+                compare_requires_grad(self, value, self.tapped.get(value, value.target))
         for value in rest:
-            if value in self._tapped and recorder.changed_on_target(
-                replace(value, target=self._tapped[value])
-            ):
-                value.target = self._tapped[value]
+            if value in self.tapped and recorder.changed_on_target(replace(value, target=self.tapped[value])):
+                value.target = self.tapped[value]
         surprises = [value for value in rest if recorder.changed_on_target(value)]
-        if self.changed or surprises or not self.op.repeatable:
+        is_backward = recorder.has_attributes and self.step.gradients is not None
+        if self.changed or surprises or is_backward or not self.op.repeatable:
             others = bystanders(
-                recorder.values, [*self.inputs, *self.changed, *self.new, *self.gradients.values()]
+                recorder.values, [*watched, *self.changed, *self.new, *self.gradients.values()]
             )
             viewers = [value for value in others if recorder.changed_on_target(value)]
             if viewers and self.changed and self.step.counterpart:
@@ -368,6 +379,10 @@ class DualCall:
             surprises += viewers
         for value in surprises:
             recorder.observe(self.index, value, on_all_ranks=False)
+
+
+def _target_of(value: Value) -> Any:
+    return value.target
 
 
 def _listed(result: Any) -> Any:

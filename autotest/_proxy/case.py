@@ -1,7 +1,8 @@
 """One run of a test's body: which tensors it has, where they get their layouts, and how it ends."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,14 +21,18 @@ from autotest._draw.layouts import (
     placements,
 )
 from autotest._draw.values import value_rng
+from autotest._program.modules import WithModules
 from autotest._program.steps import TO_GLOBAL, Op, Redistribution
 from autotest._program.tree import map_leaves
 from autotest._proxy.arguments import resolved
 from autotest._proxy.backward import BACKWARD, BackwardCall
-from autotest._proxy.calls import DualCall, is_expected
+from autotest._proxy.calls import DualCall
+from autotest._proxy.custom_calls import CustomCall
+from autotest._proxy.errors import is_expected
+from autotest._proxy.given import Given
 from autotest._proxy.guests import Guests
-from autotest._proxy.numpy_calls import NumpyCall
-from autotest._proxy.objects import DualObject
+from autotest._proxy.iterators import Iterators
+from autotest._proxy.numpy_calls import CustomNumpyCall, NumpyCall
 from autotest._proxy.placing import place
 from autotest._proxy.recorder import Recorder, describe
 from autotest._proxy.running import Stop, UsageError
@@ -37,6 +42,10 @@ from autotest._world import world
 from autotest.placement import Layout, Placement, members, mesh_shape
 from autotest.sbp import Sbp
 from autotest.targets.protocol import as_used, holdable, shards
+
+
+class NotCompared(UserWarning):
+    """A dual call has returned or changed something that the test has not checked."""
 
 
 class Case:
@@ -56,10 +65,17 @@ class Case:
         self.models: list[dict[str, Any]] = []  # the tables of `check_model`
         self._placement: Placement | None = None
         self.guests = Guests(recorder)
+        self.iterators = Iterators()
+        self.undo = ExitStack()  # what dual calls have changed in the body's objects, which may be fixtures
+        self.uncalled: dict[int, str] = {}  # by id: callables that the user's code returned, until their call
+        self._not_compared: dict[str, None] = {}
 
     def close(self) -> None:
         self.recorder.target.end_case()
+        self.undo.close()
         self.guests.leave()
+        for what in (*self._not_compared, *self.uncalled.values()):
+            warnings.warn(NotCompared(f"not compared: {what}"), stacklevel=1)
 
     def new_tensor(self, reference: torch.Tensor, name: str | None = None) -> DualTensor:
         """A dual tensor that has no layout yet. A drawn one has a `name`; any other is a constant."""
@@ -80,13 +96,13 @@ class Case:
                 self.lay_out(tensor._state, outside.piece.layout.placement, outside.piece.layout.sbp)
         return tensor._state
 
-    def _in_use(self, tensor: torch.Tensor) -> Value:
+    def in_use(self, tensor: torch.Tensor) -> Value:
         """A new tensor that `to_global` gave a layout is, when used, the tensor in that layout."""
         value = self.value_of(tensor)
         return value.heir or value
 
     def laid_out(self, tensor: torch.Tensor) -> Value:
-        value = self._in_use(tensor)
+        value = self.in_use(tensor)
         self._meet([value])
         return value
 
@@ -203,25 +219,9 @@ class Case:
         """Make one step, on both sides."""
         if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
             raise UsageError("an autograd.Function got dual tensors; call it as dual(TheFunction.apply)(...)")
-        values: list[Value] = []
-
-        def convert(leaf: Any) -> Any:
-            nonlocal op
-            if isinstance(leaf, torch.Tensor | Value):
-                leaf = leaf if isinstance(leaf, Value) else self._in_use(leaf)
-                values.append(leaf)
-            elif isinstance(leaf, Pair):
-                op = replace(op, repeatable=False)
-            return leaf
-
-        args, kwargs = map_leaves(convert, (tuple(args), kwargs))
-        placement = self._meet(values)
-        self.recorder.prepare(placement)
-        kind: type[DualCall] = NumpyCall if self.reference == "numpy" and op.name != TO_GLOBAL else DualCall
-        kind = BackwardCall if op is BACKWARD or op.reference is torch.autograd.grad else kind
-        call = kind(self.recorder, op, args, kwargs, placement)
+        call = self._custom_call(op, args, kwargs) if op.custom else self._torch_call(op, args, kwargs)
         try:
-            result = call.run(lambda made: DualObject(made, None, stateful=True))
+            result = call.run()
         except UsageError:
             raise
         except Exception as error:
@@ -238,7 +238,41 @@ class Case:
             raise
         self.guests.written(call.changed)
         self.compared = True
+        if op.custom:
+            return result
         return map_leaves(lambda leaf: self.handle(leaf) if isinstance(leaf, Value) else leaf, result)
+
+    def _torch_call(self, op: Op, args: Any, kwargs: dict[str, Any]) -> DualCall:
+        values: list[Value] = []
+
+        def convert(leaf: Any) -> Any:
+            nonlocal op
+            if isinstance(leaf, torch.Tensor | Value):
+                leaf = leaf if isinstance(leaf, Value) else self.in_use(leaf)
+                values.append(leaf)
+            elif isinstance(leaf, Pair):
+                op = replace(op, repeatable=False)
+            return leaf
+
+        args, kwargs = map_leaves(convert, (tuple(args), kwargs))
+        placement = self._meet(values)
+        self.recorder.prepare(placement)
+        kind: type[DualCall] = NumpyCall if self.reference == "numpy" and op.name != TO_GLOBAL else DualCall
+        kind = BackwardCall if op is BACKWARD or op.reference is torch.autograd.grad else kind
+        return kind(self.recorder, op, args, kwargs, placement)
+
+    def _custom_call(self, op: Op, args: Any, kwargs: dict[str, Any]) -> DualCall:
+        given = Given(self, args, kwargs)
+        if given.pairs:
+            op = replace(op, repeatable=False)
+        if given.has_modules:
+            op = replace(op, reference=WithModules(op.reference), target=WithModules(op.target))
+        placement = self._meet(list(given.tensors))
+        self.recorder.prepare(placement)
+        return (CustomNumpyCall if self.reference == "numpy" else CustomCall)(self, op, given, placement)
+
+    def not_compared(self, what: str) -> None:
+        self._not_compared[what] = None
 
     @contextmanager
     def rejecting(self) -> Iterator[None]:

@@ -8,15 +8,24 @@ from typing import Any
 import torch
 
 from autotest._catalog.names import op_name
-from autotest._program.modules import call_first, named_tensors, plain_attributes, with_tensors
+from autotest._program.modules import (
+    SHARED,
+    TARGETS_OWN,
+    call_first,
+    holding,
+    named_tensors,
+    plain_attributes,
+    with_tensors,
+)
+from autotest._program.nests import LOOK_INSIDE, Copier
 from autotest._program.steps import Op
 from autotest._proxy.arguments import resolved
+from autotest._proxy.module_state import module_state
 from autotest._proxy.modules import DualModule, make_dual, mix_in
 from autotest._proxy.namespace import unproxied
-from autotest._proxy.objects import DualObject, call_custom, module_state
+from autotest._proxy.objects import DualObject, call_custom
 from autotest._proxy.running import running_case
-from autotest._proxy.tensor import DualTensor
-from autotest._proxy.values import Value, new_leaf
+from autotest._proxy.tensor import DualTensor, dual_copy, one_side
 
 __all__ = ["dual"]
 
@@ -28,17 +37,18 @@ class _WholeModule(DualModule):
         if running_case() is None:
             return self.reference(*args, **kwargs)
         op = Op(op_name(self.plain_class), call_first, call_first, custom=True, compare=self._compare)  # type: ignore[arg-type]
-        args, kwargs = resolved(self.forward, args, kwargs)
+        args, kwargs = resolved(self.forward, args, kwargs, nested=False)
         return call_custom(op, (self, *args), kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name != "training" and not name.startswith("_") and name in vars(self):
-            vars(self).setdefault("_target_attributes", {}).setdefault("", {})[name] = value
+            vars(self)[TARGETS_OWN] = {**vars(self).get(TARGETS_OWN, {}), name: SHARED}
 
     def _side(self, side: str) -> torch.nn.Module:
         state = module_state(self)
-        return with_tensors(state.modules[side], {name: getattr(each, side) for name, each in state.items()})
+        own = Copier(lambda node: one_side(node, side) if isinstance(node, DualTensor) else LOOK_INSIDE)
+        return holding(state.modules[side], own(dict(state)))
 
 
 def _dual_module(reference: Any, target: Any, compare: Any, origins: Any = None) -> torch.nn.Module:
@@ -113,11 +123,7 @@ def dual(reference: Any = None, target: Any = None, *, compare: Callable[..., An
             raise TypeError("dual: a tensor takes no target; its target side is built from its elements")
         if case := running_case():
             return case.handle(case.value_of(reference))
-        return (
-            reference
-            if isinstance(reference, DualTensor)
-            else DualTensor(Value(new_leaf(reference, reference.requires_grad)))
-        )
+        return reference if isinstance(reference, DualTensor) else dual_copy(reference)
     if isinstance(reference, torch.nn.Module):
         return _dual_module(reference, target, compare)
     if callable(reference) and not callable(target):

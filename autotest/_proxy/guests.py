@@ -4,7 +4,7 @@ import torch
 
 from autotest._oracle.closeness import identical
 from autotest._proxy.running import UsageError
-from autotest._proxy.tensor import DualTensor
+from autotest._proxy.tensor import DualTensor, dual_copy
 from autotest._proxy.values import Value, new_leaf
 
 
@@ -26,7 +26,7 @@ class Guests:
         if type(tensor).__name__ == "DTensor":
             raise UsageError("a DTensor has no reference side; use to_global, or make it inside dual()")
         if tensor not in self or not identical(tensor.detach(), self._plain[id(tensor)][1]):
-            self._plain[id(tensor)] = tensor, tensor.detach().clone(), DualTensor(self._copy(tensor))
+            self._plain[id(tensor)] = tensor, tensor.detach().clone(), dual_copy(tensor, self._owner)
         return self._plain[id(tensor)][2]._state
 
     def borrow(self, tensor: DualTensor) -> None:

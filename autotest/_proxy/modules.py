@@ -15,8 +15,7 @@ from autotest._program.modules import named_tensors, with_tensors
 from autotest._program.tree import map_leaves
 from autotest._proxy.arguments import resolved
 from autotest._proxy.running import required_case, running_case
-from autotest._proxy.tensor import DualTensor, side_of
-from autotest._proxy.values import Value, new_leaf
+from autotest._proxy.tensor import DualTensor, dual_copy, one_side, side_of
 
 
 class DualModule(torch.nn.Module):
@@ -31,9 +30,7 @@ class DualModule(torch.nn.Module):
         return self._side("target")
 
     def _side(self, side: str) -> torch.nn.Module:
-        return with_tensors(
-            self, {name: getattr(each, side, each) for name, each in named_tensors(self).items()}
-        )
+        return with_tensors(self, {name: one_side(each, side) for name, each in named_tensors(self).items()})
 
     def to_global(self, placement: Any = None, sbp: Any = None) -> "DualModule":
         """Lay out the parameters, in place. One that lacks a split dimension is broadcast, as are buffers."""
@@ -92,7 +89,7 @@ def make_dual(module: torch.nn.Module) -> Any:
             if tensor is None or isinstance(tensor, DualTensor) or torch.nn.parameter.is_lazy(tensor):
                 continue
             if id(tensor) not in duals:
-                dual = DualTensor(Value(new_leaf(tensor, tensor.requires_grad)))
+                dual = dual_copy(tensor)
                 dual._is_param = isinstance(tensor, torch.nn.Parameter)  # type: ignore[attr-defined]
                 duals[id(tensor)] = tensor, dual
             setattr(part, name, duals[id(tensor)][1])

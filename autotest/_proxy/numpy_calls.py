@@ -1,13 +1,12 @@
 """A step whose reference is NumPy."""
 
 import functools
-from contextlib import nullcontext
 from typing import Any
 
 from autotest._catalog.conventions import Unfit
 from autotest._catalog.counterparts import call_with_numpy, counterpart_of
-from autotest._draw.seeds import rewinding
-from autotest._proxy.calls import DualCall, side
+from autotest._proxy.calls import DualCall
+from autotest._proxy.custom_calls import CustomCall
 from autotest._proxy.running import running
 
 
@@ -21,11 +20,15 @@ class NumpyCall(DualCall):
         except Unfit as why:
             self.step.without_numpy = str(why)
             return super().call_reference()
-        args, kwargs = side(self.arguments, "reference")
-        with running(None), rewinding(with_torch=False) if self.op.custom else nullcontext():
+        args, kwargs = self.reference_arguments()
+        with running(None):
             result, answered, self.step.without_numpy = call_with_numpy(
                 counterpart, self.op.reference, args, kwargs, lenient=True
             )
         if answered:
             self.step.with_numpy = functools.partial(call_with_numpy, counterpart)
         return result
+
+
+class CustomNumpyCall(NumpyCall, CustomCall):
+    """The user's code, where it has a counterpart in NumPy."""

@@ -1,7 +1,6 @@
 """The user's own functions and objects, each call of which is one step."""
 
-import functools
-import inspect
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,56 +8,28 @@ from typing import Any
 import torch
 
 from autotest._catalog.names import op_name
-from autotest._program.modules import ModuleState, WithModules, named_tensors, plain_attributes, with_tensors
+from autotest._program.parts import Form, form_of
 from autotest._program.steps import Op
-from autotest._program.tree import map_leaves
 from autotest._proxy.arguments import resolved
-from autotest._proxy.running import running_case
-from autotest._proxy.values import Pair
-
-
-def module_state(module: torch.nn.Module) -> ModuleState:
-    """The module as it is now, for one step."""
-    state = ModuleState(named_tensors(module))
-    twin, origins = vars(module).get("_twin") or (module, None)
-    state.modules = {"reference": with_tensors(module, {}), "target": with_tensors(twin, {})}
-    ours = dict(module.named_modules())
-    own = vars(module).setdefault("_target_attributes", {})
-    for name, part in state.modules["target"].named_modules():
-        vars(part).update(own.get(name, {}), training=ours.get(name, module).training)
-    if origins and origins["attributes"] == plain_attributes(module) and not own:
-        state.origins = origins["classes"]
-
-    def keep(side: str, name: str, attribute: str, before: Any, after: Any) -> None:
-        """What `forward` stored in its module, which was a copy, is there for the next call."""
-        if side == "target":
-            own.setdefault(name, {})[attribute] = after
-        else:
-            vars(ours[name])[attribute] = after
-            if twin is module:
-                own.setdefault(name, {}).setdefault(attribute, before)
-
-    state.keepers = {side: functools.partial(keep, side) for side in state.modules}
-    return state
+from autotest._proxy.running import required_case, running, running_case
+from autotest._proxy.values import Pair, Value
 
 
 def call_custom(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    case = running_case()
-    assert case is not None
+    return required_case(op.name).call(op, args, kwargs)
 
-    states: list[ModuleState] = []
 
-    def prepare(leaf: Any) -> Any:
-        if isinstance(leaf, torch.nn.Module):
-            states.append(module_state(leaf))
-            return states[-1]
-        return list(leaf) if inspect.isgenerator(leaf) else leaf  # such as `parameters()`
+def _have_state(*sides: Any) -> bool:
+    return all(form_of(type(each)) is Form.OBJECT for each in sides) and sides[0] is not sides[1]
 
-    args, kwargs = map_leaves(prepare, (args, kwargs))
-    if states:
-        sides = WithModules(op.reference, "reference"), WithModules(op.target, "target")
-        op = Op(op.name, *sides, op.custom, op.repeatable, op.compare)
-    return case.call(op, args, kwargs)
+
+def _items(iterable: Any) -> Iterator[Any]:
+    return (each for each in iterable)
+
+
+def _next(iterator: Any) -> list[Any]:
+    """The next item in a list, or an empty one. Its end is no error."""
+    return list(itertools.islice(iterator, 1))
 
 
 class DualObject(Pair):
@@ -66,36 +37,61 @@ class DualObject(Pair):
 
     _stateful: bool
     _compare: Callable[..., Any] | None
+    _owner: (
+        "DualObject | None"  # whose state a call may change: a method's object, or a callable object itself
+    )
+    _sources: list[Value]  # the tensors that its state was made from, if they require a gradient
+    _is_lost: bool  # all ranks know that the target has no such object, or one that is out of date
+    _is_behind: bool  # it was made outside the case, and the target has missed a call that changed it
 
     def __init__(
-        self, reference: Any, target: Any, stateful: bool = False, compare: Callable[..., Any] | None = None
+        self,
+        reference: Any,
+        target: Any,
+        stateful: bool = False,
+        compare: Callable[..., Any] | None = None,
+        owner: "DualObject | None" = None,
     ) -> None:
         vars(self).update(reference=reference, target=target, _stateful=stateful, _compare=compare)
+        vars(self).update(_sources=[], _is_lost=False, _is_behind=False)
+        if owner is None and (stateful or _have_state(reference, target)):
+            owner = self
+        elif owner is None and _have_state(
+            *(objects := [getattr(f, "__self__", None) for f in (reference, target)])
+        ):
+            owner = DualObject(objects[0], objects[1])
+        vars(self)["_owner"] = owner
+
+    def _miss_a_call(self) -> None:
+        vars(self)["_is_lost" if self._stateful else "_is_behind"] = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if running_case() is None:
             return self.reference(*args, **kwargs)
-        op = Op(op_name(self.reference), self.reference, self.target, True, not self._stateful, self._compare)
-        return call_custom(op, *resolved(self.reference, args, kwargs))
+        name, repeatable = op_name(self.reference), not self._stateful
+        op = Op(name, self.reference, self.target, True, repeatable, self._compare, self._owner)
+        return call_custom(op, *resolved(self.reference, args, kwargs, nested=False))
 
     def _apply(self, function: Callable[..., Any], name: str, *args: Any) -> Any:
         if running_case() is None:
             return function(self.reference, *args)
         op = Op(f"{op_name(self.reference)}.{name}", function, function, custom=True)
-        return call_custom(op, *resolved(function, (self, *args), {}))
+        return call_custom(op, *resolved(function, (self, *args), {}, nested=False))
 
     def __getattr__(self, name: str) -> Any:
         if name == "reference":  # of a copy in the making, as `OpInfo` makes of its `op`
             raise AttributeError(name)
         found = getattr(self.reference, name)
-        if name.startswith("__") or isinstance(found, str | None):
+        is_stored = not isinstance(getattr(type(self.reference), name, None), property)
+        if name.startswith("__") or (isinstance(found, str | None) and is_stored):
             return found
         if callable(found) and not isinstance(found, torch.nn.Module):
-            return DualObject(found, getattr(self.target, name, None), self._stateful, self._compare)
+            theirs = getattr(self.target, name, None)
+            return DualObject(found, theirs, self._stateful, self._compare, self._owner)
         return self._apply(getattr, name, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("reference", "target"):
+        if name in ("reference", "target", "_sources", "_is_lost"):
             vars(self)[name] = value
         else:
             self._apply(setattr, name, name, value)
@@ -107,10 +103,25 @@ class DualObject(Pair):
         self._apply(operator.setitem, "__setitem__", key, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._apply(list, "__iter__"))
+        return self if hasattr(type(self.reference), "__next__") else self._apply(_items, "__iter__")
+
+    def __next__(self) -> Any:
+        if not (found := self._apply(_next, "__next__")):
+            raise StopIteration
+        return found[0]
+
+    def __contains__(self, item: Any) -> bool:
+        return self._apply(operator.contains, "__contains__", item)
+
+    def __delattr__(self, name: str) -> None:
+        self._apply(delattr, name, name)
+
+    def __delitem__(self, key: Any) -> None:
+        self._apply(operator.delitem, "__delitem__", key)
 
     def __len__(self) -> int:
-        return len(self.reference)
+        len(self.reference)  # `list()` asks any iterable, and an error here must not count as a step
+        return self._apply(len, "__len__")
 
     def __bool__(self) -> bool:
         return bool(self.reference)
@@ -120,9 +131,26 @@ class DualObject(Pair):
 
     def __exit__(self, *raised: Any) -> None:
         # Both sides may have changed the same process-wide state, so they leave in the opposite order.
-        for each in (self.target, self.reference):
-            if each is not None:
-                each.__exit__(*raised)
+        failures: list[BaseException] = []
+        with running(None):
+            try:
+                if self.target is not None:
+                    self.target.__exit__(*raised)
+            except BaseException as error:
+                failures.append(error)
+
+        def report(_: Any) -> None:
+            if failures:
+                raise failures[0]
+
+        def leave(reference: Any) -> None:
+            reference.__exit__(*raised)
+
+        if running_case() is None or raised[0] is not None:  # the ranks may not all be here
+            leave(self.reference)
+            report(None)
+        else:
+            call_custom(Op(f"{op_name(self.reference)}.__exit__", leave, report, custom=True), (self,), {})
 
     def __repr__(self) -> str:
         return f"dual({self.reference!r})"

@@ -62,6 +62,7 @@ class Recorder:
         self.constants = 0  # a checksum of the tensors that were not drawn
         self.repeats = 0  # extra calls of random ops
         self.blame: int | None = None  # the forward step that a backward pass is in
+        self.has_attributes = False  # the user's code has got a tensor with attributes of the body's
         self.has_outsiders = False  # a placement leaves out some ranks
 
     def register(self, value: Value, placement: Placement) -> Value:

@@ -1,6 +1,7 @@
 """Check a random op by calling it again and again, and let the reference go on with the target's sample."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,15 +10,14 @@ from autotest._oracle import randomness
 from autotest._oracle.assembly import Malformed, Whole, assemble, reduced, replica_groups
 from autotest._oracle.closeness import identical, same_elements
 from autotest._oracle.problems import show
-from autotest._oracle.results import SCALAR
+from autotest._oracle.results import SCALAR, as_tensor
 from autotest._oracle.rules import rule_arguments, rule_for
 from autotest._oracle.trace import piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
-from autotest._program.replay import filled, overwrite, shard
+from autotest._program.replay import filled, overwrite, run_call, shard
 from autotest._program.steps import Place, Var
-from autotest._program.tree import leaves, map_leaves
 from autotest._proxy.recorder import FAILED
 from autotest._proxy.running import running
-from autotest._proxy.values import Pair, Value
+from autotest._proxy.values import Value
 from autotest._ranks.link import Level
 from autotest._world import world
 from autotest.placement import members
@@ -61,11 +61,7 @@ class Sampler:
         try:
             if not self._take_over() or not judged:
                 return
-            if (
-                not self.call.op.repeatable
-                or self.step.left_gradients
-                or any(key.startswith(SCALAR) for key in self.recorder.trace.expected[self.index])
-            ):
+            if not self.call.op.repeatable or self.step.left_gradients or self._has_random_numbers():
                 why = "cannot check a random Python number, or a random call that keeps state or gradients"
                 self.recorder.note(self.index, "refused", why)
                 return
@@ -88,20 +84,19 @@ class Sampler:
 
         copies: dict[str, Any] = {}
 
-        def argument(leaf: Any) -> Any:
-            piece = self.before.get(leaf) if isinstance(leaf, Value) else None
+        def argument(leaf: Value) -> Any:
+            piece = self.before.get(leaf)
             if piece and fill is not None and leaf is self.call.inputs[0]:
                 return target.copy(leaf.target, torch.full_like(piece.local, fill))
             if piece and leaf in self.call.changed:
                 if leaf.key not in copies:
                     copies[leaf.key] = target.copy(leaf.target, piece.local)
                 return copies[leaf.key]
-            return leaf.target if isinstance(leaf, Value | Pair) else leaf
+            return leaf.target
 
         with torch.no_grad():
-            arguments = map_leaves(argument, self.call.arguments)
             seed_generators(target, self.call.generators, seed)
-            results = dict(leaves(self.call.call_target(arguments))) | copies
+            results = self.call.target_draw(argument) | copies
             return {
                 path: self.recorder.read(target.adopt(results[path], self.step.placement))
                 for path in self.drawn
@@ -311,15 +306,29 @@ class Sampler:
             weights=evidence.weights.tolist(),
         )
 
-    def _reference_draw(self, path: str, seed: int, where: torch.Tensor) -> torch.Tensor:
-        inputs = (
-            {var: tensor.clone() for var, tensor in self.inputs.items()} if self.call.changed else self.inputs
+    def _has_random_numbers(self) -> bool:
+        """A counter in an argument, or a setting in an object, is the same whatever is drawn."""
+        expected = self.recorder.trace.expected[self.index]
+        numbers = {key.removeprefix(SCALAR): each for key, each in expected.items() if key.startswith(SCALAR)}
+        if not numbers or not self.step.is_deep:
+            return bool(numbers)
+        draws = (self._reference_results(self.seed + each) for each in range(16))
+        return not all(
+            path in drawn and identical(as_tensor(drawn[path]), number)
+            for drawn in draws
+            for path, number in numbers.items()
         )
-        args, kwargs = filled((self.step.args, self.step.kwargs), inputs)
+
+    def _reference_results(self, seed: int) -> dict[str, Any]:
+        """By path, and for the arguments by key."""
+        copies = bool(self.call.changed)
+        inputs = {var: tensor.clone() if copies else tensor for var, tensor in self.inputs.items()}
         for generator in self.call.generators:
             generator.manual_seed(seed)
-        with running(None), torch.no_grad():
-            results = dict(leaves(self.step.op.reference(*args, **kwargs)))
-        return (inputs[self.written[path].placed] if path in self.written else results[path]).reshape(-1)[
-            where
-        ]
+        modes, results = replace(self.step.modes, grad=False), dict[str, Any]()
+        with running(None):
+            run_call(replace(self.step, modes=modes, seed=None, slope=None, with_numpy=None), inputs, results)
+        return results | {key: inputs[value.placed] for key, value in self.written.items()}
+
+    def _reference_draw(self, path: str, seed: int, where: torch.Tensor) -> torch.Tensor:
+        return self._reference_results(seed)[path].reshape(-1)[where]

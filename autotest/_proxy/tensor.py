@@ -4,15 +4,17 @@ It is a real `torch.Tensor` subclass, so modules, optimizers and library code ta
 """
 
 import copy
+import inspect
 import operator
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 
 from autotest._catalog.names import BINARY_OPERATORS, COMPARISONS, UNARY_OPERATORS
 from autotest._draw.generators import resolve
+from autotest._program.parts import attributes_of
 from autotest._program.steps import Method
 from autotest._program.tree import map_leaves
 from autotest._proxy.running import UsageError, required_case, running_case, within_one_side
@@ -64,6 +66,19 @@ _DESCRIBING = frozenset(
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
 
 
+T = TypeVar("T")
+
+
+class Default(Generic[T]):
+    """Like a property, but the user may set an attribute of the same name, as on a plain tensor."""
+
+    def __init__(self, get: Callable[[Any], T]) -> None:
+        self._get, self.__doc__ = get, get.__doc__
+
+    def __get__(self, tensor: Any, kind: type | None = None) -> T:
+        return cast(T, self) if tensor is None else self._get(tensor)
+
+
 class DualTensor(torch.Tensor):
     _state: Value
 
@@ -92,23 +107,23 @@ class DualTensor(torch.Tensor):
         """The few functions that skip `__torch_function__`, such as `torch.tensor`, end up here."""
         return dispatch(func, args, kwargs or {})
 
-    @property
+    @Default
     def reference(self) -> torch.Tensor:
         """The plain tensor."""
         return _value(self).reference
 
-    @property
+    @Default
     def target(self) -> Any:
         """The tensor of the framework under test."""
         return required_case("x.target").peek(self).target
 
-    @property
+    @Default
     def placement(self) -> Placement:
         placement = required_case("x.placement").laid_out(self).placement
         assert placement is not None
         return placement
 
-    @property
+    @Default
     def sbp(self) -> tuple[Sbp, ...]:
         piece = required_case("x.sbp").peek(self).piece
         assert piece is not None
@@ -129,7 +144,13 @@ class DualTensor(torch.Tensor):
     def grad(self, gradient: Any) -> None:
         value = _value(self)
         if gradient is not None or (value.holder or value).reference.grad is not None:
-            dispatch(setattr, (value.holder or self, "grad", gradient), {}, "torch.Tensor.grad")
+            _set_on_leaf(self, "grad", gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad
 
     @property  # type: ignore[override]
     def data(self) -> Any:
@@ -144,7 +165,7 @@ class DualTensor(torch.Tensor):
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:
-        return self.reference.requires_grad
+        return _value(self).reference.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
@@ -184,11 +205,13 @@ class DualTensor(torch.Tensor):
 
     def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         return (
-            self.reference.type() if dtype is None else dispatch(Method("type"), (self, dtype, *args), kwargs)
+            _value(self).reference.type()
+            if dtype is None
+            else dispatch(Method("type"), (self, dtype, *args), kwargs)
         )
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.reference.numpy(force=True).copy()
+        return _value(self).reference.numpy(force=True).copy()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
@@ -201,11 +224,30 @@ class DualTensor(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         if _SIDE in memo:
-            return getattr(self, memo[_SIDE])
+            return one_side(self, memo[_SIDE])
         value = _value(self)
         twin = DualTensor(Value(new_leaf(value.reference, self.requires_grad), value.owner))
         vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_state"}, memo))
         return twin
+
+
+def dual_copy(tensor: torch.Tensor, owner: object = None) -> DualTensor:
+    """A new dual tensor with the elements of a plain one, and the attributes that the user has set on it."""
+    dual = DualTensor(Value(new_leaf(tensor, tensor.requires_grad), owner))
+    vars(dual).update(attributes_of(tensor))
+    return dual
+
+
+def one_side(tensor: Any, side: str) -> Any:
+    """Its "reference" or its "target", even if the user has set an attribute of that name."""
+    return vars(DualTensor)[side].__get__(tensor) if isinstance(tensor, DualTensor) else tensor
+
+
+def _set_on_leaf(tensor: DualTensor, name: str, given: Any) -> None:
+    """A drawn tensor's gradient goes to a hidden leaf, which it gets with its layout."""
+    case = running_case()
+    holder = case.laid_out(tensor).holder if case else None
+    dispatch(setattr, (holder or tensor, name, given), {}, f"torch.Tensor.{name}")
 
 
 def side_of(holder: Any, side: str) -> Any:
@@ -227,7 +269,7 @@ def _value(tensor: Any) -> Value:
 
 def on_reference(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     def plain(leaf: Any) -> Any:
-        return leaf.reference if isinstance(leaf, DualTensor | Value) else leaf
+        return leaf.reference if isinstance(leaf, Value) else one_side(leaf, "reference")
 
     args, kwargs = map_leaves(plain, resolve((args, kwargs)))
     return function(*args, **kwargs)
@@ -266,10 +308,25 @@ def _special_methods() -> dict[str, Any]:
     return methods | {"__reversed__": lambda self: self.flip(0)}
 
 
-def _attribute(name: str) -> property:
-    if name in _VIEW_ATTRIBUTES:
-        return property(lambda self: dispatch(getattr, (self, name), {}, f"torch.Tensor.{name}"))
-    return property(lambda self: getattr(self.reference, name))
+def _attribute(name: str) -> Any:
+    """What stands for an attribute of `torch.Tensor`. It can be set if a plain tensor's can."""
+
+    def get(tensor: DualTensor) -> Any:
+        if name in _VIEW_ATTRIBUTES:
+            return dispatch(getattr, (tensor, name), {}, f"torch.Tensor.{name}")
+        value = _value(tensor)
+        return getattr(((name == "grad_dtype" and value.holder) or value).reference, name)
+
+    def set_on_both(tensor: DualTensor, given: Any) -> None:
+        dispatch(setattr, (tensor, name, given), {}, f"torch.Tensor.{name}")
+
+    if name == "grad_dtype":
+        return property(get, lambda tensor, given: _set_on_leaf(tensor, name, given))
+    if name in ("real", "imag", "names", "volatile"):
+        return property(get, set_on_both)
+    # torch's `name` is read-only in some versions only.
+    is_fixed = inspect.isdatadescriptor(inspect.getattr_static(torch.Tensor, name)) and name != "name"
+    return property(get) if is_fixed else Default(get)
 
 
 _methods = _special_methods()

@@ -18,7 +18,7 @@ from autotest._program.graph import Graph
 from autotest._program.modules import WithModules, call_first
 from autotest._program.steps import Call, Place, Redistribution, Step, Var, variables
 from autotest._program.tree import leaves
-from autotest._report import script_checks, script_graph, script_rules
+from autotest._report import script_arguments, script_checks, script_graph, script_rules
 from autotest._report.source import Source, Unscriptable, tensor_source
 from autotest._world import world
 from autotest.placement import Layout, Placement, members
@@ -27,6 +27,8 @@ from autotest.targets.protocol import Target, shards
 
 _STANDARD_MODULES = (
     "base64",
+    "collections",
+    "enum",
     "faulthandler",
     "functools",
     "importlib",
@@ -36,6 +38,7 @@ _STANDARD_MODULES = (
     "os",
     "re",
     "sys",
+    "types",
     "zlib",
 )
 _PATIENCE = 60  # seconds, for a script that may hang
@@ -136,7 +139,9 @@ class _Script:
             [*["\n".join(imports)] * bool(imports), *(text.rstrip() for text in used.values()), main]
         )
         standard = [
-            f"import {name}" for name in _STANDARD_MODULES if re.search(rf"(?<![\w.]){name}\.\w", body)
+            f"import {name}{'.abc' * (name == 'collections')}"
+            for name in _STANDARD_MODULES
+            if re.search(rf"(?<![\w.]){name}\.\w", body)
         ]
         finding = self.finding
         about = [f"{finding.kind} finding in {finding.op}, on {self.target.name} {self.target.version()}:"]
@@ -207,19 +212,31 @@ class _Script:
         return [" = ".join([*(var.key for var in step.writes), made])]
 
     def _call(self, step: Call, failing: bool) -> list[str]:
-        call = self._expression(step)
+        key, before = self.witness.get("key", "") if failing else "", list[str]()
+        if step.op.custom and (step.is_deep or script_arguments.leads_into_arguments(key)):
+            before, step_by_name = script_arguments.by_name(self.source, step)
+            call = self._expression(step_by_name)
+        else:
+            call = self._expression(step)
+        call = f"read_iterators({call})" if script_arguments.returns_iterators(step) else call
         named = [(path, leaf) for path, leaf in leaves(step.result) if isinstance(leaf, Var)]
+        named += step.entries.items()
         named = [
             (path, var)
             for path, var in named
             if not failing or var.key == self.witness.get("key") or var in step.undefined
         ]
-        if isinstance(step.result, Var):
+        if isinstance(step.result, Var) and not step.entries:
             lines = [f"{step.result.key} = {call}"]
-        elif named or (failing and step.result is not None):
-            lines = [f"result = {call}", *(f"{var.key} = result{path}" for path, var in named)]
+        elif named or (failing and (step.result is not None or step.op.custom)):
+            first = f"{step.result.key} = result" if isinstance(step.result, Var) else "result"
+            lines = [
+                f"{first} = {call}",
+                *(f"{var.key} = {script_arguments.reach(at)}" for at, var in named if at),
+            ]
         else:
             lines = [call]
+        lines = [*before, *lines]
         if step.seed is not None:
             seed = "seed" if failing and "random" in self.witness else step.seed
             theirs = [self.target.script.SEED.format(seed)] if step.counterpart else []
@@ -248,6 +265,8 @@ class _Script:
             return f"redistribute(sharded, {source.value(args[0])}, {self._layout(reference.layout)})"
         if reference is call_first:
             return f"{source.value(args[0])}({source.arguments(args[1:], step.kwargs)})"
+        if reference is setattr and args[1].isidentifier():
+            return f"{source.value(args[0])}.{args[1]} = {source.value(args[2])}"
         if reference is operator.setitem:
             return f"{source.call(operator.getitem, args[:2], {})} = {source.value(args[2])}"
         if op.custom and target is not reference:
@@ -266,7 +285,11 @@ class _Script:
         if isinstance(step, Place):
             return step.var.key
         result = (
-            step.result.key if isinstance(step.result, Var) else "None" if step.result is None else "result"
+            step.result.key
+            if isinstance(step.result, Var)
+            else "None"
+            if step.result is None and not step.op.custom
+            else "result"
         )
         key = self.witness.get("key", RESULT + self.witness.get("path", ""))
         if key.startswith(f"{RESULT}x"):  # an argument that a random op wrote to
@@ -275,11 +298,11 @@ class _Script:
             return f"{result}, {self.source.value(list(step.args))}, {self.source.value(step.kwargs)}"
         if self.witness.get("compare") or self.witness.get("random") == "joint":
             return f"{result}, {script_rules.arguments(self.source, step)}"
-        return (
-            result + key.removeprefix(RESULT).removeprefix(SCALAR)
-            if key.startswith((RESULT, SCALAR))
-            else key
-        )
+        if key.startswith((RESULT, SCALAR)):
+            key = script_arguments.reach(key.removeprefix(RESULT).removeprefix(SCALAR), result)
+        if self.witness.get("requires_grad"):
+            return f"requires_grad({key})"
+        return f"described({key})" if self.witness.get("structure") else key
 
     def _ending(self, step: Step) -> list[str]:
         witness, kind = self.witness, self.finding.kind
@@ -316,6 +339,9 @@ class _Script:
             and isinstance(step, Call)
             and (step.seed is not None or kind != "desync")
         ):
+            if self.finding.cause == "SystemExit":  # whose status may be 0
+                failure = "    raise RuntimeError(f'the target raised {error!r}') from error"
+                return ["try:", "    program(sharded=True)", "except SystemExit as error:", failure]
             return ["program(sharded=False)", "gather_all(program(sharded=True))"]
         atol = f", atol={witness['atol']!r}" if witness.get("atol", float("inf")) < float("inf") else ""
         lines = ["expected = program(sharded=False)", "actual = program(sharded=True)"]

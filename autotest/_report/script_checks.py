@@ -1,6 +1,10 @@
 """The checks that repro scripts end with. A script copies those that it uses, so they need only torch."""
 
 import base64
+import collections.abc
+import enum
+import itertools
+import operator
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +38,63 @@ def holding(module: torch.nn.Module, tensors: dict[str, Any]) -> torch.nn.Module
 
     module.register_forward_hook(write_back)
     return module
+
+
+def restored(kind: Any, items: list[Any], attributes: dict[str, Any], **options: Any) -> Any:
+    """An instance with these items and attributes. Its class's own `__init__` does not run."""
+    base: Any = next(
+        each
+        for each in kind.__mro__
+        if each.__module__ in ("builtins", "types", "collections") and "__new__" in vars(each)
+    )
+    made = base.__new__(kind)
+    if "maxlen" in options:
+        base.__init__(made, items, options["maxlen"])
+    elif "default_factory" in options:
+        base.__init__(made, options["default_factory"], items)
+    elif isinstance(made, dict):
+        for key, each in items:
+            made[key] = each
+    elif items:
+        base.__init__(made, items)
+    for name, each in attributes.items():
+        object.__setattr__(made, name, each)
+    return made
+
+
+def read_iterators(result: Any, most: int = 1025) -> Any:
+    """The result with a list of its first items in place of each iterator."""
+    if hasattr(result, "__next__") or isinstance(result, collections.abc.MappingView):
+        result = list(itertools.islice(result, max(most, operator.length_hint(result))))
+    if type(result) in (list, tuple):
+        return type(result)(map(read_iterators, result))
+    if type(result) is dict:
+        return {key: read_iterators(each) for key, each in result.items()}
+    for name, each in list(getattr(result, "__dict__", {}).items()):
+        if hasattr(each, "__next__") or isinstance(each, collections.abc.MappingView):
+            vars(result)[name] = read_iterators(each)
+    return result
+
+
+def requires_grad(tensor: Any) -> bool:
+    return not tensor.stop_gradient if hasattr(tensor, "stop_gradient") else tensor.requires_grad
+
+
+def described(thing: Any) -> Any:
+    """What kind of thing it is, and the names of its parts, in a form that both sides can share."""
+    if isinstance(thing, torch.Tensor):
+        return "a tensor", sorted(name for name in vars(thing) if not name.startswith("_"))
+    if isinstance(thing, collections.abc.Mapping):
+        return "a mapping", sorted(map(repr, thing))
+    if isinstance(thing, list | tuple | collections.deque):
+        return "a sequence", len(thing), getattr(thing, "_fields", None)
+    if hasattr(thing, "__next__"):
+        return "an iterator", operator.length_hint(thing)
+    if hasattr(thing, "__dict__") or hasattr(thing, "__slots__"):
+        names = [*getattr(thing, "__dict__", ()), *getattr(thing, "__slots__", ())]
+        own = sorted(name for name in names if not name.startswith("_") and hasattr(thing, name))
+        return type(thing).__name__, own, repr(thing) if isinstance(thing, enum.Enum | BaseException) else ""
+    return thing.tolist() if hasattr(thing, "tolist") else thing
 
 
 def check(actual: Any, expected: Any, atol: float | None = None, check_dtype: bool = True) -> None:

@@ -8,8 +8,11 @@ import operator
 import re
 import sys
 import zlib
+from collections import deque
+from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
-from types import ModuleType
+from types import MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,13 +21,19 @@ import torch
 from autotest._catalog.extras import EXTRA_OPS
 from autotest._catalog.names import BINARY_OPERATORS, COMPARISONS, torch_path
 from autotest._oracle import rules
+from autotest._oracle.results import as_tensor
 from autotest._oracle.trace import raw_bytes
-from autotest._program.modules import ModuleState
+from autotest._program.iterators import Replay
+from autotest._program.modules import ModuleState, named_tensors
+from autotest._program.nests import Survey
+from autotest._program.parts import Form, attributes_of, form_of, is_named_constant, plain_class
 from autotest._program.steps import Method, Var
+from autotest._program.tree import Container
 from autotest._proxy.namespace import unproxied
 from autotest._proxy.values import Pair
 
 _SPELLED_OUT = 512  # larger tensors are packed
+_MOST_ITEMS = 1024  # of an endless iterator
 _LARGEST = 1 << 22
 _SYMBOLS = {
     **{getattr(operator, f"__{name}__"): symbol for name, (symbol, _) in BINARY_OPERATORS.items()},
@@ -34,6 +43,13 @@ _SYMBOLS = {
 
 class Unscriptable(Exception):
     """Says why no standalone script can be written."""
+
+
+@dataclass(frozen=True)
+class Name:
+    """Stands for an expression that the script has defined."""
+
+    text: str
 
 
 def _number(number: Any) -> str:
@@ -61,6 +77,15 @@ def tensor_source(tensor: torch.Tensor) -> str:
     return f"torch.tensor({nested(tensor.tolist())}{dtype})"
 
 
+def _is_built(node: Any) -> bool:
+    kind, form = type(node), form_of(type(node))
+    if form in (Form.SEQUENCE, Form.MAPPING):
+        return kind not in (list, dict, ModuleState) and not isinstance(node, tuple)
+    if form is Form.OBJECT:
+        return kind is not slice and not is_named_constant(node)
+    return form in (Form.BUFFER, Form.ITERATOR) or kind is frozenset or isinstance(node, Enum)
+
+
 class Source:
     """Writes expressions, and gathers the imports and definitions that they need."""
 
@@ -74,6 +99,8 @@ class Source:
         given = unproxied(given.item() if isinstance(given, np.generic) else given)
         if isinstance(given, Var):
             return given.key
+        if isinstance(given, Name):
+            return given.text
         if type(given) in (float, complex):
             return _number(given)
         if given is None or given is ... or type(given) in (bool, int, str, bytes, range):
@@ -88,6 +115,8 @@ class Source:
             )
         if isinstance(given, ModuleState):
             return "module" if self.lenient else self._module(given)
+        if type(given) is Container or _is_built(given):
+            return self._built(given.content if type(given) is Container else given)
         if type(given) is dict:
             return (
                 "{" + ", ".join(f"{self.value(key)}: {self.value(each)}" for key, each in given.items()) + "}"
@@ -102,6 +131,40 @@ class Source:
         if isinstance(given, functools.partial):
             return f"functools.partial({self.arguments((given.func, *given.args), given.keywords)})"
         return self.named(given)
+
+    def _built(self, node: Any) -> str:
+        """For what has no literal. It is made without running its `__init__`."""
+        if self.lenient:
+            survey = Survey({"": node}, closures=False)
+            is_short = not (_is_built(node) or survey.repeated) and len(survey.found) < 100
+            return (
+                self.value(node) if is_short else "iterator" if type(node) is Replay else type(node).__name__
+            )
+        if not _is_built(node):
+            return self.value(node)
+        kind = type(node)
+        if isinstance(node, Replay):
+            return f"iter({self.value(node.items[: _MOST_ITEMS if node.rest else None])})"
+        if isinstance(node, np.ndarray) and node.dtype.kind in "biufc":
+            return f"{tensor_source(as_tensor(node))}.numpy()"
+        if kind in (set, frozenset, bytearray):
+            return f"{kind.__name__}({self.value(list(node))})"
+        if isinstance(node, Enum):
+            return f"{self.named(kind)}({self.value(node.value)})"
+        if form_of(kind) is Form.BUFFER or kind is MappingProxyType:
+            raise Unscriptable(f"an argument holds a {kind.__name__}, which has no literal")
+        items = (
+            list(node.items())
+            if isinstance(node, dict)
+            else list(node)
+            if isinstance(node, list | deque)
+            else []
+        )
+        options = {
+            name: getattr(node, name) for name in ("default_factory", "maxlen") if getattr(kind, name, None)
+        }
+        name = "types.SimpleNamespace" if kind is SimpleNamespace else self.named(plain_class(node))
+        return f"restored({name}, {self.arguments((items, attributes_of(node)), options)})"
 
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> str:
         named = (
@@ -141,7 +204,7 @@ class Source:
         )
 
     def _module(self, state: ModuleState) -> str:
-        if state.origins is None:
+        if state.origins is None or state.keys() != named_tensors(state.modules["reference"]).keys():
             raise Unscriptable(
                 "a module cannot be imported by name; give dual() its class, and leave it as it was built"
             )
@@ -192,7 +255,7 @@ class Source:
 
     def _imported(self, module: ModuleType) -> str:
         name = module.__name__.removeprefix("_") if module.__name__ == "_operator" else module.__name__
-        if name == "operator":
+        if name in ("operator", "collections"):
             return name
         file = getattr(module, "__file__", None)
         if name == "__main__":

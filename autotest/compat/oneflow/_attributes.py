@@ -16,7 +16,7 @@ from autotest._proxy.case import Case
 from autotest._proxy.modules import DualModule
 from autotest._proxy.patches import patched
 from autotest._proxy.running import UsageError, required_case, running_case
-from autotest._proxy.tensor import DualTensor
+from autotest._proxy.tensor import Default, DualTensor, one_side
 from autotest._ranks.link import Level
 from autotest._world import world
 from autotest.compat.oneflow._layouts import CallableSbp, FlowPlacement
@@ -47,7 +47,11 @@ def _call_with_results(case: Case, function: Any, args: Any, kwargs: Any, name: 
 
 
 def _reference(thing: Any) -> Any:
-    return getattr(thing, "reference", thing)
+    return (
+        one_side(thing, "reference")
+        if isinstance(thing, torch.Tensor)
+        else getattr(thing, "reference", thing)
+    )
 
 
 def _keep_reference(tensor: torch.Tensor, new: torch.Tensor) -> None:
@@ -138,7 +142,7 @@ _ATTRIBUTES: tuple[tuple[type, str, Any], ...] = (
     (torch.Tensor, "to_global", _to_global),
     (DualTensor, "to_global", _to_global),
     (DualTensor, "to_local", _to_local),
-    (DualTensor, "placement", property(_placement)),
+    (DualTensor, "placement", Default(_placement)),
     (DualTensor, "is_global", True),
     (DualTensor, "is_local", False),
     (DualTensor, "numpy", lambda self, force=False: _on_target(self).numpy(force=True).copy()),

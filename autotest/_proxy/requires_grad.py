@@ -1,0 +1,49 @@
+"""Compare whether the two sides' tensors require a gradient."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autotest._oracle.results import label
+from autotest._program.replay import is_inexact
+from autotest._proxy.values import Value
+
+if TYPE_CHECKING:
+    from autotest._proxy.calls import DualCall
+
+
+def compare_requires_grad(call: "DualCall", value: Value, tensor: Any, key: str | None = None) -> None:
+    """`tensor` is what the target has for `value` after the call. `key` names it, if its own does not."""
+    recorder, due = call.recorder, value.reference.requires_grad
+    if due == recorder.target.requires_grad(tensor) or not is_inexact(value.reference.dtype):
+        return
+    # Once the sides differ, so does all that is computed from them, and only the first step is at fault.
+    is_excused = any(each.graphs_differ for each in call.inputs) or _means_nothing(call, value, tensor)
+    call.graphs_differ.append(value)
+    if not recorder.holds(call.index):
+        return
+    if not is_excused:
+        key = key or value.key
+        message = f"{label(call.step, key)}: expected requires_grad={due}, actual {not due}"
+        recorder.note(call.index, "gradient", message, witness={"key": key, "requires_grad": True})
+    elif due:
+        recorder.note(call.index, "detached", "the result does not require a gradient")
+
+
+def _means_nothing(call: "DualCall", value: Value, tensor: Any) -> bool:
+    """Under `no_grad`, a view or the input itself keeps the flag and a copy does not. Either may be given."""
+    if any(map(_is_view_without_graph, (value.reference, tensor))):
+        return True
+    if call.step.modes.grad:
+        return False
+    is_an_input = value in call.inputs or any(each.target is tensor for each in call.inputs)
+    return is_an_input or not isinstance(tensor, torch.Tensor)
+
+
+def _is_view_without_graph(tensor: Any) -> bool:
+    if not (isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor._base is not None):
+        return False
+    try:
+        return tensor._base.requires_grad and tensor.grad_fn is None
+    except RuntimeError:  # its base has changed since
+        return True

@@ -1,0 +1,45 @@
+"""Find the tensors in whatever a body returns."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from autotest._program.iterators import is_iterator, read_ahead
+from autotest._program.nests import Survey
+from autotest._proxy.iterators import Items, Unending
+from autotest._proxy.objects import DualObject
+
+if TYPE_CHECKING:
+    from autotest._proxy.case import Case
+
+
+def returned_tensors(case: "Case", returned: Any) -> list[torch.Tensor]:
+    """In containers, objects, dual objects and iterators. A module's weights are no results."""
+    if isinstance(returned, torch.Tensor):
+        return [returned]
+    found: list[torch.Tensor] = []
+    waiting, seen = [returned], {}
+    for node in waiting:
+        survey = Survey(
+            {"": node}, closures=False, whole=lambda each: isinstance(each, torch.nn.Module | Items)
+        )
+        for leaf in survey.leaves.values():
+            if id(leaf) in seen:
+                continue
+            seen[id(leaf)] = leaf
+            if isinstance(leaf, torch.Tensor):
+                found.append(leaf)
+            elif isinstance(leaf, DualObject):
+                found += _held_by(case, leaf)
+            elif isinstance(leaf, Items | Unending):  # also those that the body has read
+                waiting.append(leaf[:] if isinstance(leaf, Items) else leaf.items)
+            elif is_iterator(leaf):
+                waiting.append(read_ahead(leaf).items)
+    return found
+
+
+def _held_by(case: "Case", pair: DualObject) -> list[torch.Tensor]:
+    """Those that were compared, and so exist on both sides."""
+    known = case.recorder.by_reference
+    leaves = Survey({"": pair.reference}).leaves.values()
+    return [case.handle(known[id(leaf)]) for leaf in leaves if id(leaf) in known]
