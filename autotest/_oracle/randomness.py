@@ -64,9 +64,16 @@ def describe_support(support: Support, shape: Any, position: int) -> str:
 
 
 def outside_support(
-    draws: torch.Tensor, support: Support, shape: Any, positions: torch.Tensor
+    draws: torch.Tensor,
+    support: Support,
+    shape: Any,
+    positions: torch.Tensor,
+    of_terms: Support | None = None,
 ) -> torch.Tensor:
-    """Which of `draws`, a row for each draw of the elements at flat `positions`, the op cannot give."""
+    """Which of `draws`, a row for each draw of the elements at flat `positions`, the op cannot give.
+
+    If the input is a pending sum, each term is rounded on its own. `of_terms` is the support for their size.
+    """
 
     def at_positions(bound: Any) -> torch.Tensor:
         return torch.as_tensor(bound, dtype=torch.float64).expand(shape).reshape(-1)[positions]
@@ -77,7 +84,9 @@ def outside_support(
         outside |= values != values.round()
     if support.only and not draws.is_complex():
         options = [at_positions(each).expand(values.shape) for each in support.only]
-        misses = [differing(values, each, draws.dtype, Strictness(), size_of(each) * 4) for each in options]
+        sizes = [size_of(at_positions(each)).expand(values.shape) * 4 for each in (of_terms or support).only]
+        pairs = zip(options, sizes, strict=True)
+        misses = [differing(values, each, draws.dtype, Strictness(), size) for each, size in pairs]
         outside |= torch.stack(misses).all(0)
     return outside
 

@@ -42,6 +42,8 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 class Tape(TorchDispatchMode):
+    supports_higher_order_operators = True  # such as `torch.cond`, which counts as one kernel
+
     def __init__(self) -> None:
         super().__init__()
         self.operands: dict[Slot, torch.Tensor] = {}
@@ -81,10 +83,11 @@ class Tape(TorchDispatchMode):
         arguments = map_leaves(self._stand_in, (args, kwargs or {}))
         result = func(*args, **(kwargs or {}))
         tensors = leaves_of_type(torch.Tensor, result)
-        if torch.Tag.nondeterministic_seeded in func.tags:  # what it drew is an operand of later kernels
+        # What a kernel has drawn is an operand of later ones.
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             for tensor in tensors:
                 self._slots.pop(_place(tensor), None)
-        elif tensors or func._schema.is_mutable:
+        elif tensors or (hasattr(func, "_schema") and func._schema.is_mutable):
             self._kernels.append(_Kernel(func, arguments, list(map(self._new_slot, tensors))))
         return result
 

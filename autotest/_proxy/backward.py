@@ -34,6 +34,7 @@ class BackwardCall(DualCall):
         steps = needed_steps(program, [self.index])[:-1]
         self.forward = [at for at in steps if isinstance(call := program[at], Call) and call.differentiable]
         self.custom = any(isinstance(call := program[at], Call) and call.op.custom for at in self.forward)
+        self.repeatable = all(call.op.repeatable for at in steps if isinstance(call := program[at], Call))
         reached = sorted({var.number for at in steps for var in program[at].writes})
         values = [self.recorder.values[number] for number in reached]
         self.reached = [value for value in values if keeps_gradient(value.reference)]
@@ -42,6 +43,9 @@ class BackwardCall(DualCall):
 
     def leaves_to_watch(self) -> list[Value]:
         return self.reached if self.op is BACKWARD else []
+
+    def may_keep_state(self) -> bool:
+        return not self.repeatable
 
     def _watching(
         self, edges: Edges | Taps, enter: Callable[[int], None], keep: Callable[[str, Any], None]

@@ -14,6 +14,7 @@ from autotest._findings import Input
 from autotest._oracle.results import RESULT, SCALAR, as_tensor, is_number
 from autotest._oracle.rules import rule_for
 from autotest._program.steps import Call, Modes, Op
+from autotest._program.tape import Tape
 from autotest._program.tree import leaves, map_leaves
 from autotest._proxy.blanks import blank_reference, blanked, zeros_like
 from autotest._proxy.errors import is_expected, message_of
@@ -93,8 +94,19 @@ class DualCall:
 
     def call_reference(self) -> Any:
         args, kwargs = self.reference_arguments()
-        with running(None):
+        with running(None), self._taping():
             return self.op.reference(*args, **kwargs)
+
+    def may_keep_state(self) -> bool:
+        return not self.op.repeatable
+
+    def _taping(self) -> AbstractContextManager[Any]:
+        """The judge cannot call code again that keeps state, so it gets the kernels that the code ran."""
+        if not self.may_keep_state():
+            return NO_CONTEXT
+        trace = self.recorder.trace
+        trace.tape = trace.tape or Tape()
+        return trace.tape.recording(self.index, [value.reference for value in self.inputs])
 
     def reference_result(self) -> Any:
         return _listed(self.call_reference())

@@ -87,6 +87,9 @@ class CustomCall(DualCall):
         roots = {root: getattr(pair, side) for root, pair in self.objects.items() if not pair._is_behind}
         return Changes(roots, closures=any(form_of(type(each)) is Form.CALLABLE for each in roots.values()))
 
+    def may_keep_state(self) -> bool:
+        return bool(self.objects) or super().may_keep_state()
+
     def reference_arguments(self) -> Any:
         return self.ours.arguments
 

@@ -16,6 +16,8 @@ from autotest._proxy.values import Value, frozen, with_autograd
 from autotest.placement import Layout, share_of
 from autotest.targets.protocol import Piece
 
+_SHOWN = 100  # elements in a message
+
 
 def place(
     recorder: Recorder,
@@ -68,7 +70,11 @@ def _build(recorder: Recorder, index: int, step: Place, value: Value) -> None:
     intact = intact and identical(got.local, piece.local)
     recorder.observe(index, value, on_all_ranks=False, piece=piece if intact else None)
     if not intact and recorder.holds(index):
-        message = f"expected to read back the shard {piece.local.tolist()}, actual {got.local.tolist()}"
+        due, read = (
+            (each if each.numel() <= _SHOWN else each.reshape(-1)[:_SHOWN]).tolist()
+            for each in (piece.local, got.local)
+        )
+        message = f"expected to read back the shard {due}, actual {read}"
         recorder.note(index, "value", message[:500])
 
 

@@ -51,6 +51,7 @@ class Sampler:
         self.rule = rule_for(call.op.name)
         self.seed = call.step.seed or 0
         self.inputs: dict[Var, torch.Tensor] = {}  # the target's, whole
+        self.terms: dict[Var, torch.Tensor] = {}  # of those that are pending sums, the size of their terms
         self.samples: dict[str, Whole] = {}
         # What is drawn: the results by path, and the arguments that it only writes to by key.
         self.written = {v.key: v for v in call.changed if v in before and v not in call.made.values()}
@@ -132,6 +133,7 @@ class Sampler:
 
         sources = {value.placed: whole("inputs", str(value.placed.number)) for value in self.before}
         self.inputs = {var: source.value for var, source in sources.items()}
+        self.terms = {var: size for var, each in sources.items() if (size := each.size_of_terms) is not None}
         for path, value in self.drawn.items():
             try:
                 sample = self.samples[path] = whole("first", path)
@@ -197,7 +199,9 @@ class Sampler:
         sample = self.samples[path]
         args, kwargs = rule_arguments(self.step, self.inputs)
         support = self.rule.support(*args, **kwargs)
-        outside = randomness.outside_support(draws, support, sample.value.shape, positions)
+        args, kwargs = rule_arguments(self.step, self.inputs | self.terms)
+        of_terms = self.rule.support(*args, **kwargs) if self.terms and support.only else None
+        outside = randomness.outside_support(draws, support, sample.value.shape, positions, of_terms)
         if outside.any():
             # Where an argument is not finite or a bound overflows, the reference leaves the support too.
             own = torch.stack([self._reference_draw(path, self.seed + each, positions) for each in range(16)])

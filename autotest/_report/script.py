@@ -14,6 +14,7 @@ from autotest._engine.runner import Excerpt
 from autotest._findings import SILENT_KINDS, Finding
 from autotest._oracle.results import RESULT, SCALAR
 from autotest._oracle.rules import rule_for
+from autotest._program.edges import edge_of, edge_receiver, edge_step
 from autotest._program.graph import Graph
 from autotest._program.modules import WithModules, call_first
 from autotest._program.steps import Call, Place, Redistribution, Step, Var, variables
@@ -74,6 +75,7 @@ class _Script:
         self.finding, self.witness, self.target, self.source = finding, witness, target, source
         self.meshes: dict[Placement, str] = {}
         self.custom = False
+        self.tapped: Step | None = None  # the step whose wrong gradient shows in no leaf
         self.follows = False  # the plain run takes over the sharded run's open choices
 
     def write(self, excerpts: list[Excerpt]) -> str:
@@ -84,6 +86,8 @@ class _Script:
                 lines.append(
                     "# The call that goes wrong." if last else "# An earlier call, which it depends on."
                 )
+            if last and edge_of(key := self.witness.get("key", "")):
+                self.tapped = program[edge_step(key)]
             lines += self._steps([program[at] for at in kept if at < len(program)], last)
         failing = excerpts[-1][0][excerpts[-1][1][-1]]
         ending = self._ending(failing)
@@ -184,7 +188,8 @@ class _Script:
                     )
                 lines += [line for drawn in step.sample for line in self._place(drawn, written)]
             else:
-                lines += self._call(step, failing)
+                call = self._call(step, failing)
+                lines += self._with_tap(step, call) if step is self.tapped else call
                 if ends_in_failure and self.finding.kind in SILENT_KINDS and "random" not in self.witness:
                     backward = isinstance(steps[-1], Call) and steps[-1].gradients is not None
                     following = script_rules.following(self.source, step, failing, backward)
@@ -196,6 +201,14 @@ class _Script:
                     if gradient.key in used
                 ]
         return lines
+
+    def _with_tap(self, step: Call, call: list[str]) -> list[str]:
+        receiver = edge_receiver(self.witness["key"])
+        if self.target.calls is not None or receiver not in step.reads:
+            raise Unscriptable("the wrong gradient is lost on its way to the inputs")
+        name = receiver.key
+        after = [] if receiver in step.changed else [f"{name} = before"]
+        return [f"before, {name} = {name}, tapped({name}, handed := [])", *call, *after]
 
     def _place(self, step: Place, written: set[Var]) -> list[str]:
         value = tensor_source(step.value) + (
@@ -292,6 +305,8 @@ class _Script:
             else "result"
         )
         key = self.witness.get("key", RESULT + self.witness.get("path", ""))
+        if self.tapped:
+            return "handed[0]"
         if key.startswith(f"{RESULT}x"):  # an argument that a random op wrote to
             return key.removeprefix(RESULT)
         if self.witness.get("compare") and step.op.compare:

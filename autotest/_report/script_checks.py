@@ -162,6 +162,22 @@ def follow_gradient(sharded: bool, seen: dict[Any, Any], name: str, source: Any,
         source.register_hook(hook)
 
 
+def tapped(tensor: Any, handed: list[Any]) -> Any:
+    """The same tensor. `handed` gets the gradient that the next call hands back to it."""
+
+    class Tap(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, source: Any) -> Any:
+            return source.detach()
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            handed.append(gradients[0])
+            return gradients[0]
+
+    return Tap.apply(tensor)
+
+
 def gather_all(result: Any) -> Any:
     if isinstance(result, dict):
         return {name: gather_all(each) for name, each in result.items()}

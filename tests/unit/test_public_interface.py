@@ -109,14 +109,16 @@ TARGET_OPTIONAL = """
 ENTRY_POINTS = {("console_scripts", "autotest"), ("pytest11", "autotest")}
 TARGET_GROUP, TARGETS = "autotest.targets", "dtensor torch paddle oneflow"
 # Each is `--autotest-NAME`, and `autotest_NAME` in an ini file.
-PYTEST_OPTIONS = "ranks seed cases target device graph timeout known write-known replay json html pdb"
+PYTEST_OPTIONS = (
+    "ranks seed cases target device graph graph-cases timeout known write-known replay json html pdb"
+)
 MARKER = "single_rank"
 SHARED_FLAGS = (
     "ops --ops-from --ranks --seed --target --device --timeout --known --write-known --replay --out"
 )
 COMMANDS = {
     "": "--version command",
-    "sweep": f"{SHARED_FLAGS} --dtype --cases --reference --errors --graph --modules --shard",
+    "sweep": f"{SHARED_FLAGS} --dtype --cases --reference --errors --graph --graph-cases --modules --shard",
     "fuzz": f"{SHARED_FLAGS} --time",
     "diff": "old new",
 }
@@ -126,20 +128,21 @@ REPORT = {  # a run adds `complete` at the top, and the commands `command`, `dty
     "top": "format seed world_size target versions tests",
     "test": """
         id outcome cases layouts findings unchecked_because skipped_because shapes_only calls models compiled
-        not_compiled_because reference with_numpy without_numpy
+        not_compiled_because reference with_numpy without_numpy backward backward_unchecked_because
+        backward_calls without_gradient never_compared stopped_because
     """,
     "cases": "checked rejected unsupported",
     "layouts": "even uneven empty partial broadcast",
     "finding": """
         kind op ranks known message inputs repro replay call layout_class seen_in reproduces no_repro_because
-        reason backend picture
+        reason backend picture in_backward
     """,
     "input": "shape dtype sbp placement",
     "kinds": "value shape dtype replica gradient random accepted error desync hang crash",
     "calls": "right with_gradient unsupported loud silent",
 }
 KNOWN_FORMAT = 1
-KNOWN_REQUIRED, KNOWN_OPTIONAL = "op kind layout reason", "target versions message backend"
+KNOWN_REQUIRED, KNOWN_OPTIONAL = "op kind layout reason", "target versions message backend test error dtype"
 
 
 def members(text):
