@@ -9,6 +9,8 @@ import torch
 
 from autotest._draw.values import mantissa_bits
 
+_BLOCK = 1 << 18  # elements; each takes some 150 bytes while it is taken apart
+
 
 def partial_terms(
     value: torch.Tensor, reduction: str, count: int, rng: np.random.Generator
@@ -18,6 +20,8 @@ def partial_terms(
     if value.is_complex():
         parts = [partial_terms(part, reduction, count, rng) for part in (value.real, value.imag)]
         return [torch.complex(real, imaginary) for real, imaginary in zip(*parts, strict=True)]
+    if value.numel() > _BLOCK:
+        return _block_by_block(value, reduction, count, rng)
     numbers = (value.double() if value.is_floating_point() else value.long()).numpy(force=True).reshape(-1)
     if reduction in ("max", "min"):
         terms = _extreme_terms(numbers, value.dtype, reduction == "max", count, rng)
@@ -30,6 +34,15 @@ def partial_terms(
     # Row 0 is special in each recipe, so every element deals the rows out anew.
     dealt = rng.permuted(terms, axis=0).reshape(count, *value.shape)
     return list(torch.from_numpy(dealt).to(value.dtype).unbind())
+
+
+def _block_by_block(
+    value: torch.Tensor, reduction: str, count: int, rng: np.random.Generator
+) -> list[torch.Tensor]:
+    terms = value.new_empty((count, value.numel()))
+    for block, place in zip(value.detach().reshape(-1).split(_BLOCK), terms.split(_BLOCK, 1), strict=True):
+        place.copy_(torch.stack(partial_terms(block, reduction, count, rng)))
+    return list(terms.view(count, *value.shape).unbind())
 
 
 def _limits(dtype: torch.dtype) -> tuple[float, float]:

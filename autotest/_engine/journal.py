@@ -45,6 +45,7 @@ class Outcome:
     choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the unit
     options: dict[str, int] = field(default_factory=dict)  # how many values each choice can take
     steps: int = 0
+    elements: int = 0  # see `Trace.elements`
     repeats: int = 0  # of random ops
     models: list[dict[str, Any]] = field(default_factory=list)
     work: int = 0  # see `Target.work`

@@ -15,6 +15,7 @@ from autotest._findings import SILENT_KINDS, Finding
 _FEWEST = 1 / 12  # the share of its calls that a finding gets once others of its kind and op have used theirs
 _STEPS_PER_CALL = 25  # a longer body uses up its calls faster
 _WORK_PER_CALL = 25
+_ELEMENTS_PER_CALL = 1 << 17  # so a case with tensors of ten million elements gets a try or two
 _SMALL = 8  # elements
 _MOST_CRASHES = 6  # each costs new workers
 _MOST_COMPILED = 8  # cases, for all findings of one kind and op
@@ -61,7 +62,8 @@ class Minimiser:
                 raise Exhausted
             return self._outcome.choices if self._shows(with_choices(example)) else None
 
-        smallest = with_choices(Shrinker(self._outcome.choices, reproduce).shrink(self._is_small))
+        is_large = self._outcome.elements > _ELEMENTS_PER_CALL
+        smallest = with_choices(Shrinker(self._outcome.choices, reproduce).shrink(self._is_small, is_large))
         if not self._reported(self._last) and not self._describe(smallest):
             return replace(self.finding, reproduces=False), [recipe]
         return replace(self._last, reproduces=True, earlier_cases=len(smallest) - 1), smallest
@@ -74,7 +76,8 @@ class Minimiser:
             raise Exhausted
         outcome = self.runner.run(recipes, focus=self.finding.op, described=() if final else None)
         steps = outcome.steps * (1 + outcome.repeats / 6)
-        self.calls += max(1, steps / _STEPS_PER_CALL, outcome.work / _WORK_PER_CALL) * min(len(recipes), 4)
+        cost = steps / _STEPS_PER_CALL, outcome.work / _WORK_PER_CALL, outcome.elements / _ELEMENTS_PER_CALL
+        self.calls += max(1, *cost) * min(len(recipes), 4)
         self.calls += sum(self._most / (1 if kind == "hang" else _MOST_CRASHES) for kind in outcome.faults)
         self.calls += outcome.compiled * self._budget / _MOST_COMPILED
         for finding, needs in zip(outcome.findings, outcome.needs, strict=True):

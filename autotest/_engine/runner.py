@@ -28,6 +28,7 @@ from autotest._findings import OF_A_MODEL, Finding, Tally
 from autotest._oracle.closeness import Strictness
 from autotest._oracle.judge import Refusal, Verdict
 from autotest._oracle.trace import Trace
+from autotest._program.memory import reclaim
 from autotest._program.steps import WHOLE_MODEL, Call, Step, needed_steps, step_name
 from autotest._proxy.auto_backward import brief
 from autotest._proxy.case import Case
@@ -57,6 +58,7 @@ class TestRun:
     compiling: dict[str, Compiling] = field(default_factory=dict)  # by decorated function
     stopping: Stopping = field(default_factory=Stopping)
     invocations: int = 0
+    elements: int = 0  # of the case that ran last
     helpers_off: bool = False  # while a @globaltest runs again for a finding of its own
 
 
@@ -107,6 +109,7 @@ class Runner:
         # The first run of a @globaltest is needed for the helpers that it calls.
         if not (counted and self.is_global) and (recalled := journal.recall(unit)):
             return recalled
+        reclaim(self.test.elements)
         faults, outer = journal.faults(unit), beacon.position
         if not counted:
             load_target(self.target_name).reset()
@@ -142,7 +145,7 @@ class Runner:
             earlier.append((program, list(range(len(program))) if recipe.only is None else recipe.only))
             choices += outcome.choices
             related += outcome.related
-        outcome.choices, outcome.related = choices, related
+        outcome.choices, outcome.related, self.test.elements = choices, related, outcome.elements
         outcome.faults, outcome.counted = [fault["kind"] for fault in faults], counted
         if self.error is None:
             journal.record(unit, outcome)
@@ -238,6 +241,7 @@ class Runner:
             "choices": [choices.made],
             "options": choices.options,
             "steps": len(program),
+            "elements": recorder.trace.elements(),
             "budget_used": link.beacon.budget_used,
             "input_layouts": [] if self.backend is None else input_layouts(program),
             "work": recorder.target.work() - work_before,

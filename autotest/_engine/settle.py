@@ -11,6 +11,7 @@ from autotest._oracle.judge import Verdict, judge
 from autotest._oracle.ledger import Ledger
 from autotest._oracle.screen import all_clear, summarise
 from autotest._oracle.trace import Sighting, memory_of
+from autotest._program.memory import reclaim
 from autotest._program.steps import step_name
 from autotest._proxy.recorder import Recorder
 from autotest._proxy.running import running
@@ -72,6 +73,7 @@ def settle(
     # Judging runs the reference many times over, which must not count as a hang.
     link.beacon.restart_clock(10 * recorder.limits.timeout)
     recorder.release()
+    reclaim(trace.elements())
     judged = None
     if sightings := _gather(link, level, trace.seen):
         ledger = Ledger(trace, sightings, recorder.strictness)

@@ -27,8 +27,11 @@ class Shrinker:
         self._tried = {repr(example)}
         self._reseeds = 0
 
-    def shrink(self, is_small: Callable[[], bool]) -> Example:
-        """`is_small` says whether the present example is small enough to stop searching at random."""
+    def shrink(self, is_small: Callable[[], bool], sizes_first: bool = False) -> Example:
+        """`is_small` says whether the present example is small enough to stop searching at random.
+
+        `sizes_first` is for an example so large that only a few tries at its own size can be afforded.
+        """
         passes = (
             self.cap_sizes,
             self.simplify_layouts,
@@ -37,6 +40,8 @@ class Shrinker:
             self.lower_numbers,
         )
         try:
+            if sizes_first:
+                self.cap_sizes()
             self._run_to_a_standstill(
                 (
                     self.remove_steps,

@@ -7,6 +7,7 @@ import torch
 
 from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import Strictness, differing, distance, in_blocks, plain_allowance
+from autotest._program.memory import reclaim
 
 Tensors = dict[Hashable, torch.Tensor]
 Results = dict[str, torch.Tensor]
@@ -63,3 +64,5 @@ def attempt(run: Run, inputs: Tensors) -> Results:
             return run(inputs)
     except Exception:
         return {}
+    finally:
+        reclaim(sum(each.numel() for each in inputs.values()))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autotest._findings import Input
-from autotest._program.steps import Step
+from autotest._program.steps import Place, Step
 from autotest._program.tape import Tape
 from autotest.placement import Layout, Placement
 from autotest.sbp import Sbp
@@ -67,6 +67,11 @@ class Trace:
     seen: Sighting = field(default_factory=Sighting)
     skipped: set[int] = field(default_factory=set)  # steps that no rank ran on the target
     tape: Tape | None = None  # of the reference's calls that keep state
+
+    def elements(self) -> int:
+        """In all the tensors that were placed or compared, which is a measure of the case's cost."""
+        placed = sum(step.value.numel() for step in self.program if isinstance(step, Place))
+        return placed + sum(each.numel() for results in self.expected.values() for each in results.values())
 
 
 def dtype_name(dtype: torch.dtype) -> str:
