@@ -171,6 +171,7 @@ class Tally:
     backward_calls: CallCounts = field(default_factory=dict)  # of calls whose forward was right
     gradients: dict[str, Gradients] = field(default_factory=dict)  # by decorated function
     caught: dict[str, str] = field(default_factory=dict)  # by op, a reference's error that the body caught
+    left_out: Counter[str] = field(default_factory=Counter)  # parts of calls that cases could not compare
     stopped: str = ""  # why the test ended before it had run all its cases
     unwritten: list[str] = field(default_factory=list)  # each file that could not be written, with the cause
     shapes_only: int = 0  # checked cases in which no values were compared
@@ -234,6 +235,7 @@ class Tally:
             "without_gradient": list(self.without_gradient),
             "stopped_because": self.stopped or None,
             "never_compared": self.never_compared,
+            "left_out": dict(self.left_out),
             "models": self.models,
             "compiled": dict(self.compiled),
             "not_compiled_because": dict(self.not_compiled.most_common(5)),

@@ -35,4 +35,5 @@ def measure(name: str) -> bool:
 
 if __name__ == "__main__":
     print("| Case | Verdict | Seconds | Peak of a worker, GB |\n|---|---|---|---|")
-    sys.exit(not all([measure(name) for name in sys.argv[1:] or NAMES]))
+    within_goals = [measure(name) for name in sys.argv[1:] or NAMES]
+    sys.exit(not all(within_goals))

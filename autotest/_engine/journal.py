@@ -41,6 +41,7 @@ class Outcome:
     backward_calls: CallCounts = field(default_factory=dict)
     gradients: dict[str, Gradients] = field(default_factory=dict)  # under the decorated function's name
     caught: dict[str, str] = field(default_factory=dict)  # see `Tally.caught`
+    left_out: list[str] = field(default_factory=list)  # see `Case.left_out`
     references: References = field(default_factory=dict)
     choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the unit
     options: dict[str, int] = field(default_factory=dict)  # how many values each choice can take
@@ -90,6 +91,7 @@ class Outcome:
             tally.cases[self.status] += 1
         tally.cases["unsupported"] += self.refusals
         tally.caught |= self.caught
+        tally.left_out.update(self.left_out)
         for name, each in self.gradients.items():
             tally.gradients.setdefault(name, Gradients(each.auto_backward)).add(each)
         if self.status != "rejected":

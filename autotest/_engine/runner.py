@@ -246,6 +246,7 @@ class Runner:
             "input_layouts": [] if self.backend is None else input_layouts(program),
             "work": recorder.target.work() - work_before,
             "models": case.models,
+            "left_out": case.left_out,
             "notes": choices.notes,
             "repeats": recorder.repeats,
             "related": [needed_steps(program, focused) if focused else []],

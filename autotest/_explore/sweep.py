@@ -16,8 +16,8 @@ from autotest._engine.plans import Plan, echoes
 from autotest._explore.samples import Sample, Samples, supports
 from autotest._explore.variation import Variation
 from autotest._program.replay import is_inexact
-from autotest._proxy.calls import is_expected
 from autotest._proxy.case import Case
+from autotest._proxy.errors import is_expected
 from autotest._proxy.running import required_case
 
 _MOST_LAPS = 3  # through all turns of layout, for an op whose samples have many different arguments

@@ -34,6 +34,10 @@ class OpNeverCompared(UserWarning):
     """The reference rejected every call of an op, and the body caught the error."""
 
 
+class NotCompared(UserWarning):
+    """A dual call has returned or changed something that the test has not checked."""
+
+
 def failure_message(test: TestRun, command: Sequence[str]) -> str | None:
     if all(finding.known for finding in test.tally.findings):
         return None
@@ -90,3 +94,5 @@ def _warn_of_gaps(tally: Tally) -> None:
     for op, error in tally.never_compared.items():
         text = f"{op} was never compared: the reference raised each time, and the body caught it: {error}"
         warnings.warn(OpNeverCompared(text), stacklevel=1)
+    for what in tally.left_out:
+        warnings.warn(NotCompared(f"not compared: {what}"), stacklevel=1)

@@ -17,12 +17,10 @@ from autotest._program.steps import Call, Modes, Op
 from autotest._program.tape import Tape
 from autotest._program.tree import leaves, map_leaves
 from autotest._proxy.blanks import blank_reference, blanked, zeros_like
-from autotest._proxy.errors import is_expected, message_of
 from autotest._proxy.foreign import counterpart
 from autotest._proxy.left_gradients import note_reference_gradients, note_target_gradients
 from autotest._proxy.objects import DualObject
 from autotest._proxy.recorder import FAILED, Recorder, describe
-from autotest._proxy.refusals import is_refusal
 from autotest._proxy.requires_grad import compare_requires_grad
 from autotest._proxy.running import NO_CONTEXT, running
 from autotest._proxy.sampling import Sampler, seed_generators
@@ -201,28 +199,6 @@ class DualCall:
         self.conclude()
         recorder.end(index)
         return wrapped
-
-    def demand_error(self, expectation: tuple[Any, str | None]) -> None:
-        """The reference has raised, and so must the target."""
-        recorder, index = self.recorder, self.index
-        self.step.must_raise = expectation
-
-        def try_target() -> None:
-            try:
-                self.call_target()
-            except Exception as error:
-                may_decline = expectation[0] is not NotImplementedError and message_of(error) is not None
-                declined = may_decline and is_refusal(recorder.target, error, recorder.trace, index)
-                if declined or not is_expected(error, expectation):
-                    raise
-            else:
-                if recorder.holds(index):
-                    recorder.note(index, "accepted", "the reference raised, but the target did not")
-
-        if not self.is_skipped():
-            ok = self.is_runnable() and recorder.attempt(index, try_target) is not FAILED
-            recorder.agree(index, ok, always=True)
-        recorder.end(index)
 
     def lose(self) -> None:
         for value in (*self.new, *self.changed, *self.gradients.values()):

@@ -1,6 +1,5 @@
 """One run of a test's body: which tensors it has, where they get their layouts, and how it ends."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -28,6 +27,7 @@ from autotest._proxy.arguments import resolved
 from autotest._proxy.backward import BACKWARD, BackwardCall
 from autotest._proxy.calls import DualCall
 from autotest._proxy.custom_calls import CustomCall
+from autotest._proxy.error_parity import demand_error
 from autotest._proxy.errors import is_expected
 from autotest._proxy.given import Given
 from autotest._proxy.guests import Guests
@@ -42,10 +42,6 @@ from autotest._world import world
 from autotest.placement import Layout, Placement, members, mesh_shape
 from autotest.sbp import Sbp
 from autotest.targets.protocol import as_used, holdable, shards
-
-
-class NotCompared(UserWarning):
-    """A dual call has returned or changed something that the test has not checked."""
 
 
 class Case:
@@ -74,8 +70,6 @@ class Case:
         self.recorder.target.end_case()
         self.undo.close()
         self.guests.leave()
-        for what in (*self._not_compared, *self.uncalled.values()):
-            warnings.warn(NotCompared(f"not compared: {what}"), stacklevel=1)
 
     def new_tensor(self, reference: torch.Tensor, name: str | None = None) -> DualTensor:
         """A dual tensor that has no layout yet. A drawn one has a `name`; any other is a constant."""
@@ -231,7 +225,7 @@ class Case:
             demanded = self.expectation or ((Exception, None) if self.check_errors else None)
             if demanded and is_expected(error, demanded):
                 self.compared = True
-                call.demand_error(demanded)
+                demand_error(call, demanded)
             else:
                 self.recorder.trace.skipped.add(call.index)
                 self.recorder.end(call.index)
@@ -273,6 +267,11 @@ class Case:
 
     def not_compared(self, what: str) -> None:
         self._not_compared[what] = None
+
+    @property
+    def left_out(self) -> list[str]:
+        """What dual calls have returned or changed, and the case could not compare."""
+        return list(dict.fromkeys([*self._not_compared, *self.uncalled.values()]))
 
     @contextmanager
     def rejecting(self) -> Iterator[None]:

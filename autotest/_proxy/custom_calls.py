@@ -21,19 +21,19 @@ from autotest._program.parts import (
     Form,
     attributes_of,
     form_of,
-    is_frozen,
     looks_like_address,
     plain_class,
 )
 from autotest._program.steps import Call, Modes, Op, Var
 from autotest._program.tree import Container, leaves
+from autotest._proxy.agreement import agree_on_parts
 from autotest._proxy.calls import DualCall
 from autotest._proxy.changes import Changes, is_one_sided_tensor
 from autotest._proxy.given import Given, boxed
 from autotest._proxy.matching import Matching, are_equal, can_be_compared, outline
 from autotest._proxy.requires_grad import compare_requires_grad
 from autotest._proxy.running import UsageError, running
-from autotest._proxy.values import Pair, Value, address, frozen, keeps_gradient
+from autotest._proxy.values import Pair, Value, address, keeps_gradient
 from autotest._proxy.write_back import WriteBack
 from autotest.placement import Placement
 
@@ -63,9 +63,7 @@ class CustomCall(DualCall):
         self.their_changes: Changes | None = None
         self.surveys: list[Survey] = []
         self.seen: dict[str, tuple[torch.Tensor, Any]] = {}  # both sides' tensors, by path
-        self.others: list[
-            str
-        ] = []  # the paths at which the target has another tensor than it was known to have
+        self.others: list[str] = []  # the paths at which the target has a tensor other than the known one
         self.partners: dict[int, Any] = {}  # the target's objects, by the id of the reference's
         self.other_code: dict[int, str] = {}
         self.target_returned = False
@@ -140,12 +138,12 @@ class CustomCall(DualCall):
         result = self.call_target(tensor)
         return Survey({"": result}).leaves | Survey(self.latest.roots, closures=False).leaves
 
-    def _known(self, leaf: Any) -> Value | None:
+    def known(self, leaf: Any) -> Value | None:
         value = self.recorder.by_reference.get(id(leaf))
         return value if value is not None and value.reference is leaf else None
 
     def also_watched(self) -> list[Value]:
-        held = (self._known(leaf) for leaf in self.state.after.leaves.values())
+        held = (self.known(leaf) for leaf in self.state.after.leaves.values())
         return [value for value in held if value and value not in self.new]
 
     def note_results(self, result: Any) -> Any:
@@ -161,12 +159,12 @@ class CustomCall(DualCall):
             for path, leaf in each.after.leaves.items():
                 if each.is_touched(path):
                     self._note_reference_leaf(path, leaf)
-                if value := self._known(leaf):
+                if value := self.known(leaf):
                     step.places.setdefault(value.key, path)
-        step.changes_arguments = bool(changes.refilled) or not all(map(self._known, changes.written.values()))
+        step.changes_arguments = bool(changes.refilled) or not all(map(self.known, changes.written.values()))
         if self.state.refilled or self.state.written:
             step.op = self.op = replace(self.op, repeatable=False)
-        self._keep_results()
+        self.keep_results()
         self.write_back = WriteBack(self.case, self.given, self.ours, self.whole)
         return self.write_back.result(result)
 
@@ -186,7 +184,7 @@ class CustomCall(DualCall):
 
     def _note_reference_leaf(self, path: str, leaf: Any) -> None:
         if is_one_sided_tensor(leaf):
-            if not (path.startswith(" ") and self._known(leaf) and self._known(leaf) not in self.new):
+            if not (path.startswith(" ") and self.known(leaf) and self.known(leaf) not in self.new):
                 self.note_reference_tensor(path, leaf)
         elif is_number(leaf):
             if not self._is_address(path, leaf):
@@ -210,12 +208,12 @@ class CustomCall(DualCall):
     def _is_address(self, path: str, number: Any) -> bool:
         return bool(path) and type(number) is int and (looks_like_address(number) or number in self.addresses)
 
-    def _keep_results(self) -> None:
+    def keep_results(self) -> None:
         """In the step, with variables for their tensors."""
 
         def convert(node: Any) -> Any:
             if isinstance(node, torch.Tensor):
-                return value.placed if (value := self._known(node)) else None
+                return value.placed if (value := self.known(node)) else None
             return self.whole.get(id(node), LOOK_INSIDE)
 
         step, direct = self.step, self.returned.found[""]
@@ -280,7 +278,7 @@ class CustomCall(DualCall):
         return matching.partners
 
     def _note_tensor(self, path: str, due: torch.Tensor, got: Any, is_touched: bool, is_state: bool) -> None:
-        value = self._known(due)
+        value = self.known(due)
         if not is_touched and not (value and value in self.changed):
             return
         tensor = self.recorder.target.adopt(got, self.step.placement)
@@ -297,68 +295,8 @@ class CustomCall(DualCall):
             if value:
                 compare_requires_grad(self, value, tensor, RESULT + path)
 
-    def _needs_meeting(self) -> bool:
-        """Whether the target has a say in what is compared. All ranks answer alike, from the reference."""
-        nests = (Form.LEAF, Form.SEQUENCE, Form.MAPPING)
-        return bool(
-            self.objects
-            or self.write_back.pairs
-            or self.write_back.endless
-            or any(value not in self.new or vars(value.reference) for value in self.made.values())
-            or any(form_of(type(node)) not in nests for node in self.returned.found.values())
-            or not all(
-                _is_fixed(node) for path, node in self.changes.after.found.items() if path != " kwargs"
-            )
-        )
-
     def agree(self, ok: bool) -> bool:
-        """The ranks settle which keys count, as the one that judges may be outside the placement."""
-        recorder, index = self.recorder, self.index
-        expected, actual = recorder.trace.expected[index], recorder.trace.seen.actual[index]
-        unmatched = [key for key in expected if key not in actual and not key.startswith(RESULT)]
-        others = [[path, self._first_path(self.seen[path][0])] for path in self.others] if ok else []
-        pairs = self.write_back.pairs
-        missing = [at for at, key in enumerate(pairs) if not ok or self.partners.get(key) is None]
-        own = {"unmatched": unmatched, "others": others, "missing": missing}
-        if not self._needs_meeting():
-            if ok and recorder.holds(index):
-                self._record_others(others)
-            return super().agree(ok)
-        if (replies := recorder.meet(index, ok, own)) is None:
-            return False
-        self._record_others([each for reply in replies.values() for each in reply["others"]])
-        self._drop(set.intersection(*(set(reply["unmatched"]) for reply in replies.values())))
-        for at, (key, pair) in enumerate(pairs.items()):
-            pair.target = self.partners.get(key) if ok else None
-            pair._is_lost = any(at in reply["missing"] for reply in replies.values())
-        return True
-
-    def _first_path(self, tensor: torch.Tensor) -> str:
-        return next(survey.paths[id(tensor)] for survey in self.surveys if id(tensor) in survey.paths)
-
-    def _record_others(self, others: list[list[str]]) -> None:
-        trace = self.recorder.trace
-        for path, first in {each[0]: each[1] for each in others}.items():
-            due = next(survey.found[first] for survey in self.surveys if first in survey.found)
-            trace.expected[self.index][RESULT + path] = frozen(due)
-            value = self._known(due)
-            tensor = self.seen[path][1] if path in self.seen else value and value.target
-            if tensor is not None and self.recorder.holds(self.index):
-                trace.seen.actual[self.index][RESULT + path] = self.recorder.read(tensor)
-
-    def _drop(self, keys: set[str]) -> None:
-        """The reference's private state, and what lies within a mismatch, has nothing to be compared with."""
-        expected = self.recorder.trace.expected[self.index]
-        dropped = [value for value in self.new if value.key in keys]
-        for key in {value.key for value in dropped} | {key for key in keys if key.startswith(SCALAR)}:
-            del expected[key]
-        for value in dropped:
-            value.lost, value.snapshot = True, None
-            del self.recorder.by_reference[id(value.reference)]
-        if dropped:
-            self.made = {path: value for path, value in self.made.items() if value not in dropped}
-            self.new = [value for value in self.new if value not in dropped]
-            self._keep_results()
+        return agree_on_parts(self, ok)
 
     def lose(self) -> None:
         super().lose()
@@ -407,13 +345,6 @@ def _side(side: str) -> Callable[[Any], Any]:
 def _offset(value: Value) -> int:
     tensor = value.reference
     return int(tensor.storage_offset()) * tensor.element_size() if tensor.layout is torch.strided else 0
-
-
-def _is_fixed(node: Any) -> bool:
-    """Whether no call can put anything into it."""
-    if isinstance(node, torch.Tensor):
-        return not vars(node)
-    return form_of(type(node)) is Form.LEAF or is_frozen(node)
 
 
 def _touched_by_either(ours: Changes, theirs: Changes) -> Callable[[str], bool]:

@@ -11,6 +11,9 @@ from autotest._proxy.values import Value
 if TYPE_CHECKING:
     from autotest._proxy.calls import DualCall
 
+# torch keeps the graph through these steps, to hand back zeros. Other frameworks end it there.
+_FLAT = frozenset(f"{name}Backward" for name in ("Ceil", "Floor", "Round", "Sign", "Trunc"))
+
 
 def compare_requires_grad(call: "DualCall", value: Value, tensor: Any, key: str | None = None) -> None:
     """`tensor` is what the target has for `value` after the call. `key` names it, if its own does not."""
@@ -19,6 +22,7 @@ def compare_requires_grad(call: "DualCall", value: Value, tensor: Any, key: str 
         return
     # Once the sides differ, so does all that is computed from them, and only the first step is at fault.
     is_excused = any(each.graphs_differ for each in call.inputs) or _means_nothing(call, value, tensor)
+    is_excused = is_excused or (recorder.target.calls is not None and _is_flat(value.reference))
     call.graphs_differ.append(value)
     if not recorder.holds(call.index):
         return
@@ -28,6 +32,10 @@ def compare_requires_grad(call: "DualCall", value: Value, tensor: Any, key: str 
         recorder.note(call.index, "gradient", message, witness={"key": key, "requires_grad": True})
     elif due:
         recorder.note(call.index, "detached", "the result does not require a gradient")
+
+
+def _is_flat(tensor: torch.Tensor) -> bool:
+    return tensor.grad_fn is not None and tensor.grad_fn.name().rstrip("01") in _FLAT
 
 
 def _means_nothing(call: "DualCall", value: Value, tensor: Any) -> bool:

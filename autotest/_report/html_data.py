@@ -177,6 +177,7 @@ def _test(test: Json) -> Json:
     more = {why: n for why, n in test.get("backward_unchecked_because", {}).items() if why not in told}
     reasons += [f"no gradient: {each}" for each in _counted(more)]
     reasons += [f"{op} was never compared: {why}" for op, why in test.get("never_compared", {}).items()]
+    reasons += [f"not compared: {each}" for each in _counted(test.get("left_out", {}))]
     return {
         "id": test["id"],
         "backward": test.get("backward") or {},

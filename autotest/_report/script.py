@@ -12,14 +12,12 @@ import torch
 
 from autotest._engine.runner import Excerpt
 from autotest._findings import SILENT_KINDS, Finding
-from autotest._oracle.results import RESULT, SCALAR
-from autotest._oracle.rules import rule_for
 from autotest._program.edges import edge_of, edge_receiver, edge_step
 from autotest._program.graph import Graph
 from autotest._program.modules import WithModules, call_first
 from autotest._program.steps import Call, Place, Redistribution, Step, Var, variables
 from autotest._program.tree import leaves
-from autotest._report import script_arguments, script_checks, script_graph, script_rules
+from autotest._report import script_arguments, script_checks, script_endings, script_graph, script_rules
 from autotest._report.source import Source, Unscriptable, tensor_source
 from autotest._world import world
 from autotest.placement import Layout, Placement, members
@@ -90,8 +88,8 @@ class _Script:
                 self.tapped = program[edge_step(key)]
             lines += self._steps([program[at] for at in kept if at < len(program)], last)
         failing = excerpts[-1][0][excerpts[-1][1][-1]]
-        ending = self._ending(failing)
-        returned = self._returned(failing)
+        ending = script_endings.ending(self.source, self.finding, self.witness, failing, self.follows)
+        returned = script_endings.returned(self.source, self.witness, failing)
         lines.append(f"return {returned if self.target.calls is None else f'as_torch({returned})'}")
         if self.custom:
             lines = [f"with {self.target.script.CONSTANTS}:", *_indented(lines)]
@@ -293,105 +291,6 @@ class _Script:
                 else call
             )
         return call
-
-    def _returned(self, step: Step) -> str:
-        if isinstance(step, Place):
-            return step.var.key
-        result = (
-            step.result.key
-            if isinstance(step.result, Var)
-            else "None"
-            if step.result is None and not step.op.custom
-            else "result"
-        )
-        key = self.witness.get("key", RESULT + self.witness.get("path", ""))
-        if self.tapped:
-            return "handed[0]"
-        if key.startswith(f"{RESULT}x"):  # an argument that a random op wrote to
-            return key.removeprefix(RESULT)
-        if self.witness.get("compare") and step.op.compare:
-            return f"{result}, {self.source.value(list(step.args))}, {self.source.value(step.kwargs)}"
-        if self.witness.get("compare") or self.witness.get("random") == "joint":
-            return f"{result}, {script_rules.arguments(self.source, step)}"
-        if key.startswith((RESULT, SCALAR)):
-            key = script_arguments.reach(key.removeprefix(RESULT).removeprefix(SCALAR), result)
-        if self.witness.get("requires_grad"):
-            return f"requires_grad({key})"
-        return f"described({key})" if self.witness.get("structure") else key
-
-    def _ending(self, step: Step) -> list[str]:
-        witness, kind = self.witness, self.finding.kind
-        if isinstance(step, Call) and step.must_raise:
-            error, pattern = step.must_raise
-            matches = [f"    assert re.search({pattern!r}, str(error)), f'actual message: {{error}}'"]
-            return [
-                *("try:", "    program(sharded=True)", f"except {self.source.value(error)} as error:"),
-                *(matches if pattern else ["    pass"]),
-                *("else:", "    raise AssertionError('expected an error, actual none')"),
-            ]
-        if "inner" in witness:
-            return script_rules.inner_ending(self.source, witness["inner"])
-        if witness.get("compare") and isinstance(step, Call) and step.op.compare:
-            return [
-                "expected, args, kwargs = program(sharded=False)",
-                *script_rules.numpy_results(step, witness),
-                "actual = gather_all(program(sharded=True)[0])",
-                f"answer = {self.source.value(step.op.compare)}(actual, expected, *args, **kwargs)",
-                "assert answer is None or answer, f'expected True from compare, actual {answer}'",
-            ]
-        if witness.get("compare") and isinstance(step, Call):
-            return script_rules.compare_ending(self.source, step)
-        if witness.get("random") == "joint" and isinstance(step, Call):
-            return [
-                f"for seed in range({witness['seed']}, {witness['seed'] + 64}):",
-                "    drawn, args, kwargs = gather_all(program(True, seed))",
-                f"    {self.source.value(rule_for(step.op.name).joint)}(drawn, *args, **kwargs)",
-            ]
-        if "random" in witness:
-            return _random_ending(witness)
-        if (
-            kind not in SILENT_KINDS
-            and isinstance(step, Call)
-            and (step.seed is not None or kind != "desync")
-        ):
-            if self.finding.cause == "SystemExit":  # whose status may be 0
-                failure = "    raise RuntimeError(f'the target raised {error!r}') from error"
-                return ["try:", "    program(sharded=True)", "except SystemExit as error:", failure]
-            return ["program(sharded=False)", "gather_all(program(sharded=True))"]
-        atol = f", atol={witness['atol']!r}" if witness.get("atol", float("inf")) < float("inf") else ""
-        lines = ["expected = program(sharded=False)", "actual = program(sharded=True)"]
-        lines[0] = script_rules.numpy_result(witness) or lines[0]
-        if kind == "replica" or "replicas differ" in self.finding.message:
-            return [*lines[1:], "check_replicas(actual)"]
-        check = f"check(actual, expected{atol}{', check_dtype=False' * (kind in ('value', 'desync'))})"
-        if "pcc" in witness:
-            check = f"check_correlation(actual, expected, {witness['pcc']!r})"
-        return [*(reversed(lines) if self.follows else lines), check]
-
-
-def _random_ending(witness: dict[str, Any]) -> list[str]:
-    if witness["random"] == "replica":
-        return ["for seed in range(64):", "    check_replicas(program(True, seed))"]
-    if witness["random"] == "repeat":
-        return [
-            "for seed in range(64):",
-            "    check(program(True, seed), gather(program(True, seed)), atol=0)",
-        ]
-    if witness["random"] == "support":
-        return [
-            f"for seed in range({witness['seed']}, {witness['seed'] + 64}):",
-            f"    drawn = gather(program(True, seed)).reshape(-1)[{witness['position']}].item()",
-            f"    message = {'expected ' + witness['allowed'] + ', actual '!r} + str(drawn)",
-            f"    assert str(drawn) != {witness['drawn']!r}, message",
-        ]
-    columns = "\n".join(f"    {name}={witness[name]}," for name in ("positions", "thresholds", "weights"))
-    return [
-        "check_statistic(",
-        "    program,",
-        f"    draws={2 * witness['draws']},",
-        *columns.split("\n"),
-        ")",
-    ]
 
 
 def _indented(lines: list[str]) -> list[str]:

@@ -51,7 +51,7 @@ def restored(kind: Any, items: list[Any], attributes: dict[str, Any], **options:
     if "maxlen" in options:
         base.__init__(made, items, options["maxlen"])
     elif "default_factory" in options:
-        base.__init__(made, options["default_factory"], items)
+        collections.defaultdict.__init__(made, options["default_factory"], items)
     elif isinstance(made, dict):
         for key, each in items:
             made[key] = each

@@ -132,7 +132,7 @@ def _backward_lines(tallies: Sequence[Tally]) -> list[str]:
 
 
 def _gap_lines(tallies: Mapping[str, Tally]) -> list[str]:
-    """The tests that compared no gradient, each with its commonest reason, and the ops that never ran."""
+    """The tests that compared no gradient, each with its commonest reason, and all else that was left out."""
     lacking = {
         test: Counter(each.reasons)
         for test, tally in tallies.items()
@@ -147,6 +147,7 @@ def _gap_lines(tallies: Mapping[str, Tally]) -> list[str]:
         for test, tally in tallies.items()
         for op, error in tally.never_compared.items()
     ]
+    never += [f"not compared in {test}: {what}" for test, tally in tallies.items() for what in tally.left_out]
     return [f"{NO_GRADIENT} in {len(lacking)} test(s):"] * bool(lacking) + lines + never
 
 

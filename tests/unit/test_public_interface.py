@@ -129,7 +129,7 @@ REPORT = {  # a run adds `complete` at the top, and the commands `command`, `dty
     "test": """
         id outcome cases layouts findings unchecked_because skipped_because shapes_only calls models compiled
         not_compiled_because reference with_numpy without_numpy backward backward_unchecked_because
-        backward_calls without_gradient never_compared stopped_because
+        backward_calls without_gradient never_compared left_out stopped_because
     """,
     "cases": "checked rejected unsupported",
     "layouts": "even uneven empty partial broadcast",
