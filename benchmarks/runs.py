@@ -13,7 +13,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def run_tests(file: Path, *options: str, timeout: float = 3600) -> tuple[list[dict[str, Any]], str]:
+def run_tests(file: Path, *options: str, timeout: float = 7200) -> tuple[list[dict[str, Any]], str]:
     """The report's tests, and pytest's output. The run sees none of the project's own settings."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_bytes(file.read_bytes())

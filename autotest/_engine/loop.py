@@ -14,7 +14,7 @@ from autotest._engine.compiling import COMPILED, Compiling, worth_compiling
 from autotest._engine.faults import ENDLESS, OVERRAN
 from autotest._engine.journal import Outcome
 from autotest._engine.known import Entry
-from autotest._engine.minimise import Minimiser
+from autotest._engine.minimise import HUGE, Minimiser
 from autotest._engine.plans import Plan, taking_turns
 from autotest._engine.references import load_counterparts
 from autotest._engine.runner import TestRun
@@ -68,6 +68,7 @@ class _Loop:
         # By identity and layout class: the first finding, its case, and the cases before.
         self.sightings: dict[Any, tuple[Finding, Recipe, list[Recipe]]] = {}
         self.clean: list[tuple[Recipe, Outcome]] = []  # if there is a backend to compile some with
+        self.huge: set[int] = set()  # the attempts of the cases with huge tensors
         self.overran: Recipe | None = None  # the case whose body ran out of time, as it would in shrinking
 
     def run(self) -> None:
@@ -141,6 +142,8 @@ class _Loop:
         outcome = self.runner.run([recipe], counted=True, described=self.sightings)
         self._count(outcome)
         made = Recipe(recipe.attempt, outcome.choices[0])
+        if outcome.elements > HUGE:
+            self.huge.add(recipe.attempt)
         for finding in outcome.findings:
             key = finding.identity, finding.layout_class
             if key not in self.sightings or (
@@ -254,7 +257,10 @@ class _Loop:
         )
         spent, self.runner.shrinking_ended = self.test.spent.get(finding.identity, 0), False
         try:
-            smallest, recipes = minimiser.minimise(recipe, history, spent)
+            if recipe.attempt in self.huge:
+                smallest, recipes = minimiser.minimise_huge(recipe, spent)
+            else:
+                smallest, recipes = minimiser.minimise(recipe, history, spent)
         except OutOfBudget:
             smallest, recipes = finding, [recipe]
         self.test.spent[finding.identity] = spent + minimiser.calls

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from autotest._draw.choices import Recipe
@@ -15,7 +16,9 @@ from autotest._findings import SILENT_KINDS, Finding
 _FEWEST = 1 / 12  # the share of its calls that a finding gets once others of its kind and op have used theirs
 _STEPS_PER_CALL = 25  # a longer body uses up its calls faster
 _WORK_PER_CALL = 25
-_ELEMENTS_PER_CALL = 1 << 17  # so a case with tensors of ten million elements gets a try or two
+_ELEMENTS_PER_CALL = 1 << 17
+HUGE = 1 << 22  # elements in all tensors of a case, beyond which it is too slow to be run again and again
+_CAPS_IF_HUGE = (0, 1, 2, 3, *(4**power - 1 for power in range(2, 11)))
 _SMALL = 8  # elements
 _MOST_CRASHES = 6  # each costs new workers
 _MOST_COMPILED = 8  # cases, for all findings of one kind and op
@@ -37,6 +40,7 @@ class Minimiser:
         self._budget = settings.silent_calls if finding.kind in SILENT_KINDS else settings.loud_calls
         self._most: float = Settings.silent_calls  # to reproduce it at all
         self._outcome = Outcome("checked")
+        self._elements = 0  # of the last try
         self._last, self._needs = finding, list[int]()
 
     def minimise(
@@ -68,13 +72,37 @@ class Minimiser:
             return replace(self.finding, reproduces=False), [recipe]
         return replace(self._last, reproduces=True, earlier_cases=len(smallest) - 1), smallest
 
+    def minimise_huge(self, recipe: Recipe, spent: float) -> tuple[Finding, list[Recipe]]:
+        """It is shrunk only if it also fails with smaller sizes, which are tried from the smallest up."""
+        smaller: list[Recipe] = []
+
+        def reproduce(example: Example) -> Example | None:
+            tried = Recipe(recipe.attempt, example[0])
+            if self._shows([tried], described=True):
+                smaller.append(tried)
+            if smaller or self._elements > HUGE // 4:
+                raise Exhausted
+            return None
+
+        if self.finding.kind != "hang":
+            with suppress(Exhausted):
+                Shrinker([recipe.fixed], reproduce).cap_sizes(_CAPS_IF_HUGE)
+        if not smaller:
+            return self.finding, [recipe]
+        if self._outcome.elements > HUGE:
+            return replace(self._last, reproduces=True), smaller
+        self.calls = 0
+        return self.minimise(smaller[0], [], spent)
+
     def _is_small(self) -> bool:
         return all(math.prod(each.shape) <= _SMALL for each in self._last.inputs)
 
-    def _shows(self, recipes: list[Recipe], final: bool = False) -> bool:
-        if self.calls >= self._most and not final:
+    def _shows(self, recipes: list[Recipe], described: bool = False) -> bool:
+        """A run in which the finding is `described` may be the last, so it is made whatever it costs."""
+        if self.calls >= self._most and not described:
             raise Exhausted
-        outcome = self.runner.run(recipes, focus=self.finding.op, described=() if final else None)
+        outcome = self.runner.run(recipes, focus=self.finding.op, described=() if described else None)
+        self._elements = outcome.elements
         steps = outcome.steps * (1 + outcome.repeats / 6)
         cost = steps / _STEPS_PER_CALL, outcome.work / _WORK_PER_CALL, outcome.elements / _ELEMENTS_PER_CALL
         self.calls += max(1, *cost) * min(len(recipes), 4)
@@ -115,7 +143,8 @@ class Minimiser:
             choices[:0] = [[*related[:-1], needs], [*related[:-1], sorted({*needs, *related[-1]})]]
         return any(
             self._shows(
-                [replace(recipe, only=only) for recipe, only in zip(recipes, kept, strict=True)], final=True
+                [replace(recipe, only=only) for recipe, only in zip(recipes, kept, strict=True)],
+                described=True,
             )
             for kept in choices
         )

@@ -85,9 +85,9 @@ class Shrinker:
             re.compile("^sample$"), lambda old: sorted({old // 4, old // 2, old * 3 // 4} - {old})
         )
 
-    def cap_sizes(self) -> None:
+    def cap_sizes(self, caps: Iterable[int] = (0, 1, 2, 3, 7)) -> None:
         """All sizes at once, which gets most of the way in a call or two."""
-        for cap in (0, 1, 2, 3, 7):
+        for cap in caps:
             if self._try_edit(lambda name, old, cap=cap: min(old, cap) if _SIZE.search(name) else old):  # type: ignore[misc]
                 return
 

@@ -87,8 +87,20 @@ class _Weighing:
         self.mixed = reference.custom or reference.casts or len(dtypes) > 1
         self.large = sum(each.numel() for each in tensors) > _LARGE
         self.rejects_float64 = False
+        self.hasty = self.large  # see `_is_decided`
+        self.far_off: list[_Trials] = []
+        self.put_off: list[Doubt] = []
 
     def settle(self) -> None:
+        self._weigh()
+        if any(each.doubt.wrong.any() and each.is_hopeless(self.large) for each in self.far_off):
+            for doubt in self.put_off:
+                doubt.wrong.zero_()
+        elif self.put_off:  # what was far off has turned out to be a jump
+            self.hasty = False
+            self._weigh()
+
+    def _weigh(self) -> None:
         automatic = not next(iter(self.doubts.values())).strictness.given
         self._accept_integers_as_floats()
         self._find_precisions()
@@ -168,8 +180,17 @@ class _Weighing:
                 return
             if trial % 2 and trial >= (_FEWEST_TRIALS - 1 if self.large else 0):
                 self._measure_own_error(trials, precision, trial + 1)
-            if trial + 1 >= _FEWEST_TRIALS and all(each.is_hopeless(self.large) for each in trials.values()):
+            if trial + 1 >= _FEWEST_TRIALS and self._is_decided(trials):
                 return
+
+    def _is_decided(self, trials: dict[str, "_Trials"]) -> bool:
+        """Of large results, one that is far off decides the step, and the rest are not weighed to the end."""
+        hopeless = {key for key, each in trials.items() if each.is_hopeless(self.large)}
+        if self.hasty and hopeless:
+            self.put_off += [each.doubt for key, each in trials.items() if key not in hopeless]
+            self.far_off += [trials[key] for key in hopeless]
+            return True
+        return len(hopeless) == len(trials)
 
     def _measure_own_error(self, trials: dict[str, "_Trials"], precision: torch.dtype, trial: int) -> None:
         """What the roundings inside the step do shows as the reference's own error, on operands nearby."""

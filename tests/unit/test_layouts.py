@@ -119,6 +119,19 @@ def test_replicas_may_round_differently_only_where_hardware_does():
         assemble(pieces, Strictness())
 
 
+def test_such_replicas_are_judged_by_the_worst():
+    layout = Layout.broadcast(Placement("cpu", [0, 1]))
+    pieces = {rank: Piece(torch.tensor([1 + rank * 2**-18]), (1,), torch.float32, layout) for rank in (0, 1)}
+    assert assemble(pieces, Strictness(exact_replicas=False), torch.ones(1)).value == 1 + 2**-18
+
+
+def test_a_large_tensor_is_dealt_into_terms_block_by_block():
+    value = torch.randn(600, 1000, generator=torch.Generator().manual_seed(0))
+    terms = partial_terms(value, "sum", 3, np.random.default_rng(0))
+    assert torch.equal(sum(each.double() for each in terms).float(), value)
+    assert all((each != 0).float().mean() > 0.5 for each in terms)
+
+
 def test_four_ranks_have_a_square_and_subsets():
     assert [each.ranks for each in placements(4, "cpu")] == [
         [0, 1, 2, 3],

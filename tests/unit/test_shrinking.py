@@ -1,9 +1,16 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotest._draw.choices import Recipe
+from autotest._engine.journal import Outcome
+from autotest._engine.minimise import HUGE, Minimiser
+from autotest._engine.settings import Settings
 from autotest._engine.shrink import Exhausted, Shrinker
 from autotest._engine.tokens import Token
+from autotest._findings import Finding
 
 START = {
     "mesh": 2,
@@ -41,6 +48,39 @@ def test_the_search_ends_when_told_to():
         raise Exhausted
 
     assert Shrinker([START], reproduce).shrink(lambda: False) == [START]
+
+
+def huge_shrunk(least_drawn, least_failing):
+    """The elements of the example that is left of one with ten million, and of each try."""
+    finding, tries = Finding("value", "op", [0], "wrong"), []
+
+    def run(recipes, **_):
+        tries.append(elements := least_drawn + recipes[-1].fixed["size0"])
+        found = [finding] * (elements >= least_failing)
+        return Outcome(
+            "checked", [], found, choices=[recipes[-1].fixed], elements=elements, needs=[[]] * len(found)
+        )
+
+    runner = SimpleNamespace(run=run, test=SimpleNamespace(settings=Settings))
+    minimiser = Minimiser(runner, finding, lambda _: False, lambda _: False)
+    _, [recipe] = minimiser.minimise_huge(Recipe(0, {"size0": 10**7 - least_drawn}), 0)
+    return least_drawn + recipe.fixed["size0"], tries
+
+
+@pytest.mark.parametrize(
+    ("least_drawn", "least_failing", "left", "huge_tries"),
+    [
+        (1, 3, 3, 0),
+        (1, 1000, 1000, 0),
+        (1, 10**7, 10**7, 0),
+        (5 * 10**6, 0, 5 * 10**6, 1),
+        (5 * 10**6, 10**7, 10**7, 1),
+        (10**7, 0, 10**7, 0),
+    ],
+)
+def test_a_huge_case_is_tried_from_small_sizes_up(least_drawn, least_failing, left, huge_tries):
+    elements, tries = huge_shrunk(least_drawn, least_failing)
+    assert (elements, sum(each > HUGE for each in tries)) == (left, huge_tries)
 
 
 @given(st.text(), st.integers(0), st.dictionaries(st.text(), st.integers(0)))
