@@ -97,7 +97,7 @@ def _check(steps: list[Call]) -> None:
     if len({step.placement for step in steps}) > 1:
         raise NotCompiled("its calls are on several placements")
     for step in steps:
-        if not step.op.repeatable or step.left_gradients:
+        if not step.op.repeatable or step.left_gradients or step.given_gradients:
             raise NotCompiled(f"{step.op.name} keeps state or gradients of its own")
         if step.undefined:
             raise NotCompiled(f"{step.op.name} leaves some elements undefined")

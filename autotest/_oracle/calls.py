@@ -193,7 +193,8 @@ def _same_results(actual: Any, expected: Any) -> bool:
 
 
 def _kind(step: Call, key: str, otherwise: str) -> str:
-    return "gradient" if any(var.key == key for var in step.left_gradients.values()) else otherwise
+    gradients = (*step.left_gradients.values(), *step.given_gradients.values())
+    return "gradient" if any(var.key == key for var in gradients) else otherwise
 
 
 def _label(step: Call, key: str) -> str:

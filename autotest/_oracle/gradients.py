@@ -28,6 +28,10 @@ def examine_backward(ledger: Ledger, index: int, step: Call) -> Problem | None:
     backward = _Backward(ledger, index, step)
     if any(ledger.unusable.intersection(variables(call.result)) for call in backward.calls.values()):
         return Problem("consequence", [], "")
+    faulty = (ledger.program[at] for at in ledger.faulty)
+    spoiled = {var for each in faulty if isinstance(each, Call) and each.op.custom for var in each.writes}
+    if not ledger.unusable.isdisjoint(spoiled.intersection(step.all_gradients)):
+        return Problem("consequence", [], "")  # it adds to a `.grad` that the user's code has got wrong
     return backward.examine()
 
 

@@ -1,6 +1,7 @@
 """Run recorded steps again on plain tensors, in their own precision or in float64."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,6 +63,15 @@ def modes_of(step: Call) -> Iterator[None]:
         yield
 
 
+def gradient_of(tensor: Any, read: Callable[[Any], Any] = lambda tensor: tensor.grad) -> Any:
+    """Without torch's warning about a tensor that is no leaf, whose `.grad` can be set all the same."""
+    if not getattr(tensor, "requires_grad", True):
+        return read(tensor)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return read(tensor)
+
+
 def leaves_of_result(step: Call, result: Any) -> dict[str, Any]:
     """By path. Only the user's code returns objects that have to be opened."""
     return Survey({"": result}).leaves if step.op.custom else dict(leaves(result))
@@ -74,6 +84,8 @@ def run_call(step: Call, tensors: dict[Var, torch.Tensor], produced: dict[str, A
     """
     invocation = Invocation(step, tensors.__getitem__, "reference") if step.op.custom else None
     args, kwargs = invocation.arguments if invocation else filled((step.args, step.kwargs), tensors)
+    for var, gradient in step.given_gradients.items():
+        tensors[var].grad = tensors.get(step.leaves.get(var) or var, tensors[var]).grad = tensors[gradient]
     if step.seed is not None and step.follows_seed:
         torch.default_generator.manual_seed(step.seed)
     with modes_of(step):
@@ -94,8 +106,11 @@ def run_call(step: Call, tensors: dict[Var, torch.Tensor], produced: dict[str, A
     for path, leaf in leaves(step.result):
         if isinstance(leaf, Var):
             tensors[leaf] = produced[path]
+    for var, leaf in step.replaced_gradients.items():
+        if var in tensors and leaf in tensors:
+            tensors[leaf].grad = gradient_of(tensors[var])
     for leaf, gradient in step.all_gradients.items():
-        if (found := tensors[leaf].grad if leaf in tensors else None) is not None:
+        if (found := gradient_of(tensors[leaf]) if leaf in tensors else None) is not None:
             tensors[gradient] = found
     return result
 

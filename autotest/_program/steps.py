@@ -136,6 +136,9 @@ class Call:
     # (None for a result of earlier steps), and the gradients that the call left behind.
     leaves: dict[Var, Var | None] = field(default_factory=dict)
     left_gradients: dict[Var, Var] = field(default_factory=dict)
+    given_gradients: dict[Var, Var] = field(default_factory=dict)  # the `.grad` that an input came with
+    # Each drawn tensor whose `.grad` the code set or cleared, and its hidden leaf, which takes that over.
+    replaced_gradients: dict[Var, Var] = field(default_factory=dict)
     seed: int | None = None  # for a random op
     follows_seed: bool = False  # the reference draws the target's sample from that seed
     slope: torch.Tensor | None = None  # for dropout: the derivative under the target's mask
@@ -160,8 +163,9 @@ class Call:
 
     def __post_init__(self) -> None:
         self.reads = variables((self.args, self.kwargs))
-        if self.attributes or self.held:
-            self.reads += [*variables(list(self.attributes.values())), *self.held]
+        if self.attributes:
+            self.reads += variables(list(self.attributes.values()))
+        self.reads += [*self.given_gradients.values(), *self.held]
 
     @property
     def is_deep(self) -> bool:
@@ -178,6 +182,7 @@ class Call:
             *self.changed,
             *gradients,
             *gradients.values(),
+            *self.replaced_gradients.values(),
         ]
 
     @property

@@ -13,6 +13,7 @@ import torch
 from autotest._findings import Input
 from autotest._oracle.results import RESULT, SCALAR, as_tensor, is_number
 from autotest._oracle.rules import rule_for
+from autotest._program.replay import gradient_of
 from autotest._program.steps import Call, Modes, Op
 from autotest._program.tape import Tape
 from autotest._program.tree import leaves, map_leaves
@@ -81,6 +82,8 @@ class DualCall:
         self.pairs: dict[str, DualObject] = {}
         self.leaves: list[Value] = []
         self.gradients: dict[Value, Value] = {}  # by leaf
+        self.earlier_gradients: dict[Value, torch.Tensor | None] = {}  # the reference's, by leaf
+        self.accumulated: set[Value] = set()  # drawn tensors to whose gradient the user's code has added
         self.reference_returned = False
         self.rule = rule_for(step.op.name)
         self.undefined: dict[str, torch.Tensor] = {}  # by path, the elements that mean nothing
@@ -158,6 +161,7 @@ class DualCall:
         """The reference's result, with `Value`s for its tensors and dual objects for what is not data."""
         recorder, step, index = self.recorder, self.step, self.index
         self.leaves = self.leaves_to_watch()
+        self.earlier_gradients = {leaf: gradient_of(leaf.reference) for leaf in self.leaves}
         for value in self.inputs if self.op.custom else ():
             if value.reference.requires_grad:
                 leaf = value.holder or value
@@ -277,8 +281,8 @@ class DualCall:
             self.recorder.trace.expected[self.index][value.key] = value.take_snapshot()
 
     def leaves_to_watch(self) -> list[Value]:
-        """Those whose `.grad` the step may set. The user's code may run a backward pass of its own."""
-        return [v for v in self.recorder.values if keeps_gradient(v.reference)] if self.op.custom else []
+        """Those whose `.grad` the step may set."""
+        return []
 
     def run_target(self, reference_result: Any) -> None:
         result = _listed(self.call_target())

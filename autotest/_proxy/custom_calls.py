@@ -24,13 +24,16 @@ from autotest._program.parts import (
     looks_like_address,
     plain_class,
 )
+from autotest._program.replay import gradient_of
 from autotest._program.steps import Call, Modes, Op, Var
 from autotest._program.tree import Container, leaves
 from autotest._proxy.agreement import agree_on_parts
 from autotest._proxy.calls import DualCall
 from autotest._proxy.changes import Changes, is_one_sided_tensor
 from autotest._proxy.given import Given, boxed
+from autotest._proxy.left_gradients import can_take, sharing_gradients
 from autotest._proxy.matching import Matching, are_equal, can_be_compared, outline
+from autotest._proxy.recorder import Recorder
 from autotest._proxy.requires_grad import compare_requires_grad
 from autotest._proxy.running import UsageError, running
 from autotest._proxy.values import Pair, Value, address, keeps_gradient
@@ -47,6 +50,7 @@ class CustomCall(DualCall):
         args, kwargs, attributes, ids = given.for_step()
         step = Call(op, args, kwargs, placement, Modes.now(), attributes=attributes, ids=ids)
         self.values = {value.placed: value for value in given.tensors}
+        self._add_gradients(case.recorder, step)
         inputs = [self.values[var] for var in step.reads]
         # The dual objects that take part, by the start of the paths into them.
         self.objects: dict[str, Any] = {} if op.owner is None else {" self": op.owner}
@@ -67,6 +71,21 @@ class CustomCall(DualCall):
         self.partners: dict[int, Any] = {}  # the target's objects, by the id of the reference's
         self.other_code: dict[int, str] = {}
         self.target_returned = False
+
+    def _add_gradients(self, recorder: Recorder, step: Call) -> None:
+        """The code may read the `.grad` of its inputs, as an optimizer does, so those are inputs too."""
+        for value in self.given.tensors:
+            gradient = recorder.by_reference.get(id(gradient_of((value.holder or value).reference)))
+            if gradient and can_take(value.reference, gradient.reference):
+                step.given_gradients[value.placed] = gradient.placed
+                self.values[gradient.placed] = gradient
+        step.reads += step.given_gradients.values()
+
+    def leaves_to_watch(self) -> list[Value]:
+        """The code may run a backward pass of its own, and may set `.grad` on any tensor that it gets."""
+        held = Survey({root: pair.reference for root, pair in self.objects.items()}).leaves.values()
+        reached = {v for v in (*self.inputs, *map(self.known, held)) if v and not v.holder}
+        return [v for v in self.recorder.values if keeps_gradient(v.reference) or v in reached]
 
     def drop_stale_attributes(self) -> None:
         """Those that an earlier call gave to both sides of a tensor, and the body has deleted since."""
@@ -97,7 +116,7 @@ class CustomCall(DualCall):
             self._state_of("reference"),
         )
         # The user's code may draw from NumPy or `random`, and both sides should get the same.
-        with running(None), rewinding(with_torch=False):
+        with running(None), rewinding(with_torch=False), sharing_gradients(self, "reference"):
             try:
                 result = self.ours.finish(self.call_reference())
             except ReadTooFar as error:
@@ -228,7 +247,10 @@ class CustomCall(DualCall):
         }
 
     def run_target(self, reference_result: Any) -> None:
-        result, is_tensor = self.call_target(), self._is_tensor
+        if self.step.replaced_gradients and self.recorder.target.calls is not None:
+            raise NotImplementedError("it sets `.grad` of a drawn tensor, which is no leaf on this target")
+        with sharing_gradients(self, "target"):
+            result, is_tensor = self.call_target(), self._is_tensor
         assert self.their_changes is not None
         self.their_changes.look_again()
         self.their_state.look_again()
@@ -253,8 +275,18 @@ class CustomCall(DualCall):
         matching = Matching(self.returned, is_tensor, None, whole, any_class)
         self.partners = partners | self._note_matching(matching.match({"": reference_result}, {"": result}))
         self.other_code = matching.other_code
+        self._forget_old_gradients()
         self.note_side_effects()
         self.target_returned = True
+
+    def _forget_old_gradients(self) -> None:
+        """Nobody can see one that the reference has replaced, so the target may have written to it."""
+        in_use = {id(gradient_of(leaf.reference)) for leaf in self.leaves}
+        in_use |= {id(each) for survey in self.surveys for each in survey.leaves.values()}
+        for gradient in self.earlier_gradients.values():
+            old = self.known(gradient)
+            if old and id(gradient) not in in_use and old.handle() is None and old not in self.changed:
+                old.target = None
 
     def _is_tensor(self, thing: Any) -> bool:
         if isinstance(thing, torch.Tensor) or type(thing) in ATOMS:

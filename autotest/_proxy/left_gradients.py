@@ -1,9 +1,12 @@
-"""The gradients that a step leaves in `.grad`: a backward pass, or the user's code that runs one."""
+"""The gradients that a step leaves in `.grad`: a backward pass, or the user's code, which may set any."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
 
+from autotest._program.replay import gradient_of
 from autotest._proxy.blanks import zeros_like
 from autotest._proxy.values import Value
 
@@ -11,12 +14,54 @@ if TYPE_CHECKING:
     from autotest._proxy.calls import DualCall
 
 
+def can_take(tensor: torch.Tensor, gradient: torch.Tensor) -> bool:
+    """Not after `t_()`, say, or where `grad_dtype` has allowed a gradient of another dtype."""
+    return (tensor.shape, tensor.dtype) == (gradient.shape, gradient.dtype)
+
+
+def _with_hidden_leaf(call: "DualCall", side: str) -> Iterator[tuple[Value, torch.Tensor, torch.Tensor]]:
+    """Each drawn tensor that can have the gradient of its hidden leaf, and both as that side has them."""
+    for value in call.recorder.values:
+        drawn, leaf = getattr(value, side), getattr(value.holder, side, None)
+        is_torch = isinstance(drawn, torch.Tensor) and isinstance(leaf, torch.Tensor)
+        if is_torch and can_take(drawn, leaf if leaf.grad is None else leaf.grad):
+            yield value, drawn, leaf
+
+
+@contextmanager
+def sharing_gradients(call: "DualCall", side: str) -> Iterator[None]:
+    """The user's code finds the gradient of a hidden leaf on its drawn tensor, and may replace it there.
+
+    If the code also runs a backward pass to the leaf, the leaf keeps what that pass has left.
+    """
+    shown = {value: leaf.grad for value, _, leaf in _with_hidden_leaf(call, side)}
+    with ExitStack() as hooks:
+        for value, drawn, leaf in _with_hidden_leaf(call, side):
+            drawn.grad = shown[value]
+            if side == "reference" and shown[value] is not None:
+                hook = leaf.register_post_accumulate_grad_hook(lambda _, v=value: call.accumulated.add(v))
+                hooks.callback(hook.remove)
+        yield
+    for value, drawn, leaf in _with_hidden_leaf(call, side):
+        if value not in shown or (gradient := gradient_of(drawn)) is shown[value]:
+            continue
+        assert value.holder is not None
+        if value not in call.accumulated and leaf.grad is shown[value]:
+            leaf.grad = gradient
+            if side == "reference":
+                call.step.replaced_gradients[value.placed] = value.holder.placed
+        elif side == "reference":
+            call.leaves.append(value)
+
+
 def note_reference_gradients(call: "DualCall") -> None:
     recorder = call.recorder
     for leaf in call.leaves:
-        gradient = leaf.reference.grad
+        if (gradient := gradient_of(leaf.reference)) is None:
+            continue
         value = recorder.by_reference.get(id(gradient))
-        if gradient is not None and (value is None or call.step.gradients is not None or value.was_written()):
+        is_new = call.step.gradients is not None or gradient is not call.earlier_gradients.get(leaf)
+        if value is None or is_new or value.was_written():
             value = value or recorder.register(
                 Value(gradient, recorder), leaf.placement or call.step.placement
             )
@@ -27,32 +72,37 @@ def note_reference_gradients(call: "DualCall") -> None:
 
 
 def note_target_gradients(call: "DualCall") -> None:
-    recorder, index = call.recorder, call.index
     for leaf in call.leaves:
-        left = None if leaf.target is None else recorder.target.gradient(leaf.target)
-        gradient = recorder.target.adopt(left, call.step.placement)
-        if (value := call.gradients.get(leaf)) is not None:
-            missing = gradient is None and leaf.target is not None
-            if missing and call.step.counterpart and not value.reference.any():
-                with torch.no_grad():  # another framework may leave none where torch leaves zeros
-                    gradient = zeros_like(recorder.target, leaf.target)
-            value.target, value.piece = gradient, None
-            if gradient is not None:
-                recorder.observe(index, value)
-        elif (
-            gradient is not None
-            and leaf.reference.grad is None
-            and recorder.holds(index)
-            and recorder.read(gradient).local.any()
-        ):
-            message = "expected no gradient for a tensor, actual one that is not zero"
-            recorder.note(
-                index, "gradient", message, blame=recorder.blame, witness={"key": f"{leaf.key}.grad"}
-            )
-    for value in recorder.values if call.gradients else ():
-        alike = value.holder and value.reference.shape == value.holder.reference.shape  # unless `t_()`
-        if alike and value.holder and value.holder in call.gradients and value.target is not None:
-            # So that `x.reference.grad` and `x.target.grad` show it too.
-            value.reference.grad = value.holder.reference.grad
-            if isinstance(value.target, torch.Tensor):
-                value.target.grad = value.holder.target.grad
+        _note_target_gradient(call, leaf)
+    for _, drawn, leaf in _with_hidden_leaf(call, "reference") if call.gradients else ():
+        drawn.grad = leaf.grad  # so that `x.reference.grad` and `x.target.grad` show it too
+    for _, drawn, leaf in _with_hidden_leaf(call, "target") if call.gradients else ():
+        drawn.grad = leaf.grad
+
+
+def _note_target_gradient(call: "DualCall", leaf: Value) -> None:
+    recorder, index = call.recorder, call.index
+    left = None if leaf.target is None else gradient_of(leaf.target, recorder.target.gradient)
+    gradient = recorder.target.adopt(left, call.step.placement)
+    if (value := call.gradients.get(leaf)) is not None:
+        missing = gradient is None and leaf.target is not None
+        if missing and call.step.counterpart and not value.reference.any():
+            with torch.no_grad():  # another framework may leave none where torch leaves zeros
+                gradient = zeros_like(recorder.target, leaf.target)
+        value.target, value.piece = gradient, None
+        if gradient is not None:
+            recorder.observe(index, value)
+    elif (due := gradient_of(leaf.reference)) is None:
+        if gradient is not None and recorder.holds(index) and recorder.read(gradient).local.any():
+            _note_wrong(call, leaf, "expected no gradient for a tensor, actual one that is not zero")
+    elif leaf.target is not None and (kept := recorder.by_reference[id(due)]).target is not None:
+        if gradient is None and recorder.holds(index) and due.any():
+            _note_wrong(call, leaf, "expected a tensor to keep its gradient, actual None")
+        elif gradient is not None and gradient is not kept.target:
+            kept.target = gradient
+            recorder.observe(index, kept, on_all_ranks=False)
+
+
+def _note_wrong(call: "DualCall", leaf: Value, message: str) -> None:
+    witness = {"key": f"{leaf.key}.grad"}
+    call.recorder.note(call.index, "gradient", message, blame=call.recorder.blame, witness=witness)

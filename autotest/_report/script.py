@@ -186,7 +186,7 @@ class _Script:
                     )
                 lines += [line for drawn in step.sample for line in self._place(drawn, written)]
             else:
-                call = self._call(step, failing)
+                call = self._with_gradients(step, self._call(step, failing))
                 lines += self._with_tap(step, call) if step is self.tapped else call
                 if ends_in_failure and self.finding.kind in SILENT_KINDS and "random" not in self.witness:
                     backward = isinstance(steps[-1], Call) and steps[-1].gradients is not None
@@ -199,6 +199,16 @@ class _Script:
                     if gradient.key in used
                 ]
         return lines
+
+    def _with_gradients(self, step: Call, call: list[str]) -> list[str]:
+        """A drawn tensor that is written to is a copy of its leaf, so `.grad` has to pass between them."""
+        given = step.given_gradients.items() if self.target.calls is None else ()
+        return [
+            *(f"{var.key}.grad = {gradient.key}" for var, gradient in given),
+            *call,
+            *(f"{leaf.key}.grad = {var.key}.grad" for var, leaf in step.replaced_gradients.items()),
+            *(f"{each.key} = {var.key}.grad" for var, each in given if each.key == self.witness.get("key")),
+        ]
 
     def _with_tap(self, step: Call, call: list[str]) -> list[str]:
         receiver = edge_receiver(self.witness["key"])

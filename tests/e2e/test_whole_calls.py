@@ -13,7 +13,7 @@ FAIL_OTHERWISE = ("test_lost_graph", "test_raising", "test_exit", "test_never_ru
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calls")
     shutil.copy(CASES / "call_tools.py", folder)
-    for topic in ("changing", "returning", "on_attributes", "raising"):
+    for topic in ("changing", "returning", "on_attributes", "on_gradients", "raising"):
         write_test(folder, f"calls_{topic}")
     return run_pytest(folder, None)
 
