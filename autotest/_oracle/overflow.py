@@ -63,12 +63,21 @@ def _parts(whole: Whole) -> Iterator[torch.Tensor]:
 def _overflows(doubt: Doubt, mask: torch.Tensor, terms: list[torch.Tensor], times: int) -> torch.Tensor:
     """Where some order of adding the finite `terms` gives the target's NaN or infinity."""
     actual = doubt.actual.value[mask]
-    limit = min(torch.finfo(each).max for each in (doubt.precision, actual.dtype))
-    limit *= (1 - 2 * margin(doubt.precision)) / times
-    finite = torch.stack([term.isfinite() for term in terms]).all(0)
+    dtype = min((doubt.precision.to_real(), actual.dtype.to_real()), key=lambda each: torch.finfo(each).max)
+    scaled = torch.stack(terms) * times
+
+    def is_too_large(sizes: torch.Tensor) -> torch.Tensor:
+        # The largest term gets no margin, or a mask's `finfo.min` could pass for an infinity.
+        largest = sizes.amax(0)
+        rest = (sizes.sum(0) - largest) * (1 + 2 * margin(doubt.precision))
+        return ~(largest.to(dtype) + rest).to(dtype).isfinite()
+
+    # Code that asks for `finfo(x.dtype).min` gets another number in float64, which the target never had.
+    is_other = doubt.expected[mask].isfinite() & ~(torch.stack(terms).sum(0).abs() / 2).to(dtype).isfinite()
+    finite = torch.stack(terms).isfinite().all(0) & ~is_other
     if actual.is_complex():
-        return finite & (sum(term.abs() for term in terms) >= limit)
-    up, down = (sum((sign * term).clamp(min=0) for term in terms) >= limit for sign in (1, -1))
+        return finite & is_too_large(scaled.abs())
+    up, down = (is_too_large((sign * scaled).clamp(min=0)) for sign in (1, -1))
     return finite & ((up | (actual == -math.inf)) & (down | (actual == math.inf)))
 
 

@@ -23,8 +23,9 @@ def _with_hidden_leaf(call: "DualCall", side: str) -> Iterator[tuple[Value, torc
     """Each drawn tensor that can have the gradient of its hidden leaf, and both as that side has them."""
     for value in call.recorder.values:
         drawn, leaf = getattr(value, side), getattr(value.holder, side, None)
-        is_torch = isinstance(drawn, torch.Tensor) and isinstance(leaf, torch.Tensor)
-        if is_torch and can_take(drawn, leaf if leaf.grad is None else leaf.grad):
+        if not (isinstance(drawn, torch.Tensor) and isinstance(leaf, torch.Tensor)):
+            continue
+        if can_take(drawn, leaf if leaf.grad is None else leaf.grad):
             yield value, drawn, leaf
 
 
@@ -74,10 +75,9 @@ def note_reference_gradients(call: "DualCall") -> None:
 def note_target_gradients(call: "DualCall") -> None:
     for leaf in call.leaves:
         _note_target_gradient(call, leaf)
-    for _, drawn, leaf in _with_hidden_leaf(call, "reference") if call.gradients else ():
-        drawn.grad = leaf.grad  # so that `x.reference.grad` and `x.target.grad` show it too
-    for _, drawn, leaf in _with_hidden_leaf(call, "target") if call.gradients else ():
-        drawn.grad = leaf.grad
+    for side in ("reference", "target") if call.gradients else ():
+        for _, drawn, hidden in _with_hidden_leaf(call, side):
+            drawn.grad = hidden.grad  # so that `x.reference.grad` and `x.target.grad` show it too
 
 
 def _note_target_gradient(call: "DualCall", leaf: Value) -> None:

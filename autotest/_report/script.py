@@ -203,11 +203,13 @@ class _Script:
     def _with_gradients(self, step: Call, call: list[str]) -> list[str]:
         """A drawn tensor that is written to is a copy of its leaf, so `.grad` has to pass between them."""
         given = step.given_gradients.items() if self.target.calls is None else ()
+        replaced = step.replaced_gradients.keys() | step.left_gradients.keys()
+        kept = [(var, gradient) for var, gradient in given if var not in replaced]
         return [
             *(f"{var.key}.grad = {gradient.key}" for var, gradient in given),
             *call,
             *(f"{leaf.key}.grad = {var.key}.grad" for var, leaf in step.replaced_gradients.items()),
-            *(f"{each.key} = {var.key}.grad" for var, each in given if each.key == self.witness.get("key")),
+            *(f"{each.key} = {var.key}.grad" for var, each in kept if each.key == self.witness.get("key")),
         ]
 
     def _with_tap(self, step: Call, call: list[str]) -> list[str]:

@@ -108,6 +108,21 @@ def test_terms_that_overflow_one_way(target):
     dual(total, target)(given([40000, 40000, -20000, -20000], sbp.split(0), dtype=torch.float16))
 
 
+def with_mask(x):
+    return x + plain.tensor([0, 0, 1, 1], dtype=x.dtype) * plain.finfo(x.dtype).min
+
+
+def infinite_mask_wrong(x):
+    return x + plain.tensor([0, 0, -math.inf, -math.inf], dtype=x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@each(with_mask, infinite_mask_wrong)
+@once
+def test_the_lowest_number_is_no_overflow(target, dtype):
+    dual(with_mask, target)(drawn(4, dtype=dtype))
+
+
 # A cast counts for its own step alone.
 
 
