@@ -46,7 +46,7 @@ def other_readings(inputs: Mapping[Hashable, Whole]) -> Iterator[Tensors]:
         }
 
 
-def _has_few_digits(tensor: torch.Tensor) -> torch.Tensor:
+def has_few_digits(tensor: torch.Tensor) -> torch.Tensor:
     """Which elements are like 0, 3 or 0.25, and so are no result of rounding."""
     return in_blocks(lambda block: torch.frexp(block.double()).mantissa.mul(2**5).frac() == 0, tensor)
 
@@ -62,7 +62,7 @@ def _nudge(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 def _nudged(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     if not tensor.is_floating_point() or tensor.itemsize == 1:
         return tensor
-    return torch.where(_has_few_digits(tensor), tensor, _nudge(tensor, generator))
+    return torch.where(has_few_digits(tensor), tensor, _nudge(tensor, generator))
 
 
 class _OtherOrders(TorchDispatchMode):
@@ -76,6 +76,6 @@ class _OtherOrders(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket.__name__ in _ADDING and result.is_floating_point():
             terms = [each for each in args if isinstance(each, torch.Tensor) and each.is_floating_point()]
-            if not all(_has_few_digits(each).all() for each in terms):
+            if not all(has_few_digits(each).all() for each in terms):
                 result.copy_(_nudge(result, self._generator))
         return result

@@ -19,6 +19,7 @@ from autotest._oracle.jumps import nudged_answers, other_readings
 from autotest._oracle.overflow import accept_overflow
 from autotest._oracle.precision import Roundings, Widening
 from autotest._oracle.shaking import shake, shaken
+from autotest._oracle.terms import accept_rounded_terms
 from autotest._program.replay import is_inexact, widened
 
 _TRIALS, _FEWEST_TRIALS = 32, 6
@@ -119,6 +120,9 @@ class _Weighing:
             for results in itertools.islice(nudged_answers(self.reference, self.inputs), most):
                 if not self._accept(results, nonfinite=False):
                     return
+        is_pending = any(whole.terms for whole in self.inputs.values())
+        if automatic and is_pending and not self.large and (left := still_open(self.doubts)):
+            accept_rounded_terms(self.reference, self.inputs, left)
 
     def _accept(self, results: Results, nonfinite: bool) -> bool:
         """Returns whether a doubt is left. Only with `nonfinite` can `results` excuse NaN or an infinity."""

@@ -22,7 +22,7 @@ def allowance(tmp_path_factory):
 def test_each_excuse_has_a_fault_beside_it_that_is_caught(allowance):
     outcomes = {test["id"]: (test["outcome"], bool(test["findings"])) for test in allowance.report["tests"]}
     due = {name: ("failed", True) if "_wrong" in name else ("passed", False) for name in outcomes}
-    assert len(outcomes) == 26 and outcomes == due, allowance.output
+    assert len(outcomes) == 32 and outcomes == due, allowance.output
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,58 @@ def test_cancellation(target):
     return dual(total, target)(given([1e6, 0.01, -1e6, 0.02], sbp.split(0)))
 
 
+# A pending sum rounds term by term for as long as it stays pending.
+
+
+def pending(totals, offset):
+    offsets = [offset * (1 + at / 64) for at in range(len(totals))]
+    terms = [offsets, [total - each for total, each in zip(totals, offsets, strict=True)]]
+    return given(terms, sbp.split(0), requires_grad=True).sum(0)
+
+
+def direction(x):
+    return (x * 0.1 - 0.1).sign()
+
+
+def direction_wrong(x):
+    return (x * 0.1 - 0.102).sign()
+
+
+@each(direction, direction_wrong)
+@once
+def test_jump_after_scaled_terms(target):
+    result = dual(direction, target)(pending([1] * 15 + [1 + 1 / 64], 100).detach())
+    assert result.target.full_tensor().tolist() != result.tolist()
+
+
+def is_any(x):
+    return (x * 2 != 0).any()
+
+
+def any_term_wrong(x):
+    return is_any(x) | bool(x.to_local().any())
+
+
+@each(is_any, any_term_wrong)
+@once
+def test_terms_that_scale_exactly(target):
+    dual(is_any, target)(pending([0], 1).detach())
+
+
+def centred(x):
+    return (x * 0.1 - x.abs() * 0.1).exp()
+
+
+def centred_wrong(x):
+    return centred(x) * 1.1
+
+
+@each(centred, centred_wrong)
+@once
+def test_terms_that_no_longer_cancel(target):
+    return dual(centred, target)(pending([100_000 + at for at in range(16)], 300_000))
+
+
 # NaN and infinity.
 
 
