@@ -47,7 +47,7 @@ class _Backward:
             for var in program[at].writes
             if var.key in ledger.after[at]
         }
-        self.run = functools.partial(rerun_pass, program, steps)
+        self.run = functools.partial(rerun_pass, program, steps, ledger.faulty)
         self.repeatable = all(call.op.repeatable for call in self.calls.values())
         # For each gradient, by key, the tensor that it is the gradient of.
         self.sources = {gradient.key: leaf for leaf, gradient in (step.gradients or {}).items()}

@@ -1,5 +1,6 @@
 """The reference's backward pass as a function of the target's own values and gradients."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -8,11 +9,11 @@ from autotest._oracle.doubt import Results, Tensors
 from autotest._oracle.results import results_by_key
 from autotest._oracle.rules import rule_for
 from autotest._program.edges import Edges
-from autotest._program.replay import overwrite, run_call
+from autotest._program.replay import modes_of, overwrite, run_call
 from autotest._program.steps import Call, Place, Step, Var, variables
 
 
-def rerun_pass(program: list[Step], steps: list[int], inputs: Tensors) -> Results:
+def rerun_pass(program: list[Step], steps: list[int], faulty: Collection[int], inputs: Tensors) -> Results:
     """Run `steps`, the last being the backward pass, and after each take over the target's values.
 
     `inputs` has those by step and variable, so `relu` and `max` go the way that they went on the target.
@@ -31,7 +32,7 @@ def rerun_pass(program: list[Step], steps: list[int], inputs: Tensors) -> Result
                 tensors[step.var] = leaf.clone()
             written = step.writes
         else:
-            run_call(replace(step, with_numpy=None), tensors)  # gradients are torch's
+            _run_in_same_graph(step, tensors, index in faulty)
             written = [*variables(step.result), *step.entries.values(), *step.changed]
             written += step.all_gradients.values()
         for var in written:
@@ -55,6 +56,24 @@ def rerun_pass(program: list[Step], steps: list[int], inputs: Tensors) -> Result
     with edges.watching([i for i in steps[:-1] if isinstance(program[i], Call)], lambda _: None, hand_over):
         result = run_call(backward, tensors)
     return results_by_key(result, tensors) | handed
+
+
+def _run_in_same_graph(step: Call, tensors: dict[Var, torch.Tensor], is_faulty: bool) -> None:
+    """Whether a cast returns its input depends on the dtypes, but the edges must be the same in float64."""
+    given = {var: tensors[var] for var in step.reads if var in tensors}
+    run_call(replace(step, with_numpy=None), tensors)  # gradients are torch's
+    for var in variables(step.result):
+        result = tensors[var]
+        if var in given:
+            tensors[var] = result if var in step.changed else given[var]
+        # The values of a wrong view must not be written through to its base.
+        elif any(each is result or (is_faulty and _is_view(result, each)) for each in given.values()):
+            with modes_of(step):
+                tensors[var] = result.clone()
+
+
+def _is_view(tensor: torch.Tensor, of: torch.Tensor) -> bool:
+    return tensor.layout is of.layout is torch.strided and tensor.untyped_storage() is of.untyped_storage()
 
 
 def _is_unchanged(given: torch.Tensor, step: Place) -> bool:

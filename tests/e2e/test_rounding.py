@@ -22,7 +22,7 @@ def allowance(tmp_path_factory):
 def test_each_excuse_has_a_fault_beside_it_that_is_caught(allowance):
     outcomes = {test["id"]: (test["outcome"], bool(test["findings"])) for test in allowance.report["tests"]}
     due = {name: ("failed", True) if "_wrong" in name else ("passed", False) for name in outcomes}
-    assert len(outcomes) == 32 and outcomes == due, allowance.output
+    assert len(outcomes) == 40 and outcomes == due, allowance.output
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,10 @@ def test_each_excuse_has_a_fault_beside_it_that_is_caught(allowance):
 )
 def test_a_wrong_gradient_is_blamed_on_its_own_step(allowance, name, op):
     assert {(each["kind"], each["op"]) for each in allowance.findings(name)} == {("gradient", op)}
+
+
+def test_a_wrong_view_does_not_spoil_the_gradient_of_its_base(allowance):
+    assert allowance.finding("test_view_beside_a_gradient[alias_wrong]")["op"] == "alias"
 
 
 def test_scripts_show_those_faults_until_they_are_fixed(allowance):

@@ -198,6 +198,35 @@ def test_gradient_beside_a_cast(target, where):
     return dual(doubled, target)(x.float()).bfloat16()
 
 
+CASTS = {
+    "none in float32": lambda y: y.float(),
+    "none in float64": lambda y: y.double(),
+    "to the other's dtype": lambda y: y.type_as(drawn(4, dtype=torch.float64, requires_grad=False)),
+}
+
+
+@pytest.mark.parametrize("cast", CASTS)
+@each(doubled_rounded, slope_wrong)
+@once
+def test_gradient_before_a_cast_that_may_do_nothing(target, cast):
+    return CASTS[cast](dual(doubled, target)(drawn(4, 8))).sigmoid()
+
+
+def alias(x):
+    return x.detach()
+
+
+def alias_wrong(x):
+    return x.detach() * 1.5
+
+
+@each(alias, alias_wrong)
+@once
+def test_view_beside_a_gradient(target):
+    y = drawn(4, 8).softmax(-1)
+    return y * dual(alias, target)(y)
+
+
 def both(x):
     return x * 3, (x * 3).bfloat16()
 
