@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -65,8 +65,9 @@ def modes_of(step: Call) -> Iterator[None]:
 
 def gradient_of(tensor: Any, read: Callable[[Any], Any] = lambda tensor: tensor.grad) -> Any:
     """Without torch's warning about a tensor that is no leaf, whose `.grad` can be set all the same."""
-    if not getattr(tensor, "requires_grad", True):
-        return read(tensor)
+    with suppress(RuntimeError):  # a view taken under `no_grad`, whose base has changed since, cannot tell
+        if isinstance(tensor, torch.Tensor) and tensor.is_leaf:
+            return read(tensor)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return read(tensor)
