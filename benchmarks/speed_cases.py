@@ -3,7 +3,6 @@
 import itertools
 import os
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,7 +15,6 @@ import torch.distributed as dist
 from runs import tell
 from torch._subclasses import fake_tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import _sharding_prop
 
 from autotest import autotest, globaltest, random, random_tensor, sbp, torch
 from autotest._adapters import load_target
@@ -28,11 +26,8 @@ from autotest._ranks.guard import guard_collectives
 
 ROUNDS = int(os.environ.get("ROUNDS", 25))
 SHAPES: dict[str, list[tuple[int, ...]]] = {"ceil": [(8, 8)], "bmm": [(4, 6, 8), (4, 8, 4)]}
-_STOCK: list[Any] = [
-    (plain_torch.autograd.Function, "apply", vars(plain_torch.autograd.Function)["apply"]),
-    (fake_tensor, "traceback", traceback),
-    (_sharding_prop, "FakeTensorMode", fake_tensor.FakeTensorMode),
-]
+# While a test runs, autotest wraps `Function.apply` for dual tensors. The other loops need not pay for that.
+_STOCK: list[Any] = [(plain_torch.autograd.Function, "apply", vars(plain_torch.autograd.Function)["apply"])]
 
 
 class Race:

@@ -160,20 +160,8 @@ def _start(connection: Connection, work: Work, plan: dict[str, Any]) -> int:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        _with_room(work, plan)
+        work(plan)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
-
-
-def _with_room(work: Work, plan: dict[str, Any]) -> None:
-    """CPython keeps frames in blocks of 16 KB, which it maps and unmaps whenever a call crosses their end.
-
-    DTensor's deep calls do so some hundred times in a case. A frame just over a power of two gets a block
-    of twice that size, whose other half then holds all later frames.
-    """
-    work(plan)
-
-
-_with_room.__code__ = _with_room.__code__.replace(co_stacksize=1 << 16)

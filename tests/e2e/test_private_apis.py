@@ -1,9 +1,10 @@
 """Each private torch API that the package relies on. A failure here says which one torch has changed."""
 
-import pytest
+import traceback
+
 import torch as plain
-from torch._subclasses.fake_tensor import FakeTensorMode, extract_tensor_metadata
-from torch.distributed.tensor import DTensor
+from torch._subclasses import fake_tensor
+from torch.distributed.tensor import DTensor, _sharding_prop
 
 from autotest import all_placement, all_sbp, globaltest, random_tensor, sbp, torch
 from autotest._adapters.dtensor import internals
@@ -39,18 +40,11 @@ def test_a_placed_tensor_is_as_from_local():
         assert vars(ours).keys() == vars(theirs).keys()
 
 
-@pytest.mark.parametrize("dtype", [plain.float32, plain.bool, plain.complex64])
-@pytest.mark.parametrize(
-    ("shape", "stride"), [((), ()), ((0, 3), (3, 1)), ((2, 3), (1, 2)), ((4, 2), (0, 5))]
-)
-def test_the_quick_fake_tensor_is_torchs(shape, stride, dtype):
-    def made_in(mode):
-        with mode:
-            fake = plain.empty_strided(shape, stride, dtype=dtype, device="cpu")
-        assert fake.fake_mode is mode
-        return extract_tensor_metadata(fake), plain._C._dispatch_keys(fake), vars(fake).keys()
-
-    assert made_in(internals.QuickFakeMode()) == made_in(FakeTensorMode())
+@globaltest
+def test_sharding_propagation_runs_as_torch_wrote_it():
+    random_tensor(2, 4, 4).to_global(EVERYONE, sbp.split(0)).sin()
+    assert _sharding_prop.FakeTensorMode is fake_tensor.FakeTensorMode
+    assert fake_tensor.traceback is traceback
 
 
 @globaltest

@@ -98,7 +98,6 @@ class DTensorTarget:
     script: ModuleType = dtensor_script
 
     def __init__(self) -> None:
-        internals.hasten_propagation()
         self._meshes: dict[Placement, DeviceMesh] = {}
         self._pending: dict[int, Any] = {}  # the partial placements of this case's results
         self._placements: dict[DeviceMesh, Placement] = {}

@@ -1,22 +1,13 @@
 """Every private DTensor API that the adapter uses. `tests/e2e/test_private_apis.py` watches them."""
 
-import traceback
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-    in_kernel_invocation_manager,
-)
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, _sharding_prop
+from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._redistribute import _gen_transform_infos
 from torch.distributed.tensor.debug import (
@@ -31,7 +22,6 @@ from autotest.placement import chunk
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 _new: Any = DTensor.__new__  # `__init__` does nothing, slowly
 _PROPAGATOR: Any = DTensor._op_dispatcher.sharding_propagator
-_EMPTY_STRIDED, _CPU, _META = torch.ops.aten.empty_strided.default, torch.device("cpu"), torch.device("meta")
 
 
 def clear_caches() -> None:
@@ -43,23 +33,6 @@ def propagations() -> int:
     """Only tracing decompositions uses the Python cache, and a hit there costs a call on meta tensors."""
     traced = _PROPAGATOR.propagate_op_sharding.cache_info()
     return _get_fast_path_sharding_prop_cache_stats()[1] + traced.misses + traced.hits // 4
-
-
-class QuickFakeMode(FakeTensorMode):
-    """Makes a propagation's inputs as torch does in the end, without the way through its cache."""
-
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
-        if func is not _EMPTY_STRIDED or (kwargs or {}).get("device") != _CPU:
-            return super().dispatch(func, types, args, kwargs)
-        with in_kernel_invocation_manager(self):
-            empty = func(*args, **{**kwargs, "device": _META})
-        return FakeTensor(self, empty, _CPU)
-
-
-def hasten_propagation() -> None:
-    """Each one makes a `FakeTensorMode`, which also reads the whole stack for a debugging message."""
-    _sharding_prop.FakeTensorMode = QuickFakeMode  # type: ignore[attr-defined, misc]
-    fake_tensor.traceback = SimpleNamespace(**vars(traceback) | {"extract_stack": list})  # type: ignore[assignment]
 
 
 def local_tensor(tensor: DTensor) -> torch.Tensor:
