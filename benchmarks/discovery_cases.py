@@ -114,14 +114,14 @@ def bug(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Call
     is_uniform = os.environ["DRAWING"] == "uniform"
 
     def until_found() -> plans.Plan:
-        plan: Any = one_after_another() if is_uniform else plans.taking_turns()
+        plan: Any = one_after_another() if is_uniform else plans.default_plan()
         outcome = None
         while not (outcome and any(each.kind == kind and each.op.endswith(op) for each in outcome.findings)):
             outcome = yield plan.send(outcome)
 
     if is_uniform:
         monkeypatch.setattr(Choices, "pick", uniform_pick)
-    monkeypatch.setattr(loop, "taking_turns", until_found)
+    monkeypatch.setattr(loop, "default_plan", until_found)
     monkeypatch.setattr(loop._Loop, "_file", lambda self, each, recipe, _: self._add(each, each, [recipe]))
     return body
 

@@ -114,8 +114,8 @@ class _Site:
         def alter(gradient: DTensor) -> DTensor:
             return self._spoiled(gradient, lambda at: self._size(derivative, at))
 
-        tapped = _Swap.apply(chosen, [load_target("dtensor").copy(chosen.detach())], alter)
-        args, kwargs = map_leaves(lambda leaf: tapped if leaf is chosen else leaf, self.arguments)
+        hooked = _Swap.apply(chosen, [load_target("dtensor").copy(chosen.detach())], alter)
+        args, kwargs = map_leaves(lambda leaf: hooked if leaf is chosen else leaf, self.arguments)
         result = self.op.target(*args, **kwargs)
         for number, each in enumerate(_floats(result)):
             if each.requires_grad:

@@ -18,4 +18,4 @@ def run(arguments: argparse.Namespace) -> int:
     old, new = read_report(arguments.old), read_report(arguments.new)
     found = changes(old, new)
     print("\n".join(diff_lines(old, new, found)))
-    return int(any(each.turn in BREAKS for each in found))
+    return int(any(each.trend in BREAKS for each in found))

@@ -28,7 +28,7 @@ def _partial(kind: Sbp) -> tuple[None, Sbp, tuple[Sbp, ...]]:
     return None, kind, (sbp.broadcast, sbp.broadcast, kind, kind, SPLIT)
 
 
-_TURNS: tuple[tuple[str | None, Sbp | None, tuple[Sbp | None, ...]], ...] = (
+_AIMS: tuple[tuple[str | None, Sbp | None, tuple[Sbp | None, ...]], ...] = (
     ("even", SPLIT, (SPLIT,)),
     ("uneven", SPLIT, (SPLIT,)),
     (None, sbp.partial_sum, (sbp.broadcast,)),
@@ -45,27 +45,27 @@ _TURNS: tuple[tuple[str | None, Sbp | None, tuple[Sbp | None, ...]], ...] = (
 )
 
 
-TURNS = len(_TURNS)
+AIMS = len(_AIMS)
 
 
-def splits(turn: int) -> bool:
-    return SPLIT in (_TURNS[turn][1], *_TURNS[turn][2][:1])
+def splits(aim: int) -> bool:
+    return SPLIT in (_AIMS[aim][1], *_AIMS[aim][2][:1])
 
 
 def aim_for(attempt: int, first_style: int, rng: random.Random) -> Aim:
-    """In four laps, each turn meets each style of values."""
-    lap, turn = divmod(attempt, TURNS)
-    sizes, lead, others = _TURNS[turn]
+    """Attempts cycle through the aims. Within four cycles, each aim meets each style of values."""
+    cycle, aim = divmod(attempt, AIMS)
+    sizes, lead, others = _AIMS[aim]
     lined_up = attempt == 0 or (others == (SPLIT,) and lead == SPLIT and rng.random() < 0.7)
-    dim = (lap + turn) * (lap % 2 or turn) if lined_up else None
-    style = (first_style + lap + turn) % STYLES
+    dim = (cycle + aim) * (cycle % 2 or aim) if lined_up else None
+    style = (first_style + cycle + aim) % STYLES
     if style == TIED_EXTREMES and attempt:
         dim = -1  # so that the ranks' order is not the elements' order
     return Aim(
         sizes,
         lead,
         others,
-        leader=0 if lap % 2 == 0 else rng.choice((0, 1, 1, 2)),
+        leader=0 if cycle % 2 == 0 else rng.choice((0, 1, 1, 2)),
         dim=dim,
         plain_mesh=attempt < 3,
         style=style,

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from autotest._hints import hint
-from autotest._ranks.beacon import Beacon
+from autotest._ranks.status import WorkerStatus
 
 OFF = "off"
 DEFAULT_BACKEND = "aot_eager"  # compiles forward and backward, and needs no C++ compiler
@@ -44,18 +44,18 @@ def find_backend(backend: Backend) -> Callable[..., Any]:
 
 
 @contextmanager
-def compiling(beacon: Beacon, timeout: float) -> Iterator[None]:
+def compiling(status: WorkerStatus, timeout: float) -> Iterator[None]:
     """Around the compiled run of one case, whose backward pass may be compiled only when it is called.
 
     It tells the leader when a compilation is under way, which counts towards the budget and not the timeout.
     """
 
     def start(_: Any = None) -> None:
-        beacon.update(compiling=True)
+        status.update(compiling=True)
 
     def end(_: Any = None) -> None:
-        beacon.restart_clock(timeout)
-        beacon.update(compiling=False)
+        status.restart_clock(timeout)
+        status.update(compiling=False)
 
     start()
     from torch import _dynamo as dynamo

@@ -69,7 +69,7 @@ def run_body(
         ]
         frames = "".join(traceback.format_list(theirs[-4:]))
         text = f"{cause}: {str(error)[:2000]}\n{frames[-3000:]}".rstrip()
-        recorder.link.beacon.update(raised=text)
+        recorder.link.status.update(raised=text)
         return Ending("raised", text, cause), error
     finally:
         recorder.link.step = None

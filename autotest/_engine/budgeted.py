@@ -32,7 +32,7 @@ class BudgetedRunner(Runner):
         focus: str | None = None,
         described: Collection[Any] | None = None,
     ) -> Outcome:
-        stopping, faults = self.test.stopping, self.test.journal.faults(f"{self.invocation}.{self.units}")
+        stopping, faults = self.test.stopping, self.test.journal.faults(f"{self.invocation}.{self.runs}")
         account = next((fault["budget"] for fault in faults if "budget" in fault), "")
         if focus is not None and stopping.ends_the_rest and described is None:
             self.shrinking_ended = True

@@ -85,10 +85,12 @@ class CompiledCase:
         for step in self.eager.program:
             if isinstance(step, Place) and step.var in wanted and step.var not in self.values:
                 leaf = copied(step.value).requires_grad_(step.requires_grad)
-                self.handles.append(tensor := case.new_tensor(leaf, step.var.key if step.holder else None))
+                self.handles.append(
+                    tensor := case.new_tensor(leaf, step.var.key if step.hidden_leaf else None)
+                )
                 place(case.recorder, tensor._state, step.layout, None, step.is_gradient, step.terms)
                 self.values[step.var] = tensor._state
-                self.values[step.holder or step.var] = tensor._state.holder or tensor._state
+                self.values[step.hidden_leaf or step.var] = tensor._state.hidden_leaf or tensor._state
 
     def _alone(self, case: Case, function: Callable[..., Any]) -> Compiled:
         run = compiled(function, self.backend, must_run=False)

@@ -96,7 +96,7 @@ def run_stages(case: CompiledCase, run: Run, focus: str | None) -> Outcome:
 def _narrowed(case: CompiledCase, whole: Outcome, run: Run, focus: str | None) -> Outcome:
     """Compile the ops one by one, if need be, to name the one at fault or to let a rule decide."""
     graph = case.graph
-    undecided = graph.is_random or (whole.doubted and (graph.exposed or graph.open_gradients))
+    undecided = graph.is_random or (whole.was_judged and (graph.exposed or graph.open_gradients))
     if focus == GRAPH or _out_of_budget(whole) or not (whole.findings or (undecided and whole.is_clean)):
         return whole
     alone = run(lambda: case.step_by_step(focus), ALONE)

@@ -22,7 +22,7 @@ class Counts:
 
 
 def count_clean(trace: Trace) -> Counts:
-    """The counts that hold if the screen clears the case, so that they can travel with its one exchange."""
+    """The counts that hold if the fast check clears the case. They travel with its one exchange."""
     right = _right(trace, set(range(len(trace.program))) - trace.skipped)
     vouched = _vouched(trace, right, ())
     return _counts(trace, dict.fromkeys(right, "right"), dict.fromkeys(vouched, "right"), bool(vouched))

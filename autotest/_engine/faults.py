@@ -8,7 +8,7 @@ from autotest._findings import Finding, Input
 from autotest._proxy.recorder import Limits
 from autotest._ranks.diagnosis import IN_ALL, STILL
 
-_MOST_FAULTS = 20  # in one unit; then it ends at its first
+_MOST_FAULTS = 20  # in one run; then it ends at its first
 _MOST_JUDGED = 1000  # steps of a body that ran out of time
 
 # The causes of a `hang` that is not one of a step.

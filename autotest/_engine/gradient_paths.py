@@ -44,7 +44,10 @@ def vouched_for(program: Sequence[Step], index: int, unjudged: Collection[int]) 
 
 
 def _way_from(source: Var, program: Sequence[Step], behind: dict[int, Call]) -> set[int]:
-    reached = {source, *(step.var for step in program if isinstance(step, Place) and step.holder == source)}
+    reached = {
+        source,
+        *(step.var for step in program if isinstance(step, Place) and step.hidden_leaf == source),
+    }
     way = set()
     for at, call in behind.items():
         if not reached.isdisjoint(call.reads):

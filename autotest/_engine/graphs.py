@@ -59,7 +59,7 @@ def graph_of(trace: Trace) -> Graph:
         raise NotCompiled("a call uses a tensor that neither the body nor an earlier call made")
     rules = [(step, rule_for(step.op.name)) for step in steps]
     is_open = [s for s, rule in rules if s.seed is not None or s.op.compare or rule.compare or rule.nearest]
-    copied = [var for var in inputs if places[var].holder and any(var in step.changed for step in steps)]
+    copied = [var for var in inputs if places[var].hidden_leaf and any(var in step.changed for step in steps)]
     # Without a backward pass all outputs are detached, or the backend would compile one all the same.
     left_over = _left_over(program[:end], steps, unused) if roots else []
     return Graph(
@@ -70,7 +70,7 @@ def graph_of(trace: Trace) -> Graph:
         roots=roots,
         unused=[var for var in left_over if var not in given and is_inexact(dtypes.get(var, torch.bool))],
         exposed=list(dict.fromkeys(var for step in is_open for var in variables(step.outcome))),
-        blank=[var for step, rule in rules if rule.uninitialised for var in variables(step.result)],
+        uninitialised=[var for step, rule in rules if rule.uninitialised for var in variables(step.result)],
         dtypes=dtypes,
         open_gradients=any(
             step.differentiable and (step.seed is not None or step.op.compare or rule.gradient or rule.phased)
@@ -167,7 +167,7 @@ def graph_lines(graph: Graph, call: Callable[[Call], str], device: str) -> list[
         lines += [f"with {', '.join(contexts)}:", f"    {line}"] if contexts else [line]
         for path, var in leaves(step.result):
             if isinstance(var, Var):
-                lines.append(f"{var.key} = result{path}{'.zero_()' * (var in graph.blank)}")
+                lines.append(f"{var.key} = result{path}{'.zero_()' * (var in graph.uninitialised)}")
         exposed = [var for var in variables(step.outcome) if var in graph.exposed]
         lines += [f"made_{var.key} = {var.key}.detach().clone()" for var in exposed]
     outputs = [f"{var.key}.detach()" if graph.is_detached(var) else var.key for var in graph.outputs]

@@ -1,7 +1,7 @@
 """What lets a test go on after its workers were replaced.
 
-The engine is deterministic, so new workers just run the test again. Each *unit* (a case, or an attempt
-at shrinking) has a name. Those that finished are answered from the journal, and the one that
+The engine is deterministic, so new workers just run the test again. Each *run* (a case, or an attempt
+at shrinking) has an id. Those that finished are answered from the journal, and the one that
 killed a worker is known by the supervisor's account of the fault.
 """
 
@@ -43,7 +43,7 @@ class Outcome:
     caught: dict[str, str] = field(default_factory=dict)  # see `Tally.caught`
     left_out: list[str] = field(default_factory=list)  # see `Case.left_out`
     references: References = field(default_factory=dict)
-    choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the unit
+    choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the run
     options: dict[str, int] = field(default_factory=dict)  # how many values each choice can take
     steps: int = 0
     elements: int = 0  # see `Trace.elements`
@@ -55,11 +55,11 @@ class Outcome:
     faults: list[str] = field(default_factory=list)  # kinds
     refusals: int = 0  # further unsupported steps of a @globaltest, each of which counts as a case
     backward_declined: bool = False
-    doubted: bool = False  # the screen did not clear it
+    was_judged: bool = False  # the fast check did not clear it
     cut_short: bool = False  # see `settle.cut_short`
     compiled: bool = False  # it is the outcome of a compiled run, which is checked only if the backend ran
     counted: bool = False  # one of the test's own cases
-    budget_used: float = 0.0  # rank 0's reading of `Beacon.budget_used` at the end of the case
+    budget_used: float = 0.0  # rank 0's reading of `WorkerStatus.budget_used` at the end of the case
     input_layouts: list[str] = field(default_factory=list)  # only if the test has a backend to compile with
     notes: list[Any] = field(default_factory=list)  # what rank 0's body tells the plan
 
@@ -121,18 +121,20 @@ class Journal:
         """From what `RemoteTest` sent."""
         return cls(job["journal"], job["faults"], None if rank else Path(job["journal_file"]), tell)
 
-    def faults(self, unit: str) -> list[dict[str, Any]]:
-        return [fault for fault in self._faults if fault["unit"] == unit]
+    def faults(self, run_id: str) -> list[dict[str, Any]]:
+        return [fault for fault in self._faults if fault["run_id"] == run_id]
 
-    def recall(self, unit: str) -> Outcome | None:
-        """A worker can die after rank 0 has finished the unit. Then the entry does not know, and is void."""
-        entry = self._done.get(unit)
-        return Outcome.from_json(entry) if entry and len(entry["faults"]) == len(self.faults(unit)) else None
+    def recall(self, run_id: str) -> Outcome | None:
+        """A worker can die after rank 0 has finished the run. Then the entry does not know, and is void."""
+        entry = self._done.get(run_id)
+        return (
+            Outcome.from_json(entry) if entry and len(entry["faults"]) == len(self.faults(run_id)) else None
+        )
 
-    def record(self, unit: str, outcome: Outcome) -> None:
+    def record(self, run_id: str, outcome: Outcome) -> None:
         if self._path is None:
             return
-        line = encoded([unit, outcome])
+        line = encoded([run_id, outcome])
         if not self._failure:
             try:
                 return self._append(self._path, line + b"\n")
@@ -158,9 +160,9 @@ def read_journal(path: Path) -> list[str]:
     return lines
 
 
-def before_unit(lines: list[str], unit: str) -> list[str]:
-    """The lines up to that of a unit. Workers may finish it, and later ones, before their kill arrives."""
-    return list(itertools.takewhile(lambda line: json.loads(line)[0] != unit, lines))
+def before_run(lines: list[str], run_id: str) -> list[str]:
+    """The lines up to that of a run. Workers may finish it, and later ones, before their kill arrives."""
+    return list(itertools.takewhile(lambda line: json.loads(line)[0] != run_id, lines))
 
 
 def tally_so_far(lines: list[str]) -> Tally:

@@ -34,7 +34,7 @@ def stale_lines(path: Path, entries: Sequence[Entry], tallies: Mapping[str, Tall
 def hint_lines(path: Path, entries: Sequence[Entry], tallies: Mapping[str, Tally]) -> list[str]:
     """A line for each flaw of an entry that matched nothing.
 
-    A name such as `add` may be that of the user's own function, so it is doubted only if no such op ran.
+    A name such as `add` may be that of the user's own function, so it gets a hint only if no such op ran.
     """
     matched = {number for tally in tallies.values() for number in tally.matched}
     failing = {each.op for tally in tallies.values() for each in tally.findings if not each.known}

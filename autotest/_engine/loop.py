@@ -15,7 +15,7 @@ from autotest._engine.faults import ENDLESS, OVERRAN
 from autotest._engine.journal import Outcome
 from autotest._engine.known import Entry
 from autotest._engine.minimise import HUGE, Minimiser
-from autotest._engine.plans import Plan, taking_turns
+from autotest._engine.plans import Plan, default_plan
 from autotest._engine.references import load_counterparts
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import Options
@@ -57,7 +57,7 @@ def run_test(
     test.tally.target, test.tally.version = target.name, target.version()
     known = [each for each in test.known if each.applies(target.name, target.version())]
     with patched_torch():
-        _Loop(runner, plan or taking_turns(), context, known).run()
+        _Loop(runner, plan or default_plan(), context, known).run()
 
 
 class _Loop:

@@ -10,7 +10,7 @@ from autotest._engine.journal import Outcome
 Plan = Generator[Recipe, Outcome, None]
 
 
-def taking_turns() -> Plan:
+def default_plan() -> Plan:
     """The first cases go to the kinds of layout. After them, up to a third are echoes."""
     counted = echoed = 0
     for attempt in itertools.count():

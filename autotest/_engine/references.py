@@ -11,7 +11,7 @@ from autotest._ranks.store import STARTUP_SECONDS
 
 def load_counterparts(link: Link) -> None:
     """Outside any case's time, and together, so that no rank waits in a case for another's import."""
-    link.beacon.restart_clock(STARTUP_SECONDS)
+    link.status.restart_clock(STARTUP_SECONDS)
     with running(None):
         torchs_counterparts()
     link.exchange(Level.STEP, "loading NumPy's counterparts")

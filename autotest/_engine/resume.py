@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from autotest._engine.journal import before_unit, read_journal, tally_so_far
+from autotest._engine.journal import before_run, read_journal, tally_so_far
 from autotest._findings import Finding, Tally
 from autotest._ranks.diagnosis import Fault
 from autotest._ranks.leader import RanksLost
@@ -60,11 +60,11 @@ class RemoteTest:
             if fault is None:
                 return
             self.lost_seconds += time.monotonic() - started
-            places, place = [(each["unit"], each.get("step")) for each in faults], fault.position
-            if "unit" not in place or places.count((place["unit"], place.get("step"))) >= _MOST_REPEATS:
+            places, place = [(each["run_id"], each.get("step")) for each in faults], fault.position
+            if "run_id" not in place or places.count((place["run_id"], place.get("step"))) >= _MOST_REPEATS:
                 self.fault = fault
             else:
-                self._lines += before_unit(self._new_lines(), place["unit"])
+                self._lines += before_run(self._new_lines(), place["run_id"])
                 self.journal.unlink(missing_ok=True)
                 self._sent.clear()
             faults.append({**place, "kind": fault.kind, "ranks": fault.ranks, "message": fault.message})

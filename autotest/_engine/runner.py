@@ -70,8 +70,8 @@ class Runner:
     options: Options
     invocation: int  # 0 for a test; then the helpers that it calls, in order
     is_global: bool
-    units: int = 0
-    error: BaseException | None = None  # what the last unit's body raised, to end the test with
+    runs: int = 0
+    error: BaseException | None = None  # what the last run's body raised, to end the test with
 
     @property
     def seed(self) -> str:
@@ -104,13 +104,13 @@ class Runner:
         One that is not `counted` starts from cleared caches. Findings get scripts if `described` is given
         and lacks their identity and layout class. `focus` is the op to list the `related` steps of.
         """
-        journal, beacon = self.test.journal, self.test.link.beacon
-        unit, self.units, self.error = f"{self.invocation}.{self.units}", self.units + 1, None
+        journal, status = self.test.journal, self.test.link.status
+        run_id, self.runs, self.error = f"{self.invocation}.{self.runs}", self.runs + 1, None
         # The first run of a @globaltest is needed for the helpers that it calls.
-        if not (counted and self.is_global) and (recalled := journal.recall(unit)):
+        if not (counted and self.is_global) and (recalled := journal.recall(run_id)):
             return recalled
         reclaim(self.test.elements)
-        faults, outer = journal.faults(unit), beacon.position
+        faults, outer = journal.faults(run_id), status.position
         if not counted:
             load_target(self.target_name).reset()
         earlier: list[Excerpt] = []
@@ -118,8 +118,8 @@ class Runner:
         related: list[list[int]] = []
         outcome = Outcome("checked")
         for number, recipe in enumerate(recipes):
-            beacon.restart_clock(self.test.settings.timeout)
-            beacon.move(unit=unit, phase="body")
+            status.restart_clock(self.test.settings.timeout)
+            status.move(run_id=run_id, phase="body")
             if self.test.settings.exploring and (fatal := fatal_to_reference(faults)):
                 outcome = Outcome("rejected", [fatal])
                 choices, related = [each.fixed for each in recipes], [[] for _ in recipes]
@@ -148,9 +148,9 @@ class Runner:
         outcome.choices, outcome.related, self.test.elements = choices, related, outcome.elements
         outcome.faults, outcome.counted = [fault["kind"] for fault in faults], counted
         if self.error is None:
-            journal.record(unit, outcome)
-        beacon.restart_clock(self.test.settings.timeout * (1 if "unit" in outer else 10))
-        beacon.move(**outer)
+            journal.record(run_id, outcome)
+        status.restart_clock(self.test.settings.timeout * (1 if "run_id" in outer else 10))
+        status.move(**outer)
         return outcome
 
     def _run_compiled(
@@ -161,7 +161,7 @@ class Runner:
         focus: str | None,
         described: Collection[Any] | None,
     ) -> Outcome:
-        beacon, target = self.test.link.beacon, load_target(self.target_name)
+        status, target = self.test.link.status, load_target(self.target_name)
         try:
             if not hasattr(target, "traceable_move"):
                 raise NotCompiled(f"torch.compile cannot trace the tensors of the target {target.name}")
@@ -171,8 +171,8 @@ class Runner:
 
         def run(body: Callable[[], Any], how: str) -> Outcome:
             stage = [backend_name(backend), how]
-            beacon.move(unit=beacon.position["unit"], phase="body", stage=stage)
-            with compiling(beacon, self.test.settings.timeout):
+            status.move(run_id=status.position["run_id"], phase="body", stage=stage)
+            with compiling(status, self.test.settings.timeout):
                 return self._run_case(body, Recipe(0), faults, [], None, described, stage)[0]
 
         return run_stages(case, run, focus)
@@ -242,7 +242,7 @@ class Runner:
             "options": choices.options,
             "steps": len(program),
             "elements": recorder.trace.elements(),
-            "budget_used": link.beacon.budget_used,
+            "budget_used": link.status.budget_used,
             "input_layouts": [] if self.backend is None else input_layouts(program),
             "work": recorder.target.work() - work_before,
             "models": case.models,
@@ -255,7 +255,7 @@ class Runner:
         endings, facts, judged = settle(recorder, level, ending, facts, annotate)
         counts = Counts(**facts.pop("counts"))
         outcome = Outcome(
-            "checked", **facts, doubted=bool(judged), cut_short=not careful and cut_short(endings)
+            "checked", **facts, was_judged=bool(judged), cut_short=not careful and cut_short(endings)
         )
         refusals = [Refusal(**each) for each in judged["refusals"]] if judged else []
         if judged:

@@ -1,4 +1,4 @@
-"""End a case with one verdict for all ranks: one exchange if it is clean, three if it is in doubt."""
+"""End a case with one verdict for all ranks: one exchange if it is clean, three if it must be judged."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from autotest._findings import Finding, name_ranks
+from autotest._oracle.fast_check import all_clear, summarise
+from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.judge import Verdict, judge
-from autotest._oracle.ledger import Ledger
-from autotest._oracle.screen import all_clear, summarise
-from autotest._oracle.trace import Sighting, memory_of
+from autotest._oracle.trace import RankTrace, memory_of
 from autotest._program.memory import reclaim
 from autotest._program.steps import step_name
 from autotest._proxy.recorder import Recorder
@@ -52,7 +52,7 @@ def cut_short(endings: list[Ending]) -> bool:
 def settle(
     recorder: Recorder, level: Level, ending: Ending, extra: Any, annotate: Callable[[Verdict], Any]
 ) -> tuple[list[Ending], Any, Any]:
-    """Returns each rank's ending, rank 0's `extra`, and for a case in doubt the annotated verdict."""
+    """Returns each rank's ending, rank 0's `extra`, and for a judged case the annotated verdict."""
     link, trace = recorder.link, recorder.trace
     ending.reached, ending.has_outsiders = recorder.reached, recorder.has_outsiders
     ending.constants = recorder.constants if recorder.strictness.exact_replicas else 0
@@ -71,21 +71,21 @@ def settle(
     if alike and all_clear([reply[1] for reply in replies.values()], recorder.strictness):
         return endings, replies[0][2], None
     # Judging runs the reference many times over, which must not count as a hang.
-    link.beacon.restart_clock(10 * recorder.limits.timeout)
+    link.status.restart_clock(10 * recorder.limits.timeout)
     recorder.release()
     reclaim(trace.elements())
     judged = None
-    if sightings := _gather(link, level, trace.seen):
-        ledger = Ledger(trace, sightings, recorder.strictness)
+    if rank_traces := _gather(link, level, trace.seen):
+        case = GatheredCase(trace, rank_traces, recorder.strictness)
         with running(None):  # or the reference's reruns would be steps of the case that called this helper
-            verdict = judge(ledger, min(each.reached for each in endings))
+            verdict = judge(case, min(each.reached for each in endings))
             if not any(finding.kind == "desync" for finding, _ in verdict.findings):
-                verdict.findings += _parted_ways(ledger, endings)
+                verdict.findings += _parted_ways(case, endings)
             judged = annotate(verdict)
     return endings, replies[0][2], link.exchange(level, "the verdict on a case", judged)[0]
 
 
-def _gather(link: Link, level: Level, own: Sighting) -> dict[int, Sighting]:
+def _gather(link: Link, level: Level, own: RankTrace) -> dict[int, RankTrace]:
     """What all ranks saw, on rank 0 alone."""
     large: list[torch.Tensor] = []
     replies = link.exchange(level, "the examination of a case", link.rank and own.to_json(large), to=0)
@@ -93,20 +93,20 @@ def _gather(link: Link, level: Level, own: Sighting) -> dict[int, Sighting]:
         link.send_bulk(0, memory_of(tensor))
     if link.rank:
         return {}
-    sightings = {0: own}
+    rank_traces = {0: own}
     for rank in range(1, link.size):
-        sightings[rank] = Sighting.from_json(replies.pop(rank), large := [])
+        rank_traces[rank] = RankTrace.from_json(replies.pop(rank), large := [])
         for tensor in large:
             link.receive_bulk(rank, memory_of(tensor))
-    return sightings
+    return rank_traces
 
 
-def _parted_ways(ledger: Ledger, endings: list[Ending]) -> list[tuple[Finding, dict[str, Any]]]:
+def _parted_ways(case: GatheredCase, endings: list[Ending]) -> list[tuple[Finding, dict[str, Any]]]:
     """A finding if the body or the reference, rather than the target, took the ranks apart."""
     ways = {each.how for each in endings}
     raisers = [rank for rank, each in enumerate(endings) if each.how in ("raised", "rejected")]
     in_step = ways in ({"done"}, {"empty"}) and len({each.reached for each in endings}) == 1
-    explained = ways & {"left", "stopped"} or ("aborted" in ways and ledger.faulty and not raisers)
+    explained = ways & {"left", "stopped"} or ("aborted" in ways and case.faulty and not raisers)
     if in_step or len(raisers) == len(endings) or (explained and "raised" not in ways) or "left" in ways:
         return []
     blamed = raisers or [rank for rank, each in enumerate(endings) if each.how == "blocked"]
@@ -124,10 +124,10 @@ def _parted_ways(ledger: Ledger, endings: list[Ending]) -> list[tuple[Finding, d
     if blamed:
         first = endings[blamed[0]]
         finding.cause = first.cause
-        if first.how != "rejected" and 0 < first.reached <= len(ledger.program):
-            after = f", after step {first.reached - 1}, {step_name(ledger.program[first.reached - 1])}\n"
+        if first.how != "rejected" and 0 < first.reached <= len(case.program):
+            after = f", after step {first.reached - 1}, {step_name(case.program[first.reached - 1])}\n"
             finding.message = finding.message.replace("\n", after, 1)
-        if first.how == "rejected" and first.step is not None and first.step < len(ledger.program):
-            finding.step, finding.op = first.step, step_name(ledger.program[first.step])
-            finding.inputs = ledger.sightings[blamed[0]].inputs.get(first.step, [])
+        if first.how == "rejected" and first.step is not None and first.step < len(case.program):
+            finding.step, finding.op = first.step, step_name(case.program[first.step])
+            finding.inputs = case.rank_traces[blamed[0]].inputs.get(first.step, [])
     return [(finding, {})]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autotest._draw.aims import TIED_EXTREMES, TURNS, splits
+from autotest._draw.aims import AIMS, TIED_EXTREMES, splits
 from autotest._draw.choices import Recipe
 from autotest._draw.values import DTYPES
 from autotest._engine.journal import Outcome
@@ -20,16 +20,16 @@ from autotest._proxy.case import Case
 from autotest._proxy.errors import is_expected
 from autotest._proxy.running import required_case
 
-_MOST_LAPS = 3  # through all turns of layout, for an op whose samples have many different arguments
-_CANDIDATES = 48  # samples that are weighed for one case
-_TRIES = 3  # for one turn, while the reference rejects the case
+_MOST_CYCLES = 3  # through all aims, for an op whose samples have many different arguments
+_CANDIDATES = 48  # samples that are considered for one case
+_TRIES = 3  # for one aim, while the reference rejects the case
 _HOPELESS = 6  # cases from the start that the target declines, after which it has no rule for the op
 # Integers go wrong in a pending sum first, so their few cases start there.
-_INTEGER_TURNS = (2, 1, 10, 5, 3, 6, 8, 0, 9, 11, 12, 4, 7)
+_INTEGER_AIMS = (2, 1, 10, 5, 3, 6, 8, 0, 9, 11, 12, 4, 7)
 _INTEGER_CASES = 5
 _IN_PLACE_CASES = 8
-# What an op may cost, in the units of `Target.work`: to start with, and more for each lap.
-_BUDGET, _BUDGET_PER_LAP = 70, 40
+# What an op may cost, in the units of `Target.work`: to start with, and more for each cycle of aims.
+_BUDGET, _BUDGET_PER_CYCLE = 70, 40
 _FEWEST_CASES = 6
 
 
@@ -86,7 +86,7 @@ def _cost(outcome: Outcome) -> float:
 
 
 class _Track:
-    """The cases of one dtype, out of place or in place. Each seeks new pairs of feature and turn."""
+    """The cases of one dtype, out of place or in place. Each seeks new pairs of feature and aim."""
 
     def __init__(
         self, samples: list[Sample], dtype: torch.dtype, in_place: bool, number: int, seed: str
@@ -103,40 +103,40 @@ class _Track:
         self.fragile: set[int] = set()  # samples of which a variation has crashed the reference
         self.repeats: list[Recipe] = []
 
-    def laps(self) -> int:
+    def cycles(self) -> int:
         values = Counter(feature[0] for feature in set().union(*self.features.values()))  # type: ignore[index]
-        return min(max(values.values()), _MOST_LAPS)
+        return min(max(values.values()), _MOST_CYCLES)
 
     def is_lead(self, first: torch.dtype) -> bool:
         """Whether it has a budget of its own, and is not just a few cases on the side."""
         return not self.fixed["in_place"] and (self.dtype == first or is_inexact(self.dtype))
 
-    def _next_sample(self, turn: int) -> int:
+    def _next_sample(self, aim: int) -> int:
         def promise(at: int) -> float:
             features, tensors = self.features[at], self.samples[at].tensors.values()
-            pairs = [1 / (1 + self.met[each, turn]) + 1 / (1 + self.met[each]) for each in features]
+            pairs = [1 / (1 + self.met[each, aim]) + 1 / (1 + self.met[each]) for each in features]
             novelty = (
                 (sum(pairs) / len(pairs) + max(pairs)) / 2 + 1 / (1 + self.met[at]) + self.rng.random() / 4
             )
             # Nothing splits a scalar, and what has no elements has no wrong ones.
             roomy = max((each.ndim for each in tensors if each.numel() > 1), default=0)
-            return novelty * (1 + min(roomy, 2) / 8 if roomy else 0.4 if splits(turn) else 0.9)
+            return novelty * (1 + min(roomy, 2) / 8 if roomy else 0.4 if splits(aim) else 0.9)
 
         best = max(self.rng.sample(list(self.features), min(len(self.features), _CANDIDATES)), key=promise)
-        self.met.update([best, *self.features[best], *((each, turn) for each in self.features[best])])
+        self.met.update([best, *self.features[best], *((each, aim) for each in self.features[best])])
         return best
 
     def next_cases(self) -> Plan:
         """A new case and its repeats. Those with other elements find all shardings cached, so are cheap."""
-        lap, turn = divmod(self.cases, TURNS)
-        turn = turn if is_inexact(self.dtype) else _INTEGER_TURNS[turn]
+        cycle, aim = divmod(self.cases, AIMS)
+        aim = aim if is_inexact(self.dtype) else _INTEGER_AIMS[aim]
         self.cases += 1
         for tries in range(_TRIES):
-            # An even number of laps apart, so that all tracks start with their first tensor in the lead.
-            attempt = turn + TURNS * (lap + 10_002 * (tries + _TRIES * self.number))
-            sample = self._next_sample(turn)
+            # An even number of cycles apart, so that all tracks start with their first tensor in the lead.
+            attempt = aim + AIMS * (cycle + 10_002 * (tries + _TRIES * self.number))
+            sample = self._next_sample(aim)
             fixed = self.fixed | {"sample": sample, "as_it_is": int(sample in self.fragile)}
-            if splits(turn) and (lap + turn) % 2 == 0:  # the batch, for which most rules are written
+            if splits(aim) and (cycle + aim) % 2 == 0:  # the batch, for which most rules are written
                 fixed |= {f"tensor{at}.dim0": 0 for at in self.samples[sample].tensors}
             outcome = yield Recipe(attempt, fixed)
             if outcome.faults and outcome.status == "rejected":
@@ -146,16 +146,16 @@ class _Track:
                 break
         if outcome.status == "checked":
             self.compared = True
-            self.repeats += self._repeats(attempt, outcome, turn)
+            self.repeats += self._repeats(attempt, outcome, aim)
         while self.repeats and self.cases >= _INTEGER_CASES:  # the main kinds of layout come first
             self.cost += _cost((yield self.repeats.pop(0)))
 
-    def _repeats(self, attempt: int, outcome: Outcome, turn: int) -> Iterator[Recipe]:
+    def _repeats(self, attempt: int, outcome: Outcome, aim: int) -> Iterator[Recipe]:
         made = outcome.choices[0]
         styles = [name for name in made if name.startswith("tensor") and name.endswith(".style")]
         if outcome.faults or outcome.repeats:
             return
-        if splits(turn) and styles and not made["in_place"]:
+        if splits(aim) and styles and not made["in_place"]:
             if made[styles[0]] != TIED_EXTREMES:
                 yield Recipe(attempt, made | dict.fromkeys(styles, TIED_EXTREMES))
             if unmarked := [name for name in made if name.endswith(".arg0") and not made[name]]:
@@ -194,9 +194,9 @@ def plan_cases(
             if order and not is_inexact(dtype):
                 shares[track] = _INTEGER_CASES / (1 + in_place)
             else:
-                shares[track] = _IN_PLACE_CASES if in_place else TURNS * track.laps()
+                shares[track] = _IN_PLACE_CASES if in_place else AIMS * track.cycles()
     leads = [track for track in shares if track.is_lead(dtypes[0])]
-    budget = sum(_BUDGET + _BUDGET_PER_LAP * track.laps() for track in leads or list(shares)[:1])
+    budget = sum(_BUDGET + _BUDGET_PER_CYCLE * track.cycles() for track in leads or list(shares)[:1])
 
     def is_open(track: _Track) -> bool:
         if depth is None:

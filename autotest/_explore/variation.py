@@ -42,9 +42,9 @@ class Variation:
         return args, {name: each for name, each in (kwargs | keywords).items() if each is not OMITTED}
 
     def _runs(self, function: Callable[..., Any], leaves: list[Any], keywords: dict[str, Any]) -> bool:
-        beacon = self.case.recorder.link.beacon
+        status = self.case.recorder.link.status
         # Odd arguments can crash plain torch, which is not the target's fault.
-        beacon.update(phase="reference")
+        status.update(phase="reference")
         copies = [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         args, kwargs = self._arguments(copies, keywords)
         state = torch.get_rng_state()
@@ -55,7 +55,7 @@ class Variation:
             return False
         finally:
             torch.set_rng_state(state)
-            beacon.update(phase="body")
+            status.update(phase="body")
         tensors = (leaf for _, leaf in leaves_of(result) if isinstance(leaf, torch.Tensor))
         return all(each.numel() <= MOST_ELEMENTS for each in tensors)
 

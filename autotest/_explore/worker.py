@@ -66,8 +66,8 @@ class _Rank:
 
     def _do(self, job: dict[str, Any]) -> None:
         link, replay = self.link, self.plan["replay"] and Token.decode(self.plan["replay"])
-        link.beacon.restart_clock(_PATIENCE * self.settings.timeout)
-        link.beacon.move(phase="setup")
+        link.status.restart_clock(_PATIENCE * self.settings.timeout)
+        link.status.move(phase="setup")
         journal = Journal.of_job(job, link.rank, self.worker.tell)
         known = [entry for entry in self.known if entry.is_for(job["test"])]
         test = TestRun(job["test"], self.settings, link, journal, describe, known=known, replay=replay)

@@ -80,7 +80,7 @@ def check_model(
         run.start(lambda alive: Plain(copy.deepcopy(model), inputs, training, alive), parallelized)
         for _ in range(steps):
             run.step(batch)
-    link.beacon.restart_clock(case.recorder.limits.timeout)
+    link.status.restart_clock(case.recorder.limits.timeout)
     mesh_of_user = {name: size for name, size in sizes.items() if name != COPIES}
     case.models.append(
         {"model": run.title, "mesh": mesh_of_user, "layers": list(map(_reported, run.rows.values()))}

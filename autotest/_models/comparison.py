@@ -65,7 +65,7 @@ class Comparison:
             self._compare(
                 row, part, key, tensors, expected, stated, strict=is_essential or is_whole or bool(stated)
             )
-            if row.status == WRONG and row.kind != "shape" and self.plain.shake():
+            if row.status == WRONG and row.kind != "shape" and self.plain.perturb():
                 return self.judge(part, key, tensors, is_whole)
         row.kind = "gradient" if part in (GRADIENT, EARLY_GRADIENT) else row.kind
         return row

@@ -9,7 +9,7 @@ from autotest._oracle.closeness import epsilon, same_elements
 from autotest._program.replay import is_inexact
 
 _MARGIN = 4  # times the plain model's own error
-_SHAKEN_MARGIN = 2  # times what shaking the weights does, which is several roundings' worth already
+_PERTURBED_MARGIN = 2  # times what perturbing the weights does, which is several roundings' worth already
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ class Expected:
         if not math.isfinite(self.size.peak):
             self.size = Size.of(value.nan_to_num(nan=0, posinf=0, neginf=0))
         self.noise = Size()  # the plain model's error
-        self.shaken = Size()  # the largest error of a plain model whose weights were moved by a rounding
+        self.perturbed = Size()  # the largest error of a plain model whose weights were moved by a rounding
         self.usual = 0.0  # the relative error of its like, as a small tensor may be exact by luck
 
     @property
     def allowed(self) -> Size:
         floor = self.size * max(self.usual, epsilon(self.dtype) / 2) if is_inexact(self.dtype) else Size()
-        return (self.noise | floor) * _MARGIN | self.shaken * _SHAKEN_MARGIN
+        return (self.noise | floor) * _MARGIN | self.perturbed * _PERTURBED_MARGIN
 
     def excess(self, actual: torch.Tensor, factor: float = 1.0) -> float:
         """The error as a multiple of what is allowed, were the tensor `factor` times as large."""

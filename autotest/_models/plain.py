@@ -29,7 +29,7 @@ from autotest._program.tree import map_leaves
 from autotest._proxy.running import UsageError
 
 Take = Callable[[str, Key, torch.Tensor], None]
-_SHAKES = 6
+_PERTURBATIONS = 6
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Plain:
         self._optimizers: list[Any] = []
         self._buffers: dict[str, torch.Tensor] = {}  # as the step found them
         self._usual = 0.0  # of the outputs
-        self._is_shaken = False
+        self._is_perturbed = False
 
     def forward(self) -> dict[str, list[int]]:
         """Expect the outputs. Returns the shapes of the model's own, by path."""
@@ -93,7 +93,7 @@ class Plain:
 
     def _run(self) -> None:
         """One pass of each model. Only the precise one's tensors are kept."""
-        self.expected, self._is_shaken = {}, False
+        self.expected, self._is_perturbed = {}, False
         try:
             self._pass(self.precise, self._precise_inputs, self._keep)
         except Exception:
@@ -130,16 +130,16 @@ class Plain:
             self._keep(part, key, _wider(tensor))
             self.expected[part][key].dtype = tensor.dtype
 
-    def shake(self) -> bool:
+    def perturb(self) -> bool:
         """Learn, once for each run, what a rounding of the weights does. It shows cancellation and kinks."""
-        if self._is_shaken:
+        if self._is_perturbed:
             return False
-        self._is_shaken, generator = True, torch.Generator().manual_seed(0)
+        self._is_perturbed, generator = True, torch.Generator().manual_seed(0)
 
         def measure(part: str, key: Key, tensor: torch.Tensor) -> None:
             if (expected := self.expected.get(part, {}).get(key)) is not None:
                 error = error_between(tensor.detach(), expected.value)
-                expected.shaken |= error if error.peak < float("inf") else Size()
+                expected.perturbed |= error if error.peak < float("inf") else Size()
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
             """Half of the elements go to a neighbouring number. No sign changes, and zeros stay."""
@@ -148,11 +148,11 @@ class Plain:
             way = torch.randint(-1, 3, tensor.shape, generator=generator, dtype=torch.int8)
             return torch.nextafter(tensor, tensor * (1 + way * (way < 2))).where(tensor.isfinite(), tensor)
 
-        for _ in range(_SHAKES):
-            shaken = copy.deepcopy(self.model)
-            for weight in shaken.parameters():
+        for _ in range(_PERTURBATIONS):
+            perturbed = copy.deepcopy(self.model)
+            for weight in perturbed.parameters():
                 weight.data = moved(weight.data)
-            self._pass(shaken, self.inputs, measure, moved)
+            self._pass(perturbed, self.inputs, measure, moved)
         return True
 
     def _pass(
@@ -219,7 +219,7 @@ class Plain:
         self.expect_weights(PARAMETER)
 
     def expect_weights(self, *parts: str) -> None:
-        self.expected, self._is_shaken = {}, True
+        self.expected, self._is_perturbed = {}, True
         for model, take in ((self.precise, self._keep), (self.model, self._measure)):
             for name, tensor in named_tensors(model).items():
                 if (part := PARAMETER if isinstance(tensor, torch.nn.Parameter) else BUFFER) in parts:
@@ -241,13 +241,13 @@ def _backward(model: torch.nn.Module, loss: torch.Tensor) -> dict[str, torch.Ten
     for hook in hooks:
         hook.remove()
 
-    def turn(name: str) -> int:
+    def position(name: str) -> int:
         """A layer's weight comes before its bias, whichever autograd finishes first."""
         owner = model.get_submodule(name.rpartition(".")[0])
         mates = [parameters[name]] if owner._modules else owner.parameters()
         return min(reached.get(id(each), len(reached)) for each in mates)
 
-    return {name: parameters[name] for name in sorted(parameters, key=turn)}
+    return {name: parameters[name] for name in sorted(parameters, key=position)}
 
 
 def _take_gradients(parameters: dict[str, torch.Tensor], take: Callable[[Key, torch.Tensor], None]) -> None:

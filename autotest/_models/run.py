@@ -65,12 +65,12 @@ class ModelRun:
     def _alive(self, leading: bool = False) -> None:
         """While rank 0 is `leading`, only its clock runs, and the others wait for as long as it gets on."""
         waits = leading and self.link.rank
-        self.link.beacon.restart_clock(0 if waits else _PATIENCE * self.recorder.limits.timeout)
+        self.link.status.restart_clock(0 if waits else _PATIENCE * self.recorder.limits.timeout)
 
     def _inside(self, name: str) -> None:
         self._where = name or self.title
-        self.link.beacon.restart_clock(self.recorder.limits.timeout)
-        self.link.beacon.update(op=self._where)
+        self.link.status.restart_clock(self.recorder.limits.timeout)
+        self.link.status.update(op=self._where)
 
     def _begin(self, name: str) -> int:
         step = Call(

@@ -9,9 +9,9 @@ import torch
 
 from autotest._oracle.assembly import Malformed, Whole
 from autotest._oracle.closeness import coarsest, identical
-from autotest._oracle.doubt import Doubt, attempt
-from autotest._oracle.jumps import other_readings
-from autotest._oracle.ledger import Ledger
+from autotest._oracle.difference import Difference, attempt
+from autotest._oracle.discontinuities import other_readings
+from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.problems import Problem, show, wrong_elements
 from autotest._oracle.reruns import rerun_step
 from autotest._oracle.results import SCALAR, THE_RESULT, as_returned, label
@@ -22,147 +22,151 @@ from autotest._program.steps import Call, Var, variables
 from autotest._program.tree import leaves
 
 
-def _inputs(ledger: Ledger, step: Call) -> dict[Hashable, Whole]:
+def _inputs(case: GatheredCase, step: Call) -> dict[Hashable, Whole]:
     """A hidden leaf, as in `x.grad = g`, has no value of its own."""
-    usable = (var for var in (*step.reads, *step.memory) if var not in ledger.unusable)
-    return {var: ledger.latest[var.key] for var in usable if var.key in ledger.latest}
+    usable = (var for var in (*step.reads, *step.memory) if var not in case.unusable)
+    return {var: case.latest[var.key] for var in usable if var.key in case.latest}
 
 
-def _own_results(ledger: Ledger, step: Call) -> dict[str, torch.Tensor]:
-    values = {var: whole.value for var, whole in _inputs(ledger, step).items()}
+def _own_results(case: GatheredCase, step: Call) -> dict[str, torch.Tensor]:
+    values = {var: whole.value for var, whole in _inputs(case, step).items()}
     return attempt(functools.partial(rerun_step, step), values)
 
 
-def reference_rejects(ledger: Ledger, index: int) -> bool:
+def reference_rejects(case: GatheredCase, index: int) -> bool:
     """Whether the reference raises on the target's own inputs."""
-    step = ledger.program[index]
+    step = case.program[index]
     repeatable = (
         isinstance(step, Call) and step.gradients is None and step.op.repeatable and not step.must_raise
     )
-    return repeatable and isinstance(step, Call) and not _own_results(ledger, step)
+    return repeatable and isinstance(step, Call) and not _own_results(case, step)
 
 
-def examine_call(ledger: Ledger, index: int, step: Call) -> Problem | None:
-    problem = _examine(ledger, index, step)
-    if problem and step.with_numpy and problem.kind == "value" and (problem.doubt or step.op.compare):
+def examine_call(case: GatheredCase, index: int, step: Call) -> Problem | None:
+    problem = _examine(case, index, step)
+    if problem and step.with_numpy and problem.kind == "value" and (problem.diff or step.op.compare):
         problem.message += "\nthe reference is NumPy"
         # torch may have the same fault as the target, so a script has to carry NumPy's numbers.
-        problem.witness = {**(problem.witness or {}), "numpy": ledger.trace.expected[index]}
+        problem.witness = {**(problem.witness or {}), "numpy": case.trace.expected[index]}
     return problem
 
 
-def _examine(ledger: Ledger, index: int, step: Call) -> Problem | None:
-    inputs = _inputs(ledger, step)
-    unusable = {var.key for var in ledger.unusable}
-    doubts: dict[str, Doubt] = {}
-    for key in ledger.keys(index):
+def _examine(case: GatheredCase, index: int, step: Call) -> Problem | None:
+    inputs = _inputs(case, step)
+    unusable = {var.key for var in case.unusable}
+    diffs: dict[str, Difference] = {}
+    for key in case.keys(index):
         if key not in unusable:
             try:
-                doubts[key] = _doubt(ledger, index, step, key)
+                diffs[key] = _difference(case, index, step, key)
             except Malformed as malformed:
                 message = f"{_label(step, key)}: {malformed}"
                 return Problem(
                     _kind(step, key, malformed.kind), malformed.ranks, message, witness={"key": key}
                 )
     rule = rule_for(step.op.name)
-    returned = [key for key in doubts if _label(step, key).startswith(THE_RESULT)]
-    differing = [key for key in returned if doubts[key].wrong.any()]
+    returned = [key for key in diffs if _label(step, key).startswith(THE_RESULT)]
+    differing = [key for key in returned if diffs[key].wrong.any()]
     if compare := step.op.compare or (differing and rule.compare):
-        if failure := _compare(ledger, index, step, compare, inputs):
-            ranks = {rank for key in differing for rank in doubts[key].actual.holders(doubts[key].wrong)}
-            return Problem("value", sorted(ranks) or ledger.ranks(index), failure, witness={"compare": True})
-        doubts = {key: doubt for key, doubt in doubts.items() if key not in returned}
-    elif differing and (problem := _judge_factors(ledger, index, step, inputs, doubts)):
+        if failure := _compare(case, index, step, compare, inputs):
+            ranks = {rank for key in differing for rank in diffs[key].actual.holders(diffs[key].wrong)}
+            return Problem("value", sorted(ranks) or case.ranks(index), failure, witness={"compare": True})
+        diffs = {key: diff for key, diff in diffs.items() if key not in returned}
+    elif differing and (problem := _judge_factors(case, index, step, inputs, diffs)):
         return problem
     numbers = {
-        key: _numbers(ledger, index, key, doubts.pop(key)) for key in list(doubts) if key.startswith(SCALAR)
+        key: _numbers(case, index, key, diffs.pop(key)) for key in list(diffs) if key.startswith(SCALAR)
     }
-    chosen = doubts.get(step.outcome.key) if rule.nearest and isinstance(step.outcome, Var) else None
+    chosen = diffs.get(step.outcome.key) if rule.nearest and isinstance(step.outcome, Var) else None
     run = functools.partial(rerun_step, step, chosen=chosen.actual.value if chosen else None)
     for key, by_rank in numbers.items():
-        for doubt in by_rank.values():
-            if doubt.wrong.any():
-                ledger.weigh(run, inputs, {key: doubt}, [step], index)
-        if wrong := {rank: doubt for rank, doubt in by_rank.items() if doubt.wrong.any()}:
+        for diff in by_rank.values():
+            if diff.wrong.any():
+                case.explain_by_rounding(run, inputs, {key: diff}, [step], index)
+        if wrong := {rank: diff for rank, diff in by_rank.items() if diff.wrong.any()}:
             return _wrong_numbers(_label(step, key), key, wrong)
-    doubts = {key: doubt for key, doubt in doubts.items() if doubt.wrong.any()}
-    if doubts and step.seed is None:
-        ledger.weigh(run, inputs, doubts, [step], index)
-    for key, doubt in doubts.items():
-        if doubt.wrong.any():
+    diffs = {key: diff for key, diff in diffs.items() if diff.wrong.any()}
+    if diffs and step.seed is None:
+        case.explain_by_rounding(run, inputs, diffs, [step], index)
+    for key, diff in diffs.items():
+        if diff.wrong.any():
             return wrong_elements(
                 _kind(step, key, "random" if rule.support and step.seed is not None else "value"),
                 _label(step, key),
                 key,
-                doubt,
+                diff,
             )
     return None
 
 
 def _judge_factors(
-    ledger: Ledger, index: int, step: Call, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]
+    case: GatheredCase,
+    index: int,
+    step: Call,
+    inputs: Mapping[Hashable, Whole],
+    diffs: dict[str, Difference],
 ) -> Problem | None:
-    """Take out of `doubts` the results that come straight from a decomposition, and are right by its rule."""
+    """Take out of `diffs` the results that come straight from a decomposition, and are right by its rule."""
     if not (step.op.custom and step.op.repeatable and step.seed is None):
         return None
     for inner in decompositions_in(step, {var: inputs[var].value for var in step.reads}):
         factors = [var for _, var in inner.returned.values()]
-        if all(var.key in doubts for var in factors):
+        if all(var.key in diffs for var in factors):
             step.open_results = True
             step.open_gradient |= inner.is_degenerate
-            if failure := inner.failure({var: doubts.pop(var.key).actual.value for var in factors}):
-                return Problem("value", ledger.ranks(index), failure, witness={"inner": inner})
+            if failure := inner.failure({var: diffs.pop(var.key).actual.value for var in factors}):
+                return Problem("value", case.ranks(index), failure, witness={"inner": inner})
     return None
 
 
-def _doubt(ledger: Ledger, index: int, step: Call, key: str) -> Doubt:
-    expected = ledger.trace.expected[index].get(key)
+def _difference(case: GatheredCase, index: int, step: Call, key: str) -> Difference:
+    expected = case.trace.expected[index].get(key)
     if expected is None:  # only the target changed it
-        expected = ledger.latest[key].value
-    declared = {piece.shape for piece in ledger.pieces(index, key).values()}
+        expected = case.latest[key].value
+    declared = {piece.shape for piece in case.pieces(index, key).values()}
     if declared != {expected.shape} and step.op.repeatable and step.seed is None:
         # A shape may depend on values that were rounded differently, as that of `nonzero` does.
-        own = _own_results(ledger, step).get(key)
+        own = _own_results(case, step).get(key)
         expected = own if own is not None and declared == {own.shape} else expected
-    whole = ledger.enter(index, key, expected)
+    whole = case.enter(index, key, expected)
     precision = coarsest(whole.value.dtype, expected.dtype)
     if key.startswith(SCALAR) and is_inexact(precision):
-        precision = coarsest(precision, *(ledger.latest[var.key].value.dtype for var in step.reads))
-    doubt = Doubt(whole, expected, precision, ledger.strictness)
+        precision = coarsest(precision, *(case.latest[var.key].value.dtype for var in step.reads))
+    diff = Difference(whole, expected, precision, case.strictness)
     for var, mask in step.undefined.items():
-        if var.key == key and mask.shape == doubt.wrong.shape:
-            doubt.wrong &= ~mask
-    return doubt
+        if var.key == key and mask.shape == diff.wrong.shape:
+            diff.wrong &= ~mask
+    return diff
 
 
-def _numbers(ledger: Ledger, index: int, key: str, first: Doubt) -> dict[int, Doubt]:
+def _numbers(case: GatheredCase, index: int, key: str, first: Difference) -> dict[int, Difference]:
     """A Python number is whatever each rank got, so each is a result of its own."""
     return {
-        rank: Doubt(
-            replace(first.actual, value=piece.local), first.expected, first.precision, ledger.strictness
+        rank: Difference(
+            replace(first.actual, value=piece.local), first.expected, first.precision, case.strictness
         )
-        for rank, piece in ledger.pieces(index, key).items()
+        for rank, piece in case.pieces(index, key).items()
     }
 
 
-def _wrong_numbers(label: str, key: str, wrong: dict[int, Doubt]) -> Problem:
+def _wrong_numbers(label: str, key: str, wrong: dict[int, Difference]) -> Problem:
     first = next(iter(wrong.values()))
     problem = wrong_elements("value", label, key, first)
     problem.ranks = list(wrong)
     if not first.expected.ndim:
-        got = ", ".join(f"{show(doubt.actual.value)} on rank {rank}" for rank, doubt in wrong.items())
+        got = ", ".join(f"{show(diff.actual.value)} on rank {rank}" for rank, diff in wrong.items())
         problem.message = f"{label}, a Python number: expected {show(first.expected)}, actual {got}"
     return problem
 
 
 def _compare(
-    ledger: Ledger, index: int, step: Call, compare: Callable[..., Any], inputs: Mapping[Hashable, Whole]
+    case: GatheredCase, index: int, step: Call, compare: Callable[..., Any], inputs: Mapping[Hashable, Whole]
 ) -> str | None:
     """Why `compare` accepts the result for no reading of the inputs, or None if it does for one."""
-    results = ledger.latest | ledger.after[index]
+    results = case.latest | case.after[index]
     numbers = {
         key.removeprefix(SCALAR): each.value
-        for key, each in ledger.after[index].items()
+        for key, each in case.after[index].items()
         if key.startswith(SCALAR)
     }
     tensors = {var: results[var.key].value.clone() for var in variables(step.result)}

@@ -1,4 +1,4 @@
-"""The plain comparison of two tensors. What it accepts is right; what it doubts goes on to `rounding`."""
+"""The plain comparison of two tensors. What it accepts is right, and the rest goes on to `rounding`."""
 
 import math
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class Strictness:
 
 
 def epsilon(dtype: torch.dtype) -> float:
-    """The relative size of one rounding. float64 has no wider type to be weighed against, so it gets more."""
+    """The relative size of one rounding. float64 has no wider type to be compared with, so it gets more."""
     return max(torch.finfo(dtype).eps, 2**-44) if is_inexact(dtype) else 0.0
 
 

@@ -11,8 +11,8 @@ import torch
 
 from autotest._oracle.assembly import Malformed, Whole
 from autotest._oracle.closeness import coarsest, distance, in_blocks
-from autotest._oracle.doubt import Doubt, Results, Tensors, attempt, still_open
-from autotest._oracle.ledger import Ledger
+from autotest._oracle.difference import Difference, Results, Tensors, attempt, still_open
+from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.passes import rerun_pass
 from autotest._oracle.problems import Problem, wrong_elements
 from autotest._oracle.rules import rule_arguments, rule_for
@@ -24,30 +24,30 @@ from autotest.placement import Layout
 _CLEARLY = 8  # times the allowance of its largest element, for a leaf's gradient to show a fault in a script
 
 
-def examine_backward(ledger: Ledger, index: int, step: Call) -> Problem | None:
-    backward = _Backward(ledger, index, step)
-    if any(ledger.unusable.intersection(variables(call.result)) for call in backward.calls.values()):
+def examine_backward(case: GatheredCase, index: int, step: Call) -> Problem | None:
+    backward = _Backward(case, index, step)
+    if any(case.unusable.intersection(variables(call.result)) for call in backward.calls.values()):
         return Problem("consequence", [], "")
-    faulty = (ledger.program[at] for at in ledger.faulty)
+    faulty = (case.program[at] for at in case.faulty)
     spoiled = {var for each in faulty if isinstance(each, Call) and each.op.custom for var in each.writes}
-    if not ledger.unusable.isdisjoint(spoiled.intersection(step.all_gradients)):
+    if not case.unusable.isdisjoint(spoiled.intersection(step.all_gradients)):
         return Problem("consequence", [], "")  # it adds to a `.grad` that the user's code has got wrong
     return backward.examine()
 
 
 class _Backward:
-    def __init__(self, ledger: Ledger, index: int, step: Call) -> None:
-        self.ledger, self.index = ledger, index
-        program, steps = ledger.program, needed_steps(ledger.program, [index])
+    def __init__(self, case: GatheredCase, index: int, step: Call) -> None:
+        self.case, self.index = case, index
+        program, steps = case.program, needed_steps(case.program, [index])
         self.calls = {at: call for at in steps if isinstance(call := program[at], Call)}
         self.places = [place for at in steps if isinstance(place := program[at], Place)]
         self.values: dict[Hashable, Whole] = {
-            (at, var): ledger.after[at][var.key]
+            (at, var): case.after[at][var.key]
             for at in steps[:-1]
             for var in program[at].writes
-            if var.key in ledger.after[at]
+            if var.key in case.after[at]
         }
-        self.run = functools.partial(rerun_pass, program, steps, ledger.faulty)
+        self.run = functools.partial(rerun_pass, program, steps, case.faulty)
         self.repeatable = all(call.op.repeatable for call in self.calls.values())
         # For each gradient, by key, the tensor that it is the gradient of.
         self.sources = {gradient.key: leaf for leaf, gradient in (step.gradients or {}).items()}
@@ -65,42 +65,42 @@ class _Backward:
         lined_up = self._lined_up()
         is_ruled = {at for at, call in self.calls.items() if rule_for(call.op.name).gradient}
         # The user's own tolerances are for the whole way to a leaf, rather than for each step anew.
-        taking = lined_up & (blind.keys() | is_ruled) if self.ledger.strictness.given else lined_up
+        taking = lined_up & (blind.keys() | is_ruled) if self.case.strictness.given else lined_up
         self.taken = {key: each for key, each in self.edges.items() if edge_step(key) in taking}
-        doubts = self._leaves() | {key: self._edge(key) for key in self.taken if edge_step(key) not in blind}
-        if any(doubt.wrong.any() for doubt in doubts.values()):
+        diffs = self._leaves() | {key: self._edge(key) for key in self.taken if edge_step(key) not in blind}
+        if any(diff.wrong.any() for diff in diffs.values()):
             blind |= self._without_gradient_in_torch()
         unjudged = dict(blind)
-        for key in [*doubts, *self.malformed]:
+        for key in [*diffs, *self.malformed]:
             makers = self._makers(key)
             if why := next((blind[at] for at in makers if at in blind), None):
                 unjudged |= {at: why for at in makers if at not in blind}
-                doubts.pop(key, None)
-                if self.ledger.faulty.intersection(makers) or key.startswith(EDGE):
+                diffs.pop(key, None)
+                if self.case.faulty.intersection(makers) or key.startswith(EDGE):
                     self.malformed.pop(key, None)
-        self.ledger.unjudged |= unjudged
-        if self.ledger.strictness.given:
+        self.case.unjudged |= unjudged
+        if self.case.strictness.given:
             self.malformed = {key: each for key, each in self.malformed.items() if key in self.sources}
         if self.malformed:
             return self._malformed_problem()
-        self._weigh(doubts)
-        return self._wrong_problem(wrong) if (wrong := still_open(doubts)) else None
+        self._explain(diffs)
+        return self._wrong_problem(wrong) if (wrong := still_open(diffs)) else None
 
     def _assemble_edges(self) -> None:
         """A step that uses a tensor twice hands over two gradients, which count as their sum."""
-        ledger, parts = self.ledger, dict[str, list[str]]()
-        for key, part in ledger.trace.expected[self.index].items():
+        case, parts = self.case, dict[str, list[str]]()
+        for key, part in case.trace.expected[self.index].items():
             if edge := edge_of(key):
                 self.due[edge] = self.due[edge] + part if edge in self.due else part
-        for rank in ledger.ranks(self.index):
-            for key in ledger.sightings[rank].actual[self.index]:
+        for rank in case.ranks(self.index):
+            for key in case.rank_traces[rank].actual[self.index]:
                 if (edge := edge_of(key)) and key not in parts.setdefault(edge, []):
                     parts[edge].append(key)
         self.seen = set(parts)
         for edge in self.seen & self.due.keys():
             try:
                 self.edges[edge] = _added(
-                    [ledger.enter(self.index, key, self.due[edge]) for key in parts[edge]]
+                    [case.enter(self.index, key, self.due[edge]) for key in parts[edge]]
                 )
             except Malformed as error:
                 self.malformed[edge] = error
@@ -115,39 +115,41 @@ class _Backward:
         odd = {edge_step(edge) for edge in self.seen.symmetric_difference(self.due) | self.malformed.keys()}
         return {edge_step(edge) for edge in self.edges} - odd if self.repeatable else set()
 
-    def _leaves(self) -> dict[str, Doubt]:
-        doubts = {}
-        for key, expected in self.ledger.trace.expected[self.index].items():
+    def _leaves(self) -> dict[str, Difference]:
+        diffs = {}
+        for key, expected in self.case.trace.expected[self.index].items():
             if not key.startswith(EDGE):
                 try:
-                    whole = self.ledger.enter(self.index, key, expected)
-                    doubts[key] = self._doubt(whole, expected, self.sources.get(key), self.index)
+                    whole = self.case.enter(self.index, key, expected)
+                    diffs[key] = self._difference(whole, expected, self.sources.get(key), self.index)
                 except Malformed as error:
                     self.malformed[key] = error
-        return doubts
+        return diffs
 
-    def _edge(self, key: str) -> Doubt:
+    def _edge(self, key: str) -> Difference:
         due = self.due[key]
         everywhere = Layout.broadcast(self.calls[self.index].placement)
         whole = self.edges.get(key) or Whole(torch.zeros_like(due), everywhere)
-        return self._doubt(whole, due, edge_receiver(key), edge_step(key))
+        return self._difference(whole, due, edge_receiver(key), edge_step(key))
 
-    def _doubt(self, whole: Whole, expected: torch.Tensor, source: Var | None, before: int) -> Doubt:
+    def _difference(
+        self, whole: Whole, expected: torch.Tensor, source: Var | None, before: int
+    ) -> Difference:
         precision = coarsest(whole.value.dtype, expected.dtype)
-        doubt = Doubt(whole, expected, precision, self.ledger.strictness)
-        source = next((place.var for place in self.places if source and place.holder == source), source)
-        if source and doubt.wrong.any() and (value := self._values_before(before).get(source)) is not None:
+        diff = Difference(whole, expected, precision, self.case.strictness)
+        source = next((place.var for place in self.places if source and place.hidden_leaf == source), source)
+        if source and diff.wrong.any() and (value := self._values_before(before).get(source)) is not None:
             # At a NaN or a drawn infinity, whether the slope is NaN depends on which of torch's loops runs.
             drawn = any(place.requires_grad and place.value.isinf().any() for place in self.places)
             odd = ~value.isfinite() if drawn else value.isnan()
-            if odd.shape == doubt.wrong.shape:
-                doubt.wrong &= ~(odd & (whole.value.isnan() | expected.isnan()))
-        return doubt
+            if odd.shape == diff.wrong.shape:
+                diff.wrong &= ~(odd & (whole.value.isnan() | expected.isnan()))
+        return diff
 
-    def _weigh(self, doubts: dict[str, Doubt]) -> None:
+    def _explain(self, diffs: dict[str, Difference]) -> None:
         nearest = self._nearest if any(map(self._rule_of, self.taken)) else None
         inputs = self._inputs(self.taken)
-        self.ledger.weigh(self.run, inputs, doubts, list(self.calls.values()), self.index, nearest)
+        self.case.explain_by_rounding(self.run, inputs, diffs, list(self.calls.values()), self.index, nearest)
 
     def _own(self, taken: dict[str, Whole]) -> Results:
         return attempt(self.run, {name: whole.value for name, whole in self._inputs(taken).items()})
@@ -190,7 +192,7 @@ class _Backward:
         call = self.calls[at]
         if not call.differentiable or at == self.index:
             return None
-        if at in self.ledger.faulty:
+        if at in self.case.faulty:
             return "its forward result is wrong"
         seen = call.follows_seed or call.slope is not None
         if call.seed is not None and (plain := rule_for(call.op.name).plain_gradient):
@@ -214,7 +216,7 @@ class _Backward:
         """The tensor whose gradient has this key, with the drawn tensor that stands for it."""
         if (source := self.sources.get(key)) is None:
             return None
-        return {source, *(place.var for place in self.places if place.holder == source)}
+        return {source, *(place.var for place in self.places if place.hidden_leaf == source)}
 
     def _path(self, start: set[Var] | None, after: int = -1, ends: set[int] | None = None) -> list[int]:
         """The differentiable steps that depend on `start`, in forward order, short of those in `ends`."""
@@ -245,7 +247,7 @@ class _Backward:
     def _last_maker(self, key: str) -> int:
         return edge_step(key) if key.startswith(EDGE) else -1
 
-    def _wrong_problem(self, wrong: dict[str, Doubt]) -> Problem:
+    def _wrong_problem(self, wrong: dict[str, Difference]) -> Problem:
         key = max(wrong, key=self._last_maker)
         problem = self._blamed(wrong_elements("gradient", self._label(key), key, wrong[key]), key)
         if key.startswith(EDGE) and problem.witness:
@@ -254,18 +256,18 @@ class _Backward:
 
     def _blamed(self, problem: Problem, key: str) -> Problem:
         """The first step that lost the graph, or else the last one that handed back a wrong gradient."""
-        is_edge, ledger = key.startswith(EDGE), self.ledger
+        is_edge, case = key.startswith(EDGE), self.case
         path = self._makers(key) if is_edge else self._path(self._names_of(key))
-        events = [event for rank in ledger.ranks(self.index) for event in ledger.sightings[rank].events]
+        events = [event for rank in case.ranks(self.index) for event in case.rank_traces[rank].events]
         cuts = [event.step for event in events if event.kind == "detached" and event.step in path]
         problem.witness = {**(problem.witness or {}), "cut": bool(cuts)}
         if cuts or len(path) < 2:
             problem.blame = min(cuts or path, default=None)
             return problem
         others = [edge for edge in self.due if edge_step(edge) in path and edge not in self.taken]
-        doubts = {edge: self._edge(edge) for edge in others if edge not in self.malformed}
-        self._weigh(doubts)
-        culprits = [edge for edge in others if edge in self.malformed or doubts[edge].wrong.any()]
+        diffs = {edge: self._edge(edge) for edge in others if edge not in self.malformed}
+        self._explain(diffs)
+        culprits = [edge for edge in others if edge in self.malformed or diffs[edge].wrong.any()]
         problem.blame = max(map(edge_step, culprits), default=path[0])
         return problem
 
@@ -273,11 +275,11 @@ class _Backward:
         """A script is simplest with a leaf's gradient, unless a cast, mask or sum hides the fault there."""
         right = self._own({edge: each for edge, each in self.taken.items() if edge_step(edge) > blamed})
         for key in self.sources:
-            whole = self.ledger.after[self.index].get(key)
+            whole = self.case.after[self.index].get(key)
             if whole and key in right and blamed in self._path(self._names_of(key)) and whole.value.numel():
                 gap = in_blocks(distance, whole.value, right[key]).max().item()
-                doubt = Doubt(whole, right[key], whole.value.dtype, self.ledger.strictness)
-                if gap > _CLEARLY * (allowed := doubt.allowance.max().item()):
+                diff = Difference(whole, right[key], whole.value.dtype, self.case.strictness)
+                if gap > _CLEARLY * (allowed := diff.allowance.max().item()):
                     return {"key": key, "atol": min(gap / 2, _CLEARLY**2 * allowed)}
         return {}
 

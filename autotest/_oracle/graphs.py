@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from autotest._oracle.assembly import Whole
-from autotest._oracle.doubt import Doubt, Run, attempt
+from autotest._oracle.difference import Difference, Run, attempt
 from autotest._program.graph import Graph
 from autotest._program.steps import Call
 
@@ -15,27 +15,27 @@ def graph_among(steps: Sequence[Call]) -> Graph | None:
     return next((step.op.reference for step in steps if isinstance(step.op.reference, Graph)), None)
 
 
-def weigh_graph(
+def explain_by_graph(
     graph: Graph,
     run: Run,
     inputs: Mapping[Hashable, Whole],
-    doubts: dict[str, Doubt],
+    diffs: dict[str, Difference],
     rule_out_rounding: Callable[[], None],
 ) -> None:
     """Clear what the eager run gave too, what rounding explains, and what float32 intermediates do."""
-    for key, doubt in doubts.items():
-        doubt.accept(graph.eager.get(key))
-    if any(doubt.wrong.any() for doubt in doubts.values()):
+    for key, diff in diffs.items():
+        diff.accept(graph.eager.get(key))
+    if any(diff.wrong.any() for diff in diffs.values()):
         rule_out_rounding()
     values = {key: whole.value for key, whole in inputs.items()}
     for unrounded in _patterns(len(graph.steps)) if graph.has_halves else ():
-        if not any(doubt.wrong.any() for doubt in doubts.values()):
+        if not any(diff.wrong.any() for diff in diffs.values()):
             break
         graph.unrounded = unrounded
         results = attempt(run, values)
         graph.unrounded = None
-        for key, doubt in doubts.items():
-            doubt.accept(results.get(key))
+        for key, diff in diffs.items():
+            diff.accept(results.get(key))
 
 
 def _patterns(steps: int) -> list[frozenset[int]]:

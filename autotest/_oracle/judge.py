@@ -1,4 +1,4 @@
-"""The full examination of a case that the screen did not clear, on one rank and with all ranks' data.
+"""The full examination of a case that the fast check did not clear, on rank 0 with all ranks' data.
 
 Steps are judged in order, each on the target's own inputs. So a wrong step is blamed once, and those
 after it are not blamed for it.
@@ -13,9 +13,9 @@ from autotest._findings import SILENT_KINDS, Finding, Input
 from autotest._oracle.assembly import Malformed
 from autotest._oracle.calls import examine_call, reference_rejects
 from autotest._oracle.correlation import correlation
+from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.gradients import examine_backward
-from autotest._oracle.ledger import Ledger
-from autotest._oracle.picture import Picture, picture_of_doubt, picture_of_pieces
+from autotest._oracle.picture import Picture, picture_of_difference, picture_of_pieces
 from autotest._oracle.problems import Problem, poor_correlation, problem_in
 from autotest._oracle.results import SCALAR
 from autotest._program.steps import Call, Place, step_name, variables
@@ -41,97 +41,95 @@ class Verdict:
     pictures: dict[int, Callable[[], Picture]] = field(default_factory=dict)
 
 
-def judge(ledger: Ledger, steps: int) -> Verdict:
+def judge(case: GatheredCase, steps: int) -> Verdict:
     """Judge the first `steps` steps."""
     verdict = Verdict()
-    for index, step in enumerate(ledger.program[:steps]):
-        if index in ledger.trace.skipped or ledger.unusable.intersection(step.reads):
-            ledger.unusable.update(step.writes)
+    for index, step in enumerate(case.program[:steps]):
+        if index in case.trace.skipped or case.unusable.intersection(step.reads):
+            case.unusable.update(step.writes)
             continue
-        problem = _examine(ledger, index) or _correlate(ledger, index)
-        ledger.latest.update(ledger.after[index])
+        problem = _examine(case, index) or _correlate(case, index)
+        case.latest.update(case.after[index])
         if problem is None:
             verdict.compared += isinstance(step, Call) and step.gradients is None
             verdict.cleared.append(index)
             continue
-        ledger.faulty.add(index)
-        ledger.unusable.update(var for var in step.writes if var.key not in ledger.after[index])
+        case.faulty.add(index)
+        case.unusable.update(var for var in step.writes if var.key not in case.after[index])
         blamed = index if problem.blame is None else problem.blame
-        op, backward = step_name(ledger.program[blamed]), _backward_context(ledger, index)
+        op, backward = step_name(case.program[blamed]), _backward_context(case, index)
         if problem.kind == "unsupported":
             in_backward = bool(backward) or (isinstance(step, Place) and step.is_gradient)
             reason = f"{op}{' in backward' if in_backward else ''}: {problem.message}"
             verdict.refusals.append(Refusal(blamed, in_backward, reason))
         elif problem.kind != "consequence":
-            inputs = _inputs(ledger, blamed)
+            inputs = _inputs(case, blamed)
             finding = Finding(
                 problem.kind, op, problem.ranks, backward + problem.message, inputs, problem.cause
             )
             finding.step = index
             verdict.findings.append((finding, {"blamed": blamed, **(problem.witness or {})}))
-            if problem.kind in SILENT_KINDS and (picture := _picture(ledger, index, problem)):
+            if problem.kind in SILENT_KINDS and (picture := _picture(case, index, problem)):
                 verdict.pictures[index] = picture
-    verdict.unjudged = dict(ledger.unjudged)
+    verdict.unjudged = dict(case.unjudged)
     return verdict
 
 
-def _picture(ledger: Ledger, index: int, problem: Problem) -> Callable[[], Picture] | None:
+def _picture(case: GatheredCase, index: int, problem: Problem) -> Callable[[], Picture] | None:
     """The pieces are taken now, since later steps may write to the tensor."""
-    expected = ledger.trace.expected[index]
+    expected = case.trace.expected[index]
     # A problem that names no tensor is about the result, if there is just one.
     key = (problem.witness or {}).get("key", next(iter(expected)) if len(expected) == 1 else "")
-    pieces = ledger.pieces(index, key)
-    if problem.doubt:
+    pieces = case.pieces(index, key)
+    if problem.diff:
         # A gradient on its way to a leaf is filed under that leaf's key.
-        is_that_tensor = key.startswith(SCALAR) or ledger.after[index].get(key) is problem.doubt.actual
-        return functools.partial(picture_of_doubt, problem.doubt, pieces if is_that_tensor else {})
+        is_that_tensor = key.startswith(SCALAR) or case.after[index].get(key) is problem.diff.actual
+        return functools.partial(picture_of_difference, problem.diff, pieces if is_that_tensor else {})
     if pieces and key in expected:
         return functools.partial(picture_of_pieces, problem.kind, pieces, expected[key])
     return None
 
 
-def _examine(ledger: Ledger, index: int) -> Problem | None:
-    step = ledger.program[index]
+def _examine(case: GatheredCase, index: int) -> Problem | None:
+    step = case.program[index]
     events = {
         rank: [event for event in seen.events if event.step == index]
-        for rank, seen in ledger.sightings.items()
+        for rank, seen in case.rank_traces.items()
     }
-    if problem := problem_in(events, ledger.ranks(index)):
+    if problem := problem_in(events, case.ranks(index)):
         if isinstance(step, Call) and (problem.witness or {}).get("requires_grad"):
             # Wrong elements say more. Either way, what follows from this step is not judged.
-            problem = examine_call(ledger, index, step) or problem
-            ledger.unusable.update(step.writes)
+            problem = examine_call(case, index, step) or problem
+            case.unusable.update(step.writes)
             return problem
         # After an earlier fault, the target's inputs may be ones that nobody accepts.
-        follows = problem.kind == "error" and ledger.faulty and reference_rejects(ledger, index)
+        follows = problem.kind == "error" and case.faulty and reference_rejects(case, index)
         return Problem("consequence", [], "") if follows else problem
     if isinstance(step, Place):
         try:
-            ledger.enter(index, step.var.key, step.value)
+            case.enter(index, step.var.key, step.value)
         except Malformed as malformed:
             return Problem(malformed.kind, malformed.ranks, f"a new tensor: {malformed}")
         return None
     if step.must_raise:
         return None
-    return (
-        examine_call(ledger, index, step) if step.gradients is None else examine_backward(ledger, index, step)
-    )
+    return examine_call(case, index, step) if step.gradients is None else examine_backward(case, index, step)
 
 
-def _correlate(ledger: Ledger, index: int) -> Problem | None:
+def _correlate(case: GatheredCase, index: int) -> Problem | None:
     """For a step that is within the user's tolerances. Without any, it is right to a rounding already."""
-    step, least = ledger.program[index], ledger.strictness.pcc
-    if least is None or not ledger.strictness.given or not isinstance(step, Call) or step.op.compare:
+    step, least = case.program[index], case.strictness.pcc
+    if least is None or not case.strictness.given or not isinstance(step, Call) or step.op.compare:
         return None
-    with ledger.correlating():
-        problem = _examine(ledger, index)
+    with case.correlating():
+        problem = _examine(case, index)
     if problem is None:
         return None
-    if problem.doubt:
-        found = correlation(problem.doubt.actual.value, problem.doubt.expected)
+    if problem.diff:
+        found = correlation(problem.diff.actual.value, problem.diff.expected)
         return poor_correlation(problem, found, least, (problem.witness or {}).get("key", ""))
-    for key, expected in ledger.trace.expected[index].items():  # the op's rule has rejected its results
-        whole = ledger.after[index].get(key)
+    for key, expected in case.trace.expected[index].items():  # the op's rule has rejected its results
+        whole = case.after[index].get(key)
         if (
             whole
             and whole.value.shape == expected.shape
@@ -141,15 +139,15 @@ def _correlate(ledger: Ledger, index: int) -> Problem | None:
     return None
 
 
-def _inputs(ledger: Ledger, index: int) -> list[Input]:
-    return ledger.sightings[ledger.ranks(index)[0]].inputs.get(index, [])
+def _inputs(case: GatheredCase, index: int) -> list[Input]:
+    return case.rank_traces[case.ranks(index)[0]].inputs.get(index, [])
 
 
-def _backward_context(ledger: Ledger, index: int) -> str:
-    step = ledger.program[index]
+def _backward_context(case: GatheredCase, index: int) -> str:
+    step = case.program[index]
     if not isinstance(step, Call) or step.gradients is None:
         return ""
     seeds = variables((step.kwargs.get("grad_tensors"), step.kwargs.get("grad_outputs")))
-    given = [each.sbp for var, each in zip(step.reads, _inputs(ledger, index), strict=False) if var in seeds]
+    given = [each.sbp for var, each in zip(step.reads, _inputs(case, index), strict=False) if var in seeds]
     layouts = " and ".join(f"[{', '.join(sbp)}]" for sbp in given)
     return f"in backward, from a gradient in {layouts}:\n" if given else "in backward: "

@@ -11,14 +11,14 @@ import torch
 
 from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import margin
-from autotest._oracle.doubt import Doubt, Results, Run
+from autotest._oracle.difference import Difference, Results, Run
 from autotest._program.replay import is_inexact, widened
 
 _ADDS_UP = 1e-9  # of the terms' size, in float64
 
 
-def accept_overflow(run_wide: Run, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]) -> None:
-    suspects = {key: doubt.wrong & ~doubt.actual.value.isfinite() for key, doubt in doubts.items()}
+def accept_overflow(run_wide: Run, inputs: Mapping[Hashable, Whole], diffs: dict[str, Difference]) -> None:
+    suspects = {key: diff.wrong & ~diff.actual.value.isfinite() for key, diff in diffs.items()}
     if not (suspects := {key: mask for key, mask in suspects.items() if mask.any()}):
         return
 
@@ -31,24 +31,24 @@ def accept_overflow(run_wide: Run, inputs: Mapping[Hashable, Whole], doubts: dic
 
     precise = at_suspects({})
     for key, total in precise.items():
-        _clear(doubts[key], suspects[key], _overflows(doubts[key], suspects[key], [total], 1))
+        _clear(diffs[key], suspects[key], _overflows(diffs[key], suspects[key], [total], 1))
     for name, whole in inputs.items():
         if not is_inexact(whole.value.dtype) or not (whole.terms or whole.layout.count_along("split") > 1):
             continue
-        if not any((doubts[key].wrong & mask).any() for key, mask in suspects.items()):
+        if not any((diffs[key].wrong & mask).any() for key, mask in suspects.items()):
             return
         base, *parts = (at_suspects({name: part}) for part in _parts(whole))
         for key in (key for key in precise if all(key in each for each in (base, *parts))):
-            doubt, mask, answers = doubts[key], suspects[key], [each[key] for each in parts]
+            diff, mask, answers = diffs[key], suspects[key], [each[key] for each in parts]
             terms = [base[key], *(answer - base[key] for answer in answers)]
             adds_up = (sum(terms) - precise[key]).abs() <= _ADDS_UP * sum(term.abs() for term in terms)
             adds_up &= precise[key].isfinite()
             # For a mean, the ranks hold terms that are this much larger, and add them before they divide.
-            times = max(whole.divisor, doubt.actual.divisor)
-            _clear(doubt, mask, adds_up & _overflows(doubt, mask, terms, times))
+            times = max(whole.divisor, diff.actual.divisor)
+            _clear(diff, mask, adds_up & _overflows(diff, mask, terms, times))
             if whole.terms:  # divided by zero, terms of both signs become infinities that add up to NaN
                 undefined = torch.stack(answers).sum(0).isnan() & precise[key].isinf()
-                _clear(doubt, mask, undefined & doubt.actual.value[mask].isnan())
+                _clear(diff, mask, undefined & diff.actual.value[mask].isnan())
 
 
 def _parts(whole: Whole) -> Iterator[torch.Tensor]:
@@ -60,20 +60,20 @@ def _parts(whole: Whole) -> Iterator[torch.Tensor]:
             yield widened(term.masked_fill(numbers != number, 0)).div_(whole.divisor if whole.terms else 1)
 
 
-def _overflows(doubt: Doubt, mask: torch.Tensor, terms: list[torch.Tensor], times: int) -> torch.Tensor:
+def _overflows(diff: Difference, mask: torch.Tensor, terms: list[torch.Tensor], times: int) -> torch.Tensor:
     """Where some order of adding the finite `terms` gives the target's NaN or infinity."""
-    actual = doubt.actual.value[mask]
-    dtype = min((doubt.precision.to_real(), actual.dtype.to_real()), key=lambda each: torch.finfo(each).max)
+    actual = diff.actual.value[mask]
+    dtype = min((diff.precision.to_real(), actual.dtype.to_real()), key=lambda each: torch.finfo(each).max)
     scaled = torch.stack(terms) * times
 
     def is_too_large(sizes: torch.Tensor) -> torch.Tensor:
         # The largest term gets no margin, or a mask's `finfo.min` could pass for an infinity.
         largest = sizes.amax(0)
-        rest = (sizes.sum(0) - largest) * (1 + 2 * margin(doubt.precision))
+        rest = (sizes.sum(0) - largest) * (1 + 2 * margin(diff.precision))
         return ~(largest.to(dtype) + rest).to(dtype).isfinite()
 
     # Code that asks for `finfo(x.dtype).min` gets another number in float64, which the target never had.
-    is_other = doubt.expected[mask].isfinite() & ~(torch.stack(terms).sum(0).abs() / 2).to(dtype).isfinite()
+    is_other = diff.expected[mask].isfinite() & ~(torch.stack(terms).sum(0).abs() / 2).to(dtype).isfinite()
     finite = torch.stack(terms).isfinite().all(0) & ~is_other
     if actual.is_complex():
         return finite & is_too_large(scaled.abs())
@@ -81,5 +81,5 @@ def _overflows(doubt: Doubt, mask: torch.Tensor, terms: list[torch.Tensor], time
     return finite & ((up | (actual == -math.inf)) & (down | (actual == math.inf)))
 
 
-def _clear(doubt: Doubt, mask: torch.Tensor, cleared: torch.Tensor) -> None:
-    doubt.wrong[mask] &= ~cleared
+def _clear(diff: Difference, mask: torch.Tensor, cleared: torch.Tensor) -> None:
+    diff.wrong[mask] &= ~cleared

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from autotest._oracle.doubt import Results, Tensors
+from autotest._oracle.difference import Results, Tensors
 from autotest._oracle.results import results_by_key
 from autotest._oracle.rules import rule_for
 from autotest._program.edges import Edges
@@ -27,8 +27,8 @@ def rerun_pass(program: list[Step], steps: list[int], faulty: Collection[int], i
         if isinstance(step, Place):
             given = inputs[index, step.var]
             leaf = given.detach() if _is_unchanged(given, step) else _laid_out(given, step)
-            tensors[step.holder or step.var] = leaf.requires_grad_(step.requires_grad)
-            if step.holder:
+            tensors[step.hidden_leaf or step.var] = leaf.requires_grad_(step.requires_grad)
+            if step.hidden_leaf:
                 tensors[step.var] = leaf.clone()
             written = step.writes
         else:
@@ -78,7 +78,7 @@ def _is_view(tensor: torch.Tensor, of: torch.Tensor) -> bool:
 
 def _is_unchanged(given: torch.Tensor, step: Place) -> bool:
     """Whether no step writes to it, so that it needs no copy."""
-    return (step.is_gradient or step.holder is not None) and given.stride() == step.value.stride()
+    return (step.is_gradient or step.hidden_leaf is not None) and given.stride() == step.value.stride()
 
 
 def _laid_out(given: torch.Tensor, step: Place) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from autotest._oracle.assembly import replica_groups
 from autotest._oracle.closeness import same_elements
-from autotest._oracle.doubt import Doubt
+from autotest._oracle.difference import Difference
 from autotest._oracle.problems import show, worst_element
 from autotest._oracle.trace import dtype_name
 from autotest._outline import outline
@@ -24,11 +24,11 @@ Picture = dict[str, Any]
 _MOST_COPIES = 8  # ranks whose own values are kept
 
 
-def picture_of_doubt(doubt: Doubt, pieces: Mapping[int, Piece]) -> Picture:
+def picture_of_difference(diff: Difference, pieces: Mapping[int, Piece]) -> Picture:
     """For wrong elements. `pieces` adds the ranks' own values, where those are not just shards."""
-    actual, layout = doubt.actual.value, doubt.actual.layout
-    picture = _marked(actual.dtype, layout, doubt.wrong, worst_element(doubt))
-    picture["expected"], picture["actual"] = (_texts(each, picture) for each in (doubt.expected, actual))
+    actual, layout = diff.actual.value, diff.actual.layout
+    picture = _marked(actual.dtype, layout, diff.wrong, worst_element(diff))
+    picture["expected"], picture["actual"] = (_texts(each, picture) for each in (diff.expected, actual))
     if _well_formed(pieces, actual.shape, layout) and (layout.pending or _apart(pieces).any()):
         _add_copies(picture, pieces)
     return picture

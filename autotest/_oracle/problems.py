@@ -9,7 +9,7 @@ import torch
 
 from autotest._findings import KINDS, name_ranks
 from autotest._oracle.closeness import distance, in_blocks
-from autotest._oracle.doubt import Doubt
+from autotest._oracle.difference import Difference
 from autotest._oracle.trace import Event
 
 
@@ -23,7 +23,7 @@ class Problem:
     cause: str = ""
     blame: int | None = None
     witness: dict[str, Any] | None = None
-    doubt: Doubt | None = None  # the wrong elements, for a picture
+    diff: Difference | None = None  # the wrong elements, for a picture
 
 
 def problem_in(events: Mapping[int, list[Event]], ranks: Sequence[int]) -> Problem | None:
@@ -74,24 +74,28 @@ def _stopped(stops: dict[int, Event], ranks: Sequence[int]) -> Problem:
     return Problem("desync", blamed, message, event.cause, event.blame)
 
 
-def worst_element(doubt: Doubt) -> tuple[int, ...]:
-    gaps = in_blocks(distance, doubt.actual.value, doubt.expected).masked_fill_(~doubt.wrong, -1)
+def worst_element(diff: Difference) -> tuple[int, ...]:
+    gaps = in_blocks(distance, diff.actual.value, diff.expected).masked_fill_(~diff.wrong, -1)
     return tuple(map(int, np.unravel_index(int(gaps.argmax()), gaps.shape)))
 
 
-def wrong_elements(kind: str, label: str, key: str, doubt: Doubt) -> Problem:
-    actual, expected, allowance = doubt.actual, doubt.expected, doubt.allowance
-    at = worst_element(doubt)
+def wrong_elements(kind: str, label: str, key: str, diff: Difference) -> Problem:
+    actual, expected, allowance = diff.actual, diff.expected, diff.allowance
+    at = worst_element(diff)
     gap = distance(actual.value[at], expected[at]).item()
     message = (
-        f"{label} is wrong in {int(doubt.wrong.sum())} of {doubt.wrong.numel()} elements, in layout "
+        f"{label} is wrong in {int(diff.wrong.sum())} of {diff.wrong.numel()} elements, in layout "
         f"{list(actual.layout.sbp)}\nworst at index {at}: expected {show(expected[at])}, actual "
         f"{show(actual.value[at])} (allowed difference {allowance[at].item():.2g})"
     )
     # A script has one tolerance for all elements. It should pass any rounding, and fail the worst element.
     atol = min(allowance.max().item(), (allowance[at].item() + gap) / 2)
     return Problem(
-        kind, actual.holders(doubt.wrong), message, witness={"key": key, "atol": atol}, doubt=doubt
+        kind,
+        actual.holders(diff.wrong),
+        message,
+        witness={"key": key, "atol": atol},
+        diff=diff,
     )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from autotest._oracle.doubt import Tensors
+from autotest._oracle.difference import Tensors
 from autotest._oracle.results import results_by_key
 from autotest._oracle.rules import rule_arguments, rule_for
 from autotest._program.replay import overwrite, run_call

@@ -2,7 +2,7 @@
 
 An element may be off by what rounding its own operands can do, in the dtypes of its own step. That is
 measured: the reference runs again on the target's own operands, so that earlier steps are out of the
-picture, and then in float64 on operands that are shaken by a rounding. `docs/rounding.md` has the method.
+picture, and then in float64 on operands that are perturbed by a rounding. See `docs/rounding.md`.
 """
 
 import itertools
@@ -14,11 +14,11 @@ import torch
 
 from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import coarsest, compact, distance, identical, in_blocks, is_half, margin
-from autotest._oracle.doubt import Doubt, Results, Run, Tensors, attempt, still_open
-from autotest._oracle.jumps import nudged_answers, other_readings
+from autotest._oracle.difference import Difference, Results, Run, Tensors, attempt, still_open
+from autotest._oracle.discontinuities import nudged_answers, other_readings
 from autotest._oracle.overflow import accept_overflow
+from autotest._oracle.perturbation import perturb, perturbed
 from autotest._oracle.precision import Roundings, Widening
-from autotest._oracle.shaking import shake, shaken
 from autotest._oracle.terms import accept_rounded_terms
 from autotest._program.replay import is_inexact, widened
 
@@ -26,7 +26,7 @@ _TRIALS, _FEWEST_TRIALS = 32, 6
 _LARGE = 1 << 21  # elements in all operands and results, beyond which each trial takes seconds
 _TRIALS_IF_LARGE, _ANSWERS_IF_LARGE = 12, 2
 _HOPELESS = 64  # times the allowance, which no further trial would make up
-_SLIGHTLY = 2**-8  # of a shake
+_SLIGHTLY = 2**-8  # of a perturbation
 _NEARBY = 2**-10  # how far operands move to make a float32 kernel round in other ways
 
 
@@ -35,7 +35,7 @@ class Reference:
     """The reference's side of one step, or of one backward pass, as a function of its operands."""
 
     run: Run
-    custom: bool = False  # it has the user's own code, which may cast, jump or keep state out of sight
+    custom: bool = False  # it has the user's own code, whose casts, discontinuities and state are unseen
     casts: bool = False  # it runs under autocast
     # From operands and results to the right results that are nearest to the target's, under an op's rule.
     nearest: Callable[[Tensors, Results], Results] | None = None
@@ -53,94 +53,93 @@ class Unrepeatable(Exception):
 
 
 def rule_out_rounding(
-    reference: Reference, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]
+    reference: Reference, inputs: Mapping[Hashable, Whole], diffs: dict[str, Difference]
 ) -> None:
-    """Clear in `doubts` all that rounding explains. Raises `Unrepeatable` before it has cleared anything."""
-    if not (doubts := still_open(doubts)):
+    """Clear in `diffs` all that rounding explains. Raises `Unrepeatable` before it has cleared anything."""
+    if not (diffs := still_open(diffs)):
         return
     values = {key: whole.value for key, whole in inputs.items()}
     own = reference(values)
-    doubts = {
-        key: doubt for key, doubt in doubts.items() if key in own and own[key].shape == doubt.wrong.shape
-    }
-    own = {key: own[key] for key in doubts}
+    diffs = {key: diff for key, diff in diffs.items() if key in own and own[key].shape == diff.wrong.shape}
+    own = {key: own[key] for key in diffs}
     if reference.custom and not _same(own, reference(values)):
         raise Unrepeatable
-    for key, doubt in doubts.items():
-        doubt.expected = doubt.expected if identical(doubt.expected, own[key]) else own[key]
-        doubt.accept(doubt.expected)
+    for key, diff in diffs.items():
+        diff.expected = diff.expected if identical(diff.expected, own[key]) else own[key]
+        diff.accept(diff.expected)
     del own
-    if doubts := still_open(doubts):
-        _Weighing(reference, inputs, doubts).settle()
+    if diffs := still_open(diffs):
+        _RoundingCheck(reference, inputs, diffs).settle()
 
 
 def _same(first: Results, second: Results) -> bool:
     return all(identical(each, second.get(key, each)) for key, each in first.items())
 
 
-class _Weighing:
+class _RoundingCheck:
     def __init__(
-        self, reference: Reference, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]
+        self, reference: Reference, inputs: Mapping[Hashable, Whole], diffs: dict[str, Difference]
     ) -> None:
-        self.reference, self.inputs, self.doubts = reference, inputs, doubts
-        tensors = [*(whole.value for whole in inputs.values()), *(each.expected for each in doubts.values())]
+        self.reference, self.inputs, self.diffs = reference, inputs, diffs
+        tensors = [
+            *(whole.value for whole in inputs.values()),
+            *(each.expected for each in diffs.values()),
+        ]
         dtypes = {each.dtype.to_real() for each in tensors if is_inexact(each.dtype)}
         self.mixed = reference.custom or reference.casts or len(dtypes) > 1
         self.large = sum(each.numel() for each in tensors) > _LARGE
         self.rejects_float64 = False
         self.hasty = self.large  # see `_is_decided`
         self.far_off: list[_Trials] = []
-        self.put_off: list[Doubt] = []
+        self.put_off: list[Difference] = []
 
     def settle(self) -> None:
-        self._weigh()
-        if any(each.doubt.wrong.any() and each.is_hopeless(self.large) for each in self.far_off):
-            for doubt in self.put_off:
-                doubt.wrong.zero_()
-        elif self.put_off:  # what was far off has turned out to be a jump
+        self._explain()
+        if any(each.diff.wrong.any() and each.is_hopeless(self.large) for each in self.far_off):
+            for diff in self.put_off:
+                diff.wrong.zero_()
+        elif self.put_off:  # what was far off has turned out to be a discontinuity
             self.hasty = False
-            self._weigh()
+            self._explain()
 
-    def _weigh(self) -> None:
-        automatic = not next(iter(self.doubts.values())).strictness.given
+    def _explain(self) -> None:
+        automatic = not next(iter(self.diffs.values())).strictness.given
         self._accept_integers_as_floats()
         self._find_precisions()
-        accept_overflow(self._run_wide, self.inputs, self.doubts)
-        for precision in dict.fromkeys(each.precision for each in self.doubts.values() if automatic):
-            group = {
-                key: each for key, each in still_open(self.doubts).items() if each.precision is precision
-            }
+        accept_overflow(self._run_wide, self.inputs, self.diffs)
+        for precision in dict.fromkeys(each.precision for each in self.diffs.values() if automatic):
+            group = {key: each for key, each in still_open(self.diffs).items() if each.precision is precision}
             if group and is_inexact(precision):
                 self._measure(group, precision)
         most = _ANSWERS_IF_LARGE if self.large else None
         for results in map(self.reference, itertools.islice(other_readings(self.inputs), most)):
             if not self._accept(results, nonfinite=True):
                 return
-        if automatic and self.reference.custom and still_open(self.doubts):
+        if automatic and self.reference.custom and still_open(self.diffs):
             for results in itertools.islice(nudged_answers(self.reference, self.inputs), most):
                 if not self._accept(results, nonfinite=False):
                     return
         is_pending = any(whole.terms for whole in self.inputs.values())
-        if automatic and is_pending and not self.large and (left := still_open(self.doubts)):
+        if automatic and is_pending and not self.large and (left := still_open(self.diffs)):
             accept_rounded_terms(self.reference, self.inputs, left)
 
     def _accept(self, results: Results, nonfinite: bool) -> bool:
-        """Returns whether a doubt is left. Only with `nonfinite` can `results` excuse NaN or an infinity."""
-        for key, doubt in still_open(self.doubts).items():
-            kept = None if nonfinite else doubt.wrong & ~doubt.actual.value.isfinite()
-            doubt.accept(results.get(key))
-            doubt.wrong = doubt.wrong if kept is None else doubt.wrong | kept
-        return bool(still_open(self.doubts))
+        """Returns whether a difference is left. NaN and infinities are excused only with `nonfinite`."""
+        for key, diff in still_open(self.diffs).items():
+            kept = None if nonfinite else diff.wrong & ~diff.actual.value.isfinite()
+            diff.accept(results.get(key))
+            diff.wrong = diff.wrong if kept is None else diff.wrong | kept
+        return bool(still_open(self.diffs))
 
     def _accept_integers_as_floats(self) -> None:
-        """Floats can be shaken, so take them for integers if that is what the op makes of those anyway."""
+        """Only floats can be perturbed, so use them for integers that the op converts to floats anyway."""
         if any(is_inexact(whole.value.dtype) for whole in self.inputs.values()):
             return
-        precision = coarsest(*(each.precision for each in self.doubts.values()))
+        precision = coarsest(*(each.precision for each in self.diffs.values()))
         dtype = precision.to_real() if is_inexact(precision) else torch.float32
         floats = {key: replace(whole, value=whole.value.to(dtype)) for key, whole in self.inputs.items()}
         again = self.reference({key: whole.value for key, whole in floats.items()})
-        if all(key in again and identical(each.expected, again[key]) for key, each in self.doubts.items()):
+        if all(key in again and identical(each.expected, again[key]) for key, each in self.diffs.items()):
             self.inputs = floats
 
     def _find_precisions(self) -> None:
@@ -150,9 +149,9 @@ class _Weighing:
         results = replace(self.reference, nearest=None)(
             {key: whole.value for key, whole in self.inputs.items()}, roundings
         )
-        for key, doubt in self.doubts.items():
-            if key in results and is_inexact(doubt.precision) and not doubt.strictness.given:
-                doubt.precision = coarsest(doubt.precision, roundings.of(results[key]))
+        for key, diff in self.diffs.items():
+            if key in results and is_inexact(diff.precision) and not diff.strictness.given:
+                diff.precision = coarsest(diff.precision, roundings.of(results[key]))
 
     def _run_wide(self, tensors: Tensors) -> Results:
         """A reference that rejects float64, as some kernels do, runs in its own dtypes."""
@@ -160,27 +159,29 @@ class _Weighing:
         if not results:
             results = self.reference(self._narrowed(tensors))
             self.rejects_float64 |= bool(results)
-        return {key: results[key] for key in self.doubts if key in results}
+        return {key: results[key] for key in self.diffs if key in results}
 
     def _narrowed(self, tensors: Tensors) -> Tensors:
         return {key: tensor.to(self.inputs[key].value.dtype) for key, tensor in tensors.items()}
 
-    def _shaken(self, precision: torch.dtype, trial: int) -> Callable[[float], Tensors]:
-        moves = [shake(whole, precision, trial, number) for number, whole in enumerate(self.inputs.values())]
+    def _perturbed(self, precision: torch.dtype, trial: int) -> Callable[[float], Tensors]:
+        moves = [
+            perturb(whole, precision, trial, number) for number, whole in enumerate(self.inputs.values())
+        ]
         pairs = list(zip(self.inputs.items(), moves, strict=True))
-        return lambda scale: {key: shaken(whole, move, scale) for (key, whole), move in pairs}
+        return lambda scale: {key: perturbed(whole, move, scale) for (key, whole), move in pairs}
 
-    def _measure(self, doubts: dict[str, Doubt], precision: torch.dtype) -> None:
+    def _measure(self, diffs: dict[str, Difference], precision: torch.dtype) -> None:
         """Grow the allowances by what one trial after another shows, until they cover all or never will."""
-        trials = {key: _Trials(doubt) for key, doubt in doubts.items()}
+        trials = {key: _Trials(diff) for key, diff in diffs.items()}
         for trial in range(_TRIALS_IF_LARGE if self.large else _TRIALS):
-            # A jump that an operand sits on, as of `ceil` at a whole number, is made by the slightest shake
-            # too. So it drops out of the difference between the two runs, and excuses nothing.
-            operands = self._shaken(precision, trial + 1)
+            # The slightest perturbation also crosses a discontinuity that an operand sits on, as that of
+            # `ceil` at 1. So it drops out of the difference between the two runs, and excuses nothing.
+            operands = self._perturbed(precision, trial + 1)
             near, far = (self._run_wide(operands(margin(precision) * each)) for each in (_SLIGHTLY, 1))
             for key, each in trials.items():
-                each.add_sway(near.pop(key, None), far.pop(key, None))
-            if not (trials := {key: each for key, each in trials.items() if each.doubt.wrong.any()}):
+                each.add_sensitivity(near.pop(key, None), far.pop(key, None))
+            if not (trials := {key: each for key, each in trials.items() if each.diff.wrong.any()}):
                 return
             if trial % 2 and trial >= (_FEWEST_TRIALS - 1 if self.large else 0):
                 self._measure_own_error(trials, precision, trial + 1)
@@ -188,10 +189,10 @@ class _Weighing:
                 return
 
     def _is_decided(self, trials: dict[str, "_Trials"]) -> bool:
-        """Of large results, one that is far off decides the step, and the rest are not weighed to the end."""
+        """One large result that is far off decides the step, and the trials of the others are cut short."""
         hopeless = {key for key, each in trials.items() if each.is_hopeless(self.large)}
         if self.hasty and hopeless:
-            self.put_off += [each.doubt for key, each in trials.items() if key not in hopeless]
+            self.put_off += [each.diff for key, each in trials.items() if key not in hopeless]
             self.far_off += [trials[key] for key in hopeless]
             return True
         return len(hopeless) == len(trials)
@@ -206,7 +207,7 @@ class _Weighing:
                 wide = self._run_wide({key: whole.exact() for key, whole in self.inputs.items()})
             for key, each in trials.items():
                 each.set_precise(wide.pop(key, None))
-        rounded = self._narrowed(self._shaken(precision, trial)(max(margin(precision), _NEARBY)))
+        rounded = self._narrowed(self._perturbed(precision, trial)(max(margin(precision), _NEARBY)))
         low = self.reference(rounded)
         high = self._run_wide({key: widened(each) for key, each in rounded.items()})
         for key, each in trials.items():
@@ -216,10 +217,10 @@ class _Weighing:
 class _Trials:
     """What the trials so far have shown about one result."""
 
-    def __init__(self, doubt: Doubt) -> None:
-        self.doubt = doubt
-        self.answer = doubt.expected  # the right answer that is nearest to the target's
-        self.sway: torch.Tensor | None = None  # how far shaking the operands has moved it
+    def __init__(self, diff: Difference) -> None:
+        self.diff = diff
+        self.answer = diff.expected  # the right answer that is nearest to the target's
+        self.sensitivity: torch.Tensor | None = None  # how far perturbing the operands has moved it
         self.error: torch.Tensor | None = None  # how far the reference's own error has varied
         self.bias: torch.Tensor | None = None  # that error on the operands as they are
 
@@ -230,18 +231,18 @@ class _Trials:
         self, old: torch.Tensor | None, gap: Callable[..., torch.Tensor], *of: torch.Tensor | None
     ) -> torch.Tensor:
         def grow(*blocks: torch.Tensor) -> torch.Tensor:
-            new = compact(gap(*blocks[:-1]).nan_to_num(nan=0, posinf=0), self.doubt.expected.dtype)
+            new = compact(gap(*blocks[:-1]).nan_to_num(nan=0, posinf=0), self.diff.expected.dtype)
             return new if old is None else torch.maximum(blocks[-1], new)
 
         return in_blocks(grow, *of, old)
 
-    def add_sway(self, near: torch.Tensor | None, far: torch.Tensor | None) -> None:
+    def add_sensitivity(self, near: torch.Tensor | None, far: torch.Tensor | None) -> None:
         if self._fit(near, far):
-            self.sway = self._grown(self.sway, distance, near, far)
+            self.sensitivity = self._grown(self.sensitivity, distance, near, far)
             self._judge()
 
     def set_bias(self, wide: torch.Tensor | None) -> None:
-        own = self.doubt.expected
+        own = self.diff.expected
         narrow = torch.promote_types(own.dtype, torch.float32) if own.itemsize > 1 else torch.float32
         self.bias = in_blocks(lambda a, b: (widened(a) - b).to(narrow), own, wide if self._fit(wide) else own)
 
@@ -252,7 +253,7 @@ class _Trials:
             ends = widened(own), wide.to(widened(own).dtype)
             if not own.is_complex():  # just past the largest number, a sum may as well round down to it
                 most = torch.finfo(own.dtype).max
-                is_near = ends[1].abs() / most <= 1 + 2 * margin(self.doubt.precision)
+                is_near = ends[1].abs() / most <= 1 + 2 * margin(self.diff.precision)
                 ends = ends[0], ends[1].clamp(-most, most).where(is_near, ends[1])
             answer = ends[0].where(distance(actual, ends[0]) <= distance(actual, ends[1]), ends[1])
             if not own.is_complex():
@@ -261,8 +262,8 @@ class _Trials:
             # Only `accept_overflow` excuses what is not finite.
             return answer.where(answer.to(own.dtype).isfinite(), ends[0]).to(own.dtype)
 
-        if self._fit(precise) and self.doubt.expected.itemsize > 1:
-            self.answer = in_blocks(nearest, self.doubt.actual.value, self.doubt.expected, precise)
+        if self._fit(precise) and self.diff.expected.itemsize > 1:
+            self.answer = in_blocks(nearest, self.diff.actual.value, self.diff.expected, precise)
 
     def add_error(self, low: torch.Tensor | None, high: torch.Tensor | None) -> None:
         """Only its variation counts. Code whose constants depend on the dtype has a steady, large one."""
@@ -273,15 +274,19 @@ class _Trials:
         self._judge()
 
     def _judge(self) -> None:
-        doubt, times = self.doubt, 2 if is_half(self.doubt.precision) else 16
-        doubt.measured = self.sway
+        diff, times = self.diff, 2 if is_half(self.diff.precision) else 16
+        diff.measured = self.sensitivity
         if self.error is not None:
-            added = self.error * times if self.sway is None else self.sway.add(self.error, alpha=times)
-            doubt.measured = added.nan_to_num_()
-        doubt.accept(self.answer)
+            added = (
+                self.error * times
+                if self.sensitivity is None
+                else self.sensitivity.add(self.error, alpha=times)
+            )
+            diff.measured = added.nan_to_num_()
+        diff.accept(self.answer)
 
     def is_hopeless(self, large: bool) -> bool:
         """For a large tensor, one element that settles the verdict is enough."""
-        wrong = self.doubt.wrong
-        far_off = self.doubt.beyond(self.answer, _HOPELESS)
+        wrong = self.diff.wrong
+        far_off = self.diff.beyond(self.answer, _HOPELESS)
         return not (wrong & ~far_off).any() or (large and bool((wrong & far_off).any()))

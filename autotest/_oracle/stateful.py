@@ -1,4 +1,4 @@
-"""Weigh the results of a call that keeps state, by replaying the kernels that its reference ran."""
+"""Rule out rounding for a call that keeps state, by replaying the kernels that its reference ran."""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,7 +6,7 @@ import torch
 
 from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import identical
-from autotest._oracle.doubt import Doubt, Results, Run, Tensors, attempt, still_open
+from autotest._oracle.difference import Difference, Results, Run, Tensors, attempt, still_open
 from autotest._oracle.rounding import Reference, rule_out_rounding
 from autotest._program.replay import is_inexact
 from autotest._program.tape import Slot, Tape
@@ -15,12 +15,12 @@ from autotest.placement import Layout
 Counterparts = Sequence[tuple[torch.Tensor, Whole]]  # tensors of earlier steps on both sides, the last first
 
 
-def weigh_taped(tape: Tape, step: int, doubts: dict[str, Doubt], counterparts: Counterparts) -> None:
+def explain_by_tape(tape: Tape, step: int, diffs: dict[str, Difference], counterparts: Counterparts) -> None:
     """A result that no kernel made, such as one from NumPy, has only the plain allowance."""
-    if not (doubts := still_open(doubts)):
+    if not (diffs := still_open(diffs)):
         return
-    slots = _slots_of(tape, step, {key: doubt.expected for key, doubt in doubts.items()})
-    everywhere = Layout.broadcast(next(iter(doubts.values())).actual.layout.placement)
+    slots = _slots_of(tape, step, {key: diff.expected for key, diff in diffs.items()})
+    everywhere = Layout.broadcast(next(iter(diffs.values())).actual.layout.placement)
     inputs: dict[Hashable, Whole] = {
         slot: next((whole for own, whole in counterparts if identical(own, each)), Whole(each, everywhere))
         for slot, each in tape.operands_of(step).items()
@@ -28,30 +28,30 @@ def weigh_taped(tape: Tape, step: int, doubts: dict[str, Doubt], counterparts: C
 
     def run(operands: Tensors) -> Results:
         tensors = tape.replay(step, operands)
-        return {key: tensors[slot].reshape(doubts[key].wrong.shape) for key, slot in slots.items()}
+        return {key: tensors[slot].reshape(diffs[key].wrong.shape) for key, slot in slots.items()}
 
-    rule_out_rounding(Reference(run, custom=True), inputs, doubts)
+    rule_out_rounding(Reference(run, custom=True), inputs, diffs)
 
 
-def weigh_drifting(run: Run, inputs: dict[Hashable, Whole], doubts: dict[str, Doubt]) -> None:
+def explain_by_new_tape(run: Run, inputs: dict[Hashable, Whole], diffs: dict[str, Difference]) -> None:
     """For code that turns out to keep state of its own. One more run of it stands in for the first."""
     tape = Tape()
     with tape.recording(0, ()):
         again = attempt(run, {key: whole.value for key, whole in inputs.items()})
     moved = {
-        key: Doubt(
-            Whole(again[key] + (doubt.actual.value - doubt.expected), doubt.actual.layout),
+        key: Difference(
+            Whole(again[key] + (diff.actual.value - diff.expected), diff.actual.layout),
             again[key],
-            doubt.precision,
-            doubt.strictness,
+            diff.precision,
+            diff.strictness,
         )
-        for key, doubt in doubts.items()
-        if key in again and again[key].shape == doubt.wrong.shape and is_inexact(doubt.precision)
+        for key, diff in diffs.items()
+        if key in again and again[key].shape == diff.wrong.shape and is_inexact(diff.precision)
     }
-    weigh_taped(tape, 0, moved, [(whole.value, whole) for whole in inputs.values()])
-    for key, doubt in moved.items():
-        doubts[key].measured = doubt.measured
-        doubts[key].accept(doubts[key].expected)
+    explain_by_tape(tape, 0, moved, [(whole.value, whole) for whole in inputs.values()])
+    for key, diff in moved.items():
+        diffs[key].measured = diff.measured
+        diffs[key].accept(diffs[key].expected)
 
 
 def _slots_of(tape: Tape, step: int, results: Results) -> dict[str, Slot]:

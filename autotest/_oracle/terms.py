@@ -1,7 +1,7 @@
 """Steps of several kernels, in which a pending sum stays pending for a while.
 
 The target scales a pending sum, or adds to it, term by term, and each term rounds on its own. So a sum that
-was zero is no longer quite zero, and `x - logsumexp(x)` no longer cancels. Shaking the operand shows neither.
+was zero is no longer quite zero, and `x - logsumexp(x)` no longer cancels. Perturbation shows neither.
 """
 
 from collections.abc import Hashable, Mapping
@@ -13,32 +13,32 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import differing, epsilon
-from autotest._oracle.doubt import Doubt, Run, attempt, still_open
-from autotest._oracle.jumps import has_few_digits
+from autotest._oracle.difference import Difference, Run, attempt, still_open
+from autotest._oracle.discontinuities import has_few_digits
 
 _TRIALS = 24
 
 
-def accept_rounded_terms(run: Run, inputs: Mapping[Hashable, Whole], doubts: dict[str, Doubt]) -> None:
+def accept_rounded_terms(run: Run, inputs: Mapping[Hashable, Whole], diffs: dict[str, Difference]) -> None:
     """Clear the elements that lie among the reference's results, when its kernels round as terms would."""
     values = {key: whole.value for key, whole in inputs.items()}
     mode = _TermByTerm([whole for whole in inputs.values() if whole.terms])
-    ends = {key: (doubt.expected, doubt.expected) for key, doubt in doubts.items()}
+    ends = {key: (diff.expected, diff.expected) for key, diff in diffs.items()}
     for _ in range(_TRIALS):
         with mode:
             results = attempt(run, values)
         if not mode.has_rounded:
             return
-        for key, doubt in still_open(doubts).items():
-            answer, actual = results.get(key), doubt.actual.value
+        for key, diff in still_open(diffs).items():
+            answer, actual = results.get(key), diff.actual.value
             if answer is None or answer.shape != actual.shape:
                 continue
             if _is_real(answer) and _is_real(actual):
-                answer = answer.where(answer.isfinite() & doubt.expected.isfinite(), doubt.expected)
+                answer = answer.where(answer.isfinite() & diff.expected.isfinite(), diff.expected)
                 ends[key] = ends[key][0].minimum(answer), ends[key][1].maximum(answer)
                 answer = actual.clamp(*ends[key])
-            doubt.wrong &= differing(actual, answer, doubt.precision, doubt.strictness) | ~actual.isfinite()
-        if not still_open(doubts):
+            diff.wrong &= differing(actual, answer, diff.precision, diff.strictness) | ~actual.isfinite()
+        if not still_open(diffs):
             return
 
 
@@ -68,8 +68,8 @@ class _TermByTerm(TorchDispatchMode):
         if size is None:
             self._sizes.pop(storage, None)
         else:
-            blank = torch.zeros(storage.nbytes() // tensor.itemsize, dtype=torch.float64)
-            _as_in(self._sizes.setdefault(storage, blank), tensor).copy_(size)
+            zeros = torch.zeros(storage.nbytes() // tensor.itemsize, dtype=torch.float64)
+            _as_in(self._sizes.setdefault(storage, zeros), tensor).copy_(size)
 
     def _size(self, operand: Any) -> torch.Tensor | None:
         memory = self._sizes.get(operand.untyped_storage()) if _is_real(operand) else None

@@ -32,7 +32,7 @@ class Event:
 
 
 @dataclass
-class Sighting:
+class RankTrace:
     """The target's side of a trace. Results are filed by step, then by the key of their variable."""
 
     actual: dict[int, dict[str, Piece]] = field(default_factory=lambda: defaultdict(dict))
@@ -50,21 +50,21 @@ class Sighting:
         return {"actual": actual, "inputs": inputs, "events": [vars(event) for event in self.events]}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any], large: list[torch.Tensor]) -> "Sighting":
+    def from_json(cls, data: dict[str, Any], large: list[torch.Tensor]) -> "RankTrace":
         """Adds to `large` the tensors whose elements are yet to be filled in."""
-        sighting = cls(events=[Event(**event) for event in data["events"]])
-        sighting.inputs = {step: [Input(**each) for each in tensors] for step, tensors in data["inputs"]}
+        rank_trace = cls(events=[Event(**event) for event in data["events"]])
+        rank_trace.inputs = {step: [Input(**each) for each in tensors] for step, tensors in data["inputs"]}
         for step, key, encoded in data["actual"]:
-            piece = sighting.actual[step][key] = piece_from_json(encoded)
+            piece = rank_trace.actual[step][key] = piece_from_json(encoded)
             large += [piece.local] * (encoded[0][2] is None)
-        return sighting
+        return rank_trace
 
 
 @dataclass
 class Trace:
     program: list[Step] = field(default_factory=list)
     expected: dict[int, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
-    seen: Sighting = field(default_factory=Sighting)
+    seen: RankTrace = field(default_factory=RankTrace)
     skipped: set[int] = field(default_factory=set)  # steps that no rank ran on the target
     tape: Tape | None = None  # of the reference's calls that keep state
 

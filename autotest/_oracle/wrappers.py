@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autotest._catalog.names import op_name
-from autotest._oracle.doubt import attempt
+from autotest._oracle.difference import attempt
 from autotest._oracle.rules import Rule, rule_for
 from autotest._oracle.rules.residuals import crowded
 from autotest._program.replay import run_call

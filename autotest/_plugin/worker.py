@@ -90,12 +90,12 @@ class _Rank:
         self.worker.serve(self._do)
 
     def _enter(self, phase: str) -> None:
-        self.link.beacon.restart_clock(PATIENCE * self.plan["settings"]["timeout"])
-        self.link.beacon.move(phase=phase, raised=self.link.beacon.position.get("raised"))
+        self.link.status.restart_clock(PATIENCE * self.plan["settings"]["timeout"])
+        self.link.status.move(phase=phase, raised=self.link.status.position.get("raised"))
 
     def _do(self, job: dict[str, Any]) -> None:
         self.job, self.test, self.verdict = job, None, None
-        self.link.beacon.move()
+        self.link.status.move()
         if job["item"] is None:
             self._enter("teardown")
             try:
@@ -114,7 +114,7 @@ class _Rank:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=self.items.get(job["next"]))
             self.link.exchange(Level.END, "the end of the test")
         _save_coverage()
-        self.link.beacon.move()
+        self.link.status.move()
         self._enter("done")
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -158,7 +158,7 @@ class _Rank:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
         self.link.exchange(Level.TEARDOWN, "the teardown of the test")
-        self.link.beacon.move()
+        self.link.status.move()
         self._enter("teardown")
         return (yield)
 
@@ -174,7 +174,7 @@ class _Rank:
             setattr(report, SHARED, True)
             report.longrepr = str(error) if report.failed else report.longrepr
         elif report.failed:
-            self.link.beacon.update(raised=report.longreprtext[-2000:])
+            self.link.status.update(raised=report.longreprtext[-2000:])
         if (
             call.when == "call"
             and self.test

@@ -35,7 +35,7 @@ def edge_key(step: int, receiver: Var, maker: int) -> str:
 
 
 class Edges:
-    """For torch's tensors, whose graph can be walked. `proxy.taps` does the same for any others."""
+    """For torch's tensors, whose graph can be walked. `GradientHooks` does the same for any others."""
 
     def __init__(self) -> None:
         self._roots: dict[int, list[Any]] = {}

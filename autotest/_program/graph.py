@@ -45,7 +45,7 @@ class Graph:
     roots: list[Var]  # the outputs that backward starts from
     unused: list[Var]  # outputs that require a gradient and get none; all further outputs are detached
     exposed: list[Var]  # results that have more than one right value
-    blank: list[Var]  # uninitialised memory, which both sides fill with zeros
+    uninitialised: list[Var]  # uninitialised memory, which both sides fill with zeros
     dtypes: dict[Var, torch.dtype]
     open_gradients: bool = False  # there is more than one right gradient
     chosen: dict[Var, torch.Tensor] = field(default_factory=dict)  # what the compiled run made of `exposed`
@@ -87,7 +87,7 @@ class Graph:
             run_call(step, tensors)
         written = [var for var in step.writes if var in tensors]
         for var in written:
-            if var in self.blank and var in variables(step.result):
+            if var in self.uninitialised and var in variables(step.result):
                 tensors[var].data.zero_()
             if self.unrounded is not None and at not in self.unrounded and self.dtypes[var] in _HALVES:
                 overwrite(tensors[var], tensors[var].detach().to(self.dtypes[var]))

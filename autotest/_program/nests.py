@@ -10,9 +10,9 @@ from autotest._program.iterators import is_iterator, read_ahead
 from autotest._program.parts import (
     ATOMS,
     Form,
-    blank,
     built,
     copy_of_buffer,
+    empty_like,
     fill,
     form_of,
     has_methods,
@@ -108,7 +108,7 @@ class Copier:
             return built(node, self.start)
         if form not in _NESTED or (form is Form.OBJECT and not self._in_place and _cannot_be_copied(node)):
             return node
-        copy = node if self._in_place else blank(node)
+        copy = node if self._in_place else empty_like(node)
         self._unfilled.append((copy, node))
         return copy
 

@@ -209,7 +209,7 @@ def _held_by(function: Any) -> dict[str, Any]:
 
 
 def is_frozen(node: Any) -> bool:
-    """Whether it gets its parts when it is made, so that `built` copies it, rather than `blank`."""
+    """Whether it gets its parts when it is made, so that `built` copies it, rather than `empty_like`."""
     return isinstance(node, tuple | slice | MappingProxyType | functools.partial)
 
 
@@ -233,7 +233,7 @@ def built(node: Any, convert: Callable[[Any], Any]) -> Any:
     return again
 
 
-def blank(node: Any) -> Any:
+def empty_like(node: Any) -> Any:
     """An empty instance of the node's class, for `fill`. Its `__init__` does not run."""
     kind = plain_class(node)
     if kind is Replay or kind is ModuleState:

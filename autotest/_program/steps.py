@@ -105,7 +105,7 @@ class Place:
     layout: Layout
     terms: list[torch.Tensor]  # what the ranks' shards are cut from: just the value, unless it is partial
     requires_grad: bool
-    holder: Var | None = None  # the leaf that gets the gradient, when `var` must allow in-place ops
+    hidden_leaf: Var | None = None  # the leaf that gets the gradient, when `var` must allow in-place ops
     is_gradient: bool = False
 
     @property
@@ -114,7 +114,7 @@ class Place:
 
     @property
     def writes(self) -> list[Var]:
-        return [self.var] if self.holder is None else [self.holder, self.var]
+        return [self.var] if self.hidden_leaf is None else [self.hidden_leaf, self.var]
 
     @property
     def reads(self) -> list[Var]:

@@ -28,7 +28,9 @@ class Finish:
 def finish(case: Case, returned: Any, backward: bool | str) -> Finish:
     """Run backward from what the body returned."""
     tensors = returned_tensors(case, returned)
-    results = [case.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in case.guests]
+    results = [
+        case.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in case.external
+    ]
     case.compared |= bool(results)
     roots = [value for value in dict.fromkeys(results) if value.reference.requires_grad]
     if not backward:

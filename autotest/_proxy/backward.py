@@ -10,8 +10,8 @@ from autotest._oracle.rules import rule_for
 from autotest._program.edges import Edges
 from autotest._program.steps import Call, Op, needed_steps, step_name
 from autotest._proxy.calls import DualCall
+from autotest._proxy.gradient_hooks import GradientHooks
 from autotest._proxy.running import NO_CONTEXT
-from autotest._proxy.taps import Taps
 from autotest._proxy.values import Value, frozen, keeps_gradient
 
 
@@ -48,7 +48,7 @@ class BackwardCall(DualCall):
         return not self.repeatable
 
     def _watching(
-        self, edges: Edges | Taps, enter: Callable[[int], None], keep: Callable[[str, Any], None]
+        self, edges: Edges | GradientHooks, enter: Callable[[int], None], keep: Callable[[str, Any], None]
     ) -> Any:
         """A context in which `keep` gets each gradient that a step hands over. One step alone needs none."""
         program, counts = self.recorder.trace.program, Counter[str]()

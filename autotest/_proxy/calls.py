@@ -17,15 +17,15 @@ from autotest._program.replay import gradient_of
 from autotest._program.steps import Call, Modes, Op
 from autotest._program.tape import Tape
 from autotest._program.tree import leaves, map_leaves
-from autotest._proxy.blanks import blank_reference, blanked, zeros_like
 from autotest._proxy.foreign import counterpart
+from autotest._proxy.gradient_hooks import GradientHooks
 from autotest._proxy.left_gradients import note_reference_gradients, note_target_gradients
 from autotest._proxy.objects import DualObject
 from autotest._proxy.recorder import FAILED, Recorder, describe
 from autotest._proxy.requires_grad import compare_requires_grad
 from autotest._proxy.running import NO_CONTEXT, running
 from autotest._proxy.sampling import Sampler, seed_generators
-from autotest._proxy.taps import Taps
+from autotest._proxy.undefined import zero_on_reference, zeroed_on_target, zeros_like
 from autotest._proxy.values import Pair, Value, frozen, keeps_gradient
 from autotest._proxy.writes import bystanders, shared_memory, written
 from autotest.placement import Layout, Placement
@@ -87,7 +87,7 @@ class DualCall:
         self.reference_returned = False
         self.rule = rule_for(step.op.name)
         self.undefined: dict[str, torch.Tensor] = {}  # by path, the elements that mean nothing
-        self.tapped: dict[Value, Any] = {}  # the copies that the target got; see `Taps`
+        self.hooked: dict[Value, Any] = {}  # the copies that the target got; see `GradientHooks`
         self.graphs_differ: list[Value] = []  # only one side of these requires a gradient
 
     def reference_arguments(self) -> Any:
@@ -136,14 +136,14 @@ class DualCall:
         step, edges = self.step, self.recorder.edges
         if self.step.counterpart and step.memory:
             raise NotImplementedError(_VIEWS)
-        if not (isinstance(edges, Taps) and step.differentiable) or step.all_gradients:
+        if not (isinstance(edges, GradientHooks) and step.differentiable) or step.all_gradients:
             return _target_of
-        self.tapped = tapped = {
-            v: edges.tapped(self.index, v.placed, v.target) for v in dict.fromkeys(self.inputs)
+        self.hooked = hooked = {
+            v: edges.hooked(self.index, v.placed, v.target) for v in dict.fromkeys(self.inputs)
         }
-        for value in set(self.changed) & tapped.keys():
-            value.target = tapped[value]  # the write goes into its graph
-        return tapped.__getitem__
+        for value in set(self.changed) & hooked.keys():
+            value.target = hooked[value]  # the write goes into its graph
+        return hooked.__getitem__
 
     def is_skipped(self) -> bool:
         return self.recorder.is_skipped(self.index, self.inputs)
@@ -164,7 +164,7 @@ class DualCall:
         self.earlier_gradients = {leaf: gradient_of(leaf.reference) for leaf in self.leaves}
         for value in self.inputs if self.op.custom else ():
             if value.reference.requires_grad:
-                leaf = value.holder or value
+                leaf = value.hidden_leaf or value
                 step.leaves[value.placed] = leaf.var if keeps_gradient(leaf.reference) else None
         if recorder.target.calls is not None:
             with running(None):
@@ -175,7 +175,7 @@ class DualCall:
         result = self.reference_result()
         self.reference_returned = True
         if self.rule.undefined:
-            self.undefined = blank_reference(self.rule, step, result, aliases)
+            self.undefined = zero_on_reference(self.rule, step, result, aliases)
         drawn = [generator.get_state() for generator in self.generators]
         if not all(map(torch.equal, states, drawn)):
             step.seed = zlib.crc32(b"".join(state.numpy().tobytes() for state in states))
@@ -210,16 +210,16 @@ class DualCall:
         for pair in self.pairs.values():
             pair._is_lost = True
 
-    def _blanked(self, path: str, tensor: Any) -> Any:
+    def _with_zeros(self, path: str, tensor: Any) -> Any:
         recorder = self.recorder
         if self.rule.uninitialised:
             return zeros_like(recorder.target, tensor)
         if path not in self.undefined or self.rule.aliases or not recorder.holds(self.index):
             return tensor
-        blank = blanked(recorder.target, tensor, self.undefined[path], recorder.link.rank)
+        zeros = zeroed_on_target(recorder.target, tensor, self.undefined[path], recorder.link.rank)
         if tensor is self.made[path].target:
-            self.made[path].target = blank
-        return blank
+            self.made[path].target = zeros
+        return zeros
 
     def _note_reference(self, result: Any) -> Any:
         recorder, step = self.recorder, self.step
@@ -306,7 +306,7 @@ class DualCall:
             self.recorder.note(self.index, kind, message[:1000], witness=witness)
 
     def note_new_tensor(self, path: str, value: Value, tensor: Any) -> None:
-        value.target = tensor = self._blanked(path, tensor)
+        value.target = tensor = self._with_zeros(path, tensor)
         self.recorder.observe(self.index, value)
         compare_requires_grad(self, value, tensor)
 
@@ -326,7 +326,7 @@ class DualCall:
         elif (value := self.made.get(path)) and tensor is not None:
             if value.target is None and value in self.new:
                 return self.note_new_tensor(path, value, tensor)
-            tensor = self._blanked(path, tensor)
+            tensor = self._with_zeros(path, tensor)
             if tensor is not value.target and recorder.holds(index):
                 recorder.trace.expected[index][RESULT + path] = frozen(due)
                 recorder.trace.seen.actual[index][RESULT + path] = recorder.read(tensor)
@@ -355,10 +355,10 @@ class DualCall:
         rest = [value for value in watched if value not in self.changed]
         for value in watched if self.op.custom else self.changed:
             if value in watched and value.target is not None:
-                compare_requires_grad(self, value, self.tapped.get(value, value.target))
+                compare_requires_grad(self, value, self.hooked.get(value, value.target))
         for value in rest:
-            if value in self.tapped and recorder.changed_on_target(replace(value, target=self.tapped[value])):
-                value.target = self.tapped[value]
+            if value in self.hooked and recorder.changed_on_target(replace(value, target=self.hooked[value])):
+                value.target = self.hooked[value]
         surprises = [value for value in rest if recorder.changed_on_target(value)]
         is_backward = recorder.has_attributes and self.step.gradients is not None
         if self.changed or surprises or is_backward or not self.op.repeatable:

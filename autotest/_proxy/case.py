@@ -29,8 +29,8 @@ from autotest._proxy.calls import DualCall
 from autotest._proxy.custom_calls import CustomCall
 from autotest._proxy.error_parity import demand_error
 from autotest._proxy.errors import is_expected
+from autotest._proxy.external_tensors import ExternalTensors
 from autotest._proxy.given import Given
-from autotest._proxy.guests import Guests
 from autotest._proxy.iterators import Iterators
 from autotest._proxy.numpy_calls import CustomNumpyCall, NumpyCall
 from autotest._proxy.placing import place
@@ -60,7 +60,7 @@ class Case:
         self.compared = False
         self.models: list[dict[str, Any]] = []  # the tables of `check_model`
         self._placement: Placement | None = None
-        self.guests = Guests(recorder)
+        self.external = ExternalTensors(recorder)
         self.iterators = Iterators()
         self.undo = ExitStack()  # what dual calls have changed in the body's objects, which may be fixtures
         self.uncalled: dict[int, str] = {}  # by id: callables that the user's code returned, until their call
@@ -69,7 +69,7 @@ class Case:
     def close(self) -> None:
         self.recorder.target.end_case()
         self.undo.close()
-        self.guests.leave()
+        self.external.leave()
 
     def new_tensor(self, reference: torch.Tensor, name: str | None = None) -> DualTensor:
         """A dual tensor that has no layout yet. A drawn one has a `name`; any other is a constant."""
@@ -82,10 +82,10 @@ class Case:
     def value_of(self, tensor: torch.Tensor) -> Value:
         if not isinstance(tensor, DualTensor):
             own = self.recorder.by_reference.get(id(tensor))
-            return own if own and own.reference is tensor else self.guests.adopt(tensor)
+            return own if own and own.reference is tensor else self.external.adopt(tensor)
         outside = tensor._state
         if outside.owner is not self.recorder:
-            self.guests.borrow(tensor)
+            self.external.borrow(tensor)
             if outside.piece and not (outside.floating or outside.lost) and is_plain(outside.piece.layout):
                 self.lay_out(tensor._state, outside.piece.layout.placement, outside.piece.layout.sbp)
         return tensor._state
@@ -93,7 +93,7 @@ class Case:
     def in_use(self, tensor: torch.Tensor) -> Value:
         """A new tensor that `to_global` gave a layout is, when used, the tensor in that layout."""
         value = self.value_of(tensor)
-        return value.heir or value
+        return value.laid_out_as or value
 
     def laid_out(self, tensor: torch.Tensor) -> Value:
         value = self.in_use(tensor)
@@ -173,11 +173,15 @@ class Case:
         placement, given = self.requested_layout(placement, sbp, None if direct else value.placement)
         self.compared = True
         if direct:
-            name = f"{value.name}.{self.choices.name('copy')}" if value.heir and value.name else value.name
+            name = (
+                f"{value.name}.{self.choices.name('copy')}"
+                if value.laid_out_as and value.name
+                else value.name
+            )
             twin = self.new_tensor(new_leaf(reference, reference.requires_grad), name)
             self.lay_out(twin._state, placement, given)
             if value.var is None:
-                value.heir = twin._state
+                value.laid_out_as = twin._state
             return twin
         if given is None:
             layout = draw_layout(
@@ -205,7 +209,7 @@ class Case:
         kwargs = {key: each for key, each in kwargs.items() if key not in ("device", "pin_memory")}
         if function is torch.autograd.backward:
             if kwargs.get("inputs") is not None:
-                kwargs["inputs"] = map_leaves(lambda x: self.laid_out(x).holder or x, kwargs["inputs"])
+                kwargs["inputs"] = map_leaves(lambda x: self.laid_out(x).hidden_leaf or x, kwargs["inputs"])
             return self.call(BACKWARD, args, kwargs)
         return self.call(Op(name or op_name(function), function, function), args, kwargs)
 
@@ -230,7 +234,7 @@ class Case:
                 self.recorder.trace.skipped.add(call.index)
                 self.recorder.end(call.index)
             raise
-        self.guests.written(call.changed)
+        self.external.written(call.changed)
         self.compared = True
         if op.custom:
             return result

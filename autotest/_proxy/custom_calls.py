@@ -75,7 +75,7 @@ class CustomCall(DualCall):
     def _add_gradients(self, recorder: Recorder, step: Call) -> None:
         """The code may read the `.grad` of its inputs, as an optimizer does, so those are inputs too."""
         for value in self.given.tensors:
-            gradient = recorder.by_reference.get(id(gradient_of((value.holder or value).reference)))
+            gradient = recorder.by_reference.get(id(gradient_of((value.hidden_leaf or value).reference)))
             if gradient and can_take(value.reference, gradient.reference):
                 step.given_gradients[value.placed] = gradient.placed
                 self.values[gradient.placed] = gradient
@@ -84,7 +84,7 @@ class CustomCall(DualCall):
     def leaves_to_watch(self) -> list[Value]:
         """The code may run a backward pass of its own, and may set `.grad` on any tensor that it gets."""
         held = Survey({root: pair.reference for root, pair in self.objects.items()}).leaves.values()
-        reached = {v for v in (*self.inputs, *map(self.known, held)) if v and not v.holder}
+        reached = {v for v in (*self.inputs, *map(self.known, held)) if v and not v.hidden_leaf}
         return [v for v in self.recorder.values if keeps_gradient(v.reference) or v in reached]
 
     def drop_stale_attributes(self) -> None:
@@ -317,7 +317,7 @@ class CustomCall(DualCall):
         self.seen[path] = due, tensor
         if value and value in self.new and value.target is None:
             self.note_new_tensor(path, value, tensor)
-        elif value and (tensor is value.target or tensor is self.tapped.get(value)):
+        elif value and (tensor is value.target or tensor is self.hooked.get(value)):
             self.recorder.note_edges(self.index, value)
         elif is_state and value in self.changed and value not in self.inputs and not keeps_gradient(due):
             assert value is not None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from autotest._program.replay import gradient_of
-from autotest._proxy.blanks import zeros_like
+from autotest._proxy.undefined import zeros_like
 from autotest._proxy.values import Value
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def can_take(tensor: torch.Tensor, gradient: torch.Tensor) -> bool:
 def _with_hidden_leaf(call: "DualCall", side: str) -> Iterator[tuple[Value, torch.Tensor, torch.Tensor]]:
     """Each drawn tensor that can have the gradient of its hidden leaf, and both as that side has them."""
     for value in call.recorder.values:
-        drawn, leaf = getattr(value, side), getattr(value.holder, side, None)
+        drawn, leaf = getattr(value, side), getattr(value.hidden_leaf, side, None)
         if not (isinstance(drawn, torch.Tensor) and isinstance(leaf, torch.Tensor)):
             continue
         if can_take(drawn, leaf if leaf.grad is None else leaf.grad):
@@ -46,11 +46,11 @@ def sharing_gradients(call: "DualCall", side: str) -> Iterator[None]:
     for value, drawn, leaf in _with_hidden_leaf(call, side):
         if value not in shown or (gradient := gradient_of(drawn)) is shown[value]:
             continue
-        assert value.holder is not None
+        assert value.hidden_leaf is not None
         if value not in call.accumulated and leaf.grad is shown[value]:
             leaf.grad = gradient
             if side == "reference":
-                call.step.replaced_gradients[value.placed] = value.holder.placed
+                call.step.replaced_gradients[value.placed] = value.hidden_leaf.placed
         elif side == "reference":
             call.leaves.append(value)
 

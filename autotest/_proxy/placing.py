@@ -38,16 +38,24 @@ def place(
     terms, snapshot = terms or [whole], whole
     if value.reference.is_conj():
         whole = whole.conj_physical().conj()
-    holder = None
+    hidden_leaf = None
     with with_autograd():
         if requires_grad and value.name is not None:
             # Autograd forbids writing to a leaf, so a drawn tensor is a copy of a hidden one.
-            holder = value.holder = recorder.register(Value(value.reference, value.owner), layout.placement)
+            hidden_leaf = value.hidden_leaf = recorder.register(
+                Value(value.reference, value.owner), layout.placement
+            )
             value.reference = copied(value.reference)
         recorder.register(value, layout.placement)
         value.take_snapshot(snapshot)
         step = Place(
-            value.placed, whole, layout, terms, requires_grad, holder.var if holder else None, is_gradient
+            value.placed,
+            whole,
+            layout,
+            terms,
+            requires_grad,
+            hidden_leaf.var if hidden_leaf else None,
+            is_gradient,
         )
         index = recorder.begin(step, [describe(tuple(whole.shape), whole.dtype, layout)])
         if recorder.is_skipped(index, []):
@@ -62,9 +70,9 @@ def _build(recorder: Recorder, index: int, step: Place, value: Value) -> None:
     target, piece = recorder.target, _own_piece(recorder, step)
     given = Piece(copied(piece.local), piece.shape, piece.dtype, piece.layout)
     value.target = target.place(given, step.value.stride(), step.requires_grad)
-    if value.holder:
-        value.holder.target, value.target = value.target, target.copy(value.target)
-        recorder.note_edges(index, value.holder)
+    if value.hidden_leaf:
+        value.hidden_leaf.target, value.target = value.target, target.copy(value.target)
+        recorder.note_edges(index, value.hidden_leaf)
     got = target.read(value.target)
     intact = (got.shape, got.dtype, got.layout) == (piece.shape, piece.dtype, piece.layout)
     intact = intact and identical(got.local, piece.local)

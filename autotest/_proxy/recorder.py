@@ -15,9 +15,9 @@ from autotest._program.edges import Edges
 from autotest._program.replay import is_inexact
 from autotest._program.steps import Step, Var, step_name
 from autotest._proxy.errors import error_text, message_of
+from autotest._proxy.gradient_hooks import GradientHooks
 from autotest._proxy.refusals import is_refusal
 from autotest._proxy.running import Stop, UsageError, running
-from autotest._proxy.taps import Taps
 from autotest._proxy.values import Value, frozen, new_leaf
 from autotest._ranks.link import Level, Link
 from autotest.placement import Layout, Placement, members
@@ -54,7 +54,7 @@ class Recorder:
     def __init__(self, link: Link, target: Target, strictness: Strictness, limits: Limits) -> None:
         self.link, self.target, self.strictness, self.limits = link, target, strictness, limits
         self.trace = Trace()
-        self.edges = Edges() if target.calls is None else Taps(target)
+        self.edges = Edges() if target.calls is None else GradientHooks(target)
         self.reference_edges = Edges()
         self.values: list[Value] = []
         self.by_reference: dict[int, Value] = {}
@@ -92,8 +92,8 @@ class Recorder:
         self.trace.seen.inputs[index] = inputs
         self.blame = None
         if self.limits.lockstep:
-            self.link.beacon.restart_clock(self.limits.timeout)
-        self.link.beacon.update(
+            self.link.status.restart_clock(self.limits.timeout)
+        self.link.status.update(
             step=index,
             helper=None,
             op=step_name(step),
@@ -108,19 +108,19 @@ class Recorder:
     def end(self, index: int) -> None:
         self.reached = index + 1
         self.link.step = None
-        self.link.beacon.update(phase="body", raised=None)
+        self.link.status.update(phase="body", raised=None)
         if index == self.limits.last:
             raise Stop
 
     def after_helper(self, invocation: int) -> None:
-        self.link.beacon.update(step=None, helper=invocation, phase="body")
+        self.link.status.update(step=None, helper=invocation, phase="body")
         if invocation == self.limits.last_helper:
             raise Stop
 
     def enter_backward_of(self, index: int) -> None:
         self.blame = index
         inputs = [*map(vars, self.trace.seen.inputs[index])]
-        self.link.beacon.update(op=step_name(self.trace.program[index]), inputs=inputs)
+        self.link.status.update(op=step_name(self.trace.program[index]), inputs=inputs)
 
     def is_skipped(self, index: int, values: Sequence[Value]) -> bool:
         """Whether all ranks leave the target out of this step."""
@@ -141,11 +141,11 @@ class Recorder:
 
     def attempt(self, index: int, action: Callable[[], Any]) -> Any:
         """Run the target. Returns `FAILED` if it raised, which is noted and judged later."""
-        beacon, blamed = self.link.beacon, index if self.blame is None else self.blame
-        beacon.update(phase="target")
+        status, blamed = self.link.status, index if self.blame is None else self.blame
+        status.update(phase="target")
         hung_before = step_name(self.trace.program[blamed]) in self.limits.hangs
         if hung_before:
-            beacon.restart_clock(max(self.limits.timeout / 10, min(self.limits.timeout, _LEAST_PATIENCE)))
+            status.restart_clock(max(self.limits.timeout / 10, min(self.limits.timeout, _LEAST_PATIENCE)))
         error: BaseException | None = None
         try:
             with running(None):
@@ -155,7 +155,7 @@ class Recorder:
         except BaseException as raised:  # a worker has a session of its own, so Ctrl-C never gets here
             error = raised
         if hung_before:
-            beacon.restart_clock(self.limits.timeout)
+            status.restart_clock(self.limits.timeout)
         if error is None and self.link.refused is None:
             return result
         if self.link.refused is not None:
@@ -168,7 +168,7 @@ class Recorder:
             self.note(
                 index, "refused" if refused else "raised", text, cause=type(error).__name__, blame=self.blame
             )
-            beacon.update(raised=text)
+            status.update(raised=text)
         return FAILED
 
     def meet(self, index: int, ok: bool, payload: Any = None, about: str = "") -> dict[int, Any] | None:
@@ -183,7 +183,7 @@ class Recorder:
         )
 
     def agree(self, index: int, ok: bool, always: bool = False) -> bool:
-        """Whether the step's results exist on the target. Ranks that have no doubt go on without asking."""
+        """Whether the step's results exist on the target. Ranks on which it worked need not ask."""
         asks = always or self.limits.lockstep or (self.has_outsiders and self.limits.careful)
         if not asks and (ok or not self.holds(index)):
             return True

@@ -81,7 +81,7 @@ class Sampler:
         """The target's results for a seed. `fill` replaces the elements of the first argument."""
         target = self.recorder.target
         self.recorder.repeats += 1
-        self.recorder.link.beacon.restart_clock(self.recorder.limits.timeout)  # our repeats are no hang
+        self.recorder.link.status.restart_clock(self.recorder.limits.timeout)  # our repeats are no hang
 
         copies: dict[str, Any] = {}
 
@@ -245,7 +245,7 @@ class Sampler:
             if self.recorder.link.rank == 0:
                 try:
                     again = (
-                        max((self._weigh(path, replies, seed, count) for path in self.samples), default=0)
+                        max((self._score(path, replies, seed, count) for path in self.samples), default=0)
                         >= threshold
                     )
                 except _Broken as error:
@@ -259,7 +259,7 @@ class Sampler:
                 return
             seed += 2 * count + randomness.PILOT
 
-    def _weigh(self, path: str, replies: dict[int, Any], seed: int, count: int) -> float:
+    def _score(self, path: str, replies: dict[int, Any], seed: int, count: int) -> float:
         sample = self.samples[path]
         layout, shape = sample.layout, sample.value.shape
         stacks = {rank: tensor_from_json(reply[path]) for rank, reply in replies.items()}

@@ -136,14 +136,14 @@ class DualTensor(torch.Tensor):
     @property  # type: ignore[override]
     def grad(self) -> Any:
         value = _value(self)
-        gradient = (value.holder or value).reference.grad
+        gradient = (value.hidden_leaf or value).reference.grad
         case = running_case()
         return gradient if case is None or gradient is None else case.handle(case.value_of(gradient))
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
         value = _value(self)
-        if gradient is not None or (value.holder or value).reference.grad is not None:
+        if gradient is not None or (value.hidden_leaf or value).reference.grad is not None:
             _set_on_leaf(self, "grad", gradient)
 
     @grad.deleter
@@ -175,7 +175,7 @@ class DualTensor(torch.Tensor):
         value, flag = _value(self), bool(requires_grad)
         if value.var is None:
             value.reference.requires_grad_(flag)
-        elif value.holder and not flag:
+        elif value.hidden_leaf and not flag:
             self._bind(_value(self.detach()))
         elif flag != value.reference.requires_grad:
             dispatch(Method("requires_grad_"), (self, flag), {})
@@ -184,7 +184,7 @@ class DualTensor(torch.Tensor):
     @property
     def is_leaf(self) -> bool:  # type: ignore[override]
         value = _value(self)
-        return (value.holder or value).reference.is_leaf
+        return (value.hidden_leaf or value).reference.is_leaf
 
     def backward(
         self, gradient: Any = None, retain_graph: Any = None, create_graph: Any = False, inputs: Any = None
@@ -246,19 +246,19 @@ def one_side(tensor: Any, side: str) -> Any:
 def _set_on_leaf(tensor: DualTensor, name: str, given: Any) -> None:
     """A drawn tensor's gradient goes to a hidden leaf, which it gets with its layout."""
     case = running_case()
-    holder = case.laid_out(tensor).holder if case else None
-    dispatch(setattr, (holder or tensor, name, given), {}, f"torch.Tensor.{name}")
+    hidden_leaf = case.laid_out(tensor).hidden_leaf if case else None
+    dispatch(setattr, (hidden_leaf or tensor, name, given), {}, f"torch.Tensor.{name}")
 
 
-def side_of(holder: Any, side: str) -> Any:
+def side_of(owner: Any, side: str) -> Any:
     """A deep copy of an object, with the tensors of one side in place of its dual ones."""
-    return copy.deepcopy(holder, {_SIDE: side})
+    return copy.deepcopy(owner, {_SIDE: side})
 
 
 def _value(tensor: Any) -> Value:
     if case := running_case():
         value = case.value_of(tensor)
-        return value.heir or value
+        return value.laid_out_as or value
     if within_one_side():
         raise UsageError(
             "code that runs on one side, such as a hook, a checkpoint or what dual() was given, used a dual "
@@ -315,7 +315,7 @@ def _attribute(name: str) -> Any:
         if name in _VIEW_ATTRIBUTES:
             return dispatch(getattr, (tensor, name), {}, f"torch.Tensor.{name}")
         value = _value(tensor)
-        return getattr(((name == "grad_dtype" and value.holder) or value).reference, name)
+        return getattr(((name == "grad_dtype" and value.hidden_leaf) or value).reference, name)
 
     def set_on_both(tensor: DualTensor, given: Any) -> None:
         dispatch(setattr, (tensor, name, given), {}, f"torch.Tensor.{name}")

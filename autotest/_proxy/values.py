@@ -26,8 +26,8 @@ class Value:
     lost: bool = False  # all ranks know that the target has no such tensor
     floating: bool = False  # made of constants alone, so it may move to the placement of what it meets
     graphs_differ: bool = False  # only one of its sides requires a gradient
-    holder: "Value | None" = None  # where its gradient goes, if it is not a leaf itself
-    heir: "Value | None" = None  # of a new tensor: what `to_global` last made of it
+    hidden_leaf: "Value | None" = None  # where its gradient goes, if it is not a leaf itself
+    laid_out_as: "Value | None" = None  # of a new tensor: what `to_global` last made of it
     snapshot: torch.Tensor | None = None  # both sides as they were when last judged
     piece: Piece | None = None
     version: int = 0

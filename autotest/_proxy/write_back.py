@@ -16,8 +16,8 @@ from autotest._program.parts import (
     ATOMS,
     Form,
     attributes_of,
-    blank,
     copy_of_buffer,
+    empty_like,
     fill,
     form_of,
     is_frozen,
@@ -125,7 +125,7 @@ class WriteBack:
             self._case.undo.callback(overwrite_buffer, original, copy_of_buffer(original))
             overwrite_buffer(original, node)
         elif form_of(type(original)) is form_of(type(node)):  # a view of a dict was passed as a list
-            before = blank(original)
+            before = empty_like(original)
             fill(before, original, _same)
             self._case.undo.callback(fill, original, before, _same)
             fill(original, node, self._copier.start)

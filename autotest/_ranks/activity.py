@@ -1,6 +1,6 @@
 """What a worker is busy with, told from its Python stack, so that nothing in torch has to be patched.
 
-A thread of the worker looks a few times a second and writes to the beacon. While the worker holds the GIL
+A thread of the worker looks a few times a second and writes to its status. While the worker holds the GIL
 that thread cannot run, and the leader reads a stack dump instead.
 """
 
@@ -14,7 +14,7 @@ from time import monotonic, sleep  # by name, since a test may replace the funct
 from types import FrameType
 
 from autotest._imports import collector_paused
-from autotest._ranks.beacon import Beacon
+from autotest._ranks.status import WorkerStatus
 
 _LOOK_SECONDS = 0.2
 _ONE_TRACE = "_propagate_through_decomp"  # DTensor calls this once for each choice of the inputs' layouts
@@ -58,17 +58,17 @@ def activity_in(dump: str) -> Activity:
     return Activity(flags)
 
 
-def start_observing(beacon: Beacon) -> None:
-    threading.Thread(target=_observe, args=(beacon,), name="autotest activity", daemon=True).start()
+def start_observing(status: WorkerStatus) -> None:
+    threading.Thread(target=_observe, args=(status,), name="autotest activity", daemon=True).start()
 
 
-def _observe(beacon: Beacon) -> None:
+def _observe(status: WorkerStatus) -> None:
     trace, since = None, 0.0
     while True:
         flags, innermost = _look()
         if innermost is not trace:
             trace, since = innermost, monotonic()
-        beacon.set_activity(flags, 0.0 if trace is None else monotonic() - since)
+        status.set_activity(flags, 0.0 if trace is None else monotonic() - since)
         sleep(_LOOK_SECONDS)
 
 

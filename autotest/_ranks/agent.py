@@ -9,9 +9,9 @@ from typing import Any
 
 import psutil
 
-from autotest._ranks.beacon import BLANK, Beacon, Reading
 from autotest._ranks.channel import Channel, ToLeader
 from autotest._ranks.files import WorkerFiles
+from autotest._ranks.status import NO_READING, Reading, WorkerStatus
 from autotest._ranks.store import Address
 from autotest._ranks.zygote import Zygote
 
@@ -101,13 +101,13 @@ class Agent:
 
 def _read(files: WorkerFiles, budget: tuple[int, float] | None) -> Reading:
     try:
-        beacon = Beacon(files.path("beacon"))
+        status = WorkerStatus(files.path("status"))
     except OSError:  # then the worker could not make it either, and has said why
-        return BLANK
-    with closing(beacon):
+        return NO_READING
+    with closing(status):
         if budget:
-            beacon.set_budget_used(*budget)
-        return beacon.read()
+            status.set_budget_used(*budget)
+        return status.read()
 
 
 def _dump(pid: int, files: WorkerFiles) -> str:

@@ -19,7 +19,7 @@ class Budget:
         self.timeout = timeout
         self.spent = 0.0
         self.builds = False
-        self._by_unit: dict[str, float] = defaultdict(float)  # since the last interruption
+        self._by_run: dict[str, float] = defaultdict(float)  # since the last interruption
         self._rerun_until = 0.0
 
     @property
@@ -34,16 +34,16 @@ class Budget:
     def is_exhausted(self) -> bool:
         return self.spent >= max(self.seconds, self._rerun_until)
 
-    def charge(self, unit: str, seconds: float) -> None:
+    def charge(self, run_id: str, seconds: float) -> None:
         self.spent += seconds
-        self._by_unit[unit] += seconds
+        self._by_run[run_id] += seconds
 
-    def allow_rerun(self, unit: str, last_wait: float) -> None:
+    def allow_rerun(self, run_id: str, last_wait: float) -> None:
         """An interrupted case runs again up to the step that it waited in, to keep its earlier findings.
 
         New workers have nothing cached, so they get the time that those earlier steps took. So does the
-        test's first unit, which is the body of a `@globaltest` if that has called the interrupted case.
+        test's first run, which is the body of a `@globaltest` if that has called the interrupted case.
         """
-        earlier = max(0.0, sum(self._by_unit[each] for each in {unit, "0.0"}) - last_wait)
+        earlier = max(0.0, sum(self._by_run[each] for each in {run_id, "0.0"}) - last_wait)
         self._rerun_until = self.spent + min(_RERUN_SECONDS + 1.5 * earlier, self.seconds)
-        self._by_unit.clear()
+        self._by_run.clear()

@@ -10,7 +10,7 @@ from typing import Any
 from autotest._findings import name_ranks
 from autotest._ranks.activity import PREPARING, Activity
 
-State = dict[str, Any]  # a beacon's reading, with the process's CPU time and stack
+State = dict[str, Any]  # a reading of a worker's status, with the process's CPU time and stack
 
 SIDES = ("target", "reference")  # the phases of a step
 # How a body can run out of time, which a fault's position has under "overran": in code between two steps,

@@ -13,7 +13,7 @@ from typing import Any
 from autotest._disk import cannot_write, is_full
 
 _MOST_BYTES = 1 << 20
-_ROOM = 16 << 20  # bytes; enough for the beacons of the most ranks that one machine runs
+_ROOM = 16 << 20  # bytes; enough for the status files of the most ranks that one machine runs
 
 
 def scratch_folder() -> Path:
@@ -31,7 +31,7 @@ class WorkerFiles:
     name: str
 
     def path(self, kind: str) -> Path:
-        """`kind` is beacon, stack, stdout, stderr, or "from" and the rank that writes to that pipe."""
+        """`kind` is status, stack, stdout, stderr, or "from" and the rank that writes to that pipe."""
         return self.folder / f"{self.name}.{kind}"
 
     def take(self, kind: str) -> str:

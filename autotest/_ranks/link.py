@@ -13,9 +13,9 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from autotest._ranks.beacon import Beacon
 from autotest._ranks.channel import Channel, encoded
 from autotest._ranks.pipes import Pipe
+from autotest._ranks.status import WorkerStatus
 
 _BULK = 2 << 20  # bytes at a time
 
@@ -39,8 +39,8 @@ class OutOfStep(BaseException):
 
 
 class Link:
-    def __init__(self, store: Any, rank: int, size: int, beacon: Beacon) -> None:
-        self.rank, self.size, self.beacon = rank, size, beacon
+    def __init__(self, store: Any, rank: int, size: int, status: WorkerStatus) -> None:
+        self.rank, self.size, self.status = rank, size, status
         self.step: int | None = None  # collectives of different steps must not pair up
         self.refused: OutOfStep | None = None  # a collective that did not take place
         self.exchanges = 0
@@ -77,7 +77,7 @@ class Link:
         """Meet `ranks` (by default all) at `tag`, and return what each brought, to all or only `to` one."""
         everyone = range(self.size) if ranks is None else sorted(ranks)
         self.exchanges += level > Level.COLLECTIVE
-        self.beacon.set_waiting(True)
+        self.status.set_waiting(True)
         try:
             message = encoded([level, tag, None if to == self.rank else payload])
             for peer in everyone:
@@ -87,7 +87,7 @@ class Link:
                 peer: payload if peer == self.rank else self._receive(peer, level, tag) for peer in everyone
             }
         finally:
-            self.beacon.set_waiting(False)
+            self.status.set_waiting(False)
         if level > Level.COLLECTIVE:
             self.refused = None
         return brought
@@ -98,12 +98,12 @@ class Link:
             self._bulk(self.rank, peer).write(data[start : start + _BULK].tobytes())
 
     def receive_bulk(self, peer: int, room: memoryview) -> None:
-        self.beacon.set_waiting(True)
+        self.status.set_waiting(True)
         try:
             for start in range(0, len(room), _BULK):
                 room[start : start + _BULK] = self._bulk(peer, self.rank).read()
         finally:
-            self.beacon.set_waiting(False)
+            self.status.set_waiting(False)
 
     def before_collective(self, description: str, ranks: Iterable[int]) -> None:
         """Return only if all `ranks` are about to enter the same collective."""

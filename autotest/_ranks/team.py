@@ -132,7 +132,7 @@ class Team:
             # Ranks that died by themselves at the same step, before the order to kill them came.
             same_step = all(
                 message["state"]["position"].get(k) == fault.position.get(k)
-                for k in ("unit", "step", "phase")
+                for k in ("run_id", "step", "phase")
             )
             if fault.kind == "crash" and message["code"] != -9 and same_step:
                 fault.ranks = sorted([*fault.ranks, rank])

@@ -68,7 +68,7 @@ class Waits:
         position, phase = state["position"], state["position"].get("phase")
         if max(state["unmoved"], state["elapsed"]) < _LONG_SECONDS:
             return ""
-        if "unit" not in position:
+        if "run_id" not in position:
             what = _OUTSIDE_CASES.get(phase, "its workers")
         elif state["activity"] & Activity.JUDGING:
             what = "the judging of a case" + (f" that ends in {position['op']}" if "op" in position else "")

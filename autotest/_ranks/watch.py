@@ -36,8 +36,8 @@ class Watch:
         self._pauses: list[list[float]] = []  # the start and the end of each time off the clock
         self._was_preparing = False
         self._outside_cases = 0.0  # seconds of preparing, as in fixtures
-        self._steps: dict[str, int] = {}  # the last that was seen, by unit
-        self._in_body: dict[str, float] = defaultdict(float)  # seconds, by unit
+        self._steps: dict[str, int] = {}  # the last that was seen, by run id
+        self._in_body: dict[str, float] = defaultdict(float)  # seconds, by run id
         self._idle_since: tuple[float, dict[int, float], Any] | None = None
 
     def examine(self, states: dict[int, State], now: float) -> Fault | None:
@@ -56,7 +56,7 @@ class Watch:
         if fault is None or not had_stacks:
             return None
         if "budget" in fault.position:
-            self.budget.allow_rerun(fault.position["unit"], self._paused(states[fault.ranks[0]]["unmoved"]))
+            self.budget.allow_rerun(fault.position["run_id"], self._paused(states[fault.ranks[0]]["unmoved"]))
         return fault
 
     def _account(self, states: dict[int, State], preparing: list[int], interval: float) -> None:
@@ -64,8 +64,8 @@ class Watch:
         off_the_clock = bool(preparing)
         if preparing:
             self.budget.builds |= any(states[rank]["activity"] & Activity.BUILDING for rank in preparing)
-            if (unit := states[preparing[0]]["position"].get("unit")) is not None:
-                self.budget.charge(unit, interval)
+            if (run_id := states[preparing[0]]["position"].get("run_id")) is not None:
+                self.budget.charge(run_id, interval)
             else:  # no case can be given up here, so past the budget the clock simply runs again
                 self._outside_cases += interval
                 off_the_clock = self._outside_cases < self.budget.seconds
@@ -79,14 +79,14 @@ class Watch:
 
     def _count_body(self, state: State, interval: float) -> None:
         """Time in one long step is left out, since that step has a clock of its own."""
-        unit, step = state["position"].get("unit"), state["position"].get("step")
-        if unit is None or step is None or state["activity"] & Activity.JUDGING:
+        run_id, step = state["position"].get("run_id"), state["position"].get("step")
+        if run_id is None or step is None or state["activity"] & Activity.JUDGING:
             return
-        before, self._steps[unit] = self._steps.get(unit, step), step
-        if step < before:  # the next of several cases in one unit
-            self._in_body[unit] = 0
+        before, self._steps[run_id] = self._steps.get(run_id, step), step
+        if step < before:  # the next of several cases in one run
+            self._in_body[run_id] = 0
         elif step > before or state["position"]["phase"] == "body":
-            self._in_body[unit] += interval
+            self._in_body[run_id] += interval
 
     def _paused(self, seconds: float) -> float:
         """How much of the last `seconds` was off the clock."""
@@ -97,7 +97,7 @@ class Watch:
         return seconds - self._paused(seconds)
 
     def _out_of_budget(self, states: dict[int, State], preparing: list[int]) -> Fault | None:
-        ranks = [rank for rank in preparing if "unit" in states[rank]["position"]]
+        ranks = [rank for rank in preparing if "run_id" in states[rank]["position"]]
         if not ranks or not self.budget.is_exhausted:
             return None
         state = states[ranks[0]]
@@ -109,7 +109,7 @@ class Watch:
 
     def _out_of_time(self, states: dict[int, State]) -> Fault | None:
         position = states[0]["position"]
-        if position.get("step") is not None and self._in_body[position.get("unit")] > self._body_seconds:
+        if position.get("step") is not None and self._in_body[position.get("run_id")] > self._body_seconds:
             return diagnosis.slow_body(states, sorted(states), self._body_seconds, diagnosis.IN_ALL)
         overdue = [
             (state["allowed"], late)
@@ -119,7 +119,7 @@ class Watch:
         if not overdue:
             return None
         (allowed, late), stuck = min(overdue), diagnosis.stuck_ranks(states)
-        if "unit" not in states[stuck[0]]["position"] or diagnosis.blocking_raisers(states):
+        if "run_id" not in states[stuck[0]]["position"] or diagnosis.blocking_raisers(states):
             return diagnosis.stall(states, allowed)
         unmoved = {rank: self._on_clock(states[rank]["unmoved"]) for rank in stuck}
         in_step = [rank for rank in stuck if states[rank]["position"].get("phase") in diagnosis.SIDES]

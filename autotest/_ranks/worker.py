@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 from autotest._disk import cannot_write, is_full
 from autotest._ranks.activity import start_observing
-from autotest._ranks.beacon import Beacon
 from autotest._ranks.channel import Channel, ToLeader
 from autotest._ranks.files import WorkerFiles
 from autotest._ranks.guard import guard_collectives
 from autotest._ranks.launchers import OWNER, signature
 from autotest._ranks.link import Link
+from autotest._ranks.status import WorkerStatus
 from autotest._ranks.store import Address
 from autotest._world import world
 
@@ -65,7 +65,7 @@ class Worker:
         self._leader, self._jobs = ToLeader(store, plan["name"]), Channel(store, f"jobs {plan['name']}")
         try:
             self._stack = self.files.path("stack").open("a")
-            self.link = Link(own, plan["rank"], plan["size"], Beacon(self.files.path("beacon")))
+            self.link = Link(own, plan["rank"], plan["size"], WorkerStatus(self.files.path("status")))
             if plan["address"]["one_machine"]:
                 self.link.take_to_pipes(self.files.path("from"))
         except OSError as error:
@@ -82,7 +82,7 @@ class Worker:
         """Do one job after another, until the supervisor ends the process."""
         faulthandler.enable(self._stack)
         faulthandler.register(signal.SIGUSR1, self._stack)  # works even while a loop holds the GIL
-        start_observing(self.link.beacon)
+        start_observing(self.link.status)
         try:
             if self.plan["process_group"]:
                 self._start_process_group()
@@ -92,7 +92,7 @@ class Worker:
             self.tell("done", spent=False)
         while True:
             job = self._jobs.receive()
-            self.link.beacon.begin_job(*job["budget"])
+            self.link.status.begin_job(*job["budget"])
             handle(job)
             self.tell("done", spent=self.plan["process_group"] and not dist.is_initialized())
 

@@ -9,7 +9,7 @@ from autotest._report.passes import backward_calls, counts_apart, is_in_backward
 from autotest._report.reading import Json, classes_of, sighted_classes
 
 
-class Turn(Enum):
+class Trend(Enum):
     """The ways in which something can change, in the order of printing, each with its heading."""
 
     BROKE = "Broke"
@@ -26,12 +26,19 @@ class Turn(Enum):
     BACKWARD_GAINED = "Backward was unsupported, now right"
 
 
-BREAKS = (Turn.BROKE, Turn.APPEARED, Turn.FAILING, Turn.DROPPED, Turn.BACKWARD_DROPPED, Turn.BACKWARD_UNSEEN)
+BREAKS = (
+    Trend.BROKE,
+    Trend.APPEARED,
+    Trend.FAILING,
+    Trend.DROPPED,
+    Trend.BACKWARD_DROPPED,
+    Trend.BACKWARD_UNSEEN,
+)
 
 
 @dataclass(frozen=True)
 class Change:
-    turn: Turn
+    trend: Trend
     test: str
     op: str = ""
     kind: str = ""
@@ -97,18 +104,18 @@ class _Test:
 
 
 def changes(old: Json, new: Json) -> list[Change]:
-    """In the order of `Turn`, and within each the silent kinds first."""
+    """In the order of `Trend`, and within each the silent kinds first."""
     before, after = _tests(old), _tests(new)
     found: list[Change] = []
     for name in {**before, **after}:
         was, now = before.get(name, _Test()), after.get(name, _Test())
         for look in (_come, _gone, _support, _backward, _outcome):
             found += look(name, was, now)
-    turns = list(Turn)
+    trends = list(Trend)
     return sorted(
         found,
         key=lambda each: (
-            turns.index(each.turn),
+            trends.index(each.trend),
             each.kind not in SILENT_KINDS,
             each.op,
             each.kind,
@@ -148,54 +155,56 @@ def _come(name: str, was: _Test, now: _Test) -> Iterator[Change]:
         compared = was.right(finding, layout)
         if compared or not shared:
             detail = ("known: " if finding.get("known") else "") + " ".join(finding["message"].split())[:200]
-            turn = Turn.BROKE if compared else Turn.APPEARED
-            yield Change(turn, name, finding["op"], finding["kind"], layout, detail)
+            trend = Trend.BROKE if compared else Trend.APPEARED
+            yield Change(trend, name, finding["op"], finding["kind"], layout, detail)
 
 
 def _gone(name: str, was: _Test, now: _Test) -> Iterator[Change]:
     for finding, layout, shared in _only_here(was, now):
-        turn, detail = _fate(finding, layout, was, now)
-        if turn is not Turn.UNSEEN or not shared:
-            yield Change(turn, name, finding["op"], finding["kind"], layout, detail)
+        trend, detail = _fate(finding, layout, was, now)
+        if trend is not Trend.UNSEEN or not shared:
+            yield Change(trend, name, finding["op"], finding["kind"], layout, detail)
 
 
-def _fate(finding: Json, layout: str, was: _Test, now: _Test) -> tuple[Turn, str]:
+def _fate(finding: Json, layout: str, was: _Test, now: _Test) -> tuple[Trend, str]:
     """Some right calls are not enough: the very calls that failed may now be refused, or fail earlier."""
     op, right = finding["op"], now.right(finding, layout)
     before, after = was.cell(op, layout), now.cell(op, layout)
     if others := now.kinds(op, layout) - (was.kinds(op, layout) if right else set()):
-        return Turn.MASKED, f"now {' and '.join(sorted(others))}"
+        return Trend.MASKED, f"now {' and '.join(sorted(others))}"
     if now.refusals(finding, layout, was) > (was.refusals(finding, layout, now) if right else 0):
-        return Turn.REFUSED, "some calls are refused, the others right" if right else ""
+        return Trend.REFUSED, "some calls are refused, the others right" if right else ""
     counted = (was.right(finding, layout), right) if was.counts_apart and now.counts_apart else None
     earlier, later = counted or (before.get("right", 0), after.get("right", 0))
     if right and (counted or "right" in before) and before and later <= earlier:
-        return Turn.UNSEEN, "no more calls are right than before, so those that failed may not have run"
+        return Trend.UNSEEN, "no more calls are right than before, so those that failed may not have run"
     if right:
-        return Turn.FIXED, ""
+        return Trend.FIXED, ""
     if not now.outcome:
-        return Turn.UNSEEN, "the test is not in NEW"
+        return Trend.UNSEEN, "the test is not in NEW"
     if now.outcome == "skipped":
-        return Turn.UNSEEN, "the test was skipped"
+        return Trend.UNSEEN, "the test was skipped"
     if now.calls is None and now.outcome == "passed" and now.cases.get("checked"):
-        return Turn.FIXED, "the test passes; NEW does not say in which layouts"
+        return Trend.FIXED, "the test passes; NEW does not say in which layouts"
     if now.calls is None:
-        return Turn.UNSEEN, "NEW does not say which calls it compared"
-    return Turn.UNSEEN, "its gradient was not compared" if after.get("right") else "no such call was compared"
+        return Trend.UNSEEN, "NEW does not say which calls it compared"
+    return Trend.UNSEEN, "its gradient was not compared" if after.get(
+        "right"
+    ) else "no such call was compared"
 
 
 def _support(name: str, was: _Test, now: _Test) -> Iterator[Change]:
     if was.calls is None or now.calls is None:
-        if turn := _turn_of_support(was.cases, now.cases, "checked"):
-            yield Change(turn, name, detail="in all its cases")
+        if trend := _trend_of_support(was.cases, now.cases, "checked"):
+            yield Change(trend, name, detail="in all its cases")
         return
     for op, row in was.calls.items():
         for layout in row:
             before, after = was.cell_as_in(now, op, layout), now.cell_as_in(was, op, layout)
-            turn = _turn_of_support(before, after, "right")
+            trend = _trend_of_support(before, after, "right")
             # Where NEW still has right forward calls, `_backward` says what was lost.
-            if turn and not (turn is Turn.DROPPED and now.cell(op, layout).get("right")):
-                yield Change(turn, name, op, layout=layout)
+            if trend and not (trend is Trend.DROPPED and now.cell(op, layout).get("right")):
+                yield Change(trend, name, op, layout=layout)
 
 
 def _backward(name: str, was: _Test, now: _Test) -> Iterator[Change]:
@@ -205,28 +214,28 @@ def _backward(name: str, was: _Test, now: _Test) -> Iterator[Change]:
         has_finding = any(each["op"] == op for each in now.findings)
         unseen = not (now.backward_calls.get(op) or has_finding or now.is_fuzzed)
         for layout, before in row.items():
-            turn = _turn_of_support(before, now.backward_cell(op, layout), "right")
-            if turn is Turn.DROPPED:
-                yield Change(Turn.BACKWARD_DROPPED, name, op, layout=layout)
-            elif turn is Turn.GAINED:
-                yield Change(Turn.BACKWARD_GAINED, name, op, layout=layout)
+            trend = _trend_of_support(before, now.backward_cell(op, layout), "right")
+            if trend is Trend.DROPPED:
+                yield Change(Trend.BACKWARD_DROPPED, name, op, layout=layout)
+            elif trend is Trend.GAINED:
+                yield Change(Trend.BACKWARD_GAINED, name, op, layout=layout)
             elif unseen and before.get("right") and now.cell(op, layout).get("right"):
-                yield Change(Turn.BACKWARD_UNSEEN, name, op, layout=layout, detail=now.why_no_gradient)
+                yield Change(Trend.BACKWARD_UNSEEN, name, op, layout=layout, detail=now.why_no_gradient)
 
 
-def _turn_of_support(before: dict[str, int], after: dict[str, int], works: str) -> Turn | None:
+def _trend_of_support(before: dict[str, int], after: dict[str, int], works: str) -> Trend | None:
     def refused(counts: dict[str, int]) -> bool:
         return bool(counts.get("unsupported")) and not counts.get(works)
 
     if before.get(works) and refused(after):
-        return Turn.DROPPED
+        return Trend.DROPPED
     # A checked case may have had a finding, so only counts of calls can tell of a gain.
     gained = refused(before) and after.get("right") and not (after.get("silent") or after.get("loud"))
-    return Turn.GAINED if gained else None
+    return Trend.GAINED if gained else None
 
 
 def _outcome(name: str, was: _Test, now: _Test) -> Iterator[Change]:
     if now.fails_unexplained and not was.fails_unexplained:
-        yield Change(Turn.FAILING, name, detail=f"was {was.outcome or 'not in OLD'}")
+        yield Change(Trend.FAILING, name, detail=f"was {was.outcome or 'not in OLD'}")
     elif was.fails_unexplained and now.outcome == "passed":
-        yield Change(Turn.FIXED, name, detail="it had failed without a finding")
+        yield Change(Trend.FIXED, name, detail="it had failed without a finding")

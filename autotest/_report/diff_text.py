@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotest._report.diff import BREAKS, Change, Turn
+from autotest._report.diff import BREAKS, Change, Trend
 from autotest._report.passes import counts_apart
 from autotest._report.reading import Json
 
@@ -17,11 +17,11 @@ def diff_lines(old: Json, new: Json, changes: Sequence[Change]) -> list[str]:
     entries: dict[Change, list[str]] = {}  # with their layout classes
     for change in changes:
         entries.setdefault(replace(change, layout=""), []).append(change.layout)
-    for turn in Turn:
-        if chosen := [each for each in entries if each.turn is turn]:
-            lines += ["", f"{turn.value} ({len(chosen)})"]
+    for trend in Trend:
+        if chosen := [each for each in entries if each.trend is trend]:
+            lines += ["", f"{trend.value} ({len(chosen)})"]
             lines += [line for each in chosen for line in _entry(each, entries[each])]
-    broke, fixed = (sum(each.turn in turns for each in entries) for turns in (BREAKS, [Turn.FIXED]))
+    broke, fixed = (sum(each.trend in trends for each in entries) for trends in (BREAKS, [Trend.FIXED]))
     other = len(entries) - broke - fixed
     lines += ["", f"{broke} broke, {fixed} fixed, {other} changed otherwise" if entries else "No change."]
     return [_printable(line) for line in lines]

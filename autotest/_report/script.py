@@ -73,7 +73,7 @@ class _Script:
         self.finding, self.witness, self.target, self.source = finding, witness, target, source
         self.meshes: dict[Placement, str] = {}
         self.custom = False
-        self.tapped: Step | None = None  # the step whose wrong gradient shows in no leaf
+        self.hooked: Step | None = None  # the step whose wrong gradient shows in no leaf
         self.follows = False  # the plain run takes over the sharded run's open choices
 
     def write(self, excerpts: list[Excerpt]) -> str:
@@ -85,7 +85,7 @@ class _Script:
                     "# The call that goes wrong." if last else "# An earlier call, which it depends on."
                 )
             if last and edge_of(key := self.witness.get("key", "")):
-                self.tapped = program[edge_step(key)]
+                self.hooked = program[edge_step(key)]
             lines += self._steps([program[at] for at in kept if at < len(program)], last)
         failing = excerpts[-1][0][excerpts[-1][1][-1]]
         ending = script_endings.ending(self.source, self.finding, self.witness, failing, self.follows)
@@ -187,7 +187,7 @@ class _Script:
                 lines += [line for drawn in step.sample for line in self._place(drawn, written)]
             else:
                 call = self._with_gradients(step, self._call(step, failing))
-                lines += self._with_tap(step, call) if step is self.tapped else call
+                lines += self._with_hook(step, call) if step is self.hooked else call
                 if ends_in_failure and self.finding.kind in SILENT_KINDS and "random" not in self.witness:
                     backward = isinstance(steps[-1], Call) and steps[-1].gradients is not None
                     following = script_rules.following(self.source, step, failing, backward)
@@ -212,13 +212,13 @@ class _Script:
             *(f"{each.key} = {var.key}.grad" for var, each in kept if each.key == self.witness.get("key")),
         ]
 
-    def _with_tap(self, step: Call, call: list[str]) -> list[str]:
+    def _with_hook(self, step: Call, call: list[str]) -> list[str]:
         receiver = edge_receiver(self.witness["key"])
         if self.target.calls is not None or receiver not in step.reads:
             raise Unscriptable("the wrong gradient is lost on its way to the inputs")
         name = receiver.key
         after = [] if receiver in step.changed else [f"{name} = before"]
-        return [f"before, {name} = {name}, tapped({name}, handed := [])", *call, *after]
+        return [f"before, {name} = {name}, hooked({name}, handed := [])", *call, *after]
 
     def _place(self, step: Place, written: set[Var]) -> list[str]:
         value = tensor_source(step.value) + (
@@ -230,8 +230,8 @@ class _Script:
             raise Unscriptable("a random op gave a pending result, whose terms were not kept")
         made = f"place(sharded, {value}, {self._layout(step.layout)}{terms})"
         made += ".requires_grad_()" * step.requires_grad
-        if step.holder and step.var in written:
-            return [f"{step.holder.key} = {made}", f"{step.var.key} = writable({step.holder.key})"]
+        if step.hidden_leaf and step.var in written:
+            return [f"{step.hidden_leaf.key} = {made}", f"{step.var.key} = writable({step.hidden_leaf.key})"]
         return [" = ".join([*(var.key for var in step.writes), made])]
 
     def _call(self, step: Call, failing: bool) -> list[str]:

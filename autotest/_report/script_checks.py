@@ -162,10 +162,10 @@ def follow_gradient(sharded: bool, seen: dict[Any, Any], name: str, source: Any,
         source.register_hook(hook)
 
 
-def tapped(tensor: Any, handed: list[Any]) -> Any:
+def hooked(tensor: Any, handed: list[Any]) -> Any:
     """The same tensor. `handed` gets the gradient that the next call hands back to it."""
 
-    class Tap(torch.autograd.Function):
+    class Hook(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, source: Any) -> Any:
             return source.detach()
@@ -175,7 +175,7 @@ def tapped(tensor: Any, handed: list[Any]) -> Any:
             handed.append(gradients[0])
             return gradients[0]
 
-    return Tap.apply(tensor)
+    return Hook.apply(tensor)
 
 
 def gather_all(result: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 from reports import RELEASED, entry, finding, report
 
 from autotest._cli import diff
-from autotest._report.diff import Turn, changes
+from autotest._report.diff import Trend, changes
 from autotest._report.reading import read_report
 
 RIGHT, WRONG, REFUSED = {"right": 4}, {"right": 2, "silent": 2}, {"unsupported": 4}
@@ -29,36 +29,36 @@ WRONG_BACKWARD = apart(WRONG, WRONG, finding(kind="gradient"))
 OLDER_BOTH = entry(even={"right": 4, "with_gradient": 4})
 STORIES = {
     "backward stays declined": (FORWARD_ONLY, FORWARD_ONLY, []),
-    "backward is declined": (BOTH, FORWARD_ONLY, [Turn.BACKWARD_DROPPED]),
-    "backward is not compared": (BOTH, NO_BACKWARD, [Turn.BACKWARD_UNSEEN]),
-    "backward is gained": (FORWARD_ONLY, BOTH, [Turn.BACKWARD_GAINED]),
-    "backward broke": (BOTH, WRONG_BACKWARD, [Turn.BROKE]),
-    "backward is fixed": (WRONG_BACKWARD, BOTH, [Turn.FIXED]),
-    "only the right gradients are compared": (WRONG_BACKWARD, apart(RIGHT, {"right": 2}), [Turn.UNSEEN]),
-    "the wrong backward is declined": (WRONG_BACKWARD, FORWARD_ONLY, [Turn.BACKWARD_DROPPED, Turn.REFUSED]),
-    "forward is declined too": (BOTH, apart(REFUSED, {}), [Turn.DROPPED]),
+    "backward is declined": (BOTH, FORWARD_ONLY, [Trend.BACKWARD_DROPPED]),
+    "backward is not compared": (BOTH, NO_BACKWARD, [Trend.BACKWARD_UNSEEN]),
+    "backward is gained": (FORWARD_ONLY, BOTH, [Trend.BACKWARD_GAINED]),
+    "backward broke": (BOTH, WRONG_BACKWARD, [Trend.BROKE]),
+    "backward is fixed": (WRONG_BACKWARD, BOTH, [Trend.FIXED]),
+    "only the right gradients are compared": (WRONG_BACKWARD, apart(RIGHT, {"right": 2}), [Trend.UNSEEN]),
+    "the wrong backward is declined": (WRONG_BACKWARD, FORWARD_ONLY, [Trend.BACKWARD_DROPPED, Trend.REFUSED]),
+    "forward is declined too": (BOTH, apart(REFUSED, {}), [Trend.DROPPED]),
     "a declined backward, counted anew": (entry(even=REFUSED), FORWARD_ONLY, []),
     "a declined backward, counted as before": (FORWARD_ONLY, entry(even=REFUSED), []),
-    "backward is declined since an older report": (OLDER_BOTH, FORWARD_ONLY, [Turn.BACKWARD_DROPPED]),
+    "backward is declined since an older report": (OLDER_BOTH, FORWARD_ONLY, [Trend.BACKWARD_DROPPED]),
     "backward is right as in an older report": (OLDER_BOTH, BOTH, []),
     "the same": (BUGGY, BUGGY, []),
-    "broke": (SOUND, BUGGY, [Turn.BROKE]),
-    "fixed": (BUGGY, SOUND, [Turn.FIXED]),
-    "a new test": (entry("other"), BUGGY, [Turn.APPEARED]),
-    "the test is gone": (BUGGY, entry("other"), [Turn.UNSEEN]),
-    "skipped": (BUGGY, entry(outcome="skipped"), [Turn.UNSEEN]),
-    "another layout ran": (BUGGY, entry(uneven=RIGHT), [Turn.UNSEEN]),
-    "another op ran": (BUGGY, entry(op="torch.sub", even=RIGHT), [Turn.UNSEEN]),
-    "only the right calls ran": (BUGGY, entry(even={"right": 2}), [Turn.UNSEEN]),
-    "refused": (BUGGY, entry(even=REFUSED), [Turn.DROPPED, Turn.REFUSED]),
-    "the wrong calls are refused": (BUGGY, entry(even={"right": 3, "unsupported": 1}), [Turn.REFUSED]),
+    "broke": (SOUND, BUGGY, [Trend.BROKE]),
+    "fixed": (BUGGY, SOUND, [Trend.FIXED]),
+    "a new test": (entry("other"), BUGGY, [Trend.APPEARED]),
+    "the test is gone": (BUGGY, entry("other"), [Trend.UNSEEN]),
+    "skipped": (BUGGY, entry(outcome="skipped"), [Trend.UNSEEN]),
+    "another layout ran": (BUGGY, entry(uneven=RIGHT), [Trend.UNSEEN]),
+    "another op ran": (BUGGY, entry(op="torch.sub", even=RIGHT), [Trend.UNSEEN]),
+    "only the right calls ran": (BUGGY, entry(even={"right": 2}), [Trend.UNSEEN]),
+    "refused": (BUGGY, entry(even=REFUSED), [Trend.DROPPED, Trend.REFUSED]),
+    "the wrong calls are refused": (BUGGY, entry(even={"right": 3, "unsupported": 1}), [Trend.REFUSED]),
     "raises now": (
         BUGGY,
         entry("add", finding(kind="error"), even={"right": 3, "loud": 1}),
-        [Turn.BROKE, Turn.MASKED],
+        [Trend.BROKE, Trend.MASKED],
     ),
-    "no backward": (GRADIENT, SOUND, [Turn.UNSEEN]),
-    "gradient fixed": (GRADIENT, entry(even={"right": 4, "with_gradient": 4}), [Turn.FIXED]),
+    "no backward": (GRADIENT, SOUND, [Trend.UNSEEN]),
+    "gradient fixed": (GRADIENT, entry(even={"right": 4, "with_gradient": 4}), [Trend.FIXED]),
     "shrunk elsewhere": (
         entry("add", finding(layout="empty", seen_in=["even"]), even=WRONG, empty=RIGHT, uneven=RIGHT),
         entry("add", finding(layout="uneven", seen_in=["even"]), even=WRONG, empty=RIGHT, uneven=RIGHT),
@@ -67,19 +67,19 @@ STORIES = {
     "spread": (
         entry("add", finding(), even=WRONG, empty=RIGHT),
         entry("add", finding(seen_in=["even", "empty"]), even=WRONG, empty=WRONG),
-        [Turn.BROKE],
+        [Trend.BROKE],
     ),
-    "support lost": (SOUND, entry(even=REFUSED), [Turn.DROPPED]),
-    "support gained": (entry(even=REFUSED), SOUND, [Turn.GAINED]),
-    "fails without a finding": (SOUND, entry(outcome="failed"), [Turn.FAILING]),
-    "the body is fixed": (entry("add", finding("test body", "desync", "none")), SOUND, [Turn.FIXED]),
+    "support lost": (SOUND, entry(even=REFUSED), [Trend.DROPPED]),
+    "support gained": (entry(even=REFUSED), SOUND, [Trend.GAINED]),
+    "fails without a finding": (SOUND, entry(outcome="failed"), [Trend.FAILING]),
+    "the body is fixed": (entry("add", finding("test body", "desync", "none")), SOUND, [Trend.FIXED]),
 }
 
 
 @pytest.mark.parametrize("story", STORIES)
 def test_turns(story):
-    old, new, turns = STORIES[story]
-    assert [each.turn for each in changes(report(old), report(new))] == turns
+    old, new, trends = STORIES[story]
+    assert [each.trend for each in changes(report(old), report(new))] == trends
 
 
 @pytest.fixture
@@ -119,12 +119,12 @@ def test_a_report_of_the_first_release(run):
     status, text = run(released, released)
     assert (status, text.splitlines()[-1]) == (0, "No change.")
     quiet = released | {"tests": [each | {"findings": [], "outcome": "passed"} for each in released["tests"]]}
-    assert {each.turn for each in changes(released, quiet)} == {Turn.FIXED}
+    assert {each.trend for each in changes(released, quiet)} == {Trend.FIXED}
     unchecked = quiet | {"tests": [each | {"cases": {"checked": 0}} for each in quiet["tests"]]}
-    assert {each.turn for each in changes(released, unchecked)} == {Turn.UNSEEN}
+    assert {each.trend for each in changes(released, unchecked)} == {Trend.UNSEEN}
     assert run(quiet, released)[0] == 1
     later = report(entry("test_real.py::test_argmax", op="torch.argmax", uneven=RIGHT))
-    fixed = [each for each in changes(released, later) if each.turn is Turn.FIXED]
+    fixed = [each for each in changes(released, later) if each.trend is Trend.FIXED]
     assert [(each.kind, each.layout) for each in fixed] == [("value", "uneven")]
 
 

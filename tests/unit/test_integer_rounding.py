@@ -5,7 +5,7 @@ import torch
 
 from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import Strictness
-from autotest._oracle.doubt import Doubt
+from autotest._oracle.difference import Difference
 from autotest._oracle.rounding import Reference, rule_out_rounding
 from autotest.placement import Layout, Placement
 
@@ -19,7 +19,7 @@ def test_cancellation_is_weighed(offset, wrong):
         return {"y": (tensors["x"] / 1000).diff()}
 
     expected = run({"x": x})["y"]
-    doubt = Doubt(Whole(expected + offset, layout), expected, torch.float32, Strictness())
-    assert doubt.wrong.all()
-    rule_out_rounding(Reference(run), {"x": Whole(x, layout)}, {"y": doubt})
-    assert bool(doubt.wrong.any()) is wrong
+    diff = Difference(Whole(expected + offset, layout), expected, torch.float32, Strictness())
+    assert diff.wrong.all()
+    rule_out_rounding(Reference(run), {"x": Whole(x, layout)}, {"y": diff})
+    assert bool(diff.wrong.any()) is wrong

@@ -3,8 +3,8 @@
 import pytest
 
 from autotest._ranks.activity import Activity, activity_in
-from autotest._ranks.beacon import Beacon
 from autotest._ranks.budget import Budget
+from autotest._ranks.status import WorkerStatus
 from autotest._ranks.waits import Waits
 from autotest._ranks.watch import Watch
 
@@ -15,7 +15,7 @@ IMPORT_DUMP = (
 
 def state(now, since, allowed, step=0, phase="target", **more):
     """Of a worker whose case began at 0, and which last moved at `since`."""
-    position = {"unit": "0.0", "step": step, "op": f"op{step}", "phase": phase}
+    position = {"run_id": "0.0", "step": step, "op": f"op{step}", "phase": phase}
     usual = {"waiting": False, "activity": 0, "unobserved": 0, "in_one_trace": 0, "cpu": now, "stack": ""}
     return {"elapsed": now, "allowed": allowed, "position": position, "unmoved": now - since} | usual | more
 
@@ -138,7 +138,7 @@ def test_many_quick_cases_are_no_wait():
 
 
 def test_a_figure_for_the_last_job_is_ignored(tmp_path):
-    worker, agent = Beacon(tmp_path / "beacon"), Beacon(tmp_path / "beacon")
+    worker, agent = WorkerStatus(tmp_path / "status"), WorkerStatus(tmp_path / "status")
     worker.begin_job(2, 0.25)
     assert worker.budget_used == 0.25
     agent.set_budget_used(1, 0.75)

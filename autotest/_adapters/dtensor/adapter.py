@@ -102,7 +102,7 @@ class DTensorTarget:
         self._pending: dict[int, Any] = {}  # the partial placements of this case's results
         self._placements: dict[DeviceMesh, Placement] = {}
         self._layouts: dict[tuple[int, int, int], tuple[Layout, Any, Any]] = {}
-        self._blanks: dict[Layout, dict[str, Any]] = {}
+        self._spec_templates: dict[Layout, dict[str, Any]] = {}
 
     def version(self) -> str:
         return torch.__version__.partition("+")[0]
@@ -122,11 +122,11 @@ class DTensorTarget:
 
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> DTensor:
         layout = piece.layout
-        if (blank := self._blanks.get(layout)) is None:
+        if (template := self._spec_templates.get(layout)) is None:
             mesh = self._meshes[layout.placement]
-            blank = self._blanks[layout] = internals.blank_spec(mesh, map(to_torch, layout.sbp))
+            template = self._spec_templates[layout] = internals.spec_template(mesh, map(to_torch, layout.sbp))
         local = piece.local if layout.placement.type == "cpu" else piece.local.to(layout.placement.type)
-        return internals.from_local(local, blank, piece.shape, stride, requires_grad)
+        return internals.from_local(local, template, piece.shape, stride, requires_grad)
 
     def copy(self, tensor: DTensor, local: torch.Tensor | None = None) -> DTensor:
         return _copy(tensor, local)

@@ -41,20 +41,20 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
     return detached(local.wait() if type(local) is AsyncCollectiveTensor else local)
 
 
-def blank_spec(mesh: DeviceMesh, placements: Iterable[Any]) -> dict[str, Any]:
+def spec_template(mesh: DeviceMesh, placements: Iterable[Any]) -> dict[str, Any]:
     return vars(DTensorSpec(mesh, tuple(placements)))
 
 
 def from_local(
     local: torch.Tensor,
-    blank: dict[str, Any],
+    template: dict[str, Any],
     shape: Sequence[int],
     stride: Sequence[int],
     requires_grad: bool,
 ) -> DTensor:
-    """A leaf as from `DTensor.from_local`, which takes ten times as long. `blank` is from `blank_spec`."""
+    """A leaf as from `DTensor.from_local`, which takes ten times as long. See `spec_template`."""
     spec = object.__new__(DTensorSpec)
-    vars(spec).update(blank, tensor_meta=TensorMeta(torch.Size(shape), tuple(stride), local.dtype))
+    vars(spec).update(template, tensor_meta=TensorMeta(torch.Size(shape), tuple(stride), local.dtype))
     return _new(DTensor, local, spec, requires_grad=requires_grad)
 
 

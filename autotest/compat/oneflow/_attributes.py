@@ -116,7 +116,7 @@ def _on_target(tensor: DualTensor) -> torch.Tensor:
     if case is None:
         return tensor.reference
     value = case.value_of(tensor)
-    value = value.heir or value
+    value = value.laid_out_as or value
     if value.placement is None or value.lost:
         return value.reference
     piece = None if value.target is None else value.piece

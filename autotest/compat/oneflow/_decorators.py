@@ -33,7 +33,7 @@ def _in_dialect(
         __tracebackhide__ = True
         case = required_case(function.__name__)
         case.explicit = _explicit.get()  # elsewhere, code for one device gets drawn layouts
-        if case.explicit:  # a helper with n=1 would only ever get the first turn's even sizes
+        if case.explicit:  # a helper with n=1 would only ever get the first aim's even sizes
             case.choices.aim = replace(case.choices.aim, sizes=None)
         case.choices.values.update(drawn[-1])  # a generator keeps the value that the caller has seen
         with dialect_attributes():

@@ -9,7 +9,7 @@ from autotest._program.replay import is_inexact
 _MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)  # odd, with bits that look random
 
 
-def shake(whole: Whole, precision: torch.dtype, trial: int, seed: int) -> torch.Tensor | None:
+def perturb(whole: Whole, precision: torch.dtype, trial: int, seed: int) -> torch.Tensor | None:
     """How far each element moves, in units of `margin(precision)`. Integers do not move.
 
     In even trials equal elements move alike, so that ties stay ties and a maximum still equals its element.
@@ -54,8 +54,8 @@ def shake(whole: Whole, precision: torch.dtype, trial: int, seed: int) -> torch.
     return in_blocks(moves, value, shards, whole.size_of_terms, whole.drift)
 
 
-def shaken(whole: Whole, moves: torch.Tensor | None, scale: float) -> torch.Tensor:
-    """The operand in the widest dtype, moved by `scale` times what `shake` gave."""
+def perturbed(whole: Whole, moves: torch.Tensor | None, scale: float) -> torch.Tensor:
+    """The operand in the widest dtype, moved by `scale` times what `perturb` gave."""
     if moves is None:
         return whole.value
     exact = whole.exact()

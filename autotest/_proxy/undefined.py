@@ -12,7 +12,7 @@ from autotest.placement import share_of
 from autotest.targets.protocol import Target
 
 
-def blank_reference(
+def zero_on_reference(
     rule: Rule, step: Call, result: Any, inputs: dict[Var, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """Returns masks of those elements, by their tensor's path in the result."""
@@ -31,7 +31,7 @@ def zeros_like(target: Target, tensor: Any) -> Any:
     return target.copy(tensor, torch.zeros_like(target.read(tensor).local))
 
 
-def blanked(target: Target, tensor: Any, mask: torch.Tensor, rank: int) -> Any:
+def zeroed_on_target(target: Target, tensor: Any, mask: torch.Tensor, rank: int) -> Any:
     """A copy of one of the target's results. A malformed one stays as it is, for the judge."""
     piece = target.read(tensor)
     share = share_of(piece.layout, tuple(piece.shape), rank)

@@ -1,7 +1,7 @@
-"""Other right answers of a step that rounds and then jumps, as `ceil` or `argmax` does after a sum.
+"""Other right answers of a step that is discontinuous after a rounding, as `ceil` or `argmax` of a sum is.
 
-No allowance covers a jump. So the reference runs on other values that its operands stand for, and the
-target may match any of the results.
+No allowance covers a discontinuity. So the reference runs on other values that its operands stand for,
+and the target may match any of the results.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import epsilon, in_blocks
-from autotest._oracle.doubt import Results, Run, Tensors, attempt
+from autotest._oracle.difference import Results, Run, Tensors, attempt
 
 _ADDING = frozenset(("sum", "nansum", "mean", "cumsum", "dot", "mv", "mm", "bmm", "addmm", "baddbmm"))
 _MIXES = 32

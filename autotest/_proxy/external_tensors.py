@@ -8,7 +8,7 @@ from autotest._proxy.tensor import DualTensor, dual_copy
 from autotest._proxy.values import Value, new_leaf
 
 
-class Guests:
+class ExternalTensors:
     def __init__(self, owner: object) -> None:
         self._owner = owner
         # By id: a plain tensor, its elements when it came, and its dual.

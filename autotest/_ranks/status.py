@@ -20,7 +20,7 @@ _PAGES, _PAGE_SIZE = 48, 1 << 16
 
 @dataclass(frozen=True)
 class Reading:
-    """What a beacon showed at one moment. All times are in seconds."""
+    """What a worker's status showed at one moment. All times are in seconds."""
 
     elapsed: float  # since the worker restarted its clock
     allowed: float  # 0 if its clock does not run
@@ -32,7 +32,7 @@ class Reading:
     in_one_trace: float  # how long it has been tracing a decomposition for one choice of layouts
 
 
-BLANK = Reading(0, 0, False, {}, 0, 0, 0, 0)  # stands for a beacon that could not be made
+NO_READING = Reading(0, 0, False, {}, 0, 0, 0, 0)  # stands for a status file that could not be made
 
 
 def _reserve(descriptor: int, path: Path) -> None:
@@ -47,7 +47,7 @@ def _reserve(descriptor: int, path: Path) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-class Beacon:
+class WorkerStatus:
     """A worker's clock and position. The worker writes them, and the agent on its machine reads them."""
 
     def __init__(self, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""A result that differs from the reference's, while the reasons for that are being weighed."""
+"""A result that differs from the reference's, while the oracle looks for a sound reason."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ Run = Callable[[Tensors], Results]  # the reference, as a function of a step's o
 
 
 @dataclass
-class Doubt:
+class Difference:
     """One result of the target. `wrong` marks the elements that nothing has explained yet."""
 
     actual: Whole
@@ -53,12 +53,12 @@ class Doubt:
             self.wrong &= self.beyond(candidate)
 
 
-def still_open(doubts: dict[str, Doubt]) -> dict[str, Doubt]:
-    return {key: doubt for key, doubt in doubts.items() if doubt.wrong.any()}
+def still_open(diffs: dict[str, Difference]) -> dict[str, Difference]:
+    return {key: diff for key, diff in diffs.items() if diff.wrong.any()}
 
 
 def attempt(run: Run, inputs: Tensors) -> Results:
-    """The reference's results. It may reject inputs that were shaken or widened, and then clears nothing."""
+    """The reference's results. It may reject perturbed or widened inputs, and then clears nothing."""
     try:
         with torch.random.fork_rng(devices=[]):
             return run(inputs)

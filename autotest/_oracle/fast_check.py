@@ -1,7 +1,7 @@
 """The fast check that settles a clean case with one exchange.
 
 Each rank compares its shards with the matching slices of the reference. It tells the others whether it
-has any doubt, and sends only what it cannot check alone: checksums of replicas and pending terms.
+saw a difference, and sends only what it cannot check alone: checksums of replicas and pending terms.
 """
 
 import zlib
@@ -22,7 +22,7 @@ _MOST_SENT = 1 << 20  # elements of a term; a larger one goes to rank 0 alone, w
 
 
 def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any] | None:
-    """What the others need to clear this rank's results, or None if something is in doubt."""
+    """What the others need to clear this rank's results, or None if something differs."""
     if any(event.kind != "detached" for event in trace.seen.events):
         return None
     summary = {}
@@ -53,13 +53,13 @@ def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any]
                 }
                 if share.term == 0:
                     entry["due"] = tensor_to_json(due)
-            elif not identical(local, due) and _in_doubt(local, due, strictness):
+            elif not identical(local, due) and _differs(local, due, strictness):
                 return None
             summary[f"{index} {key}"] = entry
     return summary
 
 
-def _in_doubt(
+def _differs(
     actual: torch.Tensor, due: torch.Tensor, strictness: Strictness, terms: torch.Tensor | None = None
 ) -> bool:
     """A correlation takes the whole tensor, so only the judge can tell it."""
@@ -94,6 +94,6 @@ def _terms_add_up(entries: list[dict[str, Any]], strictness: Strictness) -> bool
             terms = [tensor_from_json(entry["term"]) for part, entry in parts.items() if part[0] == number]
             total = reduced(terms, pending, divisor)
             size = size_of_terms(terms, divisor)
-            if not identical(total, due) and _in_doubt(total, due, strictness, size):
+            if not identical(total, due) and _differs(total, due, strictness, size):
                 return False
     return True

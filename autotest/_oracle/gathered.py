@@ -8,22 +8,22 @@ import torch
 from autotest._oracle.assembly import Malformed, Whole, assemble, check_declared
 from autotest._oracle.closeness import Strictness
 from autotest._oracle.correlation import correlation
-from autotest._oracle.doubt import Doubt, Results, Run, Tensors
-from autotest._oracle.graphs import graph_among, weigh_graph
+from autotest._oracle.difference import Difference, Results, Run, Tensors
+from autotest._oracle.graphs import explain_by_graph, graph_among
 from autotest._oracle.results import SCALAR
 from autotest._oracle.rounding import Reference, Unrepeatable, rule_out_rounding
-from autotest._oracle.stateful import Counterparts, weigh_drifting, weigh_taped
-from autotest._oracle.trace import Sighting, Trace
+from autotest._oracle.stateful import Counterparts, explain_by_new_tape, explain_by_tape
+from autotest._oracle.trace import RankTrace, Trace
 from autotest._program.edges import EDGE
 from autotest._program.steps import Call, Place, Var
 from autotest.placement import members
 from autotest.targets.protocol import Piece
 
 
-class Ledger:
-    def __init__(self, trace: Trace, sightings: Mapping[int, Sighting], strictness: Strictness) -> None:
+class GatheredCase:
+    def __init__(self, trace: Trace, rank_traces: Mapping[int, RankTrace], strictness: Strictness) -> None:
         self.trace, self.program = trace, trace.program
-        self.sightings, self.strictness = sightings, strictness
+        self.rank_traces, self.strictness = rank_traces, strictness
         self.latest: dict[str, Whole] = {}  # by key, before the step that is being judged
         self.after: dict[int, dict[str, Whole]] = {index: {} for index in range(len(self.program))}
         self.faulty: set[int] = set()
@@ -48,14 +48,14 @@ class Ledger:
 
     def keys(self, index: int) -> list[str]:
         """The results of a step on either side."""
-        seen = (key for rank in self.ranks(index) for key in self.sightings[rank].actual[index])
+        seen = (key for rank in self.ranks(index) for key in self.rank_traces[rank].actual[index])
         return [
             key for key in dict.fromkeys([*self.trace.expected[index], *seen]) if not key.startswith(EDGE)
         ]
 
     def pieces(self, index: int, key: str) -> dict[int, Piece]:
         """A rank that saw no change in a variable still holds its earlier piece."""
-        seen = {rank: self.sightings[rank].actual[index] for rank in self.ranks(index)}
+        seen = {rank: self.rank_traces[rank].actual[index] for rank in self.ranks(index)}
         new = {rank: results[key] for rank, results in seen.items() if key in results}
         if key.startswith("x"):
             new = self._pieces[key] = dict(sorted({**self._pieces.get(key, {}), **new}.items()))
@@ -77,38 +77,38 @@ class Ledger:
         self.after[index][key] = assemble(pieces, self.strictness, expected)
         return self.after[index][key]
 
-    def weigh(
+    def explain_by_rounding(
         self,
         run: Run,
         inputs: Mapping[Hashable, Whole],
-        doubts: dict[str, Doubt],
+        diffs: dict[str, Difference],
         steps: Sequence[Call],
         index: int,
         nearest: Callable[[Tensors, Results], Results] | None = None,
     ) -> None:
-        """Clear from `doubts`, the results of step `index`, what the rounding of `steps` explains."""
+        """Clear from `diffs`, the results of step `index`, what the rounding of `steps` explains."""
         custom, casts = any(step.op.custom for step in steps), any(step.modes.autocast for step in steps)
 
         def by_rounding() -> None:
             if not all(step.op.repeatable for step in steps):
                 if self.trace.tape and index in self.trace.tape.ends:
-                    weigh_taped(self.trace.tape, index, doubts, self._counterparts(index))
+                    explain_by_tape(self.trace.tape, index, diffs, self._counterparts(index))
                 return
             try:
-                rule_out_rounding(Reference(run, custom, casts, nearest), inputs, doubts)
+                rule_out_rounding(Reference(run, custom, casts, nearest), inputs, diffs)
             except Unrepeatable:
-                weigh_drifting(run, dict(inputs), doubts)
+                explain_by_new_tape(run, dict(inputs), diffs)
 
         if (graph := graph_among(steps)) is None:
             by_rounding()
         elif graph.open_gradients and len(steps) > 1:  # they are judged when each op is compiled alone
-            for doubt in doubts.values():
-                doubt.wrong.zero_()
+            for diff in diffs.values():
+                diff.wrong.zero_()
         else:
-            weigh_graph(graph, run, inputs, doubts, by_rounding)
+            explain_by_graph(graph, run, inputs, diffs, by_rounding)
         if (least := self._least_correlation) is not None:
-            for doubt in doubts.values():
-                doubt.wrong &= correlation(doubt.actual.value, doubt.expected) < least
+            for diff in diffs.values():
+                diff.wrong &= correlation(diff.actual.value, diff.expected) < least
 
     def _counterparts(self, index: int) -> Counterparts:
         found = []

@@ -9,7 +9,7 @@ from autotest._program.steps import Var
 from autotest.targets.protocol import Target
 
 
-class Taps:
+class GradientHooks:
     """Each step gets copies of its inputs, whose gradients are what that step alone hands over."""
 
     def __init__(self, target: Target) -> None:
@@ -21,7 +21,7 @@ class Taps:
         """`step` has made or changed `tensor`."""
         self._makers[var] = step
 
-    def tapped(self, step: int, var: Var, tensor: Any) -> Any:
+    def hooked(self, step: int, var: Var, tensor: Any) -> Any:
         if not self._target.requires_grad(tensor):
             return tensor
         maker, listeners = self._makers[var], self._listeners
