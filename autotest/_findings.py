@@ -21,9 +21,9 @@ CallCounts = dict[str, dict[str, dict[str, int]]]  # by op, layout class and one
 # Where NumPy is the reference: calls by op, under `BY_NUMPY` or else under why torch stood in.
 References = dict[str, dict[str, int]]
 BY_NUMPY = "numpy"
+BODY = "test body"  # the op of a finding that no step is to blame for
 NO_GRADIENT = "no gradient was compared"
 SHAPES_ONLY = "only shapes were compared, not values"
-OF_A_MODEL = "the test's own model and plan are the program"  # why a finding has no script, and is not shrunk
 
 
 @dataclass
@@ -63,6 +63,7 @@ class Finding:
     backend: str = ""  # for a finding of a compiled run
     picture: dict[str, Any] | None = None  # of the wrong tensor; see `oracle/picture.py`
     in_backward: bool = False
+    of_model: bool = False  # from `check_model`, whose findings are not shrunk
     has_own_target: bool = False  # the op's name is the reference's, and the target ran other code
 
     @property
@@ -173,6 +174,7 @@ class Tally:
     caught: dict[str, str] = field(default_factory=dict)  # by op, a reference's error that the body caught
     left_out: Counter[str] = field(default_factory=Counter)  # parts of calls that cases could not compare
     stopped: str = ""  # why the test ended before it had run all its cases
+    internal_error: str = ""  # the traceback, if a bug in autotest itself has ended a command's test
     unwritten: list[str] = field(default_factory=list)  # each file that could not be written, with the cause
     shapes_only: int = 0  # checked cases in which no values were compared
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
@@ -233,7 +235,7 @@ class Tally:
             "backward_unchecked_because": dict(Counter(backward.reasons).most_common(5)),
             "backward_calls": self.backward_calls,
             "without_gradient": list(self.without_gradient),
-            "stopped_because": self.stopped or None,
+            "stopped_because": self.internal_error or self.stopped or None,
             "never_compared": self.never_compared,
             "left_out": dict(self.left_out),
             "models": self.models,

@@ -9,7 +9,7 @@ import pytest
 
 from autotest import autotest, choice_tensor, random, random_tensor, torch
 from autotest._draw.aims import UNIFORM
-from autotest._draw.choices import Choices, Recipe
+from autotest._draw.choices import Choices, Kind, Recipe
 from autotest._engine import loop, plans
 
 F = torch.nn.functional
@@ -98,9 +98,9 @@ ALL_BUGS: dict[str, dict[str, tuple[Callable[[], Any], str, str]]] = {
 BUGS = ALL_BUGS[os.environ.get("TARGET", "dtensor")]
 
 
-def uniform_pick(self: Choices, name: str, count: int, draw: Any = None, pick: Any = Choices.pick) -> int:
+def uniform_pick(self: Choices, name: str, kind: Kind, count: int, *_: Any, pick: Any = Choices.pick) -> int:
     """Each size, layout and argument is as likely as any other, and elements are uniform."""
-    return pick(self, name, count, (lambda: UNIFORM) if name.endswith(".style") else None)
+    return pick(self, name, kind, count, (lambda: UNIFORM) if kind is Kind.STYLE else None)
 
 
 def one_after_another() -> Iterator[Recipe]:

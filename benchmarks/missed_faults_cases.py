@@ -18,7 +18,8 @@ from autotest import globaltest
 from autotest._api import decorators
 from autotest._draw.choices import Recipe
 from autotest._engine import settle
-from autotest._engine.journal import Journal, Outcome
+from autotest._engine.journal import Journal
+from autotest._engine.outcome import Outcome
 from autotest._engine.runner import Runner
 from autotest._engine.settings import Options
 from autotest._program.steps import Call, Op
@@ -58,7 +59,7 @@ class Trial:
         def judge_and_note(*args: Any) -> Any:
             verdict = judge(*args)
             numbers = [at for at, step in enumerate(self.steps) if isinstance(step, Call)]
-            found = (witness.get("blamed") for _, witness in verdict.findings)
+            found = (each.blamed for each in verdict.findings)
             self.blamed = [numbers.index(at) if at in numbers else None for at in found]
             return verdict
 
@@ -93,7 +94,7 @@ def _sites(steps: list[Any], in_gradient: bool) -> list[tuple[int, str]]:
 @globaltest
 def test_program(name: str, dtype: str) -> None:
     trial, planted = Trial(name, dtype), 0
-    rng = random.Random(f"{trial.runner.seed}")
+    rng = random.Random(f"{trial.runner.setup.seed}")
     first = rng.randrange(39) * (CASES < 39)  # a short run still meets every layout and magnitude
     checked, attempt = 0, first
     while (checked < CASES or planted < FAULTS) and attempt < first + 20 * (CASES + FAULTS):

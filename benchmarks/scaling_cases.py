@@ -10,7 +10,7 @@ import torch.distributed as dist
 from runs import tell
 
 from autotest import autotest, globaltest, random_tensor, torch
-from autotest._proxy.running import required_case
+from autotest._proxy.case import required_case
 
 ROUNDS = 15
 SHAPES: dict[str, list[tuple[int, int]]] = {"ceil": [(10, 10)], "bmm": [(10, 10), (10, 10)]}

@@ -20,8 +20,9 @@ from autotest import autotest, globaltest, random, random_tensor, sbp, torch
 from autotest._adapters import load_target
 from autotest._adapters.dtensor.adapter import to_torch
 from autotest._program.steps import Place
+from autotest._proxy.case import required_case
 from autotest._proxy.patches import patched
-from autotest._proxy.running import outside_any_case, required_case
+from autotest._proxy.running import outside_any_case
 from autotest._ranks.guard import guard_collectives
 
 ROUNDS = int(os.environ.get("ROUNDS", 25))

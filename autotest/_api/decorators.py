@@ -16,8 +16,9 @@ from autotest._engine.loop import run_test
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import INTERNAL, Options
 from autotest._marks import MARK, TARGET
+from autotest._proxy.case import required_case, running_case
 from autotest._proxy.errors import is_expected
-from autotest._proxy.running import UsageError, required_case, running_case
+from autotest._proxy.running import UsageError
 from autotest._world import world
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autotest import sbp
-from autotest._draw.choices import Choices
+from autotest._draw.choices import Choices, Kind
 from autotest._draw.generators import Generator, resolve
 from autotest._draw.layouts import PARTIALS, checked_placement, placements
 from autotest._world import world
@@ -60,4 +60,4 @@ def random_sbp(placement: Any, max_dim: Any = 0, **options: Any) -> Generator:
 
 
 def _pick(choices: Choices, kind: str, options: Sequence[Any]) -> Any:
-    return options[choices.pick(f"{choices.name(kind)}.sbp0", len(options))]
+    return options[choices.pick(f"{choices.name(kind)}.sbp0", Kind.LAYOUT, len(options))]

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from autotest._draw.choices import Choices
+from autotest._draw.choices import Choices, Kind
 from autotest._draw.generators import NOTHING, SIZE, draw_integer, resolve
 from autotest._draw.matrices import STRUCTURES, draw_matrices
 from autotest._draw.values import DTYPES, check_size, draw_values, sometimes_conjugated, value_rng
 from autotest._program.replay import is_inexact
-from autotest._proxy.case import Case
-from autotest._proxy.running import required_case
+from autotest._proxy.case import Case, required_case
 from autotest._proxy.tensor import DualTensor
 from autotest._proxy.values import with_autograd
 
@@ -47,6 +46,10 @@ def _sizes(what: str, name: str, given: Any) -> list[int]:
     return [_count(what, f"{name}[{dim}]", size) for dim, size in enumerate(sizes)]
 
 
+def _size(choices: Choices, name: str, dim: int) -> int:
+    return draw_integer(choices, 1, 9, f"{name}.size{dim}", Kind.SIZE, (name, dim))
+
+
 def _shape(choices: Choices, name: str, ndim: Any, dims: list[Any], shape: Any, square: bool) -> list[int]:
     ndim, dims, shape = _given(ndim, int), [_given(size, SIZE) for size in dims], _given(shape, SIZE)
     if shape is not None:
@@ -56,7 +59,7 @@ def _shape(choices: Choices, name: str, ndim: Any, dims: list[Any], shape: Any, 
         return _squared(choices, name, sizes) if square else sizes
     if ndim is None:
         least = max([1 + square, *(dim + 1 for dim, size in enumerate(dims) if size is not None)])
-        ndim = draw_integer(choices, least, max(least, 4) + 1, f"{name}.ndim")
+        ndim = draw_integer(choices, least, max(least, 4) + 1, f"{name}.ndim", Kind.NDIM, (name, 0))
     if _count("random_tensor", "ndim", ndim) > _MOST_DIMENSIONS:
         raise ValueError(f"random_tensor: ndim={ndim} is past the limit of {_MOST_DIMENSIONS}")
     given = [
@@ -64,7 +67,7 @@ def _shape(choices: Choices, name: str, ndim: Any, dims: list[Any], shape: Any, 
         for dim, size in enumerate([*dims, *[None] * ndim][:ndim])
     ]
     return [
-        draw_integer(choices, 1, 9, f"{name}.size{dim}") if size is None else size
+        _size(choices, name, dim) if size is None else size
         for dim, size in enumerate(_squared(choices, name, given) if square else given)
     ]
 
@@ -79,7 +82,7 @@ def _squared(choices: Choices, name: str, sizes: list[Any]) -> list[Any]:
             f"random_tensor: a structure needs square matrices, but the last two sizes are {sizes[-2]} and "
             f"{sizes[-1]}; give both the same generator, or leave one out"
         )
-    size = given.pop() if given else draw_integer(choices, 1, 9, f"{name}.size{len(sizes) - 2}")
+    size = given.pop() if given else _size(choices, name, len(sizes) - 2)
     return [*sizes[:-2], size, size]
 
 
@@ -135,7 +138,7 @@ def random_tensor(
     sizes = _shape(choices, name, ndim, [dim0, dim1, dim2, dim3, dim4], shape, structure is not None)
     check_size("random_tensor", sizes)
     given = _given(dtype, default=float)
-    if given is float and case.include_complex and choices.pick("case.complex", 2):
+    if given is float and case.include_complex and choices.pick("case.complex", Kind.SPECIAL, 2):
         given = complex
     kind, specials = _dtype("random_tensor", given), bool(_given(nonfinite, bool, False))
     if structure is None:

@@ -129,6 +129,9 @@ class Campaign(ABC):
         status = status or int(
             any(not each.known for tally in self.tallies.values() for each in tally.findings)
         )
+        for name, tally in self.tallies.items():
+            if tally.internal_error:
+                status = self._fail(f"in {name}, {tally.internal_error}", status or 1)
         for error in self.outputs.errors(self.tallies.values()):
             status = self._fail(error, status or _UNWRITTEN)
         return status
@@ -171,7 +174,9 @@ class Campaign(ABC):
 
     def add(self, name: str, tally: Tally) -> None:
         outcome = "xfailed" if tally.findings else "passed" if tally.cases["checked"] else "skipped"
-        outcome = outcome if all(each.known for each in tally.findings) else "failed"
+        outcome = (
+            outcome if all(each.known for each in tally.findings) and not tally.internal_error else "failed"
+        )
         why = next((reason for reason, _ in tally.reasons.most_common(1) if outcome == "skipped"), None)
         self.tallies[name] = tally
         self.report.add(name, outcome, tally, skipped_because=why)

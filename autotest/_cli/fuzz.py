@@ -34,7 +34,9 @@ class Fuzz(Campaign):
         start, said = time.monotonic() - spent, spent
         try:
             with Progress(round(limit), round(spent), "s") as progress:
-                while spent < limit and not (rounds and self.arguments.replay):
+                while (
+                    spent < limit and not (rounds and self.arguments.replay) and not self.tally.internal_error
+                ):
                     before = len(self.tally.findings)
                     self._round(rounds)
                     rounds, spent = rounds + 1, time.monotonic() - start

@@ -9,9 +9,38 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 from autotest._draw.aims import Aim, aim_for
+
+
+class Kind(str, Enum):
+    """What a choice decides. The shrinker has a pass for each kind but the last; see `_engine/shrink.py`."""
+
+    SIZE = "size"
+    NDIM = "ndim"
+    LAYOUT = "layout"  # the mesh, an sbp, or the order of dimensions in memory
+    SPLIT_DIM = "split dim"
+    ARGUMENT = "argument"
+    SPECIAL = "special"  # something unusual about a tensor, such as NaN among its elements; 0 leaves it out
+    STYLE = "style"  # of a tensor's elements
+    SEED = "seed"
+    OPTIONAL = "optional"  # whether a part of a generated program is there
+    SAMPLE = "sample"  # one of an op's samples, in the order of their number of dimensions
+    SUBJECT = "subject"  # what a case is about, such as its op or its dtype, which shrinking must keep
+
+
+class Choice(NamedTuple):
+    """What is known of one choice, apart from its name and its value."""
+
+    kind: Kind
+    values: int  # how many it can take
+    tensor: str = ""  # for a tensor's own number of dimensions, sizes and split dimensions
+    dim: int = 0  # for such a size
+
+
+Owner = tuple[str, int]  # the `tensor` and `dim` of a `Choice`
 
 
 @dataclass(frozen=True)
@@ -24,11 +53,13 @@ class Recipe:
 
 
 class Choices:
+    """The choices of one case, made as its body asks for them."""
+
     def __init__(self, seed: str, recipe: Recipe) -> None:
         self.rng = random.Random(f"{seed}/{recipe.attempt}")
         self.aim: Aim = aim_for(recipe.attempt, zlib.crc32(seed.encode()), self.rng)
         self.made: dict[str, int] = {}
-        self.options: dict[str, int] = {}
+        self.options: dict[str, Choice] = {}
         self.values: dict[Any, Any] = {}  # each generator's one value for this case
         self.notes: list[Any] = []  # for whatever plans the next case
         self._fixed = recipe.fixed
@@ -39,14 +70,15 @@ class Choices:
         number = self._counts[kind] = self._counts.get(kind, -1) + 1
         return f"{kind}{number}"
 
-    def pick(self, name: str, count: int, draw: Callable[[], int] | None = None) -> int:
+    def pick(
+        self, name: str, kind: Kind, count: int, draw: Callable[[], int] | None = None, of: Owner = ("", 0)
+    ) -> int:
         """A number below `count`: the recipe's if it has one, else from `draw`, else any."""
         if name in self._fixed:
             choice = min(self._fixed[name], count - 1)
         else:
             choice = draw() if draw else self.rng.randrange(count)
-        self.made[name] = choice
-        self.options[name] = count
+        self.made[name], self.options[name] = choice, Choice(kind, count, *of)
         return choice
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autotest._draw.choices import Choices, current_choices
+from autotest._draw.choices import Choices, Kind, Owner, current_choices
 from autotest._program.tree import map_leaves
 from autotest._world import world
 from autotest.placement import split_class
@@ -143,7 +143,9 @@ def _is_drawable(annotation: Any) -> bool:
 
 def _draw_number(choices: Choices, low: Any, high: Any, wanted: Any) -> Any:
     if options := _alternatives(wanted):
-        option = options[choices.pick(choices.name("arg"), len(options)) if len(options) > 1 else 0]
+        option = options[
+            choices.pick(choices.name("arg"), Kind.ARGUMENT, len(options)) if len(options) > 1 else 0
+        ]
         return _draw_number(choices, low, high, option)
     if container := typing.get_origin(wanted):
         items = [each for each in typing.get_args(wanted) if each is not ...]
@@ -151,15 +153,21 @@ def _draw_number(choices: Choices, low: Any, high: Any, wanted: Any) -> Any:
     if wanted is None:
         wanted = int if isinstance(low, numbers.Integral) and isinstance(high, numbers.Integral) else float
     if wanted is bool:
-        return bool(choices.pick(choices.name("arg"), 2))
+        return bool(choices.pick(choices.name("arg"), Kind.ARGUMENT, 2))
     if wanted is complex:
         return complex(_draw_float(choices, low, high), _draw_float(choices, low, high))
     if wanted is float:
         return _draw_float(choices, low, high)
-    return draw_integer(choices, low, high, choices.name("size" if wanted is SIZE else "arg"))
+    return draw_integer(choices, low, high, *_next_choice(choices, wanted))
 
 
-def draw_integer(choices: Choices, low: float, high: float, name: str) -> int:
+def _next_choice(choices: Choices, wanted: Any) -> tuple[str, Kind]:
+    return (choices.name("size"), Kind.SIZE) if wanted is SIZE else (choices.name("arg"), Kind.ARGUMENT)
+
+
+def draw_integer(
+    choices: Choices, low: float, high: float, name: str, kind: Kind, of: Owner = ("", 0)
+) -> int:
     """An integer in [low, high). Choice 0 is the one nearest to zero, and larger ones lie further out."""
     span = range(math.ceil(low), math.ceil(high))
     if not span:
@@ -179,16 +187,16 @@ def draw_integer(choices: Choices, low: float, high: float, name: str) -> int:
         # Any positive integer may end up as a size, for instance through `.value()`.
         tries = [choices.rng.randrange(count) for _ in range(8)]
         aim = choices.aim.sizes
-        if aim is None or origin < (0 if "size" in name else 1):
+        if aim is None or origin < (0 if kind is Kind.SIZE else 1):
             return tries[0]
         if aim == "empty":
             first_size = name == "size0" or name == "tensor0.size0"
             return int(origin == 0 and count > 1) if first_size or choices.rng.random() < 0.4 else tries[0]
-        if "size" not in name and choices.rng.random() < 0.3:
+        if kind is not Kind.SIZE and choices.rng.random() < 0.3:
             return tries[0]
         return next((each for each in tries if split_class(number(each), world.size) == aim), tries[0])
 
-    return number(choices.pick(name, count, aimed))
+    return number(choices.pick(name, kind, count, aimed, of))
 
 
 def _draw_float(choices: Choices, low: float, high: float) -> float:
@@ -196,6 +204,7 @@ def _draw_float(choices: Choices, low: float, high: float) -> float:
     grid, rng = 2**20, choices.rng
     choice = choices.pick(
         choices.name("arg"),
+        Kind.ARGUMENT,
         len(simple) + grid,
         lambda: rng.randrange(len(simple)) if rng.random() < 0.2 else len(simple) + rng.randrange(grid),
     )
@@ -244,7 +253,7 @@ def oneof(*options: Any, possibility: float | Sequence[float] | None = None) -> 
 
     def draw(choices: Choices, hint: Any) -> Any:
         choice = choices.pick(
-            choices.name("size" if hint is SIZE else "arg"),
+            *_next_choice(choices, hint),
             len(weighed),
             lambda: choices.rng.choices(range(len(weighed)), [weight for _, weight in weighed])[0],
         )

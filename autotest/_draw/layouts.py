@@ -9,7 +9,7 @@ import torch
 
 from autotest import sbp
 from autotest._draw.aims import SPLIT
-from autotest._draw.choices import Choices
+from autotest._draw.choices import Choices, Kind
 from autotest._world import world
 from autotest.placement import Layout, Placement, members, mesh_shape, split_class
 from autotest.sbp import Sbp
@@ -55,7 +55,7 @@ def draw_placement(choices: Choices, axes: int | None = None) -> Placement:
         weights = [5 if len(members(each)) == world.size else 1 for each in options]
         return choices.rng.choices(range(len(options)), weights)[0]
 
-    return options[choices.pick("mesh", len(options), aimed)]
+    return options[choices.pick("mesh", Kind.LAYOUT, len(options), aimed)]
 
 
 def can_hold(kind: Sbp, dtype: torch.dtype) -> bool:
@@ -104,11 +104,13 @@ def draw_layout(
                 dims[aim.dim % len(dims)] if aimed and aim.dim is not None and not axis else rng.choice(dims)
             )
 
-        kind = _KINDS[choices.pick(f"{name}.sbp{axis}", len(_KINDS), draw_kind)]
+        kind = _KINDS[choices.pick(f"{name}.sbp{axis}", Kind.LAYOUT, len(_KINDS), draw_kind)]
         if kind not in allowed:
             kind = sbp.broadcast
         elif kind == SPLIT:
-            kind = sbp.split(choices.pick(f"{name}.dim{axis}", tensor.ndim, draw_dim))
+            kind = sbp.split(
+                choices.pick(f"{name}.dim{axis}", Kind.SPLIT_DIM, tensor.ndim, draw_dim, (name, 0))
+            )
         elif kind in PARTIALS:
             allowed = [each for each in allowed if each not in PARTIALS or each == kind]
         chosen.append(kind)

@@ -2,7 +2,7 @@
 
 import torch
 
-from autotest._draw.choices import Choices
+from autotest._draw.choices import Choices, Kind
 from autotest._draw.values import draw_values, mantissa_bits, value_rng, whole_range
 
 STRUCTURES = ("hermitian", "positive_definite")
@@ -28,7 +28,9 @@ def draw_matrices(
     rng = value_rng(choices, f"{name}.spectrum")
     # One in the middle half of each of `size` equal parts of the range.
     shares = (torch.arange(size) + 0.25 + torch.from_numpy(rng.random((*batch, size))) / 2) / max(size, 1)
-    if size > 1 and choices.pick(f"{name}.repeated", 2, lambda: int(choices.rng.random() < 0.25)):
+    if size > 1 and choices.pick(
+        f"{name}.repeated", Kind.SPECIAL, 2, lambda: int(choices.rng.random() < 0.25)
+    ):
         first = int(rng.integers(size - 1))
         shares[..., first : int(rng.integers(first + 2, size + 1))] = shares[..., first, None].clone()
     values = low * (1 - shares) + high * shares

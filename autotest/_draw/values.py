@@ -11,7 +11,7 @@ import torch
 from numpy.random.bit_generator import ISeedSequence
 
 from autotest._draw.aims import SMALL_WHOLE_NUMBERS, STYLES, TIED_EXTREMES, WITH_EDGES
-from autotest._draw.choices import Choices
+from autotest._draw.choices import Choices, Kind
 from autotest._world import world
 
 DTYPES = (
@@ -38,7 +38,7 @@ class _Digest(ISeedSequence):
 
 
 def value_rng(choices: Choices, name: str) -> np.random.Generator:
-    seed: Any = _Digest(f"{name}/{choices.pick(f'{name}.seed', _SEEDS)}")
+    seed: Any = _Digest(f"{name}/{choices.pick(f'{name}.seed', Kind.SEED, _SEEDS)}")
     return np.random.Generator(np.random.PCG64(seed))
 
 
@@ -54,7 +54,9 @@ def draw_values(
     """A tensor with elements in [low, high), and in some cases with its dimensions permuted in memory."""
     flat = _elements(choices, name, shape, dtype, low, high, nonfinite)
     tensor = _tensor(flat, shape, dtype)
-    if len(shape) > 1 and choices.pick(f"{name}.strided", 2, lambda: int(choices.rng.random() < 0.15)):
+    if len(shape) > 1 and choices.pick(
+        f"{name}.strided", Kind.LAYOUT, 2, lambda: int(choices.rng.random() < 0.15)
+    ):
         return tensor.mT.contiguous().mT.clone()
     return tensor
 
@@ -83,7 +85,10 @@ def _elements(
 ) -> np.ndarray:
     chance = choices.rng.random
     style = choices.pick(
-        f"{name}.style", STYLES, lambda: choices.aim.style if chance() < 0.9 else int(chance() * STYLES)
+        f"{name}.style",
+        Kind.STYLE,
+        STYLES,
+        lambda: choices.aim.style if chance() < 0.9 else int(chance() * STYLES),
     )
     rng, count = value_rng(choices, name), math.prod(shape)
     if dtype.is_complex:
@@ -94,14 +99,18 @@ def _elements(
         _tie_extremes(flat, shape[-1], rng)
     if nonfinite and count:
         _add_nonfinite(
-            flat, choices.pick(f"{name}.nonfinite", 4, lambda: choices.rng.choice((0, 1, 1, 1, 2, 3))), rng
+            flat,
+            choices.pick(
+                f"{name}.nonfinite", Kind.SPECIAL, 4, lambda: choices.rng.choice((0, 1, 1, 1, 2, 3))
+            ),
+            rng,
         )
     return flat
 
 
 def sometimes_conjugated(choices: Choices, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The same elements, for a complex tensor in some cases as a view whose memory holds their conjugates."""
-    if tensor.is_complex() and choices.pick(f"{name}.conjugated", 2):
+    if tensor.is_complex() and choices.pick(f"{name}.conjugated", Kind.SPECIAL, 2):
         return tensor.conj_physical().conj().detach()
     return tensor
 

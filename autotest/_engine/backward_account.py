@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from autotest._engine.journal import Outcome
+from autotest._engine.outcome import Outcome
 from autotest._engine.settings import Options
 from autotest._findings import Gradients
 from autotest._oracle.trace import Trace

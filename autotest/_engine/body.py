@@ -1,14 +1,12 @@
 """Run a body on this rank, and say how it ended."""
 
-import os
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from autotest._draw.choices import drawing_from
+from autotest._draw.choices import Kind, drawing_from
 from autotest._draw.seeds import seed_everything
 from autotest._engine.gradient_paths import is_pass
 from autotest._engine.settings import Options
@@ -17,12 +15,10 @@ from autotest._engine.swallowed import compared_something_else, rejected_calls
 from autotest._program.steps import Call
 from autotest._proxy.auto_backward import brief, finish
 from autotest._proxy.case import Case
-from autotest._proxy.recorder import error_text
-from autotest._proxy.running import Stop, running
+from autotest._proxy.errors import PACKAGE, error_text
+from autotest._proxy.running import InternalError, Stop, running
 from autotest._proxy.sampling import seed_generators
 from autotest._ranks.link import Level, OutOfStep
-
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
 def run_body(
@@ -36,7 +32,9 @@ def run_body(
     """`leaving` has the exceptions that end a test without failing it."""
     recorder = case.recorder
     seed_generators(
-        recorder.target, [], seed_everything(f"{seed}/{case.choices.pick('constants.seed', 2**20)}")
+        recorder.target,
+        [],
+        seed_everything(f"{seed}/{case.choices.pick('constants.seed', Kind.SEED, 2**20)}"),
     )
     try:
         with (
@@ -50,6 +48,8 @@ def run_body(
         return Ending("stopped"), None
     except OutOfStep as error:
         return Ending("blocked" if error.level == Level.COLLECTIVE else "aborted", str(error)), None
+    except InternalError as error:
+        return Ending("broken", str(error)), error
     except leaving as error:
         return Ending("left"), error
     except BaseException as error:
@@ -65,7 +65,7 @@ def run_body(
         theirs = [
             each
             for each in traceback.extract_tb(error.__traceback__)
-            if not each.filename.startswith(_PACKAGE)
+            if not each.filename.startswith(PACKAGE)
         ]
         frames = "".join(traceback.format_list(theirs[-4:]))
         text = f"{cause}: {str(error)[:2000]}\n{frames[-3000:]}".rstrip()

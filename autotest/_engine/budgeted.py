@@ -10,7 +10,7 @@ from typing import Any
 
 from autotest._draw.choices import Recipe
 from autotest._engine.faults import INTERRUPTED
-from autotest._engine.journal import Outcome
+from autotest._engine.outcome import Outcome
 from autotest._engine.runner import Runner
 from autotest._engine.shrink import Exhausted
 
@@ -33,7 +33,7 @@ class BudgetedRunner(Runner):
         described: Collection[Any] | None = None,
     ) -> Outcome:
         stopping, faults = self.test.stopping, self.test.journal.faults(f"{self.invocation}.{self.runs}")
-        account = next((fault["budget"] for fault in faults if "budget" in fault), "")
+        account = next((fault.budget for fault in faults if fault.budget), "")
         if focus is not None and stopping.ends_the_rest and described is None:
             self.shrinking_ended = True
             raise Exhausted

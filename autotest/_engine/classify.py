@@ -1,8 +1,8 @@
 """From how the body ended on each rank to whether the case counts as checked, rejected or unsupported."""
 
-from autotest._engine.journal import Outcome
+from autotest._engine.outcome import Outcome
 from autotest._engine.settle import Ending, constants_differ
-from autotest._proxy.running import UsageError
+from autotest._proxy.running import InternalError, UsageError
 from autotest._ranks.link import Level, OutOfStep
 
 _CONSTANTS_DIFFER = (
@@ -15,7 +15,6 @@ def classify(
     outcome: Outcome,
     endings: list[Ending],
     error: BaseException | None,
-    *,
     is_global: bool,
     calls_compared: bool,
     declined_forward: int,
@@ -26,7 +25,10 @@ def classify(
     """
     ways = {each.how for each in endings}
     first_line = next((each.message.partition("\n")[0][:200] for each in endings if each.message), "")
-    if (
+    if "broken" in ways:
+        outcome.status = "empty"
+        return InternalError(next(each.message for each in endings if each.how == "broken"))
+    elif (
         "left" in ways
         or ways == {"raised"}
         or ways == {"raised", "rejected"}

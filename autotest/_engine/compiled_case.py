@@ -17,9 +17,8 @@ from autotest._program.replay import copied, filled, modes_of
 from autotest._program.steps import Call, Op, Place, Var, variables
 from autotest._program.tree import leaves
 from autotest._proxy.backward import BACKWARD
-from autotest._proxy.case import Case
+from autotest._proxy.case import Case, required_case
 from autotest._proxy.placing import place
-from autotest._proxy.running import required_case
 from autotest._proxy.sampling import seed_generators
 from autotest._proxy.values import Value
 from autotest._ranks.link import Level
@@ -44,7 +43,7 @@ class CompiledCase:
 
     def as_a_whole(self) -> None:
         case, graph = self._start(), self.graph
-        target, seeds = case.recorder.target, [step.seed for step in graph.steps if step.seed is not None]
+        target, seeds = case.recorder.target, [step.draw.seed for step in graph.steps if step.draw]
 
         def run(*inputs: Any) -> Any:
             seed_generators(target, [torch.default_generator], seeds[0] if seeds else 0)

@@ -8,7 +8,7 @@ from typing import Any
 from autotest._draw.choices import Recipe
 from autotest._engine.compiled_case import CompiledCase
 from autotest._engine.faults import ENDLESS, INTERRUPTED
-from autotest._engine.journal import Outcome
+from autotest._engine.outcome import Outcome
 from autotest._findings import SILENT_KINDS, Finding
 from autotest._program.graph import GRAPH
 from autotest._program.steps import Place, Step

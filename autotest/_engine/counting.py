@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from autotest._engine.gradient_paths import gives_gradients, vouched_for
-from autotest._engine.settle import BODY
-from autotest._findings import SILENT_KINDS, CallCounts, Finding, count_call, layout_class
+from autotest._findings import BODY, SILENT_KINDS, CallCounts, Finding, count_call, layout_class
 from autotest._oracle.judge import Verdict
 from autotest._oracle.trace import Trace
 from autotest._program.steps import Call, step_name
@@ -41,8 +39,9 @@ def count_judged(trace: Trace, verdict: Verdict) -> Counts:
         else:
             forward[refusal.step] = "unsupported"
     unplaced, wrong_forward = [], set[int]()
-    for finding, witness in sorted(verdict.findings, key=lambda each: each[0].kind in SILENT_KINDS):
-        if (at := _blamed(trace, finding, witness)) is None:
+    for proven in sorted(verdict.findings, key=lambda each: each.finding.kind in SILENT_KINDS):
+        finding = proven.finding
+        if (at := _blamed(trace, finding) if proven.blamed is None else proven.blamed) is None:
             unplaced.append(finding)
             continue
         forward[at] = _result(finding)
@@ -51,7 +50,7 @@ def count_judged(trace: Trace, verdict: Verdict) -> Counts:
         else:
             wrong_forward.add(at)
     backward = {at: result for at, result in backward.items() if at not in wrong_forward}
-    compared = bool(vouched) or any(finding.kind == "gradient" for finding, _ in verdict.findings)
+    compared = bool(vouched) or any(each.finding.kind == "gradient" for each in verdict.findings)
     counts = _counts(trace, forward, backward, compared)
     count_findings(unplaced, counts.calls)
     return counts
@@ -84,10 +83,8 @@ def _vouched(trace: Trace, right: dict[int, Call], unjudged: Collection[int]) ->
     return {step for at in passes for step in vouched_for(trace.program, at, unjudged) if step in right}
 
 
-def _blamed(trace: Trace, finding: Finding, witness: dict[str, Any]) -> int | None:
+def _blamed(trace: Trace, finding: Finding) -> int | None:
     """A hang or a crash in a backward pass knows its forward call only by op and inputs."""
-    if "blamed" in witness:
-        return witness["blamed"]
     alike = [
         at
         for at, step in enumerate(trace.program[: 0 if finding.step is None else finding.step + 1])

@@ -1,12 +1,12 @@
 """Run a case again after it cost its workers, from the supervisor's account of each hang or crash."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autotest._engine.settle import BODY
-from autotest._findings import Finding, Input
+from autotest._findings import BODY, Finding, Input
 from autotest._proxy.recorder import Limits
-from autotest._ranks.diagnosis import IN_ALL, STILL
+from autotest._ranks.diagnosis import IN_ALL, STILL, Fault
 
 _MOST_FAULTS = 20  # in one run; then it ends at its first
 _MOST_JUDGED = 1000  # steps of a body that ran out of time
@@ -17,17 +17,40 @@ ENDLESS = "never prepared"  # one trace, compilation or import took most of the 
 INTERRUPTED = "out of budget"  # no finding: it only marks a case that was given up; see `budgeted.py`
 
 
-def fault_finding(fault: dict[str, Any]) -> Finding:
-    """The finding for a hang or a crash, from what its worker had published."""
-    finding = Finding(fault["kind"], BODY, fault["ranks"], fault["message"], step=fault.get("step"))
-    if "budget" in fault and not fault["endless"]:
-        return replace(finding, cause=INTERRUPTED)
-    finding.cause = ENDLESS if "budget" in fault else OVERRAN if "overran" in fault else ""
-    if fault["phase"] != "body":
-        finding.op, finding.inputs = fault["op"], [Input(**each) for each in fault["inputs"]]
-    if "stage" in fault:
-        label_compiled(finding, *fault["stage"])
-    return finding
+@dataclass(frozen=True)
+class CaseFault:
+    """A `Fault` that happened within a case, as the workers that replace the lost ones are told of it."""
+
+    kind: str
+    ranks: list[int]
+    message: str
+    overran: str
+    budget: str
+    endless: bool
+    # The rest is the position that the worker had published.
+    run_id: str
+    phase: str  # "body", "reference" or "target"
+    step: int | None = None
+    helper: int | None = None  # the last call of a helper that had returned
+    op: str = ""
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    stage: list[str] | None = None  # in a compiled run: the backend's name, and how it was used
+
+    @classmethod
+    def of(cls, fault: Fault) -> "CaseFault":
+        known = vars(fault) | fault.position
+        return cls(**{name: each for name, each in known.items() if name in cls.__annotations__})
+
+    def finding(self) -> Finding:
+        finding = Finding(self.kind, BODY, self.ranks, self.message, step=self.step)
+        if self.budget and not self.endless:
+            return replace(finding, cause=INTERRUPTED)
+        finding.cause = ENDLESS if self.budget else OVERRAN if self.overran else ""
+        if self.phase != "body":
+            finding.op, finding.inputs = self.op, [Input(**each) for each in self.inputs]
+        if self.stage:
+            label_compiled(finding, *self.stage)
+        return finding
 
 
 def label_compiled(finding: Finding, backend: str, how: str) -> None:
@@ -35,44 +58,42 @@ def label_compiled(finding: Finding, backend: str, how: str) -> None:
     finding.message = f"compiled with {backend}, {how}; the eager run is right\n{finding.message}"
 
 
-def cannot_run(faults: list[dict[str, Any]]) -> bool:
-    """The body failed before its first step, or twice in one place, or twice for lack of time."""
-    if any(sum(lack in fault for fault in faults) > 1 for lack in ("overran", "budget")):
+def cannot_run(faults: Sequence[CaseFault]) -> bool:
+    """Whether the body failed before its first step, or twice in one place, or twice for lack of time."""
+    if sum(bool(each.overran) for each in faults) > 1 or sum(bool(each.budget) for each in faults) > 1:
         return True
-    places = [
-        (fault.get("step"), fault.get("helper"), fault["phase"], *fault.get("stage", ())) for fault in faults
-    ]
+    places = [(each.step, each.helper, each.phase, *(each.stage or ())) for each in faults]
     return (None, None, "body") in [place[:3] for place in places] or len(set(places)) < len(places)
 
 
-def fatal_to_reference(faults: list[dict[str, Any]]) -> str | None:
+def fatal_to_reference(faults: Sequence[CaseFault]) -> str | None:
     """Why a generated case is given up: no person wrote its body, and the target is not at fault."""
-    if any("overran" in fault and "stage" not in fault for fault in faults):
+    if any(each.overran and not each.stage for each in faults):
         return "the case ran out of time, although none of its steps hung"
-    kinds = [fault["kind"] for fault in faults if fault["phase"] == "reference" and "budget" not in fault]
+    kinds = [each.kind for each in faults if each.phase == "reference" and not each.budget]
     return f"the reference itself ended in a {kinds[0]}" if kinds else None
 
 
-def avoid(faults: list[dict[str, Any]], limits: Limits) -> None:
-    """Run around the steps that killed a worker, to judge the others and to record the program."""
-    limits.skip = {fault["step"] for fault in faults if fault["phase"] != "body"}
-    stops = [
-        _last_step(fault, limits.lockstep)
-        for fault in faults
-        if fault["phase"] != "target" or "budget" in fault or len(faults) > _MOST_FAULTS
-    ]
-    if any(fault.get("overran") == IN_ALL for fault in faults) and limits.only is None:
-        limits.only = range(_MOST_JUDGED)
-    limits.last = min((step for step in stops if step is not None), default=None)
-    limits.last_helper = min((fault["helper"] for fault in faults if fault.get("helper")), default=None)
+def avoiding(faults: Sequence[CaseFault], limits: Limits) -> Limits:
+    """Limits that leave out the steps which killed a worker, so that the case's other findings are kept."""
+    is_hopeless = len(faults) > _MOST_FAULTS
+    ending = (each for each in faults if each.phase != "target" or each.budget or is_hopeless)
+    stops = [step for each in ending if (step := _last_step(each, limits.lockstep)) is not None]
+    is_too_long = limits.only is None and any(each.overran == IN_ALL for each in faults)
+    return replace(
+        limits,
+        only=range(_MOST_JUDGED) if is_too_long else limits.only,
+        skip={each.step for each in faults if each.phase != "body" and each.step is not None},
+        last=min(stops, default=None),
+        last_helper=min((each.helper for each in faults if each.helper), default=None),
+    )
 
 
-def _last_step(fault: dict[str, Any], lockstep: bool) -> int | None:
+def _last_step(fault: CaseFault, lockstep: bool) -> int | None:
     """A body that ran out of time would do so again, so only its first steps run.
 
     In lockstep each step has its own time, and the body must get to every helper that it has called.
     """
-    step = fault.get("step")
-    if step is None or "overran" not in fault or lockstep:
-        return step
-    return min(step if fault["overran"] == STILL else step // 2, _MOST_JUDGED)
+    if fault.step is None or not fault.overran or lockstep:
+        return fault.step
+    return min(fault.step if fault.overran == STILL else fault.step // 2, _MOST_JUDGED)

@@ -7,12 +7,14 @@ from autotest._program.steps import Call, Place, Step, Var, variables
 
 def is_pass(step: Step) -> bool:
     """Whether the step is a backward pass, or places the gradient that one starts from."""
-    return step.gradients is not None if isinstance(step, Call) else step.is_gradient
+    return (
+        step.is_gradient if isinstance(step, Place) else isinstance(step, Call) and step.gradients is not None
+    )
 
 
 def gives_gradients(step: Call) -> bool:
     """A backward pass does, and so does the user's own code if it runs one."""
-    return not step.must_raise and (step.gradients is not None or bool(step.left_gradients))
+    return not step.must_raise and (step.gradients is not None or bool(step.code.left_gradients))
 
 
 def steps_behind(program: Sequence[Step], index: int) -> dict[int, Call]:

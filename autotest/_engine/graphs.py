@@ -58,7 +58,7 @@ def graph_of(trace: Trace) -> Graph:
     if any(var not in dtypes for step in steps for var in step.reads):
         raise NotCompiled("a call uses a tensor that neither the body nor an earlier call made")
     rules = [(step, rule_for(step.op.name)) for step in steps]
-    is_open = [s for s, rule in rules if s.seed is not None or s.op.compare or rule.compare or rule.nearest]
+    is_open = [s for s, rule in rules if s.draw is not None or s.op.compare or rule.compare or rule.nearest]
     copied = [var for var in inputs if places[var].hidden_leaf and any(var in step.changed for step in steps)]
     # Without a backward pass all outputs are detached, or the backend would compile one all the same.
     left_over = _left_over(program[:end], steps, unused) if roots else []
@@ -73,7 +73,7 @@ def graph_of(trace: Trace) -> Graph:
         uninitialised=[var for step, rule in rules if rule.uninitialised for var in variables(step.result)],
         dtypes=dtypes,
         open_gradients=any(
-            step.differentiable and (step.seed is not None or step.op.compare or rule.gradient or rule.phased)
+            step.differentiable and (step.draw is not None or step.op.compare or rule.gradient or rule.phased)
             for step, rule in rules
         ),
     )
@@ -97,7 +97,7 @@ def _check(steps: list[Call]) -> None:
     if len({step.placement for step in steps}) > 1:
         raise NotCompiled("its calls are on several placements")
     for step in steps:
-        if not step.op.repeatable or step.left_gradients or step.given_gradients:
+        if not step.op.repeatable or step.code.left_gradients or step.code.given_gradients:
             raise NotCompiled(f"{step.op.name} keeps state or gradients of its own")
         if step.undefined:
             raise NotCompiled(f"{step.op.name} leaves some elements undefined")

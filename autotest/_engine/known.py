@@ -18,7 +18,7 @@ from autotest._disk import write_whole
 from autotest._engine.error_signature import error_signature, without_numbers
 from autotest._findings import KINDS, LAYOUT_KEYS, Finding, Tally
 from autotest._hints import hint
-from autotest._oracle.trace import dtype_name
+from autotest._program.replay import dtype_name
 from autotest._program.steps import TO_GLOBAL
 
 FORMAT = 1

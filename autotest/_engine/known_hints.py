@@ -10,8 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from autotest._catalog.names import reported_name
 from autotest._engine.known import OUTSIDE_CASES, Entry
-from autotest._engine.settle import BODY
-from autotest._findings import SILENT_KINDS, Tally
+from autotest._findings import BODY, SILENT_KINDS, Tally
 
 
 def stale_lines(path: Path, entries: Sequence[Entry], tallies: Mapping[str, Tally]) -> list[str]:

@@ -6,21 +6,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from autotest._adapters import load_target
-from autotest._draw.choices import Recipe
+from autotest._draw.choices import Choice, Recipe
 from autotest._engine.backends import backend_name
 from autotest._engine.budgeted import BudgetedRunner, OutOfBudget
 from autotest._engine.compiling import COMPILED, Compiling, worth_compiling
 from autotest._engine.faults import ENDLESS, OVERRAN
-from autotest._engine.journal import Outcome
 from autotest._engine.known import Entry
 from autotest._engine.minimise import HUGE, Minimiser
+from autotest._engine.outcome import Outcome
 from autotest._engine.plans import Plan, default_plan
 from autotest._engine.references import load_counterparts
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import Options
 from autotest._engine.tokens import Token
-from autotest._findings import OF_A_MODEL, Finding, add_calls
+from autotest._findings import Finding, add_calls
 from autotest._proxy.patches import patched_torch
 from autotest._ranks.link import Level
 
@@ -44,7 +43,7 @@ def run_test(
         return
     invocation, test.invocations = test.invocations, test.invocations + 1
     runner = BudgetedRunner(test, body, function, options, invocation, is_global)
-    target = load_target(runner.target_name)
+    target = runner.setup.target
     if invocation == 0:
         target.reset()
     elif test.replay and test.replay.invocation != invocation:
@@ -68,6 +67,7 @@ class _Loop:
         # By identity and layout class: the first finding, its case, and the cases before.
         self.sightings: dict[Any, tuple[Finding, Recipe, list[Recipe]]] = {}
         self.clean: list[tuple[Recipe, Outcome]] = []  # if there is a backend to compile some with
+        self.choices: dict[str, Choice] = {}  # of the cases that have findings
         self.huge: set[int] = set()  # the attempts of the cases with huge tensors
         self.overran: Recipe | None = None  # the case whose body ran out of time, as it would in shrinking
 
@@ -145,6 +145,7 @@ class _Loop:
         if outcome.elements > HUGE:
             self.huge.add(recipe.attempt)
         for finding in outcome.findings:
+            self.choices |= outcome.options
             key = finding.identity, finding.layout_class
             if key not in self.sightings or (
                 self._entry(self.sightings[key][0]) and not self._entry(finding)
@@ -241,7 +242,7 @@ class _Loop:
 
     def _file(self, finding: Finding, recipe: Recipe, history: list[Recipe]) -> None:
         smallest, recipes = finding, [recipe]
-        can_shrink = finding.no_script != OF_A_MODEL and recipe is not self.overran
+        can_shrink = not finding.of_model and recipe is not self.overran
         if not self._entry(finding) and not self._twin(finding) and can_shrink:
             smallest, recipes = self._minimised(finding, recipe, history)
         self._add(smallest, finding, recipes)
@@ -249,12 +250,7 @@ class _Loop:
     def _minimised(
         self, finding: Finding, recipe: Recipe, history: list[Recipe]
     ) -> tuple[Finding, list[Recipe]]:
-        minimiser = Minimiser(
-            self.runner,
-            finding,
-            lambda each: bool(self._entry(each)),
-            lambda each: bool(self._twin(each)),
-        )
+        minimiser = Minimiser(self.runner, finding, self.choices, self._entry, self._twin)
         spent, self.runner.shrinking_ended = self.test.spent.get(finding.identity, 0), False
         try:
             if recipe.attempt in self.huge:
@@ -301,7 +297,7 @@ def _cases_text(count: int) -> str:
 
 def _gist(finding: Finding) -> str:
     """An error's message and place, without the sizes and layouts of its case."""
-    text = finding.message.partition("the target raised ")[2]
+    text = finding.message.partition(f"{finding.cause}:")[2]
     return re.sub(r"[\d\s,-]+", "", re.split(r"[\n(\[]", text)[0]) + text.rpartition("\n")[2]
 
 

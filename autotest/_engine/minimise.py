@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from autotest._draw.choices import Recipe
+from autotest._draw.choices import Choice, Recipe
 from autotest._engine.compiling import COMPILED
-from autotest._engine.journal import Outcome
+from autotest._engine.outcome import Outcome
 from autotest._engine.runner import Runner
 from autotest._engine.settings import Settings
 from autotest._engine.shrink import Example, Exhausted, Shrinker
@@ -25,14 +25,20 @@ _MOST_COMPILED = 8  # cases, for all findings of one kind and op
 
 
 class Minimiser:
+    """Reproduces one finding, shrinks it within a budget of calls, and has its script written.
+
+    `choices` is what is known of the failing case's. `is_known` says whether the known-findings file has a
+    finding, and `reported` whether one of that identity and layout class has been minimised already.
+    """
+
     def __init__(
         self,
         runner: Runner,
         finding: Finding,
-        is_known: Callable[[Finding], bool],
-        reported: Callable[[Finding], bool],
+        choices: dict[str, Choice],
+        is_known: Callable[[Finding], object],
+        reported: Callable[[Finding], object],
     ) -> None:
-        """`reported` says whether a finding of that identity and layout class has been minimised already."""
         self.runner, self.finding = runner, finding
         self._is_known, self._reported = is_known, reported
         self.calls = 0.0
@@ -40,6 +46,7 @@ class Minimiser:
         self._budget = settings.silent_calls if finding.kind in SILENT_KINDS else settings.loud_calls
         self._most: float = Settings.silent_calls  # to reproduce it at all
         self._outcome = Outcome("checked")
+        self._choices = dict(choices)
         self._elements = 0  # of the last try
         self._last, self._needs = finding, list[int]()
 
@@ -67,7 +74,8 @@ class Minimiser:
             return self._outcome.choices if self._shows(with_choices(example)) else None
 
         is_large = self._outcome.elements > _ELEMENTS_PER_CALL
-        smallest = with_choices(Shrinker(self._outcome.choices, reproduce).shrink(self._is_small, is_large))
+        shrinker = Shrinker(self._outcome.choices, self._choices, reproduce)
+        smallest = with_choices(shrinker.shrink(self._is_small, is_large))
         if not self._reported(self._last) and not self._describe(smallest):
             return replace(self.finding, reproduces=False), [recipe]
         return replace(self._last, reproduces=True, earlier_cases=len(smallest) - 1), smallest
@@ -86,7 +94,7 @@ class Minimiser:
 
         if self.finding.kind != "hang":
             with suppress(Exhausted):
-                Shrinker([recipe.fixed], reproduce).cap_sizes(_CAPS_IF_HUGE)
+                Shrinker([recipe.fixed], self._choices, reproduce).cap_sizes(_CAPS_IF_HUGE)
         if not smaller:
             return self.finding, [recipe]
         if self._outcome.elements > HUGE:
@@ -103,6 +111,7 @@ class Minimiser:
             raise Exhausted
         outcome = self.runner.run(recipes, focus=self.finding.op, described=() if described else None)
         self._elements = outcome.elements
+        self._choices.update(outcome.options)
         steps = outcome.steps * (1 + outcome.repeats / 6)
         cost = steps / _STEPS_PER_CALL, outcome.work / _WORK_PER_CALL, outcome.elements / _ELEMENTS_PER_CALL
         self.calls += max(1, *cost) * min(len(recipes), 4)

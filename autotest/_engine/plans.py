@@ -4,8 +4,8 @@ import itertools
 import random
 from collections.abc import Generator
 
-from autotest._draw.choices import Recipe
-from autotest._engine.journal import Outcome
+from autotest._draw.choices import Kind, Recipe
+from autotest._engine.outcome import Outcome
 
 Plan = Generator[Recipe, Outcome, None]
 
@@ -24,14 +24,11 @@ def default_plan() -> Plan:
 
 def echoes(attempt: int, outcome: Outcome, most: int) -> list[Recipe]:
     """The same case again with one argument changed, which is what shows a cache with a wrong key."""
-    names = [name for name, count in outcome.options.items() if name.startswith("arg") and count > 1]
-    if not names:
+    counts = {name: each.values for name, each in outcome.options.items() if each.kind == Kind.ARGUMENT}
+    if not (names := [name for name, count in counts.items() if count > 1]):
         return []
     made, rng = outcome.choices[0], random.Random(attempt)
     return [
-        Recipe(
-            attempt,
-            {**made, name: (made[name] + rng.randrange(1, outcome.options[name])) % outcome.options[name]},
-        )
+        Recipe(attempt, made | {name: (made[name] + rng.randrange(1, counts[name])) % counts[name]})
         for name in rng.sample(names, min(len(names), most))
     ]

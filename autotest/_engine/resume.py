@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autotest._engine.faults import CaseFault
 from autotest._engine.journal import before_run, read_journal, tally_so_far
 from autotest._findings import Finding, Tally
 from autotest._ranks.diagnosis import Fault
@@ -44,14 +46,10 @@ class RemoteTest:
             else:
                 listen(message)
 
-        faults: list[dict[str, Any]] = []
+        faults: list[CaseFault] = []
         while self.fault is None:
             started, self._tally = time.monotonic(), None
-            resume = {
-                "journal_file": str(self.journal),
-                "journal": self._lines,
-                "faults": faults,
-            }
+            resume = {"journal_file": str(self.journal), "journal": self._lines, "faults": faults}
             try:
                 fault = team.run({**job, **resume}, hear)
             except RanksLost as lost:
@@ -60,14 +58,14 @@ class RemoteTest:
             if fault is None:
                 return
             self.lost_seconds += time.monotonic() - started
-            places, place = [(each["run_id"], each.get("step")) for each in faults], fault.position
+            places, place = [(each.run_id, each.step) for each in faults], fault.position
             if "run_id" not in place or places.count((place["run_id"], place.get("step"))) >= _MOST_REPEATS:
                 self.fault = fault
             else:
                 self._lines += before_run(self._new_lines(), place["run_id"])
                 self.journal.unlink(missing_ok=True)
                 self._sent.clear()
-            faults.append({**place, "kind": fault.kind, "ranks": fault.ranks, "message": fault.message})
+                faults.append(CaseFault.of(fault))
             replaced(fault, self.fault is None)
 
     def _new_lines(self) -> list[str]:
@@ -77,13 +75,9 @@ class RemoteTest:
         tally = self._tally or tally_so_far([*self._lines, *self._new_lines()])
         tally.unwritten = list(dict.fromkeys([*tally.unwritten, *self._unwritten]))
         if self.fault:
-            op = f"test {self.fault.position.get('phase', 'setup')}"
-            fault = Finding(
-                self.fault.kind,
-                op,
-                self.fault.ranks,
-                self.fault.message,
-                no_script="it happened outside any case",
+            fault, op = self.fault, f"test {self.fault.position.get('phase', 'setup')}"
+            finding = Finding(
+                fault.kind, op, fault.ranks, fault.message, no_script="it happened outside any case"
             )
-            return Tally(**{**vars(tally), "findings": [*tally.findings, fault]})
+            return replace(tally, findings=[*tally.findings, finding])
         return tally

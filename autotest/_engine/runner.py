@@ -1,42 +1,32 @@
-"""Run a body once, on all ranks together, and say what came of it."""
+"""What goes around `run_case`: the journal, recovery after a crash, a second try, and compiling."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from autotest._adapters import load_target
-from autotest._draw.choices import Choices, Recipe
+from autotest._draw.choices import Recipe
 from autotest._engine.backends import Backend, NotCompiled, backend_name, chosen_backend, compiling
-from autotest._engine.backward_account import BackwardFacts, account_for_backward
-from autotest._engine.body import run_body
-from autotest._engine.classify import classify
 from autotest._engine.compiled_case import CompiledCase
-from autotest._engine.compiling import COMPILED, Compiling, input_layouts, run_stages
-from autotest._engine.counting import Counts, count_clean, count_findings, count_judged
-from autotest._engine.faults import avoid, cannot_run, fatal_to_reference, fault_finding, label_compiled
-from autotest._engine.gradient_paths import is_pass
-from autotest._engine.journal import Journal, Outcome
+from autotest._engine.compiling import COMPILED, Compiling, run_stages
+from autotest._engine.counting import count_findings
+from autotest._engine.faults import CaseFault, avoiding, cannot_run, fatal_to_reference, label_compiled
+from autotest._engine.journal import Journal
 from autotest._engine.known import Entry
-from autotest._engine.references import count_references
+from autotest._engine.outcome import Outcome
+from autotest._engine.run_case import Hooks, Setup, run_case
 from autotest._engine.settings import Options, Settings
-from autotest._engine.settle import BODY, cut_short, settle
 from autotest._engine.stopping import Stopping
-from autotest._engine.swallowed import rejected_calls
 from autotest._engine.tokens import Token
-from autotest._findings import OF_A_MODEL, Finding, Tally
-from autotest._oracle.closeness import Strictness
-from autotest._oracle.judge import Refusal, Verdict
+from autotest._findings import Tally
+from autotest._oracle.judge import Proven, Verdict
 from autotest._oracle.trace import Trace
 from autotest._program.memory import reclaim
-from autotest._program.steps import WHOLE_MODEL, Call, Step, needed_steps, step_name
-from autotest._proxy.auto_backward import brief
-from autotest._proxy.case import Case
-from autotest._proxy.recorder import Limits, Recorder
-from autotest._ranks.link import Level, Link
-from autotest._world import world
-
-Excerpt = tuple[list[Step], list[int]]  # a program, and the steps of it that matter
+from autotest._program.steps import Excerpt, Step
+from autotest._proxy.recorder import Limits
+from autotest._ranks.link import Link
+from autotest.targets.protocol import Target
 
 
 @dataclass
@@ -47,8 +37,8 @@ class TestRun:
     settings: Settings
     link: Link
     journal: Journal
-    # Fills in a finding's call and script, given its witness, the cases' programs, the target and the body.
-    describe: Callable[..., None]
+    # Fills in a finding's call and script, given the cases' programs, the target and the body.
+    describe: Callable[[Proven, list[Excerpt], Target, Callable[..., Any]], None]
     leaving: tuple[type[BaseException], ...] = ()  # exceptions that end a test without failing it
     known: Sequence[Entry] = ()
     replay: Token | None = None
@@ -62,8 +52,23 @@ class TestRun:
     helpers_off: bool = False  # while a @globaltest runs again for a finding of its own
 
 
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of one call of `Runner.run`, and where in it a case stands."""
+
+    run_id: str
+    faults: list[CaseFault]  # that this run has met before
+    counted: bool
+    focus: str | None
+    described: Collection[Any] | None
+    earlier: list[Excerpt] = field(default_factory=list)  # the cases before this one
+    stage: list[str] | None = None  # for a compiled run: the backend's name, and how it is used
+
+
 @dataclass
 class Runner:
+    """Runs the cases of one decorated function. Each call of `run` is one *run*, which the journal keeps."""
+
     test: TestRun
     body: Callable[[], Any]
     function: Callable[..., Any]
@@ -73,23 +78,31 @@ class Runner:
     runs: int = 0
     error: BaseException | None = None  # what the last run's body raised, to end the test with
 
-    @property
-    def seed(self) -> str:
-        return f"{self.test.settings.seed}/{self.test.name}/{self.invocation}"
-
-    @property
-    def target_name(self) -> str:
-        return self.options.target or self.test.settings.target
-
-    @property
-    def _function_name(self) -> str:
-        """A command's bodies are its own, so they go by the name of the op or of the command."""
-        own = self.function.__qualname__.rpartition("<locals>.")[2]
-        return self.test.name if self.test.settings.exploring else own
-
-    @property
+    @cached_property
     def backend(self) -> Backend | None:
         return None if self.is_global else chosen_backend(self.options.check_graph, self.test.settings.graph)
+
+    @cached_property
+    def setup(self) -> Setup:
+        test, settings = self.test, self.test.settings
+        # A command's bodies are its own, so they go by the name of the op or of the command.
+        name = test.name if settings.exploring else self.function.__qualname__.rpartition("<locals>.")[2]
+        target, seed = (
+            load_target(self.options.target or settings.target),
+            f"{settings.seed}/{test.name}/{self.invocation}",
+        )
+        roles = self.is_global, self.invocation > 0
+        return Setup(
+            test.link,
+            target,
+            settings,
+            self.options,
+            seed,
+            name,
+            *roles,
+            test.leaving,
+            self.backend is not None,
+        )
 
     def run(
         self,
@@ -110,232 +123,107 @@ class Runner:
         if not (counted and self.is_global) and (recalled := journal.recall(run_id)):
             return recalled
         reclaim(self.test.elements)
-        faults, outer = journal.faults(run_id), status.position
+        request, outer = _Request(run_id, journal.faults(run_id), counted, focus, described), status.position
         if not counted:
-            load_target(self.target_name).reset()
-        earlier: list[Excerpt] = []
-        choices: list[dict[str, int]] = []
-        related: list[list[int]] = []
-        outcome = Outcome("checked")
-        for number, recipe in enumerate(recipes):
-            status.restart_clock(self.test.settings.timeout)
-            status.move(run_id=run_id, phase="body")
-            if self.test.settings.exploring and (fatal := fatal_to_reference(faults)):
-                outcome = Outcome("rejected", [fatal])
-                choices, related = [each.fixed for each in recipes], [[] for _ in recipes]
-                break
-            if faults and (len(recipes) > 1 or cannot_run(faults)):
-                outcome = Outcome("checked", findings=[fault_finding(fault) for fault in faults])
-                choices, related = [each.fixed for each in recipes], [[] for _ in recipes]
-                outcome.needs, outcome.calls = [[] for _ in faults], count_findings(outcome.findings, {})
-                outcome.compiled = any("stage" in fault for fault in faults)
-                break
-            last = number == len(recipes) - 1
-            run = partial(
-                self._run_case, self.body, recipe, faults, earlier, focus, described if last else None
-            )
-            outcome, trace = run(careful=bool(faults) or not counted or self.is_global)
-            if outcome.cut_short and self.error is None:
-                again, trace = run()
-                outcome = _with_findings_of(outcome, again)
-            if COMPILED in recipe.fixed and self.backend is not None and outcome.is_clean:
-                again = self._run_compiled(self.backend, trace, faults, focus, described)
-                outcome = _after_eager(again, outcome)
-            program = trace.program
-            earlier.append((program, list(range(len(program))) if recipe.only is None else recipe.only))
-            choices += outcome.choices
-            related += outcome.related
-        outcome.choices, outcome.related, self.test.elements = choices, related, outcome.elements
-        outcome.faults, outcome.counted = [fault["kind"] for fault in faults], counted
+            self.setup.target.reset()
+        outcome = self._from_faults_alone(request.faults, recipes) or self._in_a_row(request, recipes)
+        outcome.faults, outcome.counted = [fault.kind for fault in request.faults], counted
+        self.test.elements = outcome.elements
         if self.error is None:
             journal.record(run_id, outcome)
         status.restart_clock(self.test.settings.timeout * (1 if "run_id" in outer else 10))
         status.move(**outer)
         return outcome
 
-    def _run_compiled(
-        self,
-        backend: Backend,
-        eager: Trace,
-        faults: list[dict[str, Any]],
-        focus: str | None,
-        described: Collection[Any] | None,
-    ) -> Outcome:
-        status, target = self.test.link.status, load_target(self.target_name)
+    def _from_faults_alone(self, faults: list[CaseFault], recipes: Sequence[Recipe]) -> Outcome | None:
+        """The outcome of a run that has killed its workers, if it cannot be repeated without that."""
+        outcome = Outcome("checked", choices=[each.fixed for each in recipes], related=[[] for _ in recipes])
+        if self.test.settings.exploring and (fatal := fatal_to_reference(faults)):
+            return replace(outcome, status="rejected", reasons=[fatal])
+        if not faults or not (len(recipes) > 1 or cannot_run(faults)):
+            return None
+        outcome.findings, outcome.needs = [fault.finding() for fault in faults], [[] for _ in faults]
+        outcome.calls, outcome.compiled = count_findings(outcome.findings, {}), any(f.stage for f in faults)
+        return outcome
+
+    def _in_a_row(self, request: _Request, recipes: Sequence[Recipe]) -> Outcome:
+        outcomes: list[Outcome] = []
+        for number, recipe in enumerate(recipes, 1):
+            self.test.link.status.restart_clock(self.test.settings.timeout)
+            self.test.link.status.move(run_id=request.run_id, phase="body")
+            own = request if number == len(recipes) else replace(request, described=None)
+            outcome, trace = self._eager(own, recipe)
+            if COMPILED in recipe.fixed and self.backend is not None and outcome.is_clean:
+                outcome = _after_eager(self._compiled(request, self.backend, trace), outcome)
+            kept = list(range(len(trace.program))) if recipe.only is None else recipe.only
+            request = replace(request, earlier=[*request.earlier, (trace.program, kept)])
+            outcomes.append(outcome)
+        outcome.choices = [made for each in outcomes for made in each.choices]
+        outcome.related = [steps for each in outcomes for steps in each.related]
+        outcome.options = {name: choice for each in outcomes for name, choice in each.options.items()}
+        return outcome
+
+    def _eager(self, request: _Request, recipe: Recipe) -> tuple[Outcome, Trace]:
+        """Ranks outside a placement first run ahead. If that cuts the case short, it runs again with care."""
+        careful = bool(request.faults) or not request.counted or self.is_global
+        limits = Limits(
+            self.test.settings.timeout, self.is_global, careful, recipe.only, hangs=self.test.hangs
+        )
+        outcome, trace = self._recovering(request, self.setup, self.body, recipe, limits)
+        if outcome.cut_short and self.error is None:
+            again, trace = self._recovering(
+                request, self.setup, self.body, recipe, replace(limits, careful=True)
+            )
+            outcome = _with_findings_of(outcome, again)
+        return outcome, trace
+
+    def _compiled(self, request: _Request, backend: Backend, eager: Trace) -> Outcome:
+        status, target, timeout = self.test.link.status, self.setup.target, self.test.settings.timeout
         try:
             if not hasattr(target, "traceable_move"):
                 raise NotCompiled(f"torch.compile cannot trace the tensors of the target {target.name}")
             case = CompiledCase(eager, backend)
         except NotCompiled as why:
             return Outcome("unsupported", [str(why)])
+        # These bodies run a backward pass of their own.
+        setup = replace(self.setup, options=replace(self.options, auto_backward=False, check_errors=False))
+        limits = Limits(timeout, lockstep=True, hangs=self.test.hangs)
 
         def run(body: Callable[[], Any], how: str) -> Outcome:
-            stage = [backend_name(backend), how]
-            status.move(run_id=status.position["run_id"], phase="body", stage=stage)
-            with compiling(status, self.test.settings.timeout):
-                return self._run_case(body, Recipe(0), faults, [], None, described, stage)[0]
+            own = replace(request, earlier=[], focus=None, stage=[backend_name(backend), how])
+            status.move(run_id=request.run_id, phase="body", stage=own.stage)
+            with compiling(status, timeout):
+                outcome = self._recovering(own, setup, body, Recipe(0), limits)[0]
+            if outcome.backward_declined and outcome.status == "checked" and not outcome.findings:
+                outcome.status = "unsupported"  # a compiled run counts only if all of it was compiled
+            return outcome
 
-        return run_stages(case, run, focus)
+        return run_stages(case, run, request.focus)
 
-    def _run_case(
-        self,
-        body: Callable[[], Any],
-        recipe: Recipe,
-        faults: list[dict[str, Any]],
-        earlier: list[Excerpt],
-        focus: str | None,
-        described: Collection[Any] | None,
-        stage: list[str] | None = None,
-        careful: bool = True,
+    def _recovering(
+        self, request: _Request, setup: Setup, body: Callable[[], Any], recipe: Recipe, limits: Limits
     ) -> tuple[Outcome, Trace]:
-        """A `stage` has the backend's name and how it is used, for a body that compiles a program."""
-        settings, options, link = self.test.settings, self.options, self.test.link
-        faults = [fault for fault in faults if fault.get("stage") == stage]
-        if stage:  # such a body has a backward pass of its own
-            options = replace(options, auto_backward=False, check_errors=False)
-        exact_replicas = settings.one_machine and world.device == "cpu"
-        strictness = Strictness(
-            options.rtol,
-            options.atol,
-            options.check_dtype,
-            exact_replicas,
-            options.pcc,
-            options.check_values,
-            options.floor,
+        """Run a case without the steps that have killed its workers, and add the findings for those."""
+        faults = [fault for fault in request.faults if fault.stage == request.stage]
+
+        def revise(verdict: Verdict) -> None:
+            for proven in verdict.findings if request.stage else ():
+                label_compiled(proven.finding, *request.stage or ())
+            verdict.findings += [Proven(fault.finding()) for fault in faults]
+
+        def describe(proven: Proven, program: list[Step], needs: list[int]) -> None:
+            finding, described = proven.finding, request.described
+            if described is not None and (finding.identity, finding.layout_class) not in described:
+                kept = [at for at in recipe.only or needs if at <= needs[-1]]
+                self.test.describe(proven, [*request.earlier, (program, kept)], setup.target, self.function)
+                finding.picture = proven.picture() if proven.picture else None
+
+        hooks = Hooks(revise, describe, bool(faults), request.focus)
+        outcome, trace, error = run_case(
+            setup, body, recipe, avoiding(faults, limits) if faults else limits, hooks
         )
-        limits = Limits(
-            settings.timeout, self.is_global or bool(stage), careful, recipe.only, hangs=self.test.hangs
-        )
-        avoid(faults, limits)
-        recorder = Recorder(link, load_target(self.target_name), strictness, limits)
-        choices = Choices(self.seed, recipe)
-        case = Case(
-            recorder,
-            choices,
-            explicit=self.is_global or self.invocation > 0,
-            include_complex=options.include_complex,
-        )
-        case.check_errors, case.reference = options.check_errors, options.reference
-        work_before = recorder.target.work()
-        ending, error = run_body(case, body, options, self.seed, self.test.leaving, self.is_global)
-        program = recorder.trace.program
-
-        def annotate(verdict: Verdict) -> dict[str, Any]:
-            for finding, _ in verdict.findings if stage else ():
-                label_compiled(finding, *stage or ())
-            verdict.findings += [(fault_finding(fault), {}) for fault in faults]
-            return self._annotate(verdict, recorder, recipe, earlier, described)
-
-        if faults and ending.how in ("done", "empty", "rejected"):
-            ending.how = "stopped"
-        calls = [
-            at
-            for at, step in enumerate(program)
-            if isinstance(step, Call) and at not in recorder.trace.skipped
-        ]
-        focused = [at for at in calls if step_name(program[at]) == focus]
-        facts = {
-            "layouts": dict(case.layouts),
-            "counts": vars(count_clean(recorder.trace)) if link.rank == 0 else {},
-            "references": count_references(recorder.trace),
-            "choices": [choices.made],
-            "options": choices.options,
-            "steps": len(program),
-            "elements": recorder.trace.elements(),
-            "budget_used": link.status.budget_used,
-            "input_layouts": [] if self.backend is None else input_layouts(program),
-            "work": recorder.target.work() - work_before,
-            "models": case.models,
-            "left_out": case.left_out,
-            "notes": choices.notes,
-            "repeats": recorder.repeats,
-            "related": [needed_steps(program, focused) if focused else []],
-        }
-        level = Level.OUTER_CASE if self.is_global else Level.CASE
-        endings, facts, judged = settle(recorder, level, ending, facts, annotate)
-        counts = Counts(**facts.pop("counts"))
-        outcome = Outcome(
-            "checked", **facts, was_judged=bool(judged), cut_short=not careful and cut_short(endings)
-        )
-        refusals = [Refusal(**each) for each in judged["refusals"]] if judged else []
-        if judged:
-            outcome.findings = [Finding.from_json(each) for each in judged["findings"]]
-            outcome.needs, outcome.reasons = judged["needs"], [each.reason for each in refusals]
-            counts = Counts(**judged["counts"])
-        outcome.calls, outcome.backward_calls = counts.calls, counts.backward_calls
-        # A compiled run counts only if all of it was compiled, and so has no backward pass apart.
-        declined = [] if stage else [each.reason for each in refusals if each.in_backward]
-        outcome.backward_declined = bool(declined)
-        fatal = classify(
-            outcome,
-            endings,
-            error,
-            is_global=self.is_global,
-            calls_compared=bool(judged and judged["compared"]),
-            declined_forward=len(refusals) - len(declined),
-        )
-        if fatal is None and not stage:
-            not_run = next((each.message for each in endings if each.how == "done"), "")
-            unjudged = judged["unjudged"] if judged else ""
-            backward = BackwardFacts(counts.gradient_compared, next(iter(declined), ""), unjudged, not_run)
-            account_for_backward(outcome, recorder.trace, self._function_name, options, backward)
-            outcome.caught = _caught(case) if ending.how == "done" and not settings.exploring else {}
-        self.error = self.error if fatal is None else fatal
-        return outcome, recorder.trace
-
-    def _annotate(
-        self,
-        verdict: Verdict,
-        recorder: Recorder,
-        recipe: Recipe,
-        earlier: list[Excerpt],
-        described: Collection[Any] | None,
-    ) -> dict[str, Any]:
-        """On rank 0, which alone has the evidence: the verdict as data, with scripts and pictures."""
-        program, needs = recorder.trace.program, list[list[int]]()
-        for finding, witness in verdict.findings:
-            _place_in_program(finding, witness, program)
-            if finding.step is None or finding.step >= len(program) or finding.op == BODY:
-                needs.append([])
-                finding.no_script = "it happened outside any step, in the test's own code"
-                continue
-            needs.append(needed_steps(program, [finding.step]))
-            if isinstance(step := program[finding.step], Call) and step.op.reference is WHOLE_MODEL.reference:
-                finding.no_script = OF_A_MODEL
-            elif described is not None and (finding.identity, finding.layout_class) not in described:
-                kept = [at for at in recipe.only or needs[-1] if at <= needs[-1][-1]]
-                self.test.describe(
-                    finding, witness, [*earlier, (program, kept)], recorder.target, self.function
-                )
-                if "blamed" in witness and finding.step in verdict.pictures:
-                    finding.picture = verdict.pictures[finding.step]()
-        return {
-            "findings": [asdict(finding) for finding, _ in verdict.findings],
-            "needs": needs,
-            "refusals": [vars(each) for each in verdict.refusals],
-            "unjudged": next(iter(verdict.unjudged.values()), ""),
-            "compared": verdict.compared,
-            "counts": vars(count_judged(recorder.trace, verdict)),
-        }
-
-
-def _place_in_program(finding: Finding, witness: dict[str, Any], program: list[Step]) -> None:
-    """Note in which pass the finding is, and whether its op's name says what ran on the target."""
-    if finding.step is None or finding.step >= len(program) or finding.op == BODY:
-        return
-    in_gradient = finding.kind == "gradient" and not witness.get("requires_grad")
-    finding.in_backward = in_gradient or is_pass(program[finding.step])
-    blamed = [program[witness["blamed"]]] if "blamed" in witness else program[: finding.step + 1]
-    ops = [step.op for step in blamed if isinstance(step, Call) and step.op.name == finding.op]
-    finding.has_own_target = any(op.custom and op.target is not op.reference for op in ops)
-
-
-def _caught(case: Case) -> dict[str, str]:
-    """For a body that went on after an error of the reference: the op that raised last, with that error."""
-    if case.rejection is None:
-        return {}
-    calls = list(rejected_calls(case.recorder.trace).values())
-    return {call.op.name: brief(case.rejection) for call in calls[-1:] if not is_pass(call)}
+        self.error = self.error if error is None else error
+        return outcome, trace
 
 
 def _with_findings_of(first: Outcome, again: Outcome) -> Outcome:

@@ -4,20 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from autotest._findings import Finding, name_ranks
+from autotest._engine.transport import gather
+from autotest._findings import BODY, Finding, name_ranks
 from autotest._oracle.fast_check import all_clear, summarise
 from autotest._oracle.gathered import GatheredCase
-from autotest._oracle.judge import Verdict, judge
-from autotest._oracle.trace import RankTrace, memory_of
+from autotest._oracle.judge import Proven, Verdict, judge
+from autotest._oracle.trace import RankTrace
 from autotest._program.memory import reclaim
 from autotest._program.steps import step_name
 from autotest._proxy.recorder import Recorder
 from autotest._proxy.running import running
-from autotest._ranks.link import Level, Link
-
-BODY = "test body"  # the op of a finding that no step is to blame for
+from autotest._ranks.link import Level
 
 
 @dataclass
@@ -28,6 +25,7 @@ class Ending:
     rejected  the reference raised         raised    the body itself did
     left      by a skip or the like        blocked   in a collective of the body's own
     aborted   another rank went elsewhere  stopped   there was no target to go on with
+    broken    autotest itself failed
     """
 
     how: str
@@ -49,59 +47,46 @@ def cut_short(endings: list[Ending]) -> bool:
     return any(each.has_outsiders and each.how == "aborted" for each in endings)
 
 
-def settle(
-    recorder: Recorder, level: Level, ending: Ending, extra: Any, annotate: Callable[[Verdict], Any]
-) -> tuple[list[Ending], Any, Any]:
-    """Returns each rank's ending, rank 0's `extra`, and for a judged case the annotated verdict."""
-    link, trace = recorder.link, recorder.trace
+def check_fast(
+    recorder: Recorder, level: Level, ending: Ending, extra: Any
+) -> tuple[list[Ending], Any, bool]:
+    """The one exchange of every case. Returns all ranks' endings, rank 0's `extra`, and whether to judge."""
+    link, strictness = recorder.link, recorder.strictness
     ending.reached, ending.has_outsiders = recorder.reached, recorder.has_outsiders
-    ending.constants = recorder.constants if recorder.strictness.exact_replicas else 0
-    summary = (
-        summarise(trace, link.rank, recorder.strictness)
-        if ending.how in ("done", "empty", "rejected")
-        else None
-    )
-    replies = link.exchange(
-        level, "the end of a case", [vars(ending), summary, extra if link.rank == 0 else None]
-    )
+    ending.constants = recorder.constants if strictness.exact_replicas else 0
+    is_whole = ending.how in ("done", "empty", "rejected")
+    summary = summarise(recorder.trace, link.rank, strictness) if is_whole else None
+    replies = link.exchange(level, "the end of a case", [vars(ending), summary, None if link.rank else extra])
     endings = [Ending(**reply[0]) for reply in replies.values()]
-    if constants_differ(endings):
-        return endings, replies[0][2], None  # the ranks have different references, so nothing can be judged
+    if constants_differ(endings) or any(each.how == "broken" for each in endings):
+        return endings, replies[0][2], False  # the ranks' traces do not belong together
     alike = len({(each.how, each.reached) for each in endings}) == 1
-    if alike and all_clear([reply[1] for reply in replies.values()], recorder.strictness):
-        return endings, replies[0][2], None
+    is_clear = alike and all_clear([reply[1] for reply in replies.values()], strictness)
+    return endings, replies[0][2], not is_clear
+
+
+def judge_on_rank_0(
+    recorder: Recorder, level: Level, endings: list[Ending], as_data: Callable[[Verdict], Any]
+) -> Any:
+    """Send all traces to rank 0, which judges them. Every rank gets what `as_data` makes of the verdict."""
+    link, trace = recorder.link, recorder.trace
     # Judging runs the reference many times over, which must not count as a hang.
     link.status.restart_clock(10 * recorder.limits.timeout)
     recorder.release()
     reclaim(trace.elements())
     judged = None
-    if rank_traces := _gather(link, level, trace.seen):
+    tag = "the examination of a case"
+    if rank_traces := gather(link, level, tag, trace.seen, RankTrace.to_json, RankTrace.from_json):
         case = GatheredCase(trace, rank_traces, recorder.strictness)
         with running(None):  # or the reference's reruns would be steps of the case that called this helper
             verdict = judge(case, min(each.reached for each in endings))
-            if not any(finding.kind == "desync" for finding, _ in verdict.findings):
+            if not any(each.finding.kind == "desync" for each in verdict.findings):
                 verdict.findings += _parted_ways(case, endings)
-            judged = annotate(verdict)
-    return endings, replies[0][2], link.exchange(level, "the verdict on a case", judged)[0]
+            judged = as_data(verdict)
+    return link.exchange(level, "the verdict on a case", judged)[0]
 
 
-def _gather(link: Link, level: Level, own: RankTrace) -> dict[int, RankTrace]:
-    """What all ranks saw, on rank 0 alone."""
-    large: list[torch.Tensor] = []
-    replies = link.exchange(level, "the examination of a case", link.rank and own.to_json(large), to=0)
-    for tensor in large:
-        link.send_bulk(0, memory_of(tensor))
-    if link.rank:
-        return {}
-    rank_traces = {0: own}
-    for rank in range(1, link.size):
-        rank_traces[rank] = RankTrace.from_json(replies.pop(rank), large := [])
-        for tensor in large:
-            link.receive_bulk(rank, memory_of(tensor))
-    return rank_traces
-
-
-def _parted_ways(case: GatheredCase, endings: list[Ending]) -> list[tuple[Finding, dict[str, Any]]]:
+def _parted_ways(case: GatheredCase, endings: list[Ending]) -> list[Proven]:
     """A finding if the body or the reference, rather than the target, took the ranks apart."""
     ways = {each.how for each in endings}
     raisers = [rank for rank, each in enumerate(endings) if each.how in ("raised", "rejected")]
@@ -130,4 +115,4 @@ def _parted_ways(case: GatheredCase, endings: list[Ending]) -> list[tuple[Findin
         if first.how == "rejected" and first.step is not None and first.step < len(case.program):
             finding.step, finding.op = first.step, step_name(case.program[first.step])
             finding.inputs = case.rank_traces[blamed[0]].inputs.get(first.step, [])
-    return [(finding, {})]
+    return [Proven(finding)]

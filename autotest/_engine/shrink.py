@@ -1,19 +1,20 @@
 """Make a failing case smaller, by trying simpler choices.
 
+Each choice is an integer, and a lower one is simpler. An example is simpler than another if none of its
+choices is higher. Every pass only lowers choices of its own kinds, and keeps a candidate only if that
+fails in the same way. So the example always shows the finding, and the search can stop at any time.
+
 All ranks run the same search on the same verdicts. It is limited by a count of calls and never by time,
 so they stay in step.
 """
 
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+
+from autotest._draw.choices import Choice, Kind
 
 Made = dict[str, int]
 Example = list[Made]  # the failing case comes last, after any that must run before it
-
-_SIZE = re.compile(r"(^|\.)size\d+$")
-_LAYOUT = re.compile(r"^mesh$|\.sbp\d+$|\.strided$")
-_NUMBER = re.compile(r"(^|\.)arg\d+$|\.dim\d+$|\.nonfinite$|\.complex$")
-_OPTIONAL = re.compile(r"\.on$")  # parts of a generated program
 
 
 class Exhausted(Exception):
@@ -21,9 +22,16 @@ class Exhausted(Exception):
 
 
 class Shrinker:
-    def __init__(self, example: Example, reproduce: Callable[[Example], Example | None]) -> None:
-        """`reproduce` runs an example, and gives the choices that it made if it failed in the same way."""
-        self.example, self._reproduce = example, reproduce
+    """The search for the simplest example of one finding.
+
+    `reproduce` runs an example, and gives the choices that it made if it failed in the same way. By then,
+    `choices` must say what each of them is about.
+    """
+
+    def __init__(
+        self, example: Example, choices: Mapping[str, Choice], reproduce: Callable[[Example], Example | None]
+    ) -> None:
+        self.example, self._choices, self._reproduce = example, choices, reproduce
         self._tried = {repr(example)}
         self._reseeds = 0
 
@@ -32,42 +40,28 @@ class Shrinker:
 
         `sizes_first` is for an example so large that only a few tries at its own size can be afforded.
         """
-        passes = (
-            self.cap_sizes,
-            self.simplify_layouts,
-            self.drop_dimensions,
-            self.lower_sizes,
-            self.lower_numbers,
-        )
-        try:
+        with suppress(Exhausted):
             if sizes_first:
                 self.cap_sizes()
-            self._run_to_a_standstill(
-                (
-                    self.remove_steps,
-                    self.simplify_layouts,
-                    *passes,
-                    self.simplify_sample,
-                    self.simplify_values,
-                )
+            self._repeat(
+                *(self.remove_steps, self.simplify_layouts, self.cap_sizes, self.simplify_layouts),
+                *(self.drop_dimensions, self.lower_sizes, self.lower_numbers),
+                *(self.simplify_sample, self.simplify_values),
             )
             # A bug that needs a tie or a NaN in the right place rarely keeps it when a size changes.
             self._reseeds = 10
             if not is_small() and self._values_matter():
-                self._run_to_a_standstill(
-                    (
-                        self.cap_sizes,
-                        self.lower_numbers,
-                        self.lower_sizes,
-                        self.drop_dimensions,
-                        self.simplify_values,
-                    )
+                self._repeat(
+                    self.cap_sizes,
+                    self.lower_numbers,
+                    self.lower_sizes,
+                    self.drop_dimensions,
+                    self.simplify_values,
                 )
-        except Exhausted:
-            pass
         return self.example
 
-    def _run_to_a_standstill(self, passes: Iterable[Callable[[], None]]) -> None:
+    def _repeat(self, *passes: Callable[[], None]) -> None:
+        """Until none of them makes the example simpler."""
         before = None
         while before != self.example:
             before = self.example
@@ -76,63 +70,58 @@ class Shrinker:
 
     def remove_steps(self) -> None:
         """The last first, since nothing depends on it."""
-        for name in self._names(_OPTIONAL)[::-1]:
+        for name in self._names(Kind.OPTIONAL)[::-1]:
             self._try([{**made, name: 0} if name in made else made for made in self.example])
 
     def simplify_sample(self) -> None:
-        """A sweep's samples are in the order of their number of dimensions."""
         self._lower_each(
-            re.compile("^sample$"), lambda old: sorted({old // 4, old // 2, old * 3 // 4} - {old})
+            self._names(Kind.SAMPLE), lambda old: sorted({old // 4, old // 2, old * 3 // 4} - {old})
         )
 
     def cap_sizes(self, caps: Iterable[int] = (0, 1, 2, 3, 7)) -> None:
         """All sizes at once, which gets most of the way in a call or two."""
-        for cap in caps:
-            if self._try_edit(lambda name, old, cap=cap: min(old, cap) if _SIZE.search(name) else old):  # type: ignore[misc]
-                return
+        any(self._try_cap(Kind.SIZE, cap) for cap in caps)
 
     def simplify_layouts(self) -> None:
         """The smallest mesh; broadcast before split, and split before partial."""
-        self._try_edit(lambda name, old: 0 if _LAYOUT.search(name) else old)
-        self._lower_each(_LAYOUT, lambda old: range(min(old, 3)))
+        self._try_cap(Kind.LAYOUT, 0)
+        self._lower_each(self._names(Kind.LAYOUT), lambda old: range(min(old, 3)))
 
     def drop_dimensions(self) -> None:
-        self._try_edit(lambda name, old: 0 if name.endswith(".ndim") else old)
-        for name in self._names(re.compile(r"\.ndim$")):
+        self._try_cap(Kind.NDIM, 0)
+        for name in self._names(Kind.NDIM):
             for dim in range(self.example[-1].get(name, 0), -1, -1):
                 if self.example[-1].get(name):
-                    self._try(
-                        [_without_dimension(made, name.removesuffix(".ndim"), dim) for made in self.example]
-                    )
+                    self._try([self._without(made, self._choices[name].tensor, dim) for made in self.example])
 
     def lower_sizes(self) -> None:
         """Sizes that are equal together first, since an op may need them equal."""
-        for size in sorted(
-            {old for name, old in self.example[-1].items() if _SIZE.search(name)}, reverse=True
-        ):
+        for size in sorted({self.example[-1].get(name, 0) for name in self._names(Kind.SIZE)}, reverse=True):
             for new in _smaller(size):
-                equal = [name for name, old in self.example[-1].items() if _SIZE.search(name) and old == size]
+                equal = [name for name in self._names(Kind.SIZE) if self.example[-1].get(name) == size]
                 if self._try([made | {name: new for name in equal if name in made} for made in self.example]):
                     break
-        self._lower_each(_SIZE, _smaller)
+        self._lower_each(self._names(Kind.SIZE), _smaller)
 
     def lower_numbers(self) -> None:
-        self._lower_each(_NUMBER, _smaller)
+        self._lower_each(self._names(Kind.ARGUMENT, Kind.SPLIT_DIM, Kind.SPECIAL), _smaller)
 
     def simplify_values(self) -> None:
-        if not self._try_edit(lambda name, old: 0 if name.endswith(".style") else old):
-            self._lower_each(re.compile(r"\.style$"), lambda old: range(min(old, 1)))
+        if not self._try_cap(Kind.STYLE, 0):
+            self._lower_each(self._names(Kind.STYLE), lambda old: range(min(old, 1)))
 
     def _values_matter(self) -> bool:
-        return any(self._reproduce(_reseeded(self.example, seed)) is None for seed in (101, 102, 103))
+        return any(self._reproduce(self._reseeded(self.example, seed)) is None for seed in (101, 102, 103))
 
-    def _names(self, pattern: re.Pattern[str]) -> list[str]:
-        return list(dict.fromkeys(name for made in self.example for name in made if pattern.search(name)))
+    def _names(self, *kinds: Kind) -> list[str]:
+        """Nothing may be known of a recipe's choices, if its case killed the workers at once."""
+        names = dict.fromkeys(name for made in self.example for name in made if name in self._choices)
+        return [name for name in names if self._choices[name].kind in kinds]
 
-    def _lower_each(self, pattern: re.Pattern[str], smaller: Callable[[int], Iterable[int]]) -> None:
+    def _lower_each(self, names: list[str], smaller: Callable[[int], Iterable[int]]) -> None:
         """In all cases together, and then in each alone."""
         everywhere = range(len(self.example))
-        for name in self._names(pattern):
+        for name in names:
             for cases in dict.fromkeys([everywhere, *(range(at, at + 1) for at in everywhere)]):
                 for new in smaller(max(self.example[at].get(name, 0) for at in cases)):
                     edited = [
@@ -142,13 +131,14 @@ class Shrinker:
                     if self._try(edited):
                         break
 
-    def _try_edit(self, edit: Callable[[str, int], int]) -> bool:
-        return self._try([{name: edit(name, old) for name, old in made.items()} for made in self.example])
+    def _try_cap(self, kind: Kind, cap: int) -> bool:
+        names = self._names(kind)
+        return self._try([made | {n: min(made[n], cap) for n in names if n in made} for made in self.example])
 
     def _try(self, candidate: Example) -> bool:
         if candidate == self.example:
             return False
-        for variant in (candidate, *(_reseeded(candidate, seed) for seed in range(self._reseeds))):
+        for variant in (candidate, *(self._reseeded(candidate, seed) for seed in range(self._reseeds))):
             if repr(variant) not in self._tried:
                 self._tried.add(repr(variant))
                 if (made := self._reproduce(variant)) is not None:
@@ -156,24 +146,22 @@ class Shrinker:
                     return True
         return False
 
+    def _reseeded(self, example: Example, seed: int) -> Example:
+        return [made | {name: seed for name in self._names(Kind.SEED) if name in made} for made in example]
 
-def _smaller(old: int) -> Iterator[int]:
+    def _without(self, made: Made, tensor: str, dim: int) -> Made:
+        """The choices without one dimension of a tensor. Its later sizes and its split move down by one."""
+        own = {name: each for name, each in self._choices.items() if each.tensor == tensor and name in made}
+        sizes = {each.dim: made[name] for name, each in own.items() if each.kind == Kind.SIZE}
+        edited = dict(made)
+        for name, each in own.items():
+            if each.kind == Kind.SIZE and each.dim >= dim:
+                edited[name] = sizes.get(each.dim + 1, 0)
+            elif each.kind == Kind.NDIM or (each.kind == Kind.SPLIT_DIM and made[name] > dim):
+                edited[name] = max(made[name] - 1, 0)
+        return edited
+
+
+def _smaller(old: int) -> list[int]:
     """The step of 2 and of 4 keeps a size even or uneven."""
-    return iter(sorted({new for new in (0, 1, 2, 3, old // 2, old - 4, old - 2, old - 1) if 0 <= new < old}))
-
-
-def _reseeded(example: Example, seed: int) -> Example:
-    return [{name: seed if name.endswith(".seed") else old for name, old in made.items()} for made in example]
-
-
-def _without_dimension(made: Made, tensor: str, dim: int) -> Made:
-    edited = dict(made)
-    for name, old in made.items():
-        owner, _, part = name.partition(".")
-        if owner == tensor and part == "ndim":
-            edited[name] = max(old - 1, 0)
-        elif owner == tensor and part.startswith("size") and int(part[4:]) >= dim:
-            edited[name] = made.get(f"{tensor}.size{int(part[4:]) + 1}", 0)
-        elif owner == tensor and part.startswith("dim") and old > dim:
-            edited[name] = old - 1
-    return edited
+    return sorted({new for new in (0, 1, 2, 3, old // 2, old - 4, old - 2, old - 1) if 0 <= new < old})

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from autotest._api.tensors import random_tensor
+from autotest._draw.choices import Kind
 from autotest._draw.generators import oneof, random
 from autotest._draw.values import DTYPES
 from autotest._explore.samples import Sample, Samples
 from autotest._explore.variation import Variation
 from autotest._program.replay import is_inexact
 from autotest._program.tree import leaves
-from autotest._proxy.case import Case
-from autotest._proxy.running import required_case
+from autotest._proxy.case import Case, required_case
 from autotest._proxy.tensor import DualTensor
 from autotest._proxy.values import address
 from autotest.placement import Layout
@@ -95,10 +95,10 @@ class _Program:
 
     def step(self, slot: int) -> None:
         name, recorder, trace = f"step{slot}.", self.case.recorder, self.case.recorder.trace
-        origin = self.pick(f"{name}from", slot, lambda: slot - 1)
+        origin = self.pick(f"{name}from", Kind.SUBJECT, slot, lambda: slot - 1)
         source = result = self.tensors[origin]
-        if self.pick(f"{name}on", 2, lambda: 0):
-            move = self.pick(f"{name}move", move_for(len(self.samples.subjects), False))
+        if self.pick(f"{name}on", Kind.OPTIONAL, 2, lambda: 0):
+            move = self.pick(f"{name}move", Kind.SUBJECT, move_for(len(self.samples.subjects), False))
             before, first, repeats = self.state(source), len(trace.program), recorder.repeats
             made = self._attempt(name, move, source)
             usable = [
@@ -110,7 +110,9 @@ class _Program:
                 and 0 < each.numel() <= _MOST_ELEMENTS
             ]
             if usable:
-                result = usable[self.pick(f"{name}result", len(usable)) if len(usable) > 1 else 0]
+                result = usable[
+                    self.pick(f"{name}result", Kind.SUBJECT, len(usable)) if len(usable) > 1 else 0
+                ]
             steps = list(range(first, len(trace.program)))
             if before:
                 after = self.state(result) if usable else None
@@ -123,7 +125,7 @@ class _Program:
             if move == REDISTRIBUTE:
                 return source.to_global()
             if move == CAST:
-                return source.to(_CASTS[self.pick(f"{name}arg0", len(_CASTS))])
+                return source.to(_CASTS[self.pick(f"{name}arg0", Kind.ARGUMENT, len(_CASTS))])
             subject, in_place = divmod(move - FIRST_OP, 2)
             return self._call(name, subject, bool(in_place), source)
         except Exception as error:
@@ -140,7 +142,7 @@ class _Program:
         fitting = [each for each in fitting if each.tensors[min(each.tensors)].ndim == source.ndim] or fitting
         if not fitting or (in_place and not self._is_writable(source)):
             return None
-        start = self.pick(f"{name}sample", len(fitting))
+        start = self.pick(f"{name}sample", Kind.SUBJECT, len(fitting))
         for sample in (fitting[start:] + fitting[:start])[:_TRIES]:
             function = sample.in_place if in_place and sample.in_place else sample.function
             variation = Variation(self.case, sample, function, name, {min(sample.tensors): source})
@@ -167,7 +169,7 @@ class _Program:
                 and each.requires_grad <= sample.tensors[at].requires_grad
                 and (written is None or address(each.reference) != address(written.reference))
             ]
-            if mates and (choice := self.pick(f"{name}operand{at}", len(mates) + 1)):
+            if mates and (choice := self.pick(f"{name}operand{at}", Kind.SPECIAL, len(mates) + 1)):
                 variation.given[at] = mates[-choice]
 
 
@@ -177,4 +179,4 @@ def run_program(samples: Samples) -> Any:
     for slot in range(1, SLOTS + 1):
         program.step(slot)
     made = [each for each in dict.fromkeys(program.tensors[1:]) if each is not program.tensors[0]]
-    return made[-2:] if case.choices.pick("backward.on", 2) else None
+    return made[-2:] if case.choices.pick("backward.on", Kind.OPTIONAL, 2) else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from autotest._catalog.opinfo import Subject
 from autotest._draw.choices import Recipe
-from autotest._engine.journal import Outcome
+from autotest._engine.outcome import Outcome
 from autotest._engine.plans import Plan
 from autotest._explore.programs import CAST, FIRST_OP, REDISTRIBUTE, SLOTS, Note, move_for
 from autotest._findings import SILENT_KINDS

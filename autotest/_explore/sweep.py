@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from autotest._draw.aims import AIMS, TIED_EXTREMES, splits
-from autotest._draw.choices import Recipe
+from autotest._draw.choices import Kind, Recipe
 from autotest._draw.values import DTYPES
-from autotest._engine.journal import Outcome
+from autotest._engine.outcome import Outcome
 from autotest._engine.plans import Plan, echoes
 from autotest._explore.samples import Sample, Samples, supports
 from autotest._explore.variation import Variation
 from autotest._program.replay import is_inexact
-from autotest._proxy.case import Case
+from autotest._proxy.case import Case, required_case
 from autotest._proxy.errors import is_expected
-from autotest._proxy.running import required_case
 
 _MOST_CYCLES = 3  # through all aims, for an op whose samples have many different arguments
 _CANDIDATES = 48  # samples that are considered for one case
@@ -37,17 +36,17 @@ def call_sample(samples: Samples, number: int) -> Any:
     """The body of every case."""
     case = required_case("a sweep")
     pick = case.choices.pick
-    options = samples.of(number, DTYPES[pick("dtype", len(DTYPES))])
-    sample = options[pick("sample", len(options))]
-    in_place = pick("in_place", 2) and sample.in_place
+    options = samples.of(number, DTYPES[pick("dtype", Kind.SUBJECT, len(DTYPES))])
+    sample = options[pick("sample", Kind.SAMPLE, len(options))]
+    in_place = pick("in_place", Kind.SUBJECT, 2) and sample.in_place
     variation = Variation(case, sample, in_place or sample.function)
     if sample.must_raise:
         return _call_wrongly(case, variation, sample.must_raise)
-    if not pick("as_it_is", 2, lambda: 0):
+    if not pick("as_it_is", Kind.SUBJECT, 2, lambda: 0):
         variation.draw_sizes()
         variation.draw_arguments()
     return variation.call(
-        nonfinite=bool(pick("case.nonfinite", 2, lambda: int(case.choices.rng.random() < 0.05)))
+        nonfinite=bool(pick("case.nonfinite", Kind.SPECIAL, 2, lambda: int(case.choices.rng.random() < 0.05)))
     )
 
 
@@ -152,7 +151,9 @@ class _Track:
 
     def _repeats(self, attempt: int, outcome: Outcome, aim: int) -> Iterator[Recipe]:
         made = outcome.choices[0]
-        styles = [name for name in made if name.startswith("tensor") and name.endswith(".style")]
+        styles = [
+            name for name in made if outcome.options[name].kind == Kind.STYLE and name.startswith("tensor")
+        ]
         if outcome.faults or outcome.repeats:
             return
         if splits(aim) and styles and not made["in_place"]:

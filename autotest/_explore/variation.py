@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
+from autotest._draw.choices import Kind
 from autotest._draw.generators import draw_integer
 from autotest._draw.values import draw_values, sometimes_conjugated
 from autotest._explore.edits import OMITTED, Edit, edits_of, labels_to_ignore, telling_numbers
@@ -76,7 +78,9 @@ class Variation:
             ]
             name, most = f"{self.prefix}size{number}", largest_size(sample, group)
             sizes[group] = (
-                bound[0] if bound and bound[0] else draw_integer(self.case.choices, 1, most + 1, name)
+                bound[0]
+                if bound and bound[0]
+                else draw_integer(self.case.choices, 1, most + 1, name, Kind.SIZE)
             )
         self.leaves = with_most_sizes(self.leaves, sizes, self.accepts)
 
@@ -89,7 +93,8 @@ class Variation:
         edited = choices.rng.choice(edits) if edits and choices.rng.random() < _EDITED else None
         for number, edit in enumerate(edits):
             drawn = choices.rng.randint(1, len(edit.options)) if edit is edited else 0
-            if choice := choices.pick(f"{self.prefix}arg{number}", len(edit.options) + 1, lambda d=drawn: d):  # type: ignore[misc]
+            name, count = f"{self.prefix}arg{number}", len(edit.options) + 1
+            if choice := choices.pick(name, Kind.ARGUMENT, count, partial(int, drawn)):
                 self._try(edit.where, edit.options[choice - 1])
 
     def _try(self, where: int | str, value: Any) -> None:
@@ -112,7 +117,7 @@ class Variation:
         if not numbers or self.sample.is_trusted:
             return values
         drawn = choices.rng.randint(1, len(numbers)) if choices.rng.random() < _EDITED else 0
-        if not (choice := choices.pick(f"{name}.arg0", len(numbers) + 1, lambda: drawn)):
+        if not (choice := choices.pick(f"{name}.arg0", Kind.SPECIAL, len(numbers) + 1, lambda: drawn)):
             return values
         marked = values.clone(memory_format=torch.contiguous_format).resolve_conj()
         marked.view(-1)[::3] = torch.tensor(numbers[choice - 1]).to(values.dtype)

@@ -20,14 +20,15 @@ from autotest._engine.loop import run_test
 from autotest._engine.plans import Plan
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import Options, Settings
-from autotest._engine.settle import BODY
 from autotest._engine.tokens import Token
 from autotest._explore.programs import run_program
 from autotest._explore.samples import Samples
 from autotest._explore.steering import Coverage, Steering
 from autotest._explore.sweep import call_sample, dtypes_for, plan_cases
-from autotest._findings import Finding, Tally
-from autotest._oracle.trace import dtype_name
+from autotest._findings import BODY, Finding, Tally
+from autotest._program.replay import dtype_name
+from autotest._proxy.errors import is_our_bug, our_bug_text
+from autotest._proxy.running import InternalError
 from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
 from autotest._report.files import save_scripts
@@ -71,14 +72,21 @@ class _Rank:
         journal = Journal.of_job(job, link.rank, self.worker.tell)
         known = [entry for entry in self.known if entry.is_for(job["test"])]
         test = TestRun(job["test"], self.settings, link, journal, describe, known=known, replay=replay)
+        failure: BaseException | None = None
         try:
             (self._fuzz if self.plan["command"] == "fuzz" else self._sweep)(test, job)
         except (Exception, OutOfStep) as error:
-            text = "".join(traceback.format_exception(error, limit=-4))
+            failure = error
+        is_ours = isinstance(failure, InternalError)
+        ours = str(failure) if is_ours else our_bug_text(failure) if failure and is_our_bug(failure) else ""
+        test.tally.internal_error = max(link.exchange(Level.END, "the end of the job", ours).values())
+        if failure and not test.tally.internal_error:
+            text = "".join(traceback.format_exception(failure, limit=-4))
             message = f"its samples could not be made or called:\n{text[-3000:]}"
             ranks, why = list(range(link.size)), "it happened outside any step"
-            self._file(test, Finding("error", BODY, ranks, message, [], type(error).__name__, no_script=why))
-        link.exchange(Level.END, "the end of the job")
+            self._file(
+                test, Finding("error", BODY, ranks, message, [], type(failure).__name__, no_script=why)
+            )
         if link.rank == 0:
             save_scripts(test.tally, Path(self.plan["scripts"]))
             self.worker.tell("tally", tally=test.tally)

@@ -11,16 +11,18 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autotest._draw.seeds import rewinding
-from autotest._models import transfer
+from autotest._engine.transport import take_from_rank_0
 from autotest._models.comparison import Row
 from autotest._models.layers import plain_names
+from autotest._models.lockstep import Lockstep, Over
 from autotest._models.losses import Axis, Loss, batch_of_rank
 from autotest._models.plain import Plain, Training
 from autotest._models.readings import COPIES, Layouts
-from autotest._models.run import ModelRun, Over
+from autotest._models.run import ModelRun
 from autotest._program.modules import named_tensors, with_tensors
 from autotest._program.tree import leaves, map_leaves
-from autotest._proxy.running import UsageError, outside_any_case, required_case
+from autotest._proxy.case import required_case
+from autotest._proxy.running import UsageError, outside_any_case
 from autotest._ranks.link import Level, Link
 from autotest._world import world
 
@@ -74,7 +76,7 @@ def check_model(
         return model if returned is None else returned
 
     training = Training(Loss(loss), optimizer, before_step)
-    run = ModelRun(case.recorder, model, axes, stated, training)
+    run = ModelRun(Lockstep(case.recorder), model, axes, stated, training)
     case.compared = True
     with rewinding(), torch.enable_grad(), suppress(Over):
         run.start(lambda alive: Plain(copy.deepcopy(model), inputs, training, alive), parallelized)
@@ -163,11 +165,11 @@ def _own_copies(model: torch.nn.Module, inputs: Any, link: Link) -> tuple[torch.
     inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
     inputs = map_leaves(plain, dict(inputs) if isinstance(inputs, Mapping) else tuple(inputs))
     shared = [*tensors.values(), *(leaf for _, leaf in leaves(inputs) if isinstance(leaf, torch.Tensor))]
-    shapes = link.exchange(Level.STEP, "check_model", list(map(transfer.description, shared)))
+    shapes = link.exchange(Level.STEP, "check_model", [f"{each.dtype} {each.shape}" for each in shared])
     if other := [rank for rank, each in shapes.items() if each != shapes[0]]:
         raise UsageError(
             f"check_model: the model or the inputs have other shapes on rank {other[0]} than on rank 0"
         )
     for tensor in shared:
-        transfer.take_from_rank_0(tensor)
+        take_from_rank_0(link, tensor)
     return model, inputs

@@ -8,13 +8,14 @@ import torch
 
 from autotest import sbp as sbps
 from autotest._models.errors import Expected, error_between
-from autotest._models.layers import EARLY_GRADIENT, GRADIENT, LOSS, OUTPUT, Key
+from autotest._models.layers import EARLY_GRADIENT, GRADIENT, LOSS, OUTPUT
 from autotest._models.losses import Axis
-from autotest._models.patterns import explanations, pending_text
+from autotest._models.observations import Observation
+from autotest._models.patterns import explanation, pending_text
 from autotest._models.plain import Plain
-from autotest._models.readings import Layouts, Reading, Stated, reading_text, readings, wholes
-from autotest._oracle.trace import dtype_name
-from autotest._program.replay import is_inexact
+from autotest._models.readings import Layouts, Reading, Stated, as_layout, reading_text, readings, wholes
+from autotest._oracle.assembly import replica_groups
+from autotest._program.replay import dtype_name, is_inexact
 
 RIGHT, WRONG, PENDING, UNCOMPARED = "right", "wrong", "pending", "not compared"
 
@@ -34,64 +35,53 @@ class Row:
     kind: str = "value"  # of its finding
     ranks: list[int] = field(default_factory=list)
     excess: float = 0.0
+    lacks_reduction: bool = False  # the ranks' tensors add up to the right one
 
 
 class Comparison:
+    """Judges observations against the plain model, which then goes on from those that are right."""
+
     def __init__(self, plain: Plain, axes: Sequence[Axis], layouts: Layouts) -> None:
         self.plain, self.axes, self.layouts = plain, axes, layouts
-        self.step = 0  # none yet: the weights as `parallelize` left them
         self._homes: dict[str, Reading | None] = {}  # how each parameter and buffer lies
 
-    def judge(self, part: str, key: Key, tensors: Sequence[torch.Tensor] | None, is_whole: bool) -> Row:
-        """`tensors` has each rank's; they are whole if they were DTensors. None: some rank has none."""
-        name, expected = key[0], self.plain.expected[part][key]
-        row = Row(
-            name,
-            part + key[1],
-            self.step,
-            UNCOMPARED,
-            ranks=list(range(math.prod(a.size for a in self.axes))),
-        )
+    def judge(self, seen: Observation) -> Row:
+        part, name, ranks = seen.phase, seen.key[0], list(range(math.prod(axis.size for axis in self.axes)))
+        row = Row(name, part + seen.key[1], seen.step, UNCOMPARED, ranks=ranks)
         is_essential = part == LOSS or (part == OUTPUT and not name)
         if self.layouts.leaves_out(name) and part != LOSS:
             row.note = "layouts leaves it out"
-        elif part not in (OUTPUT, LOSS) and self.step and self._homes.get(name) is None:
+        elif part not in (OUTPUT, LOSS) and seen.step and self._homes.get(name) is None:
             row.note = "its layout is not known"
-        elif tensors is None:
+        elif sorted(seen.pieces) != ranks:
             row.note = "the parallel model does not have it on every rank"
             row.status, row.kind = (WRONG, "shape") if is_essential else (UNCOMPARED, "")
         else:
-            stated = self._stated(part, name, expected, is_whole)
-            self._compare(
-                row, part, key, tensors, expected, stated, strict=is_essential or is_whole or bool(stated)
-            )
+            stated = self._stated(seen)
+            self._compare(row, seen, stated, strict=is_essential or seen.is_whole or bool(stated))
             if row.status == WRONG and row.kind != "shape" and self.plain.perturb():
-                return self.judge(part, key, tensors, is_whole)
+                return self.judge(seen)
         row.kind = "gradient" if part in (GRADIENT, EARLY_GRADIENT) else row.kind
         return row
 
-    def _stated(self, part: str, name: str, expected: Expected, is_whole: bool) -> Stated | None:
+    def _stated(self, seen: Observation) -> Stated | None:
+        """The layout that the tensor must have, as far as that is known."""
+        part, name, is_whole = seen.phase, seen.key[0], seen.is_whole
         if part in (OUTPUT, LOSS):
             stated = None if is_whole or part == LOSS else self.layouts.of(name)
-            fits = stated and all(each is None or each.dim < max(expected.value.ndim, 1) for each in stated)
+            ndim = max(self.plain.expected[part][seen.key].value.ndim, 1)
+            fits = stated and all(each is None or each.dim < ndim for each in stated)
             return stated if fits else None
-        if is_whole or not self.step:
+        if is_whole or not seen.step:
             return (sbps.broadcast,) * len(self.axes) if is_whole else self.layouts.of(name)
         home = self._homes[name] or ()
         # Each term of a parameter that is a sum has the whole's gradient.
         is_gradient = part in (GRADIENT, EARLY_GRADIENT)
         return tuple(sbps.broadcast if is_gradient and each.kind == "partial" else each for each in home)
 
-    def _compare(
-        self,
-        row: Row,
-        part: str,
-        key: Key,
-        tensors: Sequence[torch.Tensor],
-        expected: Expected,
-        stated: Stated | None,
-        strict: bool,
-    ) -> None:
+    def _compare(self, row: Row, seen: Observation, stated: Stated | None, strict: bool) -> None:
+        part, tensors = seen.phase, [seen.pieces[rank] for rank in row.ranks]
+        expected = self.plain.expected[part][seen.key]
         axes, shape = self.axes, tuple(expected.value.shape)
         excesses: dict[Reading, float] = {}
         for reading in readings(tensors, shape, axes, stated):
@@ -122,11 +112,11 @@ class Comparison:
             copies = tuple(sbps.broadcast if each.kind == "partial" else each for each in reading)
             first, *others = wholes(tensors, copies, axes)
             if all(torch.equal(first, other) for other in others):  # equal terms are rather a wrong scale
-                row.note = "\n".join(explanations(tensors, copies, expected, axes))
-            self._accept(part, key, reading, replicas[0])
+                row.note = explanation(tensors, copies, expected, axes)[0]
+            self._accept(seen, reading, replicas[0])
         elif row.excess <= 1:
             row.status = RIGHT
-            self._accept(part, key, reading, replicas[0])
+            self._accept(seen, reading, replicas[0])
         elif not strict and len(replicas) < len(tensors) and _is_shuffled(replicas[0], expected):
             row.note = "the ranks hold the right elements, in an order that is no plain split"
         else:
@@ -140,23 +130,19 @@ class Comparison:
             for sbp, axis, said in zip(reading, self.axes, given, strict=True)
         )
 
-    def _accept(self, part: str, key: Key, reading: Reading, whole: torch.Tensor) -> None:
-        if not self.step:
-            self._homes[key[0]] = reading
-        elif part not in (LOSS, EARLY_GRADIENT):
-            self.plain.adopt(part, key, whole)
+    def _accept(self, seen: Observation, reading: Reading, whole: torch.Tensor) -> None:
+        if not seen.step:
+            self._homes[seen.key[0]] = reading
+        elif seen.phase not in (LOSS, EARLY_GRADIENT):
+            self.plain.adopt(seen.phase, seen.key, whole)
 
     def _blame(
         self, row: Row, part: str, tensors: Sequence[torch.Tensor], reading: Reading, expected: Expected
     ) -> None:
-        numbers = [torch.tensor([rank]) for rank in range(len(tensors))]
-        together = tuple(each if each.kind == "broadcast" else sbps.split(0) for each in reading)
-        replicas = wholes(tensors, reading, self.axes)
-        holders = zip(wholes(numbers, together, self.axes), replicas, strict=True)
-        row.ranks = sorted(
-            rank for ranks, each in holders if expected.excess(each) > 1 for rank in ranks.tolist()
-        )
-        row.status, row.note = WRONG, "\n".join(explanations(tensors, reading, expected, self.axes))
+        replicas, groups = wholes(tensors, reading, self.axes), replica_groups(as_layout(reading, self.axes))
+        wrong = [number for number, each in enumerate(replicas) if expected.excess(each) > 1]
+        row.status, row.ranks = WRONG, sorted(ranks[number] for ranks in groups.values() for number in wrong)
+        row.note, row.lacks_reduction = explanation(tensors, reading, expected, self.axes)
         apart = any(not torch.equal(each, replicas[0]) for each in replicas)
         if apart and (part not in (OUTPUT, LOSS) or len(row.ranks) < len(tensors)):
             row.kind = "replica"
@@ -180,9 +166,7 @@ def first_wrong(rows: Sequence[Row], early: Sequence[Row] = ()) -> Row | None:
     still = {row.name: row.error or math.inf for row in wrong}
     for row in early:
         # A term that `before_step` went on to reduce is no worse afterwards than the others.
-        mended = (
-            "all-reduce is missing" in row.note and still.get(row.name, 0) <= 2 * errors[len(errors) // 2]
-        )
+        mended = row.lacks_reduction and still.get(row.name, 0) <= 2 * errors[len(errors) // 2]
         if row.status == WRONG and row.name in still and not mended:
             return row
     before = [row for row in rows[: rows.index(wrong[0])] if row.status != UNCOMPARED]

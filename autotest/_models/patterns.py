@@ -1,6 +1,7 @@
 """What the numbers of a wrong tensor say about the cause."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 
 import torch
 
@@ -43,36 +44,28 @@ def pending_text(reading: Reading, axes: Sequence[Axis]) -> str:
     )
 
 
-def explanations(
+def explanation(
     tensors: Sequence[torch.Tensor], reading: Reading, expected: Expected, axes: Sequence[Axis]
-) -> Iterator[str]:
+) -> tuple[str, bool]:
+    """What is wrong with the tensor in words, and whether it only lacks an all-reduce."""
     replicas = wholes(tensors, reading, axes)
     worst = max(replicas, key=expected.excess)
     gaps = distance(worst, expected.value)
     at = tuple(int(each) for each in torch.unravel_index(gaps.argmax(), gaps.shape)) if gaps.ndim else ()
     due = expected.value[at].to(expected.dtype)
-    yield f"worst at index {at}: expected {show(due)}, actual {show(worst[at])}"
+    text = f"worst at index {at}: expected {show(due)}, actual {show(worst[at])}"
     if not worst.any():
-        yield "it is zero or missing, where the reference is not"
-    elif all(identical(each, worst) for each in replicas):
-        if factor := _factor(worst, expected):
-            yield _scaled(factor, axes)
-    else:
-        yield from _why_replicas_differ(tensors, reading, expected, axes)
-
-
-def _why_replicas_differ(
-    tensors: Sequence[torch.Tensor], reading: Reading, expected: Expected, axes: Sequence[Axis]
-) -> Iterator[str]:
-    copied = [at for at, sbp in enumerate(reading) if sbp == sbps.broadcast and axes[at].size > 1]
-    for at in copied if tensors[0].is_floating_point() else ():
-        for pending in (sbps.partial_sum, sbps.partial_avg):
-            other = (*reading[:at], pending, *reading[at + 1 :])
-            if max(map(expected.excess, wholes(tensors, other, axes))) <= 1:
-                yield pending_text(other, axes)
-                return
-    factors = [_factor(each, expected) for each in wholes(tensors, reading, axes)]
-    if None not in factors:
-        yield f"the replicas are {', '.join(f'{each:.3g}' for each in factors)} times the reference"
-    else:
-        yield "the replicas differ from each other"
+        return f"{text}\nit is zero or missing, where the reference is not", False
+    if all(identical(each, worst) for each in replicas):
+        return f"{text}\n{_scaled(factor, axes)}" if (factor := _factor(worst, expected)) else text, False
+    copied = [axis for axis, sbp in enumerate(reading) if sbp == sbps.broadcast and axes[axis].size > 1]
+    for axis, pending in itertools.product(copied, (sbps.partial_sum, sbps.partial_avg)):
+        other = (*reading[:axis], pending, *reading[axis + 1 :])
+        if tensors[0].is_floating_point() and max(map(expected.excess, wholes(tensors, other, axes))) <= 1:
+            return f"{text}\n{pending_text(other, axes)}", True
+    if None in (factors := [_factor(each, expected) for each in replicas]):
+        return f"{text}\nthe replicas differ from each other", False
+    return (
+        f"{text}\nthe replicas are {', '.join(f'{each:.3g}' for each in factors)} times the reference",
+        False,
+    )

@@ -1,8 +1,10 @@
 """A plain local tensor does not say how it is split. Find the wholes that the ranks' tensors may make."""
 
 import fnmatch
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +12,9 @@ import torch
 from autotest import sbp as sbps
 from autotest._draw.layouts import as_sbp
 from autotest._models.losses import Axis
-from autotest._oracle.assembly import reduced
+from autotest._oracle.assembly import fold, reduced, replicas
 from autotest._proxy.running import UsageError
+from autotest.placement import Layout, Placement
 from autotest.sbp import Sbp
 
 Reading = tuple[Sbp, ...]  # one for each axis
@@ -19,36 +22,32 @@ Stated = tuple[Sbp | None, ...]  # None for an axis that is left to be worked ou
 COPIES = "copies"  # the axis of ranks that a mesh smaller than the world leaves over
 
 
-def _fold(
-    items: Sequence[Any], reading: Reading, axes: Sequence[Axis], join: Callable[..., Any]
-) -> list[Any]:
-    """One whole for each replica. `items` are in the order of the ranks."""
-    if not axes:
-        return list(items)
-    size = len(items) // axes[0].size
-    parts = [_fold(items[at : at + size], reading[1:], axes[1:], join) for at in range(0, len(items), size)]
-    if reading[0].kind == "broadcast":
-        return [whole for part in parts for whole in part]
-    return [join(list(mates), reading[0]) for mates in zip(*parts, strict=True)]
+@functools.cache
+def _mesh(*sizes: int) -> Placement:
+    return Placement("cpu", torch.arange(math.prod(sizes)).view(sizes).tolist())
+
+
+def as_layout(reading: Reading, axes: Sequence[Axis]) -> Layout:
+    return Layout(_mesh(*(axis.size for axis in axes)), reading)
 
 
 def _join_shapes(shapes: list[Any], sbp: Sbp) -> Any:
-    if None in shapes or sbp.kind == "partial":
-        return shapes[0] if len(set(shapes)) == 1 else None
+    if None in shapes:
+        return None
     dim = sbp.dim
     if dim >= len(shapes[0]) or len({(*each[:dim], *each[dim + 1 :], len(each)) for each in shapes}) > 1:
         return None
     return (*shapes[0][:dim], sum(each[dim] for each in shapes), *shapes[0][dim + 1 :])
 
 
-def _join_tensors(tensors: list[torch.Tensor], sbp: Sbp) -> torch.Tensor:
-    if sbp.kind == "split":
-        return torch.cat(tensors, sbp.dim)
-    return reduced(tensors, sbp, len(tensors) if sbp == sbps.partial_avg else 1)
+def _reduced(terms: list[torch.Tensor], sbp: Sbp) -> torch.Tensor:
+    return reduced(terms, sbp, len(terms) if sbp == sbps.partial_avg else 1)
 
 
 def wholes(tensors: Sequence[torch.Tensor], reading: Reading, axes: Sequence[Axis]) -> list[torch.Tensor]:
-    return _fold(tensors, reading, axes, _join_tensors)
+    """One for each replica. `tensors` are in the order of the ranks."""
+    layout = as_layout(reading, axes)
+    return [fold(layout, "partial", terms, _reduced) for terms in replicas(layout, dict(enumerate(tensors)))]
 
 
 def readings(
@@ -65,11 +64,13 @@ def readings(
         else [sbps.split(given.dim + len(shape)) if given.dim < 0 else given]
         for axis, given in zip(axes, stated or [None] * len(axes), strict=True)
     ]
-    shapes = [tuple(each.shape) for each in tensors]
+    shapes = {rank: tuple(each.shape) for rank, each in enumerate(tensors)}
     for reading in sorted(
         itertools.product(*options), key=lambda each: sum(s.kind == "partial" for s in each)
     ):
-        if set(_fold(shapes, reading, axes, _join_shapes)) == {tuple(shape)}:
+        if all(
+            set(terms) == {tuple(shape)} for terms in replicas(as_layout(reading, axes), shapes, _join_shapes)
+        ):
             yield reading
 
 

@@ -2,8 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,9 +18,8 @@ from autotest._oracle.closeness import (
     same_elements,
     size_of,
 )
-from autotest._oracle.trace import dtype_name
-from autotest._program.replay import is_inexact, shard, widened
-from autotest.placement import Layout, members
+from autotest._program.replay import dtype_name, is_inexact, shard, widened
+from autotest.placement import Layout, members, mesh_shape
 from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece
 
@@ -27,6 +27,7 @@ _MOST_ORDERS = 24
 _MOST_ELEMENTS = 1 << 24  # in all the orders of one sum together
 _WIDEST = (torch.float64, torch.complex128)
 
+T = TypeVar("T")
 Groups = dict[tuple[int, int], list[int]]
 
 
@@ -82,10 +83,14 @@ class Whole:
 
     def shard_numbers(self) -> torch.Tensor:
         """For each element, which shard it is in."""
-        numbers = torch.zeros(self.value.shape, dtype=torch.int16)
-        for rank in members(self.layout.placement):
-            _put(numbers, self.layout, rank, numbers.new_tensor(self.layout.index_along("split", rank)))
-        return numbers
+        layout, shape = self.layout, self.value.shape
+        numbers = {
+            rank: torch.full(
+                [*map(len, layout.indices(shape, rank))], layout.index_along("split", rank), dtype=torch.int16
+            )
+            for rank in members(layout.placement)
+        }
+        return _unstriped(next(replicas(layout, numbers))[0], layout)
 
 
 def reduced(terms: list[torch.Tensor], pending: Sbp | None, divisor: int | None) -> torch.Tensor:
@@ -116,12 +121,38 @@ def size_of_terms(terms: list[torch.Tensor], divisor: int | None) -> torch.Tenso
     return in_blocks(added, *terms)
 
 
-def _put(whole: torch.Tensor, layout: Layout, rank: int, local: torch.Tensor) -> None:
-    indices = layout.indices(whole.shape, rank)
-    if all(isinstance(held, range) for held in indices):
-        shard(whole, indices).copy_(local)
-    else:
-        whole.view(-1)[shard(torch.arange(whole.numel()).view(whole.shape), indices)] = local
+def fold(layout: Layout, kind: str, items: list[T], join: Callable[[list[T], Sbp], T]) -> T:
+    """Join the items, given in `index_along` order, along all mesh axes of one kind from the innermost."""
+    for sbp, count in reversed(list(zip(layout.sbp, mesh_shape(layout.placement), strict=True))):
+        if sbp.kind == kind:
+            items = [join(items[at : at + count], sbp) for at in range(0, len(items), count)]
+    return items[0]
+
+
+def replicas(
+    layout: Layout,
+    held: Mapping[int, T],
+    join: Callable[[list[Any], Sbp], Any] = lambda shards, sbp: torch.cat(shards, sbp.dim),
+) -> Iterator[list[T]]:
+    """Each replica of a tensor as its terms, with their shards joined. `held` has what each rank holds.
+
+    The shards may have any sizes. A layout without a pending reduction has a single term.
+    """
+    groups, shards, terms = replica_groups(layout), layout.count_along("split"), layout.count_along("partial")
+    for number in range(layout.count_along("broadcast")):
+        by_term = ([held[groups[shard, term][number]] for shard in range(shards)] for term in range(terms))
+        yield [fold(layout, "split", each, join) for each in by_term]
+
+
+def _unstriped(joined: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Joining striped shards leaves their elements out of order. The result is contiguous."""
+    if all(each.stripes == 1 for each in layout.sbp):
+        return joined.contiguous()
+    everything = torch.arange(joined.numel()).view(joined.shape)
+    positions = {
+        rank: shard(everything, layout.indices(joined.shape, rank)) for rank in members(layout.placement)
+    }
+    return joined.reshape(-1)[next(replicas(layout, positions))[0].reshape(-1).argsort()].view(joined.shape)
 
 
 def check_declared(pieces: Mapping[int, Piece], expected: torch.Tensor, strictness: Strictness) -> None:
@@ -208,34 +239,18 @@ def assemble(
         _check_replicas(pieces, strictness, expected)
     first = next(iter(pieces.values()))
     layout = first.layout
-    groups = replica_groups(layout)
-    terms = _terms({part: pieces[ranks[0]] for part, ranks in groups.items()}, groups)
+    held = {
+        rank: pieces[rank].local.to(first.dtype).resolve_conj().resolve_neg()
+        for rank in members(layout.placement)
+    }
+    copies = ([_unstriped(term, layout) for term in each] for each in replicas(layout, held))
+    terms = next(copies)
     summed = layout.divisor and len(terms) > 1 and is_inexact(first.dtype)
     whole = Whole(reduced(terms, layout.pending, layout.divisor), layout, terms if summed else [])
     whole.divisor = layout.divisor or 1
-    for number in range(1, 1 if strictness.exact_replicas else len(groups[0, 0])):
-        others = _terms({part: pieces[ranks[number]] for part, ranks in groups.items()}, groups)
+    for others in () if strictness.exact_replicas else copies:
         _add_replica(whole, reduced(others, layout.pending, layout.divisor), expected)
     return whole
-
-
-def _terms(pieces: Mapping[tuple[int, int], Piece], groups: Groups) -> list[torch.Tensor]:
-    """`pieces` has one replica of each shard and term."""
-    first = next(iter(pieces.values()))
-    layout, count = first.layout, first.layout.count_along("partial")
-    if len(pieces) == count and all(_is_whole(piece) for piece in pieces.values()):
-        return [pieces[0, term].local for term in range(count)]
-    terms = [torch.empty(first.shape, dtype=first.dtype) for _ in range(count)]
-    for part, piece in pieces.items():
-        _put(terms[part[1]], layout, groups[part][0], piece.local)
-    return terms
-
-
-def _is_whole(piece: Piece) -> bool:
-    """Whether it can serve as it is, which spares a large tensor a copy."""
-    local = piece.local
-    plain = local.is_contiguous() and not local.is_conj() and not local.is_neg()
-    return plain and local.dtype == piece.dtype
 
 
 def _add_replica(whole: Whole, replica: torch.Tensor, expected: torch.Tensor | None) -> None:

@@ -11,12 +11,14 @@ from autotest._oracle.assembly import Malformed, Whole
 from autotest._oracle.closeness import coarsest, identical
 from autotest._oracle.difference import Difference, attempt
 from autotest._oracle.discontinuities import other_readings
+from autotest._oracle.evidence import RejectedResult, WrongFactors, WrongTensor, evidence_of_malformed
 from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.problems import Problem, show, wrong_elements
 from autotest._oracle.reruns import rerun_step
-from autotest._oracle.results import SCALAR, THE_RESULT, as_returned, label
+from autotest._oracle.results import SCALAR, THE_RESULT, as_returned, is_number_key, label
 from autotest._oracle.rules import rule_arguments, rule_for
 from autotest._oracle.wrappers import decompositions_in
+from autotest._program.edges import Key
 from autotest._program.replay import filled, is_inexact, run_call
 from autotest._program.steps import Call, Var, variables
 from autotest._program.tree import leaves
@@ -28,7 +30,7 @@ def _inputs(case: GatheredCase, step: Call) -> dict[Hashable, Whole]:
     return {var: case.latest[var.key] for var in usable if var.key in case.latest}
 
 
-def _own_results(case: GatheredCase, step: Call) -> dict[str, torch.Tensor]:
+def _own_results(case: GatheredCase, step: Call) -> dict[Key, torch.Tensor]:
     values = {var: whole.value for var, whole in _inputs(case, step).items()}
     return attempt(functools.partial(rerun_step, step), values)
 
@@ -36,10 +38,9 @@ def _own_results(case: GatheredCase, step: Call) -> dict[str, torch.Tensor]:
 def reference_rejects(case: GatheredCase, index: int) -> bool:
     """Whether the reference raises on the target's own inputs."""
     step = case.program[index]
-    repeatable = (
-        isinstance(step, Call) and step.gradients is None and step.op.repeatable and not step.must_raise
-    )
-    return repeatable and isinstance(step, Call) and not _own_results(case, step)
+    if not isinstance(step, Call) or step.gradients is not None or step.must_raise:
+        return False
+    return step.op.repeatable and not _own_results(case, step)
 
 
 def examine_call(case: GatheredCase, index: int, step: Call) -> Problem | None:
@@ -47,36 +48,37 @@ def examine_call(case: GatheredCase, index: int, step: Call) -> Problem | None:
     if problem and step.with_numpy and problem.kind == "value" and (problem.diff or step.op.compare):
         problem.message += "\nthe reference is NumPy"
         # torch may have the same fault as the target, so a script has to carry NumPy's numbers.
-        problem.witness = {**(problem.witness or {}), "numpy": case.trace.expected[index]}
+        numbers, evidence = case.trace.expected[index], problem.evidence
+        if isinstance(evidence, WrongTensor):
+            problem.evidence = replace(evidence, numpy=numbers.get(evidence.key or ""))
+        else:
+            problem.evidence = RejectedResult(numbers)
     return problem
 
 
 def _examine(case: GatheredCase, index: int, step: Call) -> Problem | None:
     inputs = _inputs(case, step)
     unusable = {var.key for var in case.unusable}
-    diffs: dict[str, Difference] = {}
+    diffs: dict[Key, Difference] = {}
     for key in case.keys(index):
         if key not in unusable:
             try:
                 diffs[key] = _difference(case, index, step, key)
             except Malformed as malformed:
                 message = f"{_label(step, key)}: {malformed}"
-                return Problem(
-                    _kind(step, key, malformed.kind), malformed.ranks, message, witness={"key": key}
-                )
+                kind, evidence = _kind(step, key, malformed.kind), evidence_of_malformed(malformed.kind, key)
+                return Problem(kind, malformed.ranks, message, evidence=evidence)
     rule = rule_for(step.op.name)
     returned = [key for key in diffs if _label(step, key).startswith(THE_RESULT)]
     differing = [key for key in returned if diffs[key].wrong.any()]
     if compare := step.op.compare or (differing and rule.compare):
         if failure := _compare(case, index, step, compare, inputs):
             ranks = {rank for key in differing for rank in diffs[key].actual.holders(diffs[key].wrong)}
-            return Problem("value", sorted(ranks) or case.ranks(index), failure, witness={"compare": True})
+            return Problem("value", sorted(ranks) or case.ranks(index), failure, evidence=RejectedResult())
         diffs = {key: diff for key, diff in diffs.items() if key not in returned}
     elif differing and (problem := _judge_factors(case, index, step, inputs, diffs)):
         return problem
-    numbers = {
-        key: _numbers(case, index, key, diffs.pop(key)) for key in list(diffs) if key.startswith(SCALAR)
-    }
+    numbers = {key: _numbers(case, index, key, diffs.pop(key)) for key in list(diffs) if is_number_key(key)}
     chosen = diffs.get(step.outcome.key) if rule.nearest and isinstance(step.outcome, Var) else None
     run = functools.partial(rerun_step, step, chosen=chosen.actual.value if chosen else None)
     for key, by_rank in numbers.items():
@@ -86,12 +88,12 @@ def _examine(case: GatheredCase, index: int, step: Call) -> Problem | None:
         if wrong := {rank: diff for rank, diff in by_rank.items() if diff.wrong.any()}:
             return _wrong_numbers(_label(step, key), key, wrong)
     diffs = {key: diff for key, diff in diffs.items() if diff.wrong.any()}
-    if diffs and step.seed is None:
+    if diffs and step.draw is None:
         case.explain_by_rounding(run, inputs, diffs, [step], index)
     for key, diff in diffs.items():
         if diff.wrong.any():
             return wrong_elements(
-                _kind(step, key, "random" if rule.support and step.seed is not None else "value"),
+                _kind(step, key, "random" if rule.support and step.draw is not None else "value"),
                 _label(step, key),
                 key,
                 diff,
@@ -104,33 +106,33 @@ def _judge_factors(
     index: int,
     step: Call,
     inputs: Mapping[Hashable, Whole],
-    diffs: dict[str, Difference],
+    diffs: dict[Key, Difference],
 ) -> Problem | None:
     """Take out of `diffs` the results that come straight from a decomposition, and are right by its rule."""
-    if not (step.op.custom and step.op.repeatable and step.seed is None):
+    if not (step.op.custom and step.op.repeatable and step.draw is None):
         return None
     for inner in decompositions_in(step, {var: inputs[var].value for var in step.reads}):
         factors = [var for _, var in inner.returned.values()]
         if all(var.key in diffs for var in factors):
-            step.open_results = True
-            step.open_gradient |= inner.is_degenerate
+            case.open_results.add(index)
+            case.open_gradients.update([index] * inner.is_degenerate)
             if failure := inner.failure({var: diffs.pop(var.key).actual.value for var in factors}):
-                return Problem("value", case.ranks(index), failure, witness={"inner": inner})
+                return Problem("value", case.ranks(index), failure, evidence=WrongFactors(inner))
     return None
 
 
-def _difference(case: GatheredCase, index: int, step: Call, key: str) -> Difference:
+def _difference(case: GatheredCase, index: int, step: Call, key: Key) -> Difference:
     expected = case.trace.expected[index].get(key)
     if expected is None:  # only the target changed it
         expected = case.latest[key].value
     declared = {piece.shape for piece in case.pieces(index, key).values()}
-    if declared != {expected.shape} and step.op.repeatable and step.seed is None:
+    if declared != {expected.shape} and step.op.repeatable and step.draw is None:
         # A shape may depend on values that were rounded differently, as that of `nonzero` does.
         own = _own_results(case, step).get(key)
         expected = own if own is not None and declared == {own.shape} else expected
     whole = case.enter(index, key, expected)
     precision = coarsest(whole.value.dtype, expected.dtype)
-    if key.startswith(SCALAR) and is_inexact(precision):
+    if is_number_key(key) and is_inexact(precision):
         precision = coarsest(precision, *(case.latest[var.key].value.dtype for var in step.reads))
     diff = Difference(whole, expected, precision, case.strictness)
     for var, mask in step.undefined.items():
@@ -139,7 +141,7 @@ def _difference(case: GatheredCase, index: int, step: Call, key: str) -> Differe
     return diff
 
 
-def _numbers(case: GatheredCase, index: int, key: str, first: Difference) -> dict[int, Difference]:
+def _numbers(case: GatheredCase, index: int, key: Key, first: Difference) -> dict[int, Difference]:
     """A Python number is whatever each rank got, so each is a result of its own."""
     return {
         rank: Difference(
@@ -149,7 +151,7 @@ def _numbers(case: GatheredCase, index: int, key: str, first: Difference) -> dic
     }
 
 
-def _wrong_numbers(label: str, key: str, wrong: dict[int, Difference]) -> Problem:
+def _wrong_numbers(label: str, key: Key, wrong: dict[int, Difference]) -> Problem:
     first = next(iter(wrong.values()))
     problem = wrong_elements("value", label, key, first)
     problem.ranks = list(wrong)
@@ -165,9 +167,9 @@ def _compare(
     """Why `compare` accepts the result for no reading of the inputs, or None if it does for one."""
     results = case.latest | case.after[index]
     numbers = {
-        key.removeprefix(SCALAR): each.value
+        str(key).removeprefix(SCALAR): each.value
         for key, each in case.after[index].items()
-        if key.startswith(SCALAR)
+        if is_number_key(key)
     }
     tensors = {var: results[var.key].value.clone() for var in variables(step.result)}
     actual = as_returned(step, tensors, numbers)
@@ -196,12 +198,12 @@ def _same_results(actual: Any, expected: Any) -> bool:
     return all(identical(got, due) for (_, got), (_, due) in pairs if isinstance(due, torch.Tensor))
 
 
-def _kind(step: Call, key: str, otherwise: str) -> str:
-    gradients = (*step.left_gradients.values(), *step.given_gradients.values())
+def _kind(step: Call, key: Key, otherwise: str) -> str:
+    gradients = (*step.code.left_gradients.values(), *step.code.given_gradients.values())
     return "gradient" if any(var.key == key for var in gradients) else otherwise
 
 
-def _label(step: Call, key: str) -> str:
+def _label(step: Call, key: Key) -> str:
     if _kind(step, key, ""):
         return "a gradient that the call left in `.grad`"
-    return label(step, key)
+    return label(step, str(key))

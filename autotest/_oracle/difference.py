@@ -7,10 +7,11 @@ import torch
 
 from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import Strictness, differing, distance, in_blocks, plain_allowance
+from autotest._program.edges import Key
 from autotest._program.memory import reclaim
 
 Tensors = dict[Hashable, torch.Tensor]
-Results = dict[str, torch.Tensor]
+Results = dict[Key, torch.Tensor]
 Run = Callable[[Tensors], Results]  # the reference, as a function of a step's operands
 
 
@@ -24,6 +25,7 @@ class Difference:
     strictness: Strictness
     wrong: torch.Tensor = field(init=False)
     measured: torch.Tensor | None = None  # what its operands add to the plain allowance
+    spread: float = 0.0  # how far other right answers lie from `expected`, which a script has to pass too
 
     def __post_init__(self) -> None:
         terms = self.actual.size_of_terms
@@ -53,7 +55,7 @@ class Difference:
             self.wrong &= self.beyond(candidate)
 
 
-def still_open(diffs: dict[str, Difference]) -> dict[str, Difference]:
+def still_open(diffs: dict[Key, Difference]) -> dict[Key, Difference]:
     return {key: diff for key, diff in diffs.items() if diff.wrong.any()}
 
 

@@ -11,7 +11,7 @@ import torch
 
 from autotest._oracle.assembly import reduced, size_of_terms
 from autotest._oracle.closeness import Strictness, differing, identical
-from autotest._oracle.results import SCALAR
+from autotest._oracle.results import is_number_key
 from autotest._oracle.trace import Trace, raw_bytes, tensor_from_json, tensor_to_json
 from autotest._program.replay import shard
 from autotest._program.steps import Call
@@ -41,7 +41,7 @@ def summarise(trace: Trace, rank: int, strictness: Strictness) -> dict[str, Any]
                 return None
             due = shard(due, share.indices)
             entry: dict[str, Any] = {"sbp": repr(layout.sbp), "part": [share.shard, share.term]}
-            if share.is_replicated and not key.startswith(SCALAR):
+            if share.is_replicated and not is_number_key(key):
                 entry["checksum"] = zlib.crc32(raw_bytes(local))
             if layout.pending:
                 if local.numel() > _MOST_SENT:

@@ -10,26 +10,30 @@ from autotest._oracle.closeness import Strictness
 from autotest._oracle.correlation import correlation
 from autotest._oracle.difference import Difference, Results, Run, Tensors
 from autotest._oracle.graphs import explain_by_graph, graph_among
-from autotest._oracle.results import SCALAR
+from autotest._oracle.results import is_number_key
 from autotest._oracle.rounding import Reference, Unrepeatable, rule_out_rounding
 from autotest._oracle.stateful import Counterparts, explain_by_new_tape, explain_by_tape
 from autotest._oracle.trace import RankTrace, Trace
-from autotest._program.edges import EDGE
+from autotest._program.edges import Key
 from autotest._program.steps import Call, Place, Var
 from autotest.placement import members
 from autotest.targets.protocol import Piece
 
 
 class GatheredCase:
+    """All ranks' traces of a case on rank 0, with what the judge has found out about them so far."""
+
     def __init__(self, trace: Trace, rank_traces: Mapping[int, RankTrace], strictness: Strictness) -> None:
         self.trace, self.program = trace, trace.program
         self.rank_traces, self.strictness = rank_traces, strictness
-        self.latest: dict[str, Whole] = {}  # by key, before the step that is being judged
-        self.after: dict[int, dict[str, Whole]] = {index: {} for index in range(len(self.program))}
+        self.latest: dict[Key, Whole] = {}  # by key, before the step that is being judged
+        self.after: dict[int, dict[Key, Whole]] = {index: {} for index in range(len(self.program))}
         self.faulty: set[int] = set()
         self.unusable: set[Var] = set()  # has no well-formed value on the target
         self.unjudged: dict[int, str] = {}  # forward steps whose gradient could not be judged, and why
-        self._pieces: dict[str, dict[int, Piece]] = {}
+        self.open_results: set[int] = set()  # steps of the user's code that return a decomposition's factors
+        self.open_gradients: set[int] = set()  # those of them whose factors have no single gradient
+        self._pieces: dict[Key, dict[int, Piece]] = {}
         self._least_correlation: float | None = None
 
     @contextmanager
@@ -46,22 +50,20 @@ class GatheredCase:
         """Only a placement's own ranks have a say."""
         return sorted(members(self.program[index].placement))
 
-    def keys(self, index: int) -> list[str]:
-        """The results of a step on either side."""
+    def keys(self, index: int) -> list[Key]:
+        """The keys of a step's results on either side, without its edges."""
         seen = (key for rank in self.ranks(index) for key in self.rank_traces[rank].actual[index])
-        return [
-            key for key in dict.fromkeys([*self.trace.expected[index], *seen]) if not key.startswith(EDGE)
-        ]
+        return [key for key in dict.fromkeys([*self.trace.expected[index], *seen]) if isinstance(key, str)]
 
-    def pieces(self, index: int, key: str) -> dict[int, Piece]:
+    def pieces(self, index: int, key: Key) -> dict[int, Piece]:
         """A rank that saw no change in a variable still holds its earlier piece."""
         seen = {rank: self.rank_traces[rank].actual[index] for rank in self.ranks(index)}
         new = {rank: results[key] for rank, results in seen.items() if key in results}
-        if key.startswith("x"):
+        if isinstance(key, str) and key.startswith("x"):
             new = self._pieces[key] = dict(sorted({**self._pieces.get(key, {}), **new}.items()))
         return new
 
-    def enter(self, index: int, key: str, expected: torch.Tensor) -> Whole:
+    def enter(self, index: int, key: Key, expected: torch.Tensor) -> Whole:
         """Assemble one result, which must have the metadata of `expected`."""
         pieces = self.pieces(index, key)
         if missing := [rank for rank in self.ranks(index) if rank not in pieces]:
@@ -72,7 +74,7 @@ class GatheredCase:
         if left_out := [rank for rank in pieces if rank not in members(placement)]:
             raise Malformed("shape", left_out, f"expected it on ranks {list(pieces)}, actual {placement}")
         check_declared(pieces, expected, self.strictness)
-        if key.startswith(SCALAR):  # each rank's number is judged on its own; see `calls._numbers`
+        if is_number_key(key):  # each rank's number is judged on its own; see `calls._numbers`
             pieces = dict.fromkeys(pieces, pieces[min(pieces)])
         self.after[index][key] = assemble(pieces, self.strictness, expected)
         return self.after[index][key]
@@ -81,7 +83,7 @@ class GatheredCase:
         self,
         run: Run,
         inputs: Mapping[Hashable, Whole],
-        diffs: dict[str, Difference],
+        diffs: dict[Key, Difference],
         steps: Sequence[Call],
         index: int,
         nearest: Callable[[Tensors, Results], Results] | None = None,

@@ -6,17 +6,19 @@ that the step really got on the target, just as each forward step is judged on t
 
 import functools
 from collections.abc import Hashable
+from dataclasses import replace
 
 import torch
 
 from autotest._oracle.assembly import Malformed, Whole
 from autotest._oracle.closeness import coarsest, distance, in_blocks
 from autotest._oracle.difference import Difference, Results, Tensors, attempt, still_open
+from autotest._oracle.evidence import WrongTensor, evidence_of_malformed
 from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.passes import rerun_pass
 from autotest._oracle.problems import Problem, wrong_elements
 from autotest._oracle.rules import rule_arguments, rule_for
-from autotest._program.edges import EDGE, edge_of, edge_receiver, edge_step
+from autotest._program.edges import Edge, Key
 from autotest._program.replay import filled, is_inexact
 from autotest._program.steps import Call, Place, Var, needed_steps, variables
 from autotest.placement import Layout
@@ -36,6 +38,8 @@ def examine_backward(case: GatheredCase, index: int, step: Call) -> Problem | No
 
 
 class _Backward:
+    """The examination of one backward pass: its edges, and the gradients that it leaves in the leaves."""
+
     def __init__(self, case: GatheredCase, index: int, step: Call) -> None:
         self.case, self.index = case, index
         program, steps = case.program, needed_steps(case.program, [index])
@@ -50,14 +54,16 @@ class _Backward:
         self.run = functools.partial(rerun_pass, program, steps, case.faulty)
         self.repeatable = all(call.op.repeatable for call in self.calls.values())
         # For each gradient, by key, the tensor that it is the gradient of.
-        self.sources = {gradient.key: leaf for leaf, gradient in (step.gradients or {}).items()}
+        self.sources: dict[Key, Var] = {
+            gradient.key: leaf for leaf, gradient in (step.gradients or {}).items()
+        }
         if step.result is not None:
             asked = variables(step.kwargs.get("inputs", step.args[1:2]))
             self.sources |= {got.key: var for got, var in zip(step.result, asked, strict=False) if got}
-        self.due: Results = {}  # the edges of the reference's first run
-        self.edges: dict[str, Whole] = {}  # the target's
-        self.malformed: dict[str, Malformed] = {}  # edges and leaves' gradients
-        self.taken: dict[str, Whole] = {}  # the edges from which the reference goes on with the target's
+        self.due: dict[Edge, torch.Tensor] = {}  # the edges of the reference's first run
+        self.edges: dict[Edge, Whole] = {}  # the target's
+        self.malformed: dict[Key, Malformed] = {}  # edges and leaves' gradients
+        self.taken: dict[Edge, Whole] = {}  # the edges from which the reference goes on with the target's
 
     def examine(self) -> Problem | None:
         self._assemble_edges()
@@ -66,8 +72,8 @@ class _Backward:
         is_ruled = {at for at, call in self.calls.items() if rule_for(call.op.name).gradient}
         # The user's own tolerances are for the whole way to a leaf, rather than for each step anew.
         taking = lined_up & (blind.keys() | is_ruled) if self.case.strictness.given else lined_up
-        self.taken = {key: each for key, each in self.edges.items() if edge_step(key) in taking}
-        diffs = self._leaves() | {key: self._edge(key) for key in self.taken if edge_step(key) not in blind}
+        self.taken = {key: each for key, each in self.edges.items() if key.step in taking}
+        diffs = self._leaves() | {key: self._edge(key) for key in self.taken if key.step not in blind}
         if any(diff.wrong.any() for diff in diffs.values()):
             blind |= self._without_gradient_in_torch()
         unjudged = dict(blind)
@@ -76,7 +82,7 @@ class _Backward:
             if why := next((blind[at] for at in makers if at in blind), None):
                 unjudged |= {at: why for at in makers if at not in blind}
                 diffs.pop(key, None)
-                if self.case.faulty.intersection(makers) or key.startswith(EDGE):
+                if self.case.faulty.intersection(makers) or isinstance(key, Edge):
                     self.malformed.pop(key, None)
         self.case.unjudged |= unjudged
         if self.case.strictness.given:
@@ -88,13 +94,14 @@ class _Backward:
 
     def _assemble_edges(self) -> None:
         """A step that uses a tensor twice hands over two gradients, which count as their sum."""
-        case, parts = self.case, dict[str, list[str]]()
+        case, parts = self.case, dict[Edge, list[Edge]]()
         for key, part in case.trace.expected[self.index].items():
-            if edge := edge_of(key):
+            if isinstance(key, Edge):
+                edge = replace(key, part=0)
                 self.due[edge] = self.due[edge] + part if edge in self.due else part
         for rank in case.ranks(self.index):
             for key in case.rank_traces[rank].actual[self.index]:
-                if (edge := edge_of(key)) and key not in parts.setdefault(edge, []):
+                if isinstance(key, Edge) and key not in parts.setdefault(edge := replace(key, part=0), []):
                     parts[edge].append(key)
         self.seen = set(parts)
         for edge in self.seen & self.due.keys():
@@ -112,13 +119,13 @@ class _Backward:
         They do not if only one side has returned an input as it is, or has lost the graph. Such a step is
         judged together with those that its gradients go to.
         """
-        odd = {edge_step(edge) for edge in self.seen.symmetric_difference(self.due) | self.malformed.keys()}
-        return {edge_step(edge) for edge in self.edges} - odd if self.repeatable else set()
+        odd = {edge.step for edge in self.seen | self.due.keys() if edge not in self.edges}
+        return {edge.step for edge in self.edges} - odd if self.repeatable else set()
 
-    def _leaves(self) -> dict[str, Difference]:
-        diffs = {}
+    def _leaves(self) -> dict[Key, Difference]:
+        diffs: dict[Key, Difference] = {}
         for key, expected in self.case.trace.expected[self.index].items():
-            if not key.startswith(EDGE):
+            if not isinstance(key, Edge):
                 try:
                     whole = self.case.enter(self.index, key, expected)
                     diffs[key] = self._difference(whole, expected, self.sources.get(key), self.index)
@@ -126,11 +133,11 @@ class _Backward:
                     self.malformed[key] = error
         return diffs
 
-    def _edge(self, key: str) -> Difference:
+    def _edge(self, key: Edge) -> Difference:
         due = self.due[key]
         everywhere = Layout.broadcast(self.calls[self.index].placement)
         whole = self.edges.get(key) or Whole(torch.zeros_like(due), everywhere)
-        return self._difference(whole, due, edge_receiver(key), edge_step(key))
+        return self._difference(whole, due, key.receiver, key.step)
 
     def _difference(
         self, whole: Whole, expected: torch.Tensor, source: Var | None, before: int
@@ -146,28 +153,28 @@ class _Backward:
                 diff.wrong &= ~(odd & (whole.value.isnan() | expected.isnan()))
         return diff
 
-    def _explain(self, diffs: dict[str, Difference]) -> None:
+    def _explain(self, diffs: dict[Key, Difference]) -> None:
         nearest = self._nearest if any(map(self._rule_of, self.taken)) else None
         inputs = self._inputs(self.taken)
         self.case.explain_by_rounding(self.run, inputs, diffs, list(self.calls.values()), self.index, nearest)
 
-    def _own(self, taken: dict[str, Whole]) -> Results:
+    def _own(self, taken: dict[Edge, Whole]) -> Results:
         return attempt(self.run, {name: whole.value for name, whole in self._inputs(taken).items()})
 
-    def _inputs(self, taken: dict[str, Whole]) -> dict[Hashable, Whole]:
+    def _inputs(self, taken: dict[Edge, Whole]) -> dict[Hashable, Whole]:
         return dict([*self.values.items(), *taken.items()])
 
-    def _rule_of(self, edge: str) -> bool:
-        call = self.calls[edge_step(edge)]
-        return rule_for(call.op.name).gradient is not None and edge_receiver(edge) in call.reads
+    def _rule_of(self, edge: Edge) -> bool:
+        call = self.calls[edge.step]
+        return rule_for(call.op.name).gradient is not None and edge.receiver in call.reads
 
     def _nearest(self, inputs: Tensors, results: Results) -> Results:
         """Where a step has several right gradients, the one that is nearest to the target's."""
         found = dict(results)
-        for edge in filter(self._rule_of, self.taken.keys() & results.keys()):
-            at, due = edge_step(edge), self.due[edge]
+        for edge in filter(self._rule_of, [edge for edge in self.taken if edge in results]):
+            at, due = edge.step, self.due[edge]
             call, before = self.calls[at], self._values_before(at)
-            rule, source = rule_for(call.op.name).gradient, before[edge_receiver(edge)]
+            rule, source = rule_for(call.op.name).gradient, before[edge.receiver]
             if rule and due.numel() and source.shape == due.shape:
                 args, kwargs = rule_arguments(call, before)
                 result = filled(call.outcome, self._values_before(at + 1))
@@ -178,7 +185,11 @@ class _Backward:
 
     def _without_gradient_in_torch(self) -> dict[int, str]:
         """The decompositions, if torch has no gradient at all for the vectors that the target chose."""
-        phased = [at for at, call in self.calls.items() if call.open_results or rule_for(call.op.name).phased]
+        phased = [
+            at
+            for at, call in self.calls.items()
+            if at in self.case.open_results or rule_for(call.op.name).phased
+        ]
         if not phased or not self.repeatable or self._own(self.taken):
             return {}
         self.taken = {}
@@ -194,25 +205,23 @@ class _Backward:
             return None
         if at in self.case.faulty:
             return "its forward result is wrong"
-        seen = call.follows_seed or call.slope is not None
-        if call.seed is not None and (plain := rule_for(call.op.name).plain_gradient):
+        if call.draw and not call.draw.follows_seed and call.draw.slope is None:
             args, kwargs = rule_arguments(call, {var: var for var in call.reads})
-            seen = seen or plain(*args, **kwargs)
-        if call.seed is not None and not seen:
-            return "its gradient depends on a random draw that its results do not show"
-        return "its repeated values have no single gradient" if call.open_gradient else None
+            if not ((plain := rule_for(call.op.name).plain_gradient) and plain(*args, **kwargs)):
+                return "its gradient depends on a random draw that its results do not show"
+        return "its repeated values have no single gradient" if at in self.case.open_gradients else None
 
-    def _makers(self, key: str) -> list[int]:
+    def _makers(self, key: Key) -> list[int]:
         """The steps whose work shows in a gradient: all on its way, back to the edges that are taken over."""
-        taking = {edge_step(edge) for edge in self.taken}
-        if key.startswith(EDGE):
+        taking = {edge.step for edge in self.taken}
+        if isinstance(key, Edge):
             return [
-                edge_step(key),
-                *self._path(set(self.calls[edge_step(key)].writes), edge_step(key), taking),
+                key.step,
+                *self._path(set(self.calls[key.step].writes), key.step, taking),
             ]
         return self._path(self._names_of(key), -1, taking)
 
-    def _names_of(self, key: str) -> set[Var] | None:
+    def _names_of(self, key: Key) -> set[Var] | None:
         """The tensor whose gradient has this key, with the drawn tensor that stands for it."""
         if (source := self.sources.get(key)) is None:
             return None
@@ -228,60 +237,63 @@ class _Backward:
                 path.append(at)
         return path
 
-    def _label(self, key: str) -> str:
-        receiver = edge_receiver(key) if key.startswith(EDGE) else self.sources.get(key)
+    def _label(self, key: Key) -> str:
+        receiver = key.receiver if isinstance(key, Edge) else self.sources.get(key)
         name = next((place.var.key for place in self.places if receiver in place.writes), None)
-        if key.startswith(EDGE) and not (
-            name and sum(edge_receiver(each) is receiver for each in self.due) == 1
-        ):
-            return f"the gradient that the call hands back to {edge_receiver(key).key}"
+        if isinstance(key, Edge) and not (name and sum(each.receiver is receiver for each in self.due) == 1):
+            return f"the gradient that the call hands back to {key.receiver.key}"
         return f"the gradient of {name}" if name else "a gradient"
 
     def _malformed_problem(self) -> Problem:
         """Of a leaf if there is one, since a script can show that."""
-        key = min(self.malformed, key=lambda each: (each.startswith(EDGE), -self._last_maker(each)))
+        key = min(self.malformed, key=lambda each: (isinstance(each, Edge), -self._last_maker(each)))
         error = self.malformed[key]
-        problem = Problem("gradient", error.ranks, f"{self._label(key)}: {error}", witness={"key": key})
+        problem = Problem("gradient", error.ranks, f"{self._label(key)}: {error}")
+        problem.evidence = evidence_of_malformed(error.kind, key)
         return self._blamed(problem, key)
 
-    def _last_maker(self, key: str) -> int:
-        return edge_step(key) if key.startswith(EDGE) else -1
+    def _last_maker(self, key: Key) -> int:
+        return key.step if isinstance(key, Edge) else -1
 
-    def _wrong_problem(self, wrong: dict[str, Difference]) -> Problem:
+    def _wrong_problem(self, wrong: dict[Key, Difference]) -> Problem:
         key = max(wrong, key=self._last_maker)
         problem = self._blamed(wrong_elements("gradient", self._label(key), key, wrong[key]), key)
-        if key.startswith(EDGE) and problem.witness:
-            problem.witness |= self._leaf_that_shows(edge_step(key))
+        if isinstance(key, Edge) and (leaf := self._leaf_that_shows(key.step)):
+            assert isinstance(problem.evidence, WrongTensor)
+            problem.evidence = replace(problem.evidence, key=leaf.key, atol=leaf.atol)
         return problem
 
-    def _blamed(self, problem: Problem, key: str) -> Problem:
+    def _blamed(self, problem: Problem, key: Key) -> Problem:
         """The first step that lost the graph, or else the last one that handed back a wrong gradient."""
-        is_edge, case = key.startswith(EDGE), self.case
+        is_edge, case = isinstance(key, Edge), self.case
         path = self._makers(key) if is_edge else self._path(self._names_of(key))
         events = [event for rank in case.ranks(self.index) for event in case.rank_traces[rank].events]
         cuts = [event.step for event in events if event.kind == "detached" and event.step in path]
-        problem.witness = {**(problem.witness or {}), "cut": bool(cuts)}
+        assert isinstance(problem.evidence, WrongTensor)
+        problem.evidence = replace(problem.evidence, lost_graph=bool(cuts))
         if cuts or len(path) < 2:
             problem.blame = min(cuts or path, default=None)
             return problem
-        others = [edge for edge in self.due if edge_step(edge) in path and edge not in self.taken]
-        diffs = {edge: self._edge(edge) for edge in others if edge not in self.malformed}
+        others = [edge for edge in self.due if edge.step in path and edge not in self.taken]
+        diffs: dict[Key, Difference] = {
+            edge: self._edge(edge) for edge in others if edge not in self.malformed
+        }
         self._explain(diffs)
         culprits = [edge for edge in others if edge in self.malformed or diffs[edge].wrong.any()]
-        problem.blame = max(map(edge_step, culprits), default=path[0])
+        problem.blame = max((edge.step for edge in culprits), default=path[0])
         return problem
 
-    def _leaf_that_shows(self, blamed: int) -> dict[str, object]:
+    def _leaf_that_shows(self, blamed: int) -> WrongTensor | None:
         """A script is simplest with a leaf's gradient, unless a cast, mask or sum hides the fault there."""
-        right = self._own({edge: each for edge, each in self.taken.items() if edge_step(edge) > blamed})
+        right = self._own({edge: each for edge, each in self.taken.items() if edge.step > blamed})
         for key in self.sources:
             whole = self.case.after[self.index].get(key)
             if whole and key in right and blamed in self._path(self._names_of(key)) and whole.value.numel():
                 gap = in_blocks(distance, whole.value, right[key]).max().item()
                 diff = Difference(whole, right[key], whole.value.dtype, self.case.strictness)
                 if gap > _CLEARLY * (allowed := diff.allowance.max().item()):
-                    return {"key": key, "atol": min(gap / 2, _CLEARLY**2 * allowed)}
-        return {}
+                    return WrongTensor(key=key, atol=min(gap / 2, _CLEARLY**2 * allowed))
+        return None
 
 
 def _added(parts: list[Whole]) -> Whole:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from autotest._oracle.assembly import Whole
 from autotest._oracle.difference import Difference, Run, attempt
+from autotest._program.edges import Key
 from autotest._program.graph import Graph
 from autotest._program.steps import Call
 
@@ -19,7 +20,7 @@ def explain_by_graph(
     graph: Graph,
     run: Run,
     inputs: Mapping[Hashable, Whole],
-    diffs: dict[str, Difference],
+    diffs: dict[Key, Difference],
     rule_out_rounding: Callable[[], None],
 ) -> None:
     """Clear what the eager run gave too, what rounding explains, and what float32 intermediates do."""

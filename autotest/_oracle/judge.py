@@ -5,20 +5,20 @@ after it are not blamed for it.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
 
 from autotest._findings import SILENT_KINDS, Finding, Input
 from autotest._oracle.assembly import Malformed
 from autotest._oracle.calls import examine_call, reference_rejects
 from autotest._oracle.correlation import correlation
+from autotest._oracle.evidence import NO_EVIDENCE, Evidence, WrongRequiresGrad, evidence_of_malformed
 from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.gradients import examine_backward
 from autotest._oracle.picture import Picture, picture_of_difference, picture_of_pieces
 from autotest._oracle.problems import Problem, poor_correlation, problem_in
-from autotest._oracle.results import SCALAR
-from autotest._program.steps import Call, Place, step_name, variables
+from autotest._oracle.results import is_number_key
+from autotest._program.steps import Call, Place, Section, step_name, variables
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,26 @@ class Refusal:
     reason: str
 
 
+@dataclass(frozen=True)
+class Proven:
+    """A finding, with what only the rank that judged knows about it. Its script is made from that."""
+
+    finding: Finding
+    evidence: Evidence = NO_EVIDENCE
+    blamed: int | None = None  # the step at fault, which for a backward pass is a forward step
+    open_results: Collection[int] = ()  # see `GatheredCase.open_results`
+    picture: Callable[[], Picture] | None = None  # made on demand, as few findings are shown
+
+
 @dataclass
 class Verdict:
-    findings: list[tuple[Finding, dict[str, Any]]] = field(default_factory=list)  # each with its witness
+    """What the judge made of each step of a case."""
+
+    findings: list[Proven] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     compared: int = 0  # calls, not counting backward passes
     cleared: list[int] = field(default_factory=list)  # the steps that were judged and found right
     unjudged: dict[int, str] = field(default_factory=dict)  # by forward step, why its gradient was not
-    # By a finding's step. Made on demand, as most findings are only tries of the shrinker.
-    pictures: dict[int, Callable[[], Picture]] = field(default_factory=dict)
 
 
 def judge(case: GatheredCase, steps: int) -> Verdict:
@@ -51,7 +62,9 @@ def judge(case: GatheredCase, steps: int) -> Verdict:
         problem = _examine(case, index) or _correlate(case, index)
         case.latest.update(case.after[index])
         if problem is None:
-            verdict.compared += isinstance(step, Call) and step.gradients is None
+            verdict.compared += isinstance(step, Section) or (
+                isinstance(step, Call) and step.gradients is None
+            )
             verdict.cleared.append(index)
             continue
         case.faulty.add(index)
@@ -68,9 +81,8 @@ def judge(case: GatheredCase, steps: int) -> Verdict:
                 problem.kind, op, problem.ranks, backward + problem.message, inputs, problem.cause
             )
             finding.step = index
-            verdict.findings.append((finding, {"blamed": blamed, **(problem.witness or {})}))
-            if problem.kind in SILENT_KINDS and (picture := _picture(case, index, problem)):
-                verdict.pictures[index] = picture
+            picture = _picture(case, index, problem) if problem.kind in SILENT_KINDS else None
+            verdict.findings.append(Proven(finding, problem.evidence, blamed, case.open_results, picture))
     verdict.unjudged = dict(case.unjudged)
     return verdict
 
@@ -79,11 +91,11 @@ def _picture(case: GatheredCase, index: int, problem: Problem) -> Callable[[], P
     """The pieces are taken now, since later steps may write to the tensor."""
     expected = case.trace.expected[index]
     # A problem that names no tensor is about the result, if there is just one.
-    key = (problem.witness or {}).get("key", next(iter(expected)) if len(expected) == 1 else "")
+    key = problem.evidence.key or (next(iter(expected)) if len(expected) == 1 else "")
     pieces = case.pieces(index, key)
     if problem.diff:
         # A gradient on its way to a leaf is filed under that leaf's key.
-        is_that_tensor = key.startswith(SCALAR) or case.after[index].get(key) is problem.diff.actual
+        is_that_tensor = is_number_key(key) or case.after[index].get(key) is problem.diff.actual
         return functools.partial(picture_of_difference, problem.diff, pieces if is_that_tensor else {})
     if pieces and key in expected:
         return functools.partial(picture_of_pieces, problem.kind, pieces, expected[key])
@@ -97,7 +109,7 @@ def _examine(case: GatheredCase, index: int) -> Problem | None:
         for rank, seen in case.rank_traces.items()
     }
     if problem := problem_in(events, case.ranks(index)):
-        if isinstance(step, Call) and (problem.witness or {}).get("requires_grad"):
+        if isinstance(step, Call) and isinstance(problem.evidence, WrongRequiresGrad):
             # Wrong elements say more. Either way, what follows from this step is not judged.
             problem = examine_call(case, index, step) or problem
             case.unusable.update(step.writes)
@@ -109,9 +121,9 @@ def _examine(case: GatheredCase, index: int) -> Problem | None:
         try:
             case.enter(index, step.var.key, step.value)
         except Malformed as malformed:
-            return Problem(malformed.kind, malformed.ranks, f"a new tensor: {malformed}")
-        return None
-    if step.must_raise:
+            evidence = evidence_of_malformed(malformed.kind, None)
+            return Problem(malformed.kind, malformed.ranks, f"a new tensor: {malformed}", evidence=evidence)
+    if not isinstance(step, Call) or step.must_raise:
         return None
     return examine_call(case, index, step) if step.gradients is None else examine_backward(case, index, step)
 
@@ -127,7 +139,7 @@ def _correlate(case: GatheredCase, index: int) -> Problem | None:
         return None
     if problem.diff:
         found = correlation(problem.diff.actual.value, problem.diff.expected)
-        return poor_correlation(problem, found, least, (problem.witness or {}).get("key", ""))
+        return poor_correlation(problem, found, least, problem.evidence.key)
     for key, expected in case.trace.expected[index].items():  # the op's rule has rejected its results
         whole = case.after[index].get(key)
         if (

@@ -12,12 +12,13 @@ import torch
 from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import margin
 from autotest._oracle.difference import Difference, Results, Run
+from autotest._program.edges import Key
 from autotest._program.replay import is_inexact, widened
 
 _ADDS_UP = 1e-9  # of the terms' size, in float64
 
 
-def accept_overflow(run_wide: Run, inputs: Mapping[Hashable, Whole], diffs: dict[str, Difference]) -> None:
+def accept_overflow(run_wide: Run, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]) -> None:
     suspects = {key: diff.wrong & ~diff.actual.value.isfinite() for key, diff in diffs.items()}
     if not (suspects := {key: mask for key, mask in suspects.items() if mask.any()}):
         return

@@ -8,7 +8,7 @@ import torch
 from autotest._oracle.difference import Results, Tensors
 from autotest._oracle.results import results_by_key
 from autotest._oracle.rules import rule_for
-from autotest._program.edges import Edges
+from autotest._program.edges import Edge, Edges
 from autotest._program.replay import modes_of, overwrite, run_call
 from autotest._program.steps import Call, Place, Step, Var, variables
 
@@ -17,7 +17,7 @@ def rerun_pass(program: list[Step], steps: list[int], faulty: Collection[int], i
     """Run `steps`, the last being the backward pass, and after each take over the target's values.
 
     `inputs` has those by step and variable, so `relu` and `max` go the way that they went on the target.
-    It may also have, by an edge's key, the gradient that the target handed over there. The pass then goes
+    It may also have, by edge, the gradient that the target handed over there. The pass then goes
     on with that one, and so each of its own gradients is the work of one step alone.
     """
     tensors: dict[Var, torch.Tensor] = {}
@@ -32,8 +32,9 @@ def rerun_pass(program: list[Step], steps: list[int], faulty: Collection[int], i
                 tensors[step.var] = leaf.clone()
             written = step.writes
         else:
+            assert isinstance(step, Call)
             _run_in_same_graph(step, tensors, index in faulty)
-            written = [*variables(step.result), *step.entries.values(), *step.changed]
+            written = [*variables(step.result), *step.code.entries.values(), *step.changed]
             written += step.all_gradients.values()
         for var in written:
             if var in tensors:
@@ -44,7 +45,7 @@ def rerun_pass(program: list[Step], steps: list[int], faulty: Collection[int], i
                 edges.note(index, var, tensors[var])
     handed: Results = {}
 
-    def hand_over(key: str, gradient: torch.Tensor) -> torch.Tensor | None:
+    def hand_over(key: Edge, gradient: torch.Tensor) -> torch.Tensor | None:
         taken = None
         if key in inputs:  # all at once, though the step may hand it over in parts
             taken = torch.zeros_like(gradient) if key in handed else inputs[key].to(gradient.dtype, copy=True)

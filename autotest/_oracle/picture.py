@@ -14,9 +14,8 @@ from autotest._oracle.assembly import replica_groups
 from autotest._oracle.closeness import same_elements
 from autotest._oracle.difference import Difference
 from autotest._oracle.problems import show, worst_element
-from autotest._oracle.trace import dtype_name
 from autotest._outline import outline
-from autotest._program.replay import shard
+from autotest._program.replay import dtype_name, shard
 from autotest.placement import Layout, members
 from autotest.targets.protocol import Piece
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,9 @@ import torch
 from autotest._findings import KINDS, name_ranks
 from autotest._oracle.closeness import distance, in_blocks
 from autotest._oracle.difference import Difference
+from autotest._oracle.evidence import NO_EVIDENCE, Evidence, PoorCorrelation, WrongTensor
 from autotest._oracle.trace import Event
+from autotest._program.edges import Key
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Problem:
     message: str
     cause: str = ""
     blame: int | None = None
-    witness: dict[str, Any] | None = None
+    evidence: Evidence = NO_EVIDENCE
     diff: Difference | None = None  # the wrong elements, for a picture
 
 
@@ -41,7 +42,7 @@ def problem_in(events: Mapping[int, list[Event]], ranks: Sequence[int]) -> Probl
         return None
     first = noted[0][1]
     where = first.ranks or sorted({rank for rank, event in noted if event.kind == first.kind})
-    return Problem(first.kind, where, first.message, first.cause, first.blame, first.witness)
+    return Problem(first.kind, where, first.message, first.cause, first.blame, first.evidence)
 
 
 def _stopped(stops: dict[int, Event], ranks: Sequence[int]) -> Problem:
@@ -79,7 +80,7 @@ def worst_element(diff: Difference) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(int(gaps.argmax()), gaps.shape)))
 
 
-def wrong_elements(kind: str, label: str, key: str, diff: Difference) -> Problem:
+def wrong_elements(kind: str, label: str, key: Key, diff: Difference) -> Problem:
     actual, expected, allowance = diff.actual, diff.expected, diff.allowance
     at = worst_element(diff)
     gap = distance(actual.value[at], expected[at]).item()
@@ -89,22 +90,23 @@ def wrong_elements(kind: str, label: str, key: str, diff: Difference) -> Problem
         f"{show(actual.value[at])} (allowed difference {allowance[at].item():.2g})"
     )
     # A script has one tolerance for all elements. It should pass any rounding, and fail the worst element.
-    atol = min(allowance.max().item(), (allowance[at].item() + gap) / 2)
+    atol = min(max(allowance.max().item(), 2 * diff.spread), (allowance[at].item() + gap) / 2)
     return Problem(
         kind,
         actual.holders(diff.wrong),
         message,
-        witness={"key": key, "atol": atol},
+        evidence=WrongTensor(key=key, atol=atol),
         diff=diff,
     )
 
 
-def poor_correlation(problem: Problem, found: float, least: float, key: str) -> Problem:
+def poor_correlation(problem: Problem, found: float, least: float, key: Key | None) -> Problem:
     """`problem` is what the automatic allowance finds."""
     message = f"expected a correlation of pcc={least} or more, actual {found:.7g}"
     message += f"\nbeyond rounding, {problem.message}"
-    kept = {name: each for name, each in (problem.witness or {}).items() if name != "compare"}
-    return replace(problem, message=message, witness={**kept, "key": key, "pcc": least})
+    old = problem.evidence if isinstance(problem.evidence, WrongTensor) else WrongTensor()
+    evidence = PoorCorrelation(key=key, least=least, numpy=old.numpy, lost_graph=old.lost_graph)
+    return replace(problem, message=message, evidence=evidence)
 
 
 def show(element: torch.Tensor) -> str:

@@ -23,7 +23,7 @@ _QUANTILES = (0.0, 0.15, 0.5, 0.85, 1.0)
 
 
 @dataclass
-class Evidence:
+class Statistic:
     """A score is the sum of `weights` times a yes or no for each element, or for each pair of elements."""
 
     t: float
@@ -91,9 +91,9 @@ def outside_support(
     return outside
 
 
-def strongest_evidence(
+def strongest_statistic(
     target: torch.Tensor, reference: torch.Tensor, pilot: torch.Tensor, shards: list[int], dtype: torch.dtype
-) -> Evidence:
+) -> Statistic:
     """The first three have a row for each draw. Their columns are the shards' elements, `shards` of each."""
     target, reference, pilot = (
         each.nan_to_num(nan=1e30, posinf=1e30, neginf=-1e30) for each in (target, reference, pilot)
@@ -109,7 +109,7 @@ def strongest_evidence(
     above = [_answers(draws, first[None], thresholds) for draws in (target, reference)]
     tails = torch.tensor([-1.0, -1, -1, 0, 1, 1]).repeat_interleave(count)
     found = [
-        Evidence(
+        Statistic(
             t,
             "the draws have another distribution than the reference's",
             first,
@@ -131,7 +131,7 @@ def strongest_evidence(
         agree = [_answers(draws, both, centre) for draws in (target, reference)]
         message = "the shards are not independent: elements at the same place of different shards go together"
         found += [
-            Evidence(t, message, both[0], both[1], centre, weights)
+            Statistic(t, message, both[0], both[1], centre, weights)
             for t, weights in _statistics(agree[0] - agree[1], [torch.ones(both.shape[1])])
         ]
     return max(found, key=lambda each: each.t)

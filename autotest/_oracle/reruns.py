@@ -7,11 +7,12 @@ import torch
 from autotest._oracle.difference import Tensors
 from autotest._oracle.results import results_by_key
 from autotest._oracle.rules import rule_arguments, rule_for
+from autotest._program.edges import Key
 from autotest._program.replay import overwrite, run_call
 from autotest._program.steps import Call, Var
 
 
-def rerun_step(step: Call, inputs: Tensors, chosen: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
+def rerun_step(step: Call, inputs: Tensors, chosen: torch.Tensor | None = None) -> dict[Key, torch.Tensor]:
     """Run one step on copies of `inputs` that share memory as the originals did.
 
     Of several right results, it gives the one nearest to `chosen`, the target's.
@@ -25,7 +26,7 @@ def rerun_step(step: Call, inputs: Tensors, chosen: torch.Tensor | None = None) 
             block = blocks.setdefault(span.block, inputs[var].new_zeros(span.length))
             tensors[var] = block.as_strided(span.shape, span.stride, span.offset)
             overwrite(tensors[var], inputs[var])
-    for var, leaf in step.leaves.items():
+    for var, leaf in step.code.leaves.items():
         if var not in step.memory:
             source = tensors[leaf or var] = tensors[var].requires_grad_()
             tensors[var] = source if leaf == var else source.clone()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autotest._program.edges import Key
 from autotest._program.nests import Survey, with_atoms
 from autotest._program.replay import filled
 from autotest._program.steps import Call, Var
@@ -14,6 +15,10 @@ from autotest._program.tree import Container, leaves, with_leaves
 SCALAR = "number"  # starts the key of a Python number among a step's results
 RESULT = "result"  # starts the key of a returned tensor that has no variable of its own
 THE_RESULT = "the result"
+
+
+def is_number_key(key: Key | None) -> bool:
+    return isinstance(key, str) and key.startswith(SCALAR)
 
 
 def is_number(leaf: Any) -> bool:
@@ -31,9 +36,9 @@ def as_tensor(number: Any) -> torch.Tensor:
 
 def results_by_key(
     result: Any, tensors: dict[Var, torch.Tensor], produced: Mapping[str, Any] | None = None
-) -> dict[str, torch.Tensor]:
+) -> dict[Key, torch.Tensor]:
     """`produced` is what `run_call` has noted, which includes the insides of objects and of arguments."""
-    found = {var.key: tensor.detach() for var, tensor in tensors.items()}
+    found: dict[Key, torch.Tensor] = {var.key: tensor.detach() for var, tensor in tensors.items()}
     for path, leaf in leaves(result) if produced is None else produced.items():
         if isinstance(leaf, torch.Tensor):
             found[RESULT + path] = leaf.detach()
@@ -54,7 +59,7 @@ def label(step: Call, key: str) -> str:
     for path, leaf in (*leaves(step.result), *leaves(step.args, " args"), *leaves(step.kwargs, " kwargs")):
         if isinstance(leaf, Var) and leaf.key == key:
             return place_name(path)
-    places = step.places | {var.key: path for path, var in step.entries.items()}
+    places = step.code.places | {var.key: path for path, var in step.code.entries.items()}
     return place_name(places[key]) if key in places else "a tensor that shares memory with an argument"
 
 

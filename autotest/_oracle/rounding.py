@@ -20,6 +20,7 @@ from autotest._oracle.overflow import accept_overflow
 from autotest._oracle.perturbation import perturb, perturbed
 from autotest._oracle.precision import Roundings, Widening
 from autotest._oracle.terms import accept_rounded_terms
+from autotest._program.edges import Key
 from autotest._program.replay import is_inexact, widened
 
 _TRIALS, _FEWEST_TRIALS = 32, 6
@@ -53,7 +54,7 @@ class Unrepeatable(Exception):
 
 
 def rule_out_rounding(
-    reference: Reference, inputs: Mapping[Hashable, Whole], diffs: dict[str, Difference]
+    reference: Reference, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]
 ) -> None:
     """Clear in `diffs` all that rounding explains. Raises `Unrepeatable` before it has cleared anything."""
     if not (diffs := still_open(diffs)):
@@ -78,7 +79,7 @@ def _same(first: Results, second: Results) -> bool:
 
 class _RoundingCheck:
     def __init__(
-        self, reference: Reference, inputs: Mapping[Hashable, Whole], diffs: dict[str, Difference]
+        self, reference: Reference, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]
     ) -> None:
         self.reference, self.inputs, self.diffs = reference, inputs, diffs
         tensors = [
@@ -171,7 +172,7 @@ class _RoundingCheck:
         pairs = list(zip(self.inputs.items(), moves, strict=True))
         return lambda scale: {key: perturbed(whole, move, scale) for (key, whole), move in pairs}
 
-    def _measure(self, diffs: dict[str, Difference], precision: torch.dtype) -> None:
+    def _measure(self, diffs: dict[Key, Difference], precision: torch.dtype) -> None:
         """Grow the allowances by what one trial after another shows, until they cover all or never will."""
         trials = {key: _Trials(diff) for key, diff in diffs.items()}
         for trial in range(_TRIALS_IF_LARGE if self.large else _TRIALS):
@@ -188,7 +189,7 @@ class _RoundingCheck:
             if trial + 1 >= _FEWEST_TRIALS and self._is_decided(trials):
                 return
 
-    def _is_decided(self, trials: dict[str, "_Trials"]) -> bool:
+    def _is_decided(self, trials: dict[Key, "_Trials"]) -> bool:
         """One large result that is far off decides the step, and the trials of the others are cut short."""
         hopeless = {key for key, each in trials.items() if each.is_hopeless(self.large)}
         if self.hasty and hopeless:
@@ -197,7 +198,7 @@ class _RoundingCheck:
             return True
         return len(hopeless) == len(trials)
 
-    def _measure_own_error(self, trials: dict[str, "_Trials"], precision: torch.dtype, trial: int) -> None:
+    def _measure_own_error(self, trials: dict[Key, "_Trials"], precision: torch.dtype, trial: int) -> None:
         """What the roundings inside the step do shows as the reference's own error, on operands nearby."""
         if any(each.bias is None for each in trials.values()):
             wide = self._run_wide({key: widened(whole.value) for key, whole in self.inputs.items()})

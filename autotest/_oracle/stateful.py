@@ -8,6 +8,7 @@ from autotest._oracle.assembly import Whole
 from autotest._oracle.closeness import identical
 from autotest._oracle.difference import Difference, Results, Run, Tensors, attempt, still_open
 from autotest._oracle.rounding import Reference, rule_out_rounding
+from autotest._program.edges import Key
 from autotest._program.replay import is_inexact
 from autotest._program.tape import Slot, Tape
 from autotest.placement import Layout
@@ -15,7 +16,7 @@ from autotest.placement import Layout
 Counterparts = Sequence[tuple[torch.Tensor, Whole]]  # tensors of earlier steps on both sides, the last first
 
 
-def explain_by_tape(tape: Tape, step: int, diffs: dict[str, Difference], counterparts: Counterparts) -> None:
+def explain_by_tape(tape: Tape, step: int, diffs: dict[Key, Difference], counterparts: Counterparts) -> None:
     """A result that no kernel made, such as one from NumPy, has only the plain allowance."""
     if not (diffs := still_open(diffs)):
         return
@@ -33,7 +34,7 @@ def explain_by_tape(tape: Tape, step: int, diffs: dict[str, Difference], counter
     rule_out_rounding(Reference(run, custom=True), inputs, diffs)
 
 
-def explain_by_new_tape(run: Run, inputs: dict[Hashable, Whole], diffs: dict[str, Difference]) -> None:
+def explain_by_new_tape(run: Run, inputs: dict[Hashable, Whole], diffs: dict[Key, Difference]) -> None:
     """For code that turns out to keep state of its own. One more run of it stands in for the first."""
     tape = Tape()
     with tape.recording(0, ()):
@@ -54,7 +55,7 @@ def explain_by_new_tape(run: Run, inputs: dict[Hashable, Whole], diffs: dict[str
         diffs[key].accept(diffs[key].expected)
 
 
-def _slots_of(tape: Tape, step: int, results: Results) -> dict[str, Slot]:
+def _slots_of(tape: Tape, step: int, results: Results) -> dict[Key, Slot]:
     """The last tensor on the tape that has each result's elements. A Python number has no dtype or shape."""
     replayed = attempt(lambda operands: tape.replay(step, operands), dict(tape.operands_of(step)))  # type: ignore[arg-type, return-value]
     found = {}

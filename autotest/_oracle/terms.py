@@ -12,14 +12,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotest._oracle.assembly import Whole
-from autotest._oracle.closeness import differing, epsilon
+from autotest._oracle.closeness import differing, distance, epsilon
 from autotest._oracle.difference import Difference, Run, attempt, still_open
 from autotest._oracle.discontinuities import has_few_digits
+from autotest._program.edges import Key
 
 _TRIALS = 24
 
 
-def accept_rounded_terms(run: Run, inputs: Mapping[Hashable, Whole], diffs: dict[str, Difference]) -> None:
+def accept_rounded_terms(run: Run, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]) -> None:
     """Clear the elements that lie among the reference's results, when its kernels round as terms would."""
     values = {key: whole.value for key, whole in inputs.items()}
     mode = _TermByTerm([whole for whole in inputs.values() if whole.terms])
@@ -36,6 +37,7 @@ def accept_rounded_terms(run: Run, inputs: Mapping[Hashable, Whole], diffs: dict
             if _is_real(answer) and _is_real(actual):
                 answer = answer.where(answer.isfinite() & diff.expected.isfinite(), diff.expected)
                 ends[key] = ends[key][0].minimum(answer), ends[key][1].maximum(answer)
+                diff.spread = max(diff.spread, distance(answer, diff.expected).max().item())
                 answer = actual.clamp(*ends[key])
             diff.wrong &= differing(actual, answer, diff.precision, diff.strictness) | ~actual.isfinite()
         if not still_open(diffs):

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from autotest._findings import Input
+from autotest._oracle.evidence import NO_EVIDENCE, Evidence
+from autotest._program.edges import Edge, Key
+from autotest._program.replay import dtype_name
 from autotest._program.steps import Place, Step
 from autotest._program.tape import Tape
 from autotest.placement import Layout, Placement
@@ -28,42 +31,46 @@ class Event:
     cause: str = ""
     blame: int | None = None  # in a backward pass, the forward step that was running
     ranks: list[int] | None = None  # when the event is about other ranks
-    witness: dict[str, Any] | None = None
+    evidence: Evidence = NO_EVIDENCE
 
 
 @dataclass
 class RankTrace:
-    """The target's side of a trace. Results are filed by step, then by the key of their variable."""
+    """What one rank saw of the target. Results are filed by step, and then by key."""
 
-    actual: dict[int, dict[str, Piece]] = field(default_factory=lambda: defaultdict(dict))
+    actual: dict[int, dict[Key, Piece]] = field(default_factory=lambda: defaultdict(dict))
     inputs: dict[int, list[Input]] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
 
     def to_json(self, large: list[torch.Tensor]) -> dict[str, Any]:
         """The elements of a large tensor are left out, and the tensor is added to `large`."""
         actual = [
-            [step, key, piece_to_json(piece, large)]
+            [step, key if isinstance(key, str) else vars(key), piece_to_json(piece, large)]
             for step, pieces in self.actual.items()
             for key, piece in pieces.items()
         ]
         inputs = [[step, [vars(each) for each in tensors]] for step, tensors in self.inputs.items()]
-        return {"actual": actual, "inputs": inputs, "events": [vars(event) for event in self.events]}
+        events = [[vars(each) | {"evidence": None}, each.evidence.to_json()] for each in self.events]
+        return {"actual": actual, "inputs": inputs, "events": events}
 
     @classmethod
     def from_json(cls, data: dict[str, Any], large: list[torch.Tensor]) -> "RankTrace":
         """Adds to `large` the tensors whose elements are yet to be filled in."""
-        rank_trace = cls(events=[Event(**event) for event in data["events"]])
-        rank_trace.inputs = {step: [Input(**each) for each in tensors] for step, tensors in data["inputs"]}
+        seen = cls(
+            events=[Event(**each | {"evidence": Evidence.from_json(of)}) for each, of in data["events"]]
+        )
+        seen.inputs = {step: [Input(**each) for each in tensors] for step, tensors in data["inputs"]}
         for step, key, encoded in data["actual"]:
-            piece = rank_trace.actual[step][key] = piece_from_json(encoded)
-            large += [piece.local] * (encoded[0][2] is None)
-        return rank_trace
+            seen.actual[step][key if isinstance(key, str) else Edge(**key)] = piece_from_json(encoded, large)
+        return seen
 
 
 @dataclass
 class Trace:
+    """One rank's record of a case: the program, the reference's results, and its own part of the target's."""
+
     program: list[Step] = field(default_factory=list)
-    expected: dict[int, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    expected: dict[int, dict[Key, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
     seen: RankTrace = field(default_factory=RankTrace)
     skipped: set[int] = field(default_factory=set)  # steps that no rank ran on the target
     tape: Tape | None = None  # of the reference's calls that keep state
@@ -72,10 +79,6 @@ class Trace:
         """In all the tensors that were placed or compared, which is a measure of the case's cost."""
         placed = sum(step.value.numel() for step in self.program if isinstance(step, Place))
         return placed + sum(each.numel() for results in self.expected.values() for each in results.values())
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
@@ -99,9 +102,13 @@ def tensor_to_json(tensor: torch.Tensor, large: list[torch.Tensor] | None = None
     return [dtype_name(tensor.dtype), list(tensor.shape), base64.b64encode(raw_bytes(tensor)).decode()]
 
 
-def tensor_from_json(data: list[Any]) -> torch.Tensor:
+def tensor_from_json(data: list[Any], large: list[torch.Tensor] | None = None) -> torch.Tensor:
+    """A tensor whose elements were left out is added to `large`, to be filled in."""
     dtype, shape, raw = getattr(torch, data[0]), data[1], bytearray(base64.b64decode(data[2] or ""))
-    return torch.frombuffer(raw, dtype=dtype).reshape(shape) if raw else torch.empty(shape, dtype=dtype)
+    tensor = torch.frombuffer(raw, dtype=dtype).reshape(shape) if raw else torch.empty(shape, dtype=dtype)
+    if large is not None and data[2] is None:
+        large.append(tensor)
+    return tensor
 
 
 def piece_to_json(piece: Piece, large: list[torch.Tensor] | None = None) -> list[Any]:
@@ -111,7 +118,7 @@ def piece_to_json(piece: Piece, large: list[torch.Tensor] | None = None) -> list
     return [local, list(piece.shape), dtype_name(piece.dtype), *layout]
 
 
-def piece_from_json(data: list[Any]) -> Piece:
+def piece_from_json(data: list[Any], large: list[torch.Tensor] | None = None) -> Piece:
     local, shape, dtype, device, ranks, sbp, balanced = data
     layout = Layout(Placement(device, ranks), tuple(Sbp(**each) for each in sbp), balanced)
-    return Piece(tensor_from_json(local), tuple(shape), getattr(torch, dtype), layout)
+    return Piece(tensor_from_json(local, large), tuple(shape), getattr(torch, dtype), layout)

@@ -66,7 +66,7 @@ def decompositions_in(step: Call, inputs: Mapping[Var, torch.Tensor]) -> list[In
     """
     watch = _Watch()
 
-    def run(_: Any) -> dict[str, torch.Tensor]:
+    def run(_: Any) -> dict[Any, torch.Tensor]:
         tensors = {var: each.clone() for var, each in inputs.items()}
         found: dict[str, Any] = {}
         with watch:

@@ -6,36 +6,35 @@ inputs does: the last step whose handover is wrong is the one at fault.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from autotest._program.steps import Var
 
-EDGE = "edge"
+
+@dataclass(frozen=True)
+class Edge:
+    """The gradient that one step hands back to one of its inputs in a backward pass."""
+
+    step: int
+    number: int  # of the tensor that gets it
+    maker: int  # the step that made or last changed that tensor
+    part: int = 0  # from 1, for each of the gradients that autograd hands over; 0 stands for their sum
+
+    @property
+    def receiver(self) -> Var:
+        return Var(self.number)
 
 
-def edge_step(key: str) -> int:
-    """The step that handed over the gradient with this key."""
-    return int(key.split()[1])
-
-
-def edge_receiver(key: str) -> Var:
-    """The tensor whose gradient it is."""
-    return Var(int(key.split()[3].removeprefix("x")))
-
-
-def edge_of(key: str) -> str | None:
-    """The edge that a result with this key is a part of, if it is one."""
-    return key.partition("#")[0] if key.startswith(EDGE) else None
-
-
-def edge_key(step: int, receiver: Var, maker: int) -> str:
-    return f"{EDGE} {step} to {receiver.key} of {maker}"
+# What a result is filed under: an edge, a variable's key such as "x3", or a path; see `_oracle/results.py`.
+Key = str | Edge
+HandOver = Callable[[Edge, Any], Any]
 
 
 class Edges:
-    """For torch's tensors, whose graph can be walked. `GradientHooks` does the same for any others."""
+    """Finds the edges in autograd's graph. `GradientHooks` does the same for tensors that are not torch's."""
 
     def __init__(self) -> None:
         self._roots: dict[int, list[Any]] = {}
@@ -57,9 +56,9 @@ class Edges:
 
     @contextmanager
     def watching(
-        self, steps: Iterable[int], enter: Callable[[int], None], hand_over: Callable[[str, Any], Any]
+        self, steps: Iterable[int], enter: Callable[[int], None], hand_over: HandOver
     ) -> Iterator[None]:
-        """Call `enter(step)` as the pass reaches a step, and `hand_over(key, gradient)` as it leaves it.
+        """Call `enter(step)` as the pass reaches a step, and `hand_over(edge, gradient)` as it leaves it.
 
         What `hand_over` returns, if anything, goes on in place of the gradient.
         """
@@ -77,19 +76,19 @@ class Edges:
                         hooks.enter_context(node.register_hook(_reporter(exits, hand_over)))
             yield
 
-    def _follow(self, step: int, node: Any, waiting: list[Any]) -> dict[int, str]:
+    def _follow(self, step: int, node: Any, waiting: list[Any]) -> dict[int, Edge]:
         """Queue the node's successors within the step, and name those that belong to earlier steps."""
         exits = {}
         for slot, edge in enumerate(node.next_functions):
             owner = self._owners.get(edge) or self._leaves.get(id(getattr(edge[0], "variable", None)))
             if owner is not None and owner[0] < step:
-                exits[slot] = edge_key(step, owner[1], owner[0])
+                exits[slot] = Edge(step, owner[1].number, owner[0])
             elif edge[0] is not None and not hasattr(edge[0], "variable"):
                 waiting.append(edge[0])
         return exits
 
 
-def _reporter(exits: dict[int, str], hand_over: Callable[[str, Any], Any]) -> Callable[..., Any]:
+def _reporter(exits: dict[int, Edge], hand_over: HandOver) -> Callable[..., Any]:
     def report(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:
         answers = {
             slot: hand_over(key, gradients[slot])

@@ -49,7 +49,7 @@ class Graph:
     dtypes: dict[Var, torch.dtype]
     open_gradients: bool = False  # there is more than one right gradient
     chosen: dict[Var, torch.Tensor] = field(default_factory=dict)  # what the compiled run made of `exposed`
-    eager: dict[str, torch.Tensor] = field(default_factory=dict)  # the target's results, found right, by key
+    eager: dict[Any, torch.Tensor] = field(default_factory=dict)  # the target's results, found right, by key
     unrounded: frozenset[int] | None = None  # with a set, it runs in float32 and rounds after the other steps
 
     @property
@@ -58,7 +58,7 @@ class Graph:
 
     @property
     def is_random(self) -> bool:
-        return any(step.seed is not None for step in self.steps)
+        return any(step.draw is not None for step in self.steps)
 
     def is_detached(self, output: Var) -> bool:
         return output not in self.roots and output not in self.unused
@@ -103,4 +103,4 @@ class Graph:
             return False
         indices = [var for var in results if tensors[var].dtype is torch.int64]
         same = bool(indices) and all(torch.equal(tensors[var], self.chosen[var]) for var in indices)
-        return step.seed is not None or not same
+        return step.draw is not None or not same

@@ -50,14 +50,18 @@ class Invocation:
         self.copier = opened(tensor, self._convert)
         self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = self.copier((step.args, step.kwargs))
         self.roots: dict[str, Any] = {" args": self.arguments[0], " kwargs": self.arguments[1]}
-        for var, attributes in step.attributes.items():
+        for var, attributes in step.code.attributes.items():
             _attach(tensor(var), self.copier(attributes))
-        for node in list(self.copier.copies.values()) if step.ids else ():
+        for node in list(self.copier.copies.values()) if step.code.ids else ():
             if isinstance(node, dict):
-                fill(node, node, lambda x: id(tensor(step.ids[x])) if type(x) is int and x in step.ids else x)
-        if step.removed:
+                fill(
+                    node,
+                    node,
+                    lambda x: id(tensor(step.code.ids[x])) if type(x) is int and x in step.code.ids else x,
+                )
+        if step.code.removed:
             found = Survey(self.roots, closures=False).found
-            self.roots |= {REMOVED + path: found.get(path) for path in step.removed}
+            self.roots |= {REMOVED + path: found.get(path) for path in step.code.removed}
 
     def _convert(self, node: Any) -> Any:
         if not isinstance(node, ModuleState):

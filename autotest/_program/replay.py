@@ -13,6 +13,10 @@ from autotest._program.steps import Call, Var
 from autotest._program.tree import Container, leaves, map_leaves
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
@@ -85,29 +89,31 @@ def run_call(step: Call, tensors: dict[Var, torch.Tensor], produced: dict[str, A
     """
     invocation = Invocation(step, tensors.__getitem__, "reference") if step.op.custom else None
     args, kwargs = invocation.arguments if invocation else filled((step.args, step.kwargs), tensors)
-    for var, gradient in step.given_gradients.items():
-        tensors[var].grad = tensors.get(step.leaves.get(var) or var, tensors[var]).grad = tensors[gradient]
-    if step.seed is not None and step.follows_seed:
-        torch.default_generator.manual_seed(step.seed)
+    for var, gradient in step.code.given_gradients.items():
+        tensors[var].grad = tensors.get(step.code.leaves.get(var) or var, tensors[var]).grad = tensors[
+            gradient
+        ]
+    if step.draw and step.draw.follows_seed:
+        torch.default_generator.manual_seed(step.draw.seed)
     with modes_of(step):
         if step.with_numpy:
             result = step.with_numpy(step.op.reference, args, kwargs)[0]
-        elif step.slope is None:
+        elif step.draw is None or step.draw.slope is None:
             result = step.op.reference(*args, **kwargs)
         else:
             source = tensors[step.reads[0]]
-            slope = step.slope.to(source.dtype)
+            slope = step.draw.slope.to(source.dtype)
             result = source.mul_(slope) if step.result == step.reads[0] else source * slope
         result = invocation.finish(result) if invocation else result
     produced = {} if produced is None else produced
     produced |= leaves_of_result(step, result)
-    if invocation and step.changes_arguments:
+    if invocation and step.code.changes_arguments:
         produced |= Survey(invocation.roots, closures=False).leaves
-    tensors |= {var: produced[path] for path, var in step.entries.items() if path in produced}
+    tensors |= {var: produced[path] for path, var in step.code.entries.items() if path in produced}
     for path, leaf in leaves(step.result):
         if isinstance(leaf, Var):
             tensors[leaf] = produced[path]
-    for var, leaf in step.replaced_gradients.items():
+    for var, leaf in step.code.replaced_gradients.items():
         if var in tensors and leaf in tensors:
             tensors[leaf].grad = gradient_of(tensors[var])
     for leaf, gradient in step.all_gradients.items():

@@ -1,7 +1,12 @@
-"""A case as a list of steps over numbered tensors. Modules and optimizers appear as the ops they call."""
+"""A case as a list of immutable steps over numbered tensors.
+
+Modules and optimizers appear as the ops that they call. The recorder learns about a call bit by bit, and
+puts a fuller copy of the step into the program each time. Once the call has returned, its step is final.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -68,9 +73,6 @@ class Op:
     owner: Any = None  # for a method or a callable object: the dual object whose state it may change
 
 
-WHOLE_MODEL = Op("check_model", id, id)  # its steps, under other names, stand for stretches of a model's run
-
-
 @dataclass(frozen=True)
 class Modes:
     """The context managers in force. They are process-wide, so both sides share them."""
@@ -96,9 +98,9 @@ class Span:
     offset: int
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Place:
-    """A tensor enters the program in a layout."""
+    """A step in which a tensor enters the program in a layout."""
 
     var: Var
     value: torch.Tensor  # a conjugate view if the tensor is one
@@ -121,8 +123,46 @@ class Place:
         return []
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """What a random call drew on the target, so that the reference can go on from the same sample."""
+
+    seed: int
+    sample: list[Place] = field(default_factory=list)
+    follows_seed: bool = False  # the reference draws the same sample from that seed
+    slope: torch.Tensor | None = None  # for dropout: the derivative under the target's mask
+
+
+@dataclass(frozen=True, eq=False)
+class UserCode:
+    """What a call of the user's own code reads and changes, besides its tensor arguments and results.
+
+    A *path* says where an object lies. One into the arguments starts with a space, as in " args[1]['m']".
+    """
+
+    attributes: dict[Var, Container] = field(default_factory=dict)  # that the body has set on its inputs
+    ids: dict[int, Var] = field(default_factory=dict)  # the inputs whose `id` is a key in an argument
+    held: list[Var] = field(default_factory=list)  # what the state of its dual objects was made from
+    entries: dict[str, Var] = field(default_factory=dict)  # by path, new tensors that `result` lacks
+    places: dict[str, str] = field(default_factory=dict)  # by key, the path of each tensor afterwards
+    removed: list[str] = field(default_factory=list)  # containers that it changed and took out of them
+    changes_arguments: bool = False  # other than by writing to a tensor
+    # The code may differentiate. This is the leaf behind each input that requires a gradient, or None for
+    # a result of earlier steps.
+    leaves: dict[Var, Var | None] = field(default_factory=dict)
+    given_gradients: dict[Var, Var] = field(default_factory=dict)  # the `.grad` that an input came with
+    left_gradients: dict[Var, Var] = field(default_factory=dict)  # the `.grad` that a leaf was left with
+    # Each drawn tensor whose `.grad` the code set or cleared, and its hidden leaf, which takes that over.
+    replaced_gradients: dict[Var, Var] = field(default_factory=dict)
+
+
+_NO_USER_CODE = UserCode()
+
+
+@dataclass(frozen=True, eq=False)
 class Call:
+    """A step that calls one op on both sides. Its arguments and its result have a `Var` for each tensor."""
+
     op: Op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -132,58 +172,37 @@ class Call:
     changed: list[Var] = field(default_factory=list)  # tensors that the reference wrote to, views included
     memory: dict[Var, Span] = field(default_factory=dict)  # where those lie that share theirs
     gradients: dict[Var, Var] | None = None  # for a backward pass: each leaf that it reached, and its `.grad`
-    # For the user's code, which may differentiate: the leaf behind each input that requires a gradient
-    # (None for a result of earlier steps), and the gradients that the call left behind.
-    leaves: dict[Var, Var | None] = field(default_factory=dict)
-    left_gradients: dict[Var, Var] = field(default_factory=dict)
-    given_gradients: dict[Var, Var] = field(default_factory=dict)  # the `.grad` that an input came with
-    # Each drawn tensor whose `.grad` the code set or cleared, and its hidden leaf, which takes that over.
-    replaced_gradients: dict[Var, Var] = field(default_factory=dict)
-    seed: int | None = None  # for a random op
-    follows_seed: bool = False  # the reference draws the target's sample from that seed
-    slope: torch.Tensor | None = None  # for dropout: the derivative under the target's mask
     differentiable: bool = False
-    sample: list[Place] = field(default_factory=list)  # for a random op: what the target drew
     undefined: dict[Var, torch.Tensor] = field(default_factory=dict)  # masks of elements that mean nothing
     must_raise: tuple[Any, str | None] | None = None  # the reference raised: the error and pattern required
+    draw: Draw | None = None  # for a random op
+    code: UserCode = _NO_USER_CODE
     counterpart: Callable[..., Any] | None = None  # what a target that is not torch calls for it
-    open_results: bool = False  # the judge has found that the user's code returns a decomposition's factors
-    open_gradient: bool = False  # and that these have no single gradient
     # Where NumPy is the reference: (function, args, kwargs) gives torch's result with NumPy's numbers, first.
     with_numpy: Callable[..., tuple[Any, ...]] | None = None
     without_numpy: str = ""  # why torch stands in for it, for all elements or for some
-    # The rest is for the user's code. A path into its arguments starts with a space, as in " args[1]['m']".
-    attributes: dict[Var, Container] = field(default_factory=dict)  # that the body has set on its inputs
-    ids: dict[int, Var] = field(default_factory=dict)  # the inputs whose `id` is a key in an argument
-    held: list[Var] = field(default_factory=list)  # what the state of its dual objects was made from
-    entries: dict[str, Var] = field(default_factory=dict)  # by path, new tensors that `result` lacks
-    places: dict[str, str] = field(default_factory=dict)  # by key, the path of each tensor in them afterwards
-    removed: list[str] = field(default_factory=list)  # containers that it changed and took out of them
-    changes_arguments: bool = False  # other than by writing to a tensor
 
-    def __post_init__(self) -> None:
-        self.reads = variables((self.args, self.kwargs))
-        if self.attributes:
-            self.reads += variables(list(self.attributes.values()))
-        self.reads += [*self.given_gradients.values(), *self.held]
+    @cached_property
+    def reads(self) -> list[Var]:
+        code = self.code
+        given = variables((self.args, self.kwargs, *code.attributes.values()))
+        return [*given, *code.given_gradients.values(), *code.held]
 
     @property
     def is_deep(self) -> bool:
         """Whether it is more than a function from nests of tensors to nests of tensors."""
+        code = self.code
         boxed = any(type(each) is Container for each in (*self.args, *self.kwargs.values(), self.result))
-        return boxed or self.changes_arguments or bool(self.entries or self.attributes or self.ids)
+        return boxed or code.changes_arguments or bool(code.entries or code.attributes or code.ids)
 
-    @property
+    @cached_property
     def writes(self) -> list[Var]:
-        gradients = self.all_gradients
-        return [
-            *variables(self.result),
-            *self.entries.values(),
-            *self.changed,
-            *gradients,
-            *gradients.values(),
-            *self.replaced_gradients.values(),
+        gradients = [
+            *self.all_gradients,
+            *self.all_gradients.values(),
+            *self.code.replaced_gradients.values(),
         ]
+        return [*variables(self.result), *self.code.entries.values(), *self.changed, *gradients]
 
     @property
     def outcome(self) -> Any:
@@ -192,10 +211,24 @@ class Call:
 
     @property
     def all_gradients(self) -> dict[Var, Var]:
-        return self.gradients or self.left_gradients
+        return self.gradients or self.code.left_gradients
 
 
-Step = Place | Call
+@dataclass(frozen=True, eq=False)
+class Section:
+    """A step in which only the target runs, such as the forward pass of a parallel model.
+
+    It records no tensors and cannot be run again. It gives errors, hangs and findings a name.
+    """
+
+    name: str
+    placement: Placement
+    reads: ClassVar[list[Var]] = []
+    writes: ClassVar[list[Var]] = []
+
+
+Step = Place | Call | Section
+Excerpt = tuple[list[Step], list[int]]  # a program, and the steps of it that matter
 
 
 def needed_steps(program: list[Step], wanted: list[int]) -> list[int]:
@@ -217,4 +250,4 @@ def _sets_attribute(step: Step, needs: set[Var]) -> bool:
 
 
 def step_name(step: Step) -> str:
-    return step.op.name if isinstance(step, Call) else TO_GLOBAL
+    return step.op.name if isinstance(step, Call) else TO_GLOBAL if isinstance(step, Place) else step.name

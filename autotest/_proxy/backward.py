@@ -2,17 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from autotest._oracle.rules import rule_for
-from autotest._program.edges import Edges
+from autotest._program.edges import Edge, Edges, HandOver, Key
 from autotest._program.steps import Call, Op, needed_steps, step_name
-from autotest._proxy.calls import DualCall
 from autotest._proxy.gradient_hooks import GradientHooks
-from autotest._proxy.running import NO_CONTEXT
-from autotest._proxy.values import Value, frozen, keeps_gradient
+from autotest._proxy.recorder import Recorder
+from autotest._proxy.sides import TorchReference
+from autotest._proxy.torch_calls import TorchCall
+from autotest._proxy.values import NO_CONTEXT, Value, frozen, keeps_gradient
+from autotest.placement import Placement
 
 
 def _backward_where_possible(tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
@@ -26,10 +29,12 @@ def _backward_where_possible(tensors: Any, grad_tensors: Any = None, **options: 
 BACKWARD = Op("torch.autograd.backward", torch.autograd.backward, _backward_where_possible)
 
 
-class BackwardCall(DualCall):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.step.gradients = {}
+class BackwardCall(TorchCall):
+    """A call of `backward` or `grad`. It also records the gradient that each forward step hands back."""
+
+    def __init__(self, recorder: Recorder, op: Op, args: Any, kwargs: Any, placement: Placement) -> None:
+        super().__init__(recorder, op, args, kwargs, placement, TorchReference())
+        self.amend(gradients={})
         program = self.recorder.trace.program
         steps = needed_steps(program, [self.index])[:-1]
         self.forward = [at for at in steps if isinstance(call := program[at], Call) and call.differentiable]
@@ -47,27 +52,25 @@ class BackwardCall(DualCall):
     def may_keep_state(self) -> bool:
         return not self.repeatable
 
-    def _watching(
-        self, edges: Edges | GradientHooks, enter: Callable[[int], None], keep: Callable[[str, Any], None]
-    ) -> Any:
+    def _watching(self, edges: Edges | GradientHooks, enter: Callable[[int], None], keep: HandOver) -> Any:
         """A context in which `keep` gets each gradient that a step hands over. One step alone needs none."""
-        program, counts = self.recorder.trace.program, Counter[str]()
+        program, counts = self.recorder.trace.program, Counter[Edge]()
         if len(self.forward) < 2 and not any(
             rule_for(step_name(program[at])).gradient for at in self.forward
         ):
             return NO_CONTEXT
 
-        def hand_over(edge: str, gradient: Any) -> None:
+        def hand_over(edge: Edge, gradient: Any) -> None:
             counts[edge] += 1
             if self.recorder.holds(self.index):
-                keep(f"{edge}#{counts[edge]}", gradient)
+                keep(replace(edge, part=counts[edge]), gradient)
 
         return edges.watching(self.forward, enter, hand_over)
 
     def call_reference(self) -> Any:
-        expected: dict[str, torch.Tensor] = {}
+        expected: dict[Key, torch.Tensor] = {}
 
-        def keep(key: str, gradient: torch.Tensor) -> None:
+        def keep(key: Edge, gradient: torch.Tensor) -> None:
             expected[key] = frozen(gradient)
 
         with self._watching(self.recorder.reference_edges, lambda _: None, keep):
@@ -75,10 +78,10 @@ class BackwardCall(DualCall):
         self.recorder.trace.expected[self.index] |= expected
         return result
 
-    def call_target(self, arguments: Any = None) -> Any:
+    def call_target(self, operands: Callable[[Value], Any] | None = None) -> Any:
         recorder = self.recorder
 
-        def keep(key: str, gradient: Any) -> None:
+        def keep(key: Edge, gradient: Any) -> None:
             piece = recorder.read(recorder.target.adopt(gradient, self.step.placement))
             recorder.trace.seen.actual[self.index][key] = piece
 
@@ -86,4 +89,4 @@ class BackwardCall(DualCall):
             self._watching(recorder.edges, recorder.enter_backward_of, keep),
             recorder.target.allowing_constants() if self.custom else NO_CONTEXT,
         ):
-            return super().call_target(arguments)
+            return super().call_target(operands)

@@ -20,11 +20,11 @@ from autotest._program.modules import (
 from autotest._program.nests import LOOK_INSIDE, Copier
 from autotest._program.steps import Op
 from autotest._proxy.arguments import resolved
+from autotest._proxy.case import running_case
 from autotest._proxy.module_state import module_state
 from autotest._proxy.modules import DualModule, make_dual, mix_in
 from autotest._proxy.namespace import unproxied
 from autotest._proxy.objects import DualObject, call_custom
-from autotest._proxy.running import running_case
 from autotest._proxy.tensor import DualTensor, dual_copy, one_side
 
 __all__ = ["dual"]

@@ -11,7 +11,7 @@ from autotest._proxy.refusals import is_refusal
 def demand_error(call: DualCall, expectation: tuple[Any, str | None]) -> None:
     """The reference has raised, and so must the target."""
     recorder, index = call.recorder, call.index
-    call.step.must_raise = expectation
+    call.amend(must_raise=expectation)
 
     def try_target() -> None:
         try:

@@ -1,8 +1,14 @@
 """Put any exception into words, even one that cannot print itself."""
 
+import os
 import re
 import traceback
+from pathlib import Path
 from typing import Any
+
+PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_ADAPTERS = (f"{PACKAGE}_adapters", f"{PACKAGE}targets")  # through which every call of a target goes
+_SLIPS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 
 def message_of(error: BaseException) -> str | None:
@@ -27,6 +33,19 @@ def error_text(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     where = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     return f"{_headline(error)[:1500]}{where}"
+
+
+def is_our_bug(error: BaseException) -> bool:
+    """Whether it is a programming error that never left autotest's own code, so no target can be at fault."""
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    return isinstance(error, _SLIPS) and all(
+        at.startswith(PACKAGE) and not at.startswith(_ADAPTERS) for at in files
+    )
+
+
+def our_bug_text(error: BaseException) -> str:
+    frames = "".join(traceback.format_exception(error, limit=-4))[-3000:].rstrip()
+    return f"autotest itself failed, which says nothing about the target. Please report this:\n{frames}"
 
 
 def is_expected(error: BaseException, expectation: tuple[Any, str | None]) -> bool:

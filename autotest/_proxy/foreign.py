@@ -1,4 +1,4 @@
-"""What a step needs on a target whose tensors are not torch's."""
+"""How a target whose tensors are not torch's, such as Paddle, runs a call."""
 
 import functools
 import inspect
@@ -8,7 +8,39 @@ from typing import Any
 from autotest._catalog.names import op_name
 from autotest._program.modules import WithModules
 from autotest._program.steps import Call, Op, Redistribution
+from autotest._proxy.call_state import CallState
+from autotest._proxy.gradient_hooks import GradientHooks
+from autotest._proxy.running import running
+from autotest._proxy.sides import TorchTarget
+from autotest._proxy.values import Value
 from autotest.targets.mapping import CallMap
+
+_VIEWS = "it writes to memory that another tensor shares, and frameworks differ in which results are views"
+
+
+class ForeignTarget(TorchTarget):
+    """Translates each call, and gives it copies of its inputs, on which hooks watch the backward pass."""
+
+    def __init__(self, calls: CallMap) -> None:
+        self._calls = calls
+
+    def prepare(self, call: CallState, reference_arguments: Callable[[], Any]) -> None:
+        with running(None):
+            call.amend(counterpart=_counterpart(self._calls, call.step, *reference_arguments()))
+
+    def operands(self, call: CallState) -> Callable[[Value], Any]:
+        step, hooks = call.step, call.recorder.edges
+        if step.memory:
+            self.check_shared_write()
+        if not (isinstance(hooks, GradientHooks) and step.differentiable) or step.all_gradients:
+            return super().operands(call)
+        call.copies = {v: hooks.hooked(call.index, v.placed, v.target) for v in dict.fromkeys(call.inputs)}
+        for value in set(call.changed) & call.copies.keys():
+            value.target = call.copies[value]  # the write goes into its graph
+        return call.copies.__getitem__
+
+    def check_shared_write(self) -> None:
+        raise NotImplementedError(_VIEWS)
 
 
 def _declining(why: str) -> Callable[..., Any]:
@@ -31,7 +63,7 @@ def _has_own_target(op: Op) -> bool:
     return _code(op.target) is not _code(op.reference) or not op.repeatable
 
 
-def counterpart(calls: CallMap, step: Call, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
+def _counterpart(calls: CallMap, step: Call, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
     """What the target calls. `args` are the reference's, before it has run."""
     op = step.op
     if step.modes.autocast is not None:

@@ -1,7 +1,7 @@
 """The arguments that the body gives to the user's code, copied for the step."""
 
 from collections.abc import Callable, KeysView
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,10 +13,8 @@ from autotest._program.parts import BY_POSITION, Form, attributes_of, form_of, i
 from autotest._program.steps import Var
 from autotest._program.tree import Container
 from autotest._proxy.module_state import module_state
+from autotest._proxy.scope import Scope
 from autotest._proxy.values import Pair, Value
-
-if TYPE_CHECKING:
-    from autotest._proxy.case import Case
 
 _DEEPEST = 200  # characters of a path, beyond which recursion might not reach
 
@@ -24,7 +22,7 @@ _DEEPEST = 200  # characters of a path, beyond which recursion might not reach
 class Given:
     """A copy of the arguments, with a `Value` for each tensor. The step keeps it, and no side changes it."""
 
-    def __init__(self, case: "Case", args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, case: Scope, args: Any, kwargs: dict[str, Any]) -> None:
         self._case = case
         self.tensors: dict[Value, torch.Tensor | None] = {}  # each input, and the body's own object for it
         self.pairs: list[Pair] = []

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from autotest._program.edges import edge_key
+from autotest._program.edges import Edge, HandOver
 from autotest._program.steps import Var
 from autotest.targets.protocol import Target
 
@@ -36,14 +36,14 @@ class GradientHooks:
 
     @contextmanager
     def watching(
-        self, steps: Iterable[int], enter: Callable[[int], None], hand_over: Callable[[str, Any], Any]
+        self, steps: Iterable[int], enter: Callable[[int], None], hand_over: HandOver
     ) -> Iterator[None]:
         """As `Edges.watching`. The pass is taken to enter a step when that step gets a gradient."""
         watched = set(steps)
 
         def listen(step: int, var: Var, maker: int, gradient: Any) -> None:
             if step in watched:
-                hand_over(edge_key(step, var, maker), gradient)
+                hand_over(Edge(step, var.number, maker), gradient)
             if maker in watched:
                 enter(maker)
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 import torch
 
+from autotest._oracle.evidence import WrongTensor
 from autotest._program.replay import gradient_of
+from autotest._proxy.call_state import CallState
 from autotest._proxy.undefined import zeros_like
 from autotest._proxy.values import Value
-
-if TYPE_CHECKING:
-    from autotest._proxy.calls import DualCall
 
 
 def can_take(tensor: torch.Tensor, gradient: torch.Tensor) -> bool:
@@ -19,7 +17,7 @@ def can_take(tensor: torch.Tensor, gradient: torch.Tensor) -> bool:
     return (tensor.shape, tensor.dtype) == (gradient.shape, gradient.dtype)
 
 
-def _with_hidden_leaf(call: "DualCall", side: str) -> Iterator[tuple[Value, torch.Tensor, torch.Tensor]]:
+def _with_hidden_leaf(call: CallState, side: str) -> Iterator[tuple[Value, torch.Tensor, torch.Tensor]]:
     """Each drawn tensor that can have the gradient of its hidden leaf, and both as that side has them."""
     for value in call.recorder.values:
         drawn, leaf = getattr(value, side), getattr(value.hidden_leaf, side, None)
@@ -30,7 +28,7 @@ def _with_hidden_leaf(call: "DualCall", side: str) -> Iterator[tuple[Value, torc
 
 
 @contextmanager
-def sharing_gradients(call: "DualCall", side: str) -> Iterator[None]:
+def sharing_gradients(call: CallState, side: str) -> Iterator[None]:
     """The user's code finds the gradient of a hidden leaf on its drawn tensor, and may replace it there.
 
     If the code also runs a backward pass to the leaf, the leaf keeps what that pass has left.
@@ -50,12 +48,13 @@ def sharing_gradients(call: "DualCall", side: str) -> Iterator[None]:
         if value not in call.accumulated and leaf.grad is shown[value]:
             leaf.grad = gradient
             if side == "reference":
-                call.step.replaced_gradients[value.placed] = value.hidden_leaf.placed
+                replaced = {value.placed: value.hidden_leaf.placed}
+                call.amend_code(replaced_gradients=call.step.code.replaced_gradients | replaced)
         elif side == "reference":
             call.leaves.append(value)
 
 
-def note_reference_gradients(call: "DualCall") -> None:
+def note_reference_gradients(call: CallState) -> None:
     recorder = call.recorder
     for leaf in call.leaves:
         if (gradient := gradient_of(leaf.reference)) is None:
@@ -68,11 +67,14 @@ def note_reference_gradients(call: "DualCall") -> None:
             )
             call.gradients[leaf] = value
             recorder.trace.expected[call.index][value.key] = value.take_snapshot()
-    found = call.step.left_gradients if call.step.gradients is None else call.step.gradients
-    found.update({leaf.placed: gradient.placed for leaf, gradient in call.gradients.items()})
+    if found := {leaf.placed: gradient.placed for leaf, gradient in call.gradients.items()}:
+        if call.step.gradients is None:
+            call.amend_code(left_gradients=found)
+        else:
+            call.amend(gradients=found)
 
 
-def note_target_gradients(call: "DualCall") -> None:
+def note_target_gradients(call: CallState) -> None:
     for leaf in call.leaves:
         _note_target_gradient(call, leaf)
     for side in ("reference", "target") if call.gradients else ():
@@ -80,7 +82,7 @@ def note_target_gradients(call: "DualCall") -> None:
             drawn.grad = hidden.grad  # so that `x.reference.grad` and `x.target.grad` show it too
 
 
-def _note_target_gradient(call: "DualCall", leaf: Value) -> None:
+def _note_target_gradient(call: CallState, leaf: Value) -> None:
     recorder, index = call.recorder, call.index
     left = None if leaf.target is None else gradient_of(leaf.target, recorder.target.gradient)
     gradient = recorder.target.adopt(left, call.step.placement)
@@ -103,6 +105,6 @@ def _note_target_gradient(call: "DualCall", leaf: Value) -> None:
             recorder.observe(index, kept, on_all_ranks=False)
 
 
-def _note_wrong(call: "DualCall", leaf: Value, message: str) -> None:
-    witness = {"key": f"{leaf.key}.grad"}
-    call.recorder.note(call.index, "gradient", message, blame=call.recorder.blame, witness=witness)
+def _note_wrong(call: CallState, leaf: Value, message: str) -> None:
+    evidence = WrongTensor(key=f"{leaf.key}.grad")
+    call.recorder.note(call.index, "gradient", message, blame=call.recorder.blame, evidence=evidence)

@@ -14,7 +14,7 @@ from autotest import sbp as sbps
 from autotest._program.modules import named_tensors, with_tensors
 from autotest._program.tree import map_leaves
 from autotest._proxy.arguments import resolved
-from autotest._proxy.running import required_case, running_case
+from autotest._proxy.case import required_case, running_case
 from autotest._proxy.tensor import DualTensor, dual_copy, one_side, side_of
 
 

@@ -12,8 +12,8 @@ from autotest._draw.values import check_size
 from autotest._oracle.rules import rule_for
 from autotest._program.tree import leaves, map_leaves
 from autotest._proxy.arguments import resolved
+from autotest._proxy.case import running_case
 from autotest._proxy.modules import construct
-from autotest._proxy.running import running_case
 from autotest._proxy.tensor import on_reference
 
 __all__ = ["torch"]

@@ -11,12 +11,12 @@ from autotest._catalog.names import op_name
 from autotest._program.parts import Form, form_of
 from autotest._program.steps import Op
 from autotest._proxy.arguments import resolved
-from autotest._proxy.running import required_case, running, running_case
+from autotest._proxy.running import dispatcher, required_dispatcher, running
 from autotest._proxy.values import Pair, Value
 
 
 def call_custom(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    return required_case(op.name).call(op, args, kwargs)
+    return required_dispatcher(op.name).call(op, args, kwargs)
 
 
 def _have_state(*sides: Any) -> bool:
@@ -66,14 +66,14 @@ class DualObject(Pair):
         vars(self)["_is_lost" if self._stateful else "_is_behind"] = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if running_case() is None:
+        if dispatcher() is None:
             return self.reference(*args, **kwargs)
         name, repeatable = op_name(self.reference), not self._stateful
         op = Op(name, self.reference, self.target, True, repeatable, self._compare, self._owner)
         return call_custom(op, *resolved(self.reference, args, kwargs, nested=False))
 
     def _apply(self, function: Callable[..., Any], name: str, *args: Any) -> Any:
-        if running_case() is None:
+        if dispatcher() is None:
             return function(self.reference, *args)
         op = Op(f"{op_name(self.reference)}.{name}", function, function, custom=True)
         return call_custom(op, *resolved(function, (self, *args), {}, nested=False))
@@ -146,7 +146,7 @@ class DualObject(Pair):
         def leave(reference: Any) -> None:
             reference.__exit__(*raised)
 
-        if running_case() is None or raised[0] is not None:  # the ranks may not all be here
+        if dispatcher() is None or raised[0] is not None:  # the ranks may not all be here
             leave(self.reference)
             report(None)
         else:

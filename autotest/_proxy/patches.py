@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from autotest._draw.generators import resolve
+from autotest._proxy.case import running_case
 from autotest._proxy.custom import dual
 from autotest._proxy.modules import make_dual
-from autotest._proxy.running import running_case
 from autotest._proxy.tensor import DualTensor
 
 _apply = vars(torch.autograd.Function)["apply"]

@@ -10,14 +10,14 @@ import torch
 from autotest import sbp
 from autotest._findings import Input
 from autotest._oracle.closeness import Strictness, identical
-from autotest._oracle.trace import Event, Trace, dtype_name
+from autotest._oracle.trace import Event, Trace
 from autotest._program.edges import Edges
-from autotest._program.replay import is_inexact
+from autotest._program.replay import dtype_name, is_inexact
 from autotest._program.steps import Step, Var, step_name
-from autotest._proxy.errors import error_text, message_of
+from autotest._proxy.errors import error_text, is_our_bug, message_of, our_bug_text
 from autotest._proxy.gradient_hooks import GradientHooks
 from autotest._proxy.refusals import is_refusal
-from autotest._proxy.running import Stop, UsageError, running
+from autotest._proxy.running import InternalError, Stop, UsageError, running
 from autotest._proxy.values import Value, frozen, new_leaf
 from autotest._ranks.link import Level, Link
 from autotest.placement import Layout, Placement, members
@@ -29,7 +29,7 @@ _LEAST_PATIENCE = 2.0  # seconds, with an op that has hung before in this test
 _prepared: set[tuple[str, Placement]] = set()  # for the life of the worker, like the process groups
 
 
-@dataclass
+@dataclass(frozen=True)
 class Limits:
     """How much of a case runs, and for how long."""
 
@@ -51,6 +51,11 @@ def describe(shape: tuple[int, ...], dtype: torch.dtype, layout: Layout) -> Inpu
 
 
 class Recorder:
+    """Writes this rank's trace of one case: each step, and what the target returned or raised in it.
+
+    It judges nothing. It meets the other ranks only where they must agree on how the case goes on.
+    """
+
     def __init__(self, link: Link, target: Target, strictness: Strictness, limits: Limits) -> None:
         self.link, self.target, self.strictness, self.limits = link, target, strictness, limits
         self.trace = Trace()
@@ -164,6 +169,8 @@ class Recorder:
             )
         elif error is not None and self.holds(index):
             refused = message_of(error) is not None and is_refusal(self.target, error, self.trace, index)
+            if not refused and is_our_bug(error):
+                raise InternalError(our_bug_text(error)) from error
             text = error_text(error)
             self.note(
                 index, "refused" if refused else "raised", text, cause=type(error).__name__, blame=self.blame

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from autotest._oracle.trace import Trace, dtype_name
-from autotest._program.steps import Call, Place, needed_steps
+from autotest._oracle.trace import Trace
+from autotest._program.replay import dtype_name
+from autotest._program.steps import Call, needed_steps
 from autotest._program.tree import leaves_of_type
 from autotest.targets._origins import is_from_kernel, unwrapped
 from autotest.targets.protocol import Target
@@ -89,7 +90,7 @@ def _asked(trace: Trace, index: int) -> _Asked:
         each = trace.program[at]
         dtypes.update(tensor.dtype for tensor in trace.seen.inputs.get(at, ()))
         dtypes.update(dtype_name(result.dtype) for result in trace.expected.get(at, {}).values())
-        if not isinstance(each, Place):
+        if isinstance(each, Call):
             named = leaves_of_type(torch.dtype, (each.args, each.kwargs, each.modes.autocast))
             dtypes.update(map(dtype_name, named))
             is_users_code |= each.op.custom

@@ -1,21 +1,20 @@
 """Compare whether the two sides' tensors require a gradient."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from autotest._oracle.evidence import WrongRequiresGrad
 from autotest._oracle.results import label
 from autotest._program.replay import is_inexact
+from autotest._proxy.call_state import CallState
 from autotest._proxy.values import Value
-
-if TYPE_CHECKING:
-    from autotest._proxy.calls import DualCall
 
 # torch keeps the graph through these steps, to hand back zeros. Other frameworks end it there.
 _FLAT = frozenset(f"{name}Backward" for name in ("Ceil", "Floor", "Round", "Sign", "Trunc"))
 
 
-def compare_requires_grad(call: "DualCall", value: Value, tensor: Any, key: str | None = None) -> None:
+def compare_requires_grad(call: CallState, value: Value, tensor: Any, key: str | None = None) -> None:
     """`tensor` is what the target has for `value` after the call. `key` names it, if its own does not."""
     recorder, due = call.recorder, value.reference.requires_grad
     if due == recorder.target.requires_grad(tensor) or not is_inexact(value.reference.dtype):
@@ -29,7 +28,7 @@ def compare_requires_grad(call: "DualCall", value: Value, tensor: Any, key: str 
     if not is_excused:
         key = key or value.key
         message = f"{label(call.step, key)}: expected requires_grad={due}, actual {not due}"
-        recorder.note(call.index, "gradient", message, witness={"key": key, "requires_grad": True})
+        recorder.note(call.index, "gradient", message, evidence=WrongRequiresGrad(key=key))
     elif due:
         recorder.note(call.index, "detached", "the result does not require a gradient")
 
@@ -38,7 +37,7 @@ def _is_flat(tensor: torch.Tensor) -> bool:
     return tensor.grad_fn is not None and tensor.grad_fn.name().rstrip("01") in _FLAT
 
 
-def _means_nothing(call: "DualCall", value: Value, tensor: Any) -> bool:
+def _means_nothing(call: CallState, value: Value, tensor: Any) -> bool:
     """Under `no_grad`, a view or the input itself keeps the flag and a copy does not. Either may be given."""
     if any(map(_is_view_without_graph, (value.reference, tensor))):
         return True

@@ -1,6 +1,6 @@
 """Find the tensors in whatever a body returns."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -8,12 +8,10 @@ from autotest._program.iterators import is_iterator, read_ahead
 from autotest._program.nests import Survey
 from autotest._proxy.iterators import Items, Unending
 from autotest._proxy.objects import DualObject
-
-if TYPE_CHECKING:
-    from autotest._proxy.case import Case
+from autotest._proxy.scope import Scope
 
 
-def returned_tensors(case: "Case", returned: Any) -> list[torch.Tensor]:
+def returned_tensors(case: Scope, returned: Any) -> list[torch.Tensor]:
     """In containers, objects, dual objects and iterators. A module's weights are no results."""
     if isinstance(returned, torch.Tensor):
         return [returned]
@@ -38,7 +36,7 @@ def returned_tensors(case: "Case", returned: Any) -> list[torch.Tensor]:
     return found
 
 
-def _held_by(case: "Case", pair: DualObject) -> list[torch.Tensor]:
+def _held_by(case: Scope, pair: DualObject) -> list[torch.Tensor]:
     """Those that were compared, and so exist on both sides."""
     known = case.recorder.by_reference
     leaves = Survey({"": pair.reference}).leaves.values()

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from autotest._oracle import randomness
+from autotest._oracle import evidence, randomness
 from autotest._oracle.assembly import Malformed, Whole, assemble, reduced, replica_groups
 from autotest._oracle.closeness import identical, same_elements
 from autotest._oracle.problems import show
-from autotest._oracle.results import SCALAR, as_tensor
-from autotest._oracle.rules import rule_arguments, rule_for
+from autotest._oracle.results import SCALAR, as_tensor, is_number_key
+from autotest._oracle.rules import rule_arguments
 from autotest._oracle.trace import piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
 from autotest._program.replay import filled, overwrite, run_call, shard
-from autotest._program.steps import Place, Var
+from autotest._program.steps import Draw, Place, Var
+from autotest._proxy.call_state import CallState
 from autotest._proxy.recorder import FAILED
 from autotest._proxy.running import running
 from autotest._proxy.values import Value
@@ -22,9 +23,6 @@ from autotest._ranks.link import Level
 from autotest._world import world
 from autotest.placement import members
 from autotest.targets.protocol import Piece, Target
-
-if TYPE_CHECKING:
-    from autotest._proxy.calls import DualCall
 
 _KEPT = 512  # the statistics look at this many elements of each shard
 _JOINT = 32  # how many draws of a round are also checked one by one
@@ -39,17 +37,25 @@ def seed_generators(target: Target, generators: Sequence[torch.Generator], seed:
 
 
 class _Broken(Exception):
-    def __init__(self, ranks: list[int], message: str, **witness: Any) -> None:
+    """Ends the check of a random op with a finding."""
+
+    def __init__(self, ranks: list[int], message: str, shown_by: evidence.WrongDraw) -> None:
         super().__init__(message)
-        self.ranks, self.witness = ranks, witness
+        self.ranks, self.evidence = ranks, shown_by
 
 
 class Sampler:
-    def __init__(self, call: "DualCall", before: Mapping[Value, Piece | None]) -> None:
-        self.call, self.before = call, before
+    """The check of one random call, which all ranks make together.
+
+    `before` has the inputs' pieces from before the call, and `again` calls the target once more.
+    """
+
+    def __init__(
+        self, call: CallState, draw: Draw, before: Mapping[Value, Piece | None], again: Callable[..., Any]
+    ) -> None:
+        self.call, self.draw, self.before, self.again = call, draw, before, again
         self.recorder, self.step, self.index = call.recorder, call.step, call.index
-        self.rule = rule_for(call.op.name)
-        self.seed = call.step.seed or 0
+        self.rule, self.seed = call.rule, draw.seed
         self.inputs: dict[Var, torch.Tensor] = {}  # the target's, whole
         self.terms: dict[Var, torch.Tensor] = {}  # of those that are pending sums, the size of their terms
         self.samples: dict[str, Whole] = {}
@@ -62,20 +68,22 @@ class Sampler:
         try:
             if not self._take_over() or not judged:
                 return
-            if not self.call.op.repeatable or self.step.left_gradients or self._has_random_numbers():
+            if not self.call.op.repeatable or self.step.code.left_gradients or self._has_random_numbers():
                 why = "cannot check a random Python number, or a random call that keeps state or gradients"
                 self.recorder.note(self.index, "refused", why)
                 return
-            self.step.follows_seed = self.step.differentiable and self._follows_seed()
+            self.draw = replace(self.draw, follows_seed=self.step.differentiable and self._follows_seed())
             if self.rule.statistics:
                 self._test_distribution()
         except _Broken as broken:
             if judged:
                 self.recorder.note(
-                    self.index, "random", str(broken), ranks=broken.ranks, witness=broken.witness
+                    self.index, "random", str(broken), ranks=broken.ranks, evidence=broken.evidence
                 )
         except Malformed:
             pass  # the judge has the same pieces, and says what is wrong with them
+        finally:
+            self.call.amend(draw=self.draw)
 
     def _draw(self, seed: int, fill: float | None = None) -> dict[str, Piece]:
         """The target's results for a seed. `fill` replaces the elements of the first argument."""
@@ -97,7 +105,7 @@ class Sampler:
 
         with torch.no_grad():
             seed_generators(target, self.call.generators, seed)
-            results = self.call.target_draw(argument) | copies
+            results = self.again(argument) | copies
             return {
                 path: self.recorder.read(target.adopt(results[path], self.step.placement))
                 for path in self.drawn
@@ -115,7 +123,7 @@ class Sampler:
             first = {path: value.piece for path, value in self.drawn.items()}
             groups: dict[str, Mapping[str, Any]] = {"first": first}
             groups["inputs"] = {str(value.placed.number): piece for value, piece in self.before.items()}
-            again = self.call.op.repeatable and not self.step.left_gradients
+            again = self.call.op.repeatable and not self.step.code.left_gradients
             groups["again"] = self._draw(self.seed) if again else first
             if self.rule.masks:
                 groups |= {"ones": self._draw(self.seed, 1), "zeros": self._draw(self.seed, 0)}
@@ -141,21 +149,19 @@ class Sampler:
             except Malformed as malformed:
                 if malformed.kind != "replica":
                     raise
-                raise _Broken(
-                    malformed.ranks, f"with equal seeds, {malformed}", path=path, random="replica"
-                ) from None
+                message = f"with equal seeds, {malformed}"
+                raise _Broken(malformed.ranks, message, evidence.UnequalReplicaDraws(path)) from None
             if sample.value.shape != value.reference.shape:
                 return False
             overwrite(value.reference, sample.value)
-            self.step.sample.append(
-                Place(value.placed, sample.value, sample.layout, sample.terms or [sample.value], False)
-            )
+            place = Place(value.placed, sample.value, sample.layout, sample.terms or [sample.value], False)
+            self.draw = replace(self.draw, sample=[*self.draw.sample, place])
             if not identical(again.value, sample.value):
                 apart = ~same_elements(again.value, sample.value)
                 at = tuple(apart.nonzero()[0].tolist())
                 first, second = show(sample.value[at]), show(again.value[at])
                 message = f"the same seed gave two results: at index {at}, expected {first}, actual {second}"
-                raise _Broken(sample.holders(apart), message, path=path, random="repeat")
+                raise _Broken(sample.holders(apart), message, evidence.UnrepeatableDraw(path))
             self._check_support(
                 path, sample.value.reshape(1, -1), torch.arange(sample.value.numel()), self.seed
             )
@@ -163,12 +169,12 @@ class Sampler:
                 source = sources[self.call.inputs[0].placed].layout
                 one = source.count_along("partial") / source.divisor if source.divisor else 1
                 rise = whole("ones", path).value.double() - whole("zeros", path).value.double()
-                self.step.slope = rise / one
+                self.draw = replace(self.draw, slope=rise / one)
         drawn = {self.drawn[path].placed: sample.value for path, sample in self.samples.items()}
         self._check_jointly(drawn, self.seed)
         if self.rule.slope:
             args, kwargs = rule_arguments(self.step, self.inputs)
-            self.step.slope = self.rule.slope(drawn[self.step.outcome], *args, **kwargs)
+            self.draw = replace(self.draw, slope=self.rule.slope(drawn[self.step.outcome], *args, **kwargs))
         return True
 
     def _check_jointly(self, drawn: Mapping[Var, torch.Tensor], seed: int) -> None:
@@ -178,10 +184,8 @@ class Sampler:
         try:
             self.rule.joint(filled(self.step.result, drawn), *args, **kwargs)
         except AssertionError as error:
-            ranks = sorted(members(self.step.placement))
-            raise _Broken(
-                ranks, f"a draw that the op cannot give: {error}", random="joint", seed=seed
-            ) from None
+            ranks, message = sorted(members(self.step.placement)), f"a draw that the op cannot give: {error}"
+            raise _Broken(ranks, message, evidence.ImpossibleDraw("", seed)) from None
 
     def _follows_seed(self) -> bool:
         """Whether the reference draws the same, as on broadcast tensors. Then gradients compare too."""
@@ -216,16 +220,9 @@ class Sampler:
             allowed = randomness.describe_support(support, sample.value.shape, int(positions[column]))
             drawn = show(draws[row, column])
             message = f"a draw is outside the op's support: at index {at}, expected {allowed}, actual {drawn}"
-            raise _Broken(
-                sample.holders(marked.view(sample.value.shape)),
-                message,
-                path=path,
-                random="support",
-                seed=first_seed + row,
-                position=int(positions[column]),
-                drawn=str(draws[row, column].item()),
-                allowed=allowed,
-            )
+            position, number = int(positions[column]), str(draws[row, column].item())
+            shown_by = evidence.DrawOutsideSupport(path, first_seed + row, position, number, allowed)
+            raise _Broken(sample.holders(marked.view(sample.value.shape)), message, shown_by)
 
     def _test_distribution(self) -> None:
         """Rank 0 does the statistics, and tells the others whether to draw more."""
@@ -274,9 +271,8 @@ class Sampler:
             if self.recorder.strictness.exact_replicas and not all(
                 identical(stacks[r], stacks[ranks[0]]) for r in ranks
             ):
-                raise _Broken(
-                    ranks, "with equal seeds, replicas differ in some draws", path=path, random="replica"
-                )
+                message = "with equal seeds, replicas differ in some draws"
+                raise _Broken(ranks, message, evidence.UnequalReplicaDraws(path))
         if not shape.numel():
             return 0
         draws = torch.cat([reduced(each, layout.pending, layout.divisor) for each in terms.values()], 1)
@@ -292,28 +288,27 @@ class Sampler:
             (each.real if each.is_complex() else each).double() for each in (draws, torch.stack(plain))
         )
         shards = [len(each) for each in positions.values()]
-        evidence = randomness.strongest_evidence(
+        found = randomness.strongest_statistic(
             target, reference[:count], reference[count:], shards, draws.dtype
         )
-        if evidence.t < randomness.CERTAIN:
-            return evidence.t
-        columns = [evidence.first] if evidence.second is None else [evidence.first, evidence.second]
+        if found.t < randomness.CERTAIN:
+            return found.t
+        columns = [where[each].tolist() for each in (found.first, found.second) if each is not None]
         raise _Broken(
             sorted(replies),
-            f"{evidence.message} (t = {evidence.t:.1f} over {count} draws; by chance, p < 1e-12)\n"
-            f"{evidence.example(target, reference[:count])}",
-            path=path,
-            random="statistic",
-            draws=count,
-            positions=[where[each].tolist() for each in columns],
-            thresholds=evidence.thresholds.tolist(),
-            weights=evidence.weights.tolist(),
+            f"{found.message} (t = {found.t:.1f} over {count} draws; by chance, p < 1e-12)\n"
+            f"{found.example(target, reference[:count])}",
+            evidence.WrongDistribution(
+                path, count, columns, found.thresholds.tolist(), found.weights.tolist()
+            ),
         )
 
     def _has_random_numbers(self) -> bool:
         """A counter in an argument, or a setting in an object, is the same whatever is drawn."""
         expected = self.recorder.trace.expected[self.index]
-        numbers = {key.removeprefix(SCALAR): each for key, each in expected.items() if key.startswith(SCALAR)}
+        numbers = {
+            str(key).removeprefix(SCALAR): each for key, each in expected.items() if is_number_key(key)
+        }
         if not numbers or not self.step.is_deep:
             return bool(numbers)
         draws = (self._reference_results(self.seed + each) for each in range(16))
@@ -331,7 +326,7 @@ class Sampler:
             generator.manual_seed(seed)
         modes, results = replace(self.step.modes, grad=False), dict[str, Any]()
         with running(None):
-            run_call(replace(self.step, modes=modes, seed=None, slope=None, with_numpy=None), inputs, results)
+            run_call(replace(self.step, modes=modes, draw=None, with_numpy=None), inputs, results)
         return results | {key: inputs[value.placed] for key, value in self.written.items()}
 
     def _reference_draw(self, path: str, seed: int, where: torch.Tensor) -> torch.Tensor:

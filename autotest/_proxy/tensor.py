@@ -17,7 +17,7 @@ from autotest._draw.generators import resolve
 from autotest._program.parts import attributes_of
 from autotest._program.steps import Method
 from autotest._program.tree import map_leaves
-from autotest._proxy.running import UsageError, required_case, running_case, within_one_side
+from autotest._proxy.running import UsageError, dispatcher, required_dispatcher, within_one_side
 from autotest._proxy.values import Value, new_leaf
 from autotest.placement import Placement
 from autotest.sbp import Sbp
@@ -115,29 +115,29 @@ class DualTensor(torch.Tensor):
     @Default
     def target(self) -> Any:
         """The tensor of the framework under test."""
-        return required_case("x.target").peek(self).target
+        return required_dispatcher("x.target").peek(self).target
 
     @Default
     def placement(self) -> Placement:
-        placement = required_case("x.placement").laid_out(self).placement
+        placement = required_dispatcher("x.placement").laid_out(self).placement
         assert placement is not None
         return placement
 
     @Default
     def sbp(self) -> tuple[Sbp, ...]:
-        piece = required_case("x.sbp").peek(self).piece
+        piece = required_dispatcher("x.sbp").peek(self).piece
         assert piece is not None
         return piece.layout.sbp
 
     def to_global(self, placement: Any = None, sbp: Any = None) -> "DualTensor":
         """The tensor in that layout. What is left out is drawn."""
-        return required_case("to_global").to_global(self, placement, sbp)
+        return required_dispatcher("to_global").to_global(self, placement, sbp)
 
     @property  # type: ignore[override]
     def grad(self) -> Any:
         value = _value(self)
         gradient = (value.hidden_leaf or value).reference.grad
-        case = running_case()
+        case = dispatcher()
         return gradient if case is None or gradient is None else case.handle(case.value_of(gradient))
 
     @grad.setter
@@ -245,7 +245,7 @@ def one_side(tensor: Any, side: str) -> Any:
 
 def _set_on_leaf(tensor: DualTensor, name: str, given: Any) -> None:
     """A drawn tensor's gradient goes to a hidden leaf, which it gets with its layout."""
-    case = running_case()
+    case = dispatcher()
     hidden_leaf = case.laid_out(tensor).hidden_leaf if case else None
     dispatch(setattr, (hidden_leaf or tensor, name, given), {}, f"torch.Tensor.{name}")
 
@@ -256,7 +256,7 @@ def side_of(owner: Any, side: str) -> Any:
 
 
 def _value(tensor: Any) -> Value:
-    if case := running_case():
+    if case := dispatcher():
         value = case.value_of(tensor)
         return value.laid_out_as or value
     if within_one_side():
@@ -276,7 +276,7 @@ def on_reference(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def dispatch(function: Callable[..., Any], args: Any, kwargs: Any, name: str | None = None) -> Any:
-    case = running_case()
+    case = dispatcher()
     return (
         on_reference(function, args, kwargs)
         if case is None

@@ -1,7 +1,7 @@
 """The state behind a dual tensor."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,16 @@ import torch
 from autotest._oracle.closeness import identical
 from autotest._program.replay import copied, detached
 from autotest._program.steps import Var
-from autotest._proxy.running import NO_CONTEXT
 from autotest.placement import Placement
 from autotest.targets.protocol import Piece
+
+NO_CONTEXT = nullcontext()
 
 
 @dataclass(eq=False)
 class Value:
+    """Both sides of one tensor. The `DualTensor` that the user holds is only a handle to it."""
+
     reference: torch.Tensor
     owner: object = None  # the recorder of the case that it belongs to
     name: str | None = None  # a drawn tensor's name among the choices; constants have none

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -31,10 +31,8 @@ from autotest._proxy.matching import can_be_compared, is_handle
 from autotest._proxy.module_state import all_attributes
 from autotest._proxy.objects import DualObject
 from autotest._proxy.running import UsageError
+from autotest._proxy.scope import Scope
 from autotest._proxy.values import Pair
-
-if TYPE_CHECKING:
-    from autotest._proxy.case import Case
 
 
 def _is_data(node: Any, form: Form) -> bool:
@@ -48,7 +46,7 @@ def _is_data(node: Any, form: Form) -> bool:
 
 
 class WriteBack:
-    def __init__(self, case: "Case", given: Given, ours: Invocation, known: Mapping[int, Pair]) -> None:
+    def __init__(self, case: Scope, given: Given, ours: Invocation, known: Mapping[int, Pair]) -> None:
         """`known` has the dual objects that the call was given, by the id of their reference."""
         self._case, self._given, self._ours, self._known = case, given, ours, known
         self._copier, self._in_result = Copier(self._convert), True

@@ -13,7 +13,7 @@ from autotest._ranks.activity import PREPARING, Activity
 State = dict[str, Any]  # a reading of a worker's status, with the process's CPU time and stack
 
 SIDES = ("target", "reference")  # the phases of a step
-# How a body can run out of time, which a fault's position has under "overran": in code between two steps,
+# How a body can run out of time, as `Fault.overran` says it: in its own code between two steps,
 # while going from step to step, over all the steps of a @globaltest, or while its case is judged.
 STILL, MOVING, IN_ALL, JUDGED = "still", "moving", "in all", "judged"
 
@@ -30,10 +30,15 @@ _MOST_FRAMES = 14
 
 @dataclass
 class Fault:
+    """A hang or a crash, as the supervisor saw it. It costs the team its workers."""
+
     kind: str  # crash, hang or desync
     ranks: list[int]
     message: str
     position: dict[str, Any]  # what the first of `ranks` had published
+    overran: str = ""  # how the body ran out of time, if no step hung
+    budget: str = ""  # the account of the budget for tracing and compiling, if that ran out
+    endless: bool = False  # a single trace, compilation or import took most of that budget
     output: dict[int, State] = field(default_factory=dict)  # each rank's last stdout and stderr
 
 
@@ -157,7 +162,7 @@ def slow_body(states: Mapping[int, State], ranks: list[int], seconds: float, how
         JUDGED: f"the body finished, but judging its case did not within {seconds:g} s",
     }[how]
     message = "\n".join([headline, *_stacks(states, ranks, "stuck" if how == STILL else "running")])
-    return Fault("hang", ranks, message, {**position, "phase": "body", "overran": how})
+    return Fault("hang", ranks, message, {**position, "phase": "body"}, overran=how)
 
 
 def out_of_budget(
@@ -170,5 +175,5 @@ def out_of_budget(
         f"{preparation(state)} {place(state['position'])}"
     )
     lines = [f"{name_ranks(ranks)} did not finish {preparation(state)}", account, *_stacks(states, ranks)]
-    position = {**state["position"], "budget": account, "endless": endless}
-    return Fault("hang", ranks, "\n".join(lines) if endless else account, position)
+    message = "\n".join(lines) if endless else account
+    return Fault("hang", ranks, message, state["position"], budget=account, endless=endless)

@@ -55,7 +55,7 @@ class Watch:
         self.wants_stacks = fault is not None or idle > 0 or any(map(_is_unobserved, states.values()))
         if fault is None or not had_stacks:
             return None
-        if "budget" in fault.position:
+        if fault.budget:
             self.budget.allow_rerun(fault.position["run_id"], self._paused(states[fault.ranks[0]]["unmoved"]))
         return fault
 

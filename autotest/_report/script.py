@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from autotest._engine.runner import Excerpt
-from autotest._findings import SILENT_KINDS, Finding
-from autotest._program.edges import edge_of, edge_receiver, edge_step
+from autotest._findings import SILENT_KINDS
+from autotest._oracle.evidence import WrongDraw, WrongTensor
+from autotest._oracle.judge import Proven
+from autotest._program.edges import Edge
 from autotest._program.graph import Graph
 from autotest._program.modules import WithModules, call_first
-from autotest._program.steps import Call, Place, Redistribution, Step, Var, variables
+from autotest._program.steps import Call, Excerpt, Place, Redistribution, Section, Step, Var, variables
 from autotest._program.tree import leaves
 from autotest._report import script_arguments, script_checks, script_endings, script_graph, script_rules
 from autotest._report.source import Source, Unscriptable, tensor_source
@@ -24,35 +25,15 @@ from autotest.placement import Layout, Placement, members
 from autotest.targets.mapping import Counterpart
 from autotest.targets.protocol import Target, shards
 
-_STANDARD_MODULES = (
-    "base64",
-    "collections",
-    "enum",
-    "faulthandler",
-    "functools",
-    "importlib",
-    "itertools",
-    "math",
-    "operator",
-    "os",
-    "re",
-    "sys",
-    "types",
-    "zlib",
-)
+_STANDARD_MODULES = """base64 collections.abc enum faulthandler functools importlib itertools math operator os
+re sys types zlib"""
 _PATIENCE = 60  # seconds, for a script that may hang
 
 
-def describe(
-    finding: Finding,
-    witness: dict[str, Any],
-    excerpts: list[Excerpt],
-    target: Target,
-    test: Callable[..., Any],
-) -> None:
+def describe(proven: Proven, excerpts: list[Excerpt], target: Target, test: Callable[..., Any]) -> None:
     """Fill in the finding's call, and its script or the reason why it has none."""
-    program = excerpts[-1][0]
-    step = program[witness.get("blamed", excerpts[-1][1][-1])]
+    finding, (program, kept) = proven.finding, excerpts[-1]
+    step = program[kept[-1] if proven.blamed is None else proven.blamed]
     if isinstance(step, Call) and isinstance(step.op.reference, Graph):
         finding.call = f"graph({Source(None).arguments(step.args, {})})"
     elif isinstance(step, Call) and not isinstance(step.op.reference, Redistribution):
@@ -61,19 +42,19 @@ def describe(
     elif isinstance(step, Call):
         finding.call = f"{step.reads[0].key}.to_global(sbp={list(step.op.reference.layout.sbp)})"  # type: ignore[attr-defined]
     try:
-        finding.script = _Script(finding, witness, target, Source(sys.modules.get(test.__module__))).write(
-            excerpts
-        )
+        finding.script = _Script(proven, target, Source(sys.modules.get(test.__module__))).write(excerpts)
     except Unscriptable as why:
         finding.no_script = str(why)
 
 
 class _Script:
-    def __init__(self, finding: Finding, witness: dict[str, Any], target: Target, source: Source) -> None:
-        self.finding, self.witness, self.target, self.source = finding, witness, target, source
+    """Writes the script of one finding: a `program` that runs plain or sharded, and a check of the two."""
+
+    def __init__(self, proven: Proven, target: Target, source: Source) -> None:
+        self.proven, self.finding, self.target, self.source = proven, proven.finding, target, source
+        self.key, self.is_random = proven.evidence.key, isinstance(proven.evidence, WrongDraw)
         self.meshes: dict[Placement, str] = {}
         self.custom = False
-        self.hooked: Step | None = None  # the step whose wrong gradient shows in no leaf
         self.follows = False  # the plain run takes over the sharded run's open choices
 
     def write(self, excerpts: list[Excerpt]) -> str:
@@ -84,18 +65,15 @@ class _Script:
                 lines.append(
                     "# The call that goes wrong." if last else "# An earlier call, which it depends on."
                 )
-            if last and edge_of(key := self.witness.get("key", "")):
-                self.hooked = program[edge_step(key)]
-            lines += self._steps([program[at] for at in kept if at < len(program)], last)
-        failing = excerpts[-1][0][excerpts[-1][1][-1]]
-        ending = script_endings.ending(self.source, self.finding, self.witness, failing, self.follows)
-        returned = script_endings.returned(self.source, self.witness, failing)
+            lines += self._steps({at: program[at] for at in kept if at < len(program)}, last)
+        failure = script_endings.Failure(self.source, self.finding, program[kept[-1]], self.follows)
+        returned, ending = script_endings.ending(self.proven.evidence, failure)
         lines.append(f"return {returned if self.target.calls is None else f'as_torch({returned})'}")
         if self.custom:
             lines = [f"with {self.target.script.CONSTANTS}:", *_indented(lines)]
         if not shards(self.target) and world.device != "cpu":
             lines = [f"with torch.device({world.device!r} if sharded else 'cpu'):", *_indented(lines)]
-        seeded = ", seed=0" if "random" in self.witness else ""
+        seeded = ", seed=0" if self.is_random else ""
         ranks = sorted({rank for placement in self.meshes for rank in members(placement)})
         main = [f"def program(sharded{seeded}):", *_indented(lines), "", "", *self._start(), ""]
         main += ["seen = {}"] * self.follows
@@ -140,11 +118,8 @@ class _Script:
         body = "\n\n\n".join(
             [*["\n".join(imports)] * bool(imports), *(text.rstrip() for text in used.values()), main]
         )
-        standard = [
-            f"import {name}{'.abc' * (name == 'collections')}"
-            for name in _STANDARD_MODULES
-            if re.search(rf"(?<![\w.]){name}\.\w", body)
-        ]
+        named = set(re.findall(r"(?<![\w.])(\w+)\.\w", body))
+        standard = [f"import {name}" for name in _STANDARD_MODULES.split() if name.partition(".")[0] in named]
         finding = self.finding
         about = [f"{finding.kind} finding in {finding.op}, on {self.target.name} {self.target.version()}:"]
         about += [
@@ -170,50 +145,52 @@ class _Script:
         axes = [self.target.script.sbp_source(each.kind, each.dim, each.reduction) for each in layout.sbp]
         return f"{mesh}, [{', '.join(axes)}]"
 
-    def _steps(self, steps: list[Step], ends_in_failure: bool) -> list[str]:
-        written = {var for step in steps if isinstance(step, Call) for var in step.changed}
-        written |= {var for step in steps[-1:] for var in step.reads if var.key == self.witness.get("key")}
-        used = {var.key for step in steps for var in step.reads} | {self.witness.get("key")}
+    def _steps(self, steps: dict[int, Step], ends_in_failure: bool) -> list[str]:
+        last = steps[max(steps)] if steps else None
+        backward = isinstance(last, Call) and last.gradients is not None
+        written = {var for step in steps.values() if isinstance(step, Call) for var in step.changed}
+        written |= {var for var in (last.reads if last else ()) if var.key == self.key}
+        used = {var.key for step in steps.values() for var in step.reads} | {self.key}
         lines = []
-        for step in steps:
-            failing = ends_in_failure and step is steps[-1]
+        for at, step in steps.items():
+            failing = ends_in_failure and step is last
             if isinstance(step, Place):
                 lines += self._place(step, written)
-            elif step.seed is not None and not (failing or step.follows_seed) and ends_in_failure:
-                if step.differentiable and isinstance(steps[-1], Call) and steps[-1].gradients is not None:
-                    raise Unscriptable(
-                        f"the gradient passes through {step.op.name}, whose draws differ between the sides"
-                    )
-                lines += [line for drawn in step.sample for line in self._place(drawn, written)]
+            elif isinstance(step, Section):
+                raise Unscriptable("it comes after a part of a model's run")
+            elif step.draw and not (failing or step.draw.follows_seed) and ends_in_failure:
+                if step.differentiable and backward:
+                    why = f"the gradient passes through {step.op.name}, whose draws differ between the sides"
+                    raise Unscriptable(why)
+                lines += [line for drawn in step.draw.sample for line in self._place(drawn, written)]
             else:
                 call = self._with_gradients(step, self._call(step, failing))
-                lines += self._with_hook(step, call) if step is self.hooked else call
-                if ends_in_failure and self.finding.kind in SILENT_KINDS and "random" not in self.witness:
-                    backward = isinstance(steps[-1], Call) and steps[-1].gradients is not None
-                    following = script_rules.following(self.source, step, failing, backward)
+                if ends_in_failure and isinstance(self.key, Edge) and self.key.step == at:
+                    call = self._with_hook(step, self.key.receiver, call)
+                lines += call
+                if ends_in_failure and self.finding.kind in SILENT_KINDS and not self.is_random:
+                    is_open = at in self.proven.open_results
+                    following = script_rules.following(self.source, step, failing, backward, is_open)
                     self.follows |= bool(following)
                     lines += following
-                lines += [
-                    f"{gradient.key} = {leaf.key}.grad"
-                    for leaf, gradient in step.all_gradients.items()
-                    if gradient.key in used
-                ]
+                gradients = step.all_gradients.items()
+                lines += [f"{each.key} = {leaf.key}.grad" for leaf, each in gradients if each.key in used]
         return lines
 
     def _with_gradients(self, step: Call, call: list[str]) -> list[str]:
         """A drawn tensor that is written to is a copy of its leaf, so `.grad` has to pass between them."""
-        given = step.given_gradients.items() if self.target.calls is None else ()
-        replaced = step.replaced_gradients.keys() | step.left_gradients.keys()
+        given = step.code.given_gradients.items() if self.target.calls is None else ()
+        replaced = step.code.replaced_gradients.keys() | step.code.left_gradients.keys()
         kept = [(var, gradient) for var, gradient in given if var not in replaced]
         return [
             *(f"{var.key}.grad = {gradient.key}" for var, gradient in given),
             *call,
-            *(f"{leaf.key}.grad = {var.key}.grad" for var, leaf in step.replaced_gradients.items()),
-            *(f"{each.key} = {var.key}.grad" for var, each in kept if each.key == self.witness.get("key")),
+            *(f"{leaf.key}.grad = {var.key}.grad" for var, leaf in step.code.replaced_gradients.items()),
+            *(f"{each.key} = {var.key}.grad" for var, each in kept if each.key == self.key),
         ]
 
-    def _with_hook(self, step: Call, call: list[str]) -> list[str]:
-        receiver = edge_receiver(self.witness["key"])
+    def _with_hook(self, step: Call, receiver: Var, call: list[str]) -> list[str]:
+        """For a wrong gradient that shows in no leaf: catch it where the step hands it back."""
         if self.target.calls is not None or receiver not in step.reads:
             raise Unscriptable("the wrong gradient is lost on its way to the inputs")
         name = receiver.key
@@ -235,7 +212,7 @@ class _Script:
         return [" = ".join([*(var.key for var in step.writes), made])]
 
     def _call(self, step: Call, failing: bool) -> list[str]:
-        key, before = self.witness.get("key", "") if failing else "", list[str]()
+        key, before = self.key if failing and isinstance(self.key, str) else "", list[str]()
         if step.op.custom and (step.is_deep or script_arguments.leads_into_arguments(key)):
             before, step_by_name = script_arguments.by_name(self.source, step)
             call = self._expression(step_by_name)
@@ -243,13 +220,11 @@ class _Script:
             call = self._expression(step)
         call = f"read_iterators({call})" if script_arguments.returns_iterators(step) else call
         named = [(path, leaf) for path, leaf in leaves(step.result) if isinstance(leaf, Var)]
-        named += step.entries.items()
+        named += step.code.entries.items()
         named = [
-            (path, var)
-            for path, var in named
-            if not failing or var.key == self.witness.get("key") or var in step.undefined
+            (path, var) for path, var in named if not failing or var.key == self.key or var in step.undefined
         ]
-        if isinstance(step.result, Var) and not step.entries:
+        if isinstance(step.result, Var) and not step.code.entries:
             lines = [f"{step.result.key} = {call}"]
         elif named or (failing and (step.result is not None or step.op.custom)):
             first = f"{step.result.key} = result" if isinstance(step.result, Var) else "result"
@@ -260,8 +235,8 @@ class _Script:
         else:
             lines = [call]
         lines = [*before, *lines]
-        if step.seed is not None:
-            seed = "seed" if failing and "random" in self.witness else step.seed
+        if step.draw is not None:
+            seed = "seed" if failing and self.is_random else step.draw.seed
             theirs = [self.target.script.SEED.format(seed)] if step.counterpart else []
             lines = [f"torch.manual_seed({seed})", *theirs, *lines]
         if step.modes.autocast:
@@ -296,12 +271,9 @@ class _Script:
             either = f"({source.value(target)} if sharded else {source.value(reference)})"
             return f"{either}({source.arguments(args, step.kwargs)})"
         call = source.call(reference, args, step.kwargs)
-        if reference is torch.autograd.backward and self.finding.kind == "gradient":
-            return (
-                f"{call} if {variables(args)[0].key}.requires_grad else None"
-                if self.witness.get("cut")
-                else call
-            )
+        evidence = self.proven.evidence
+        if reference is torch.autograd.backward and isinstance(evidence, WrongTensor) and evidence.lost_graph:
+            return f"{call} if {variables(args)[0].key}.requires_grad else None"
         return call
 
 

@@ -34,13 +34,13 @@ def returns_iterators(step: Call) -> bool:
 
 def by_name(source: Source, step: Call) -> tuple[list[str], Call]:
     """Lines that put the arguments into `args` and `kwargs`, and the step with those for its own."""
-    if step.ids:
+    if step.code.ids:
         raise Unscriptable("an argument has the id of a tensor for a key")
     copier: Copier = Copier(
         lambda node: copier.start(node.content) if type(node) is Container else LOOK_INSIDE
     )
     roots = copier({"args": list(step.args), "kwargs": step.kwargs})
-    roots |= {f"{var.key}.__dict__": copier(each) for var, each in step.attributes.items()}
+    roots |= {f"{var.key}.__dict__": copier(each) for var, each in step.code.attributes.items()}
     survey = Survey(roots, closures=False)
     if any(len(path) > _DEEPEST for path in survey.found):
         raise Unscriptable("an argument is nested too deeply to be written down")

@@ -1,111 +1,185 @@
-"""The end of a script: what its program returns, and the check that fails while the bug is there."""
+"""The end of a script for each kind of evidence: what its program returns, and the check that fails."""
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from autotest._findings import SILENT_KINDS, Finding
-from autotest._oracle.results import RESULT, SCALAR
+from autotest._oracle import evidence as kinds
+from autotest._oracle.evidence import Evidence
+from autotest._oracle.results import RESULT, SCALAR, is_number_key
 from autotest._oracle.rules import rule_for
-from autotest._program.edges import edge_of
-from autotest._program.steps import Call, Place, Step, Var
+from autotest._program.edges import Edge, Key
+from autotest._program.steps import Call, Place, Var
 from autotest._report import script_arguments, script_rules
-from autotest._report.source import Source
+from autotest._report.source import Source, tensor_source
+
+# The expression that `program` returns, and the lines after `program` that run and check it.
+Ending = tuple[str, list[str]]
+_SEEDS = 64  # that a script for a random op tries
 
 
-def returned(source: Source, witness: dict[str, Any], step: Step) -> str:
-    """What the script's program returns, if `step` is the one that fails."""
-    if isinstance(step, Place):
-        return step.var.key
-    result = (
-        step.result.key
-        if isinstance(step.result, Var)
-        else "None"
-        if step.result is None and not step.op.custom
-        else "result"
-    )
-    key = witness.get("key", RESULT + witness.get("path", ""))
-    if edge_of(key):
-        return "handed[0]"
-    if key.startswith(f"{RESULT}x"):  # an argument that a random op wrote to
-        return key.removeprefix(RESULT)
-    if witness.get("compare") and step.op.compare:
-        return f"{result}, {source.value(list(step.args))}, {source.value(step.kwargs)}"
-    if witness.get("compare") or witness.get("random") == "joint":
-        return f"{result}, {script_rules.arguments(source, step)}"
-    if key.startswith((RESULT, SCALAR)):
-        key = script_arguments.reach(key.removeprefix(RESULT).removeprefix(SCALAR), result)
-    if witness.get("requires_grad"):
-        return f"requires_grad({key})"
-    return f"described({key})" if witness.get("structure") else key
+@dataclass(frozen=True)
+class Failure:
+    """The failing step of a script, which is what an ending is written for."""
+
+    source: Source
+    finding: Finding
+    step: Any  # a `Call`, or a `Place` if the tensor was wrong from the start
+    follows: bool  # the sharded run comes first, since the plain run takes over its open choices
+
+    def value(self, key: Key | None = None) -> str:
+        """The expression for the result with this key, or for all that the step returns."""
+        step = self.step
+        if isinstance(step, Place):
+            return step.var.key
+        if isinstance(key, Edge):
+            return "handed[0]"
+        if key and not key.startswith((RESULT, SCALAR)):
+            return key
+        result = step.result.key if isinstance(step.result, Var) else "result"
+        result = "None" if step.result is None and not step.op.custom else result
+        return script_arguments.reach((key or "").removeprefix(RESULT).removeprefix(SCALAR), result)
+
+    def drawn(self, path: str) -> str:
+        """The expression for a random op's result, or for the argument that it wrote to."""
+        return self.value(path if path.startswith("x") else RESULT + path)
+
+    def with_rule_arguments(self) -> str:
+        return f"{self.value()}, {script_rules.arguments(self.source, self.step)}"
+
+    def comparing(self, check: str = "", atol: float = math.inf, expected: str = "") -> list[str]:
+        """Lines that run both sides, and then `check`, which by default compares their elements."""
+        options = f", atol={atol!r}" * (atol < math.inf)
+        options += ", check_dtype=False" * (self.finding.kind in ("value", "desync"))
+        lines = [f"expected = {expected or 'program(sharded=False)'}", "actual = program(sharded=True)"]
+        return [*(reversed(lines) if self.follows else lines), check or f"check(actual, expected{options})"]
 
 
-def ending(source: Source, finding: Finding, witness: dict[str, Any], step: Step, follows: bool) -> list[str]:
-    """With `follows`, the sharded run comes first, since the plain run takes over its open choices."""
-    kind = finding.kind
-    if isinstance(step, Call) and step.must_raise:
-        error, pattern = step.must_raise
-        matches = [f"    assert re.search({pattern!r}, str(error)), f'actual message: {{error}}'"]
-        return [
-            *("try:", "    program(sharded=True)", f"except {source.value(error)} as error:"),
-            *(matches if pattern else ["    pass"]),
-            *("else:", "    raise AssertionError('expected an error, actual none')"),
-        ]
-    if "inner" in witness:
-        return script_rules.inner_ending(source, witness["inner"])
-    if witness.get("compare") and isinstance(step, Call) and step.op.compare:
-        return [
-            "expected, args, kwargs = program(sharded=False)",
-            *script_rules.numpy_results(step, witness),
-            "actual = gather_all(program(sharded=True)[0])",
-            f"answer = {source.value(step.op.compare)}(actual, expected, *args, **kwargs)",
-            "assert answer is None or answer, f'expected True from compare, actual {answer}'",
-        ]
-    if witness.get("compare") and isinstance(step, Call):
-        return script_rules.compare_ending(source, step)
-    if witness.get("random") == "joint" and isinstance(step, Call):
-        return [
-            f"for seed in range({witness['seed']}, {witness['seed'] + 64}):",
-            "    drawn, args, kwargs = gather_all(program(True, seed))",
-            f"    {source.value(rule_for(step.op.name).joint)}(drawn, *args, **kwargs)",
-        ]
-    if "random" in witness:
-        return _random_ending(witness)
-    if kind not in SILENT_KINDS and isinstance(step, Call) and (step.seed is not None or kind != "desync"):
-        if finding.cause == "SystemExit":  # whose status may be 0
-            failure = "    raise RuntimeError(f'the target raised {error!r}') from error"
-            return ["try:", "    program(sharded=True)", "except SystemExit as error:", failure]
-        return ["program(sharded=False)", "gather_all(program(sharded=True))"]
-    atol = f", atol={witness['atol']!r}" if witness.get("atol", float("inf")) < float("inf") else ""
-    atol = ", atol=0" if witness.get("structure") else atol
-    lines = ["expected = program(sharded=False)", "actual = program(sharded=True)"]
-    lines[0] = script_rules.numpy_result(witness) or lines[0]
-    if kind == "replica" or "replicas differ" in finding.message:
-        return [*lines[1:], "check_replicas(actual)"]
-    check = f"check(actual, expected{atol}{', check_dtype=False' * (kind in ('value', 'desync'))})"
-    if "pcc" in witness:
-        check = f"check_correlation(actual, expected, {witness['pcc']!r})"
-    return [*(reversed(lines) if follows else lines), check]
+def ending(evidence: Evidence, failure: Failure) -> Ending:
+    if isinstance(failure.step, Call) and failure.step.must_raise:
+        return failure.value(), _demanding_error(failure.source, *failure.step.must_raise)
+    return _ENDINGS[type(evidence)](evidence, failure)
 
 
-def _random_ending(witness: dict[str, Any]) -> list[str]:
-    if witness["random"] == "replica":
-        return ["for seed in range(64):", "    check_replicas(program(True, seed))"]
-    if witness["random"] == "repeat":
-        return [
-            "for seed in range(64):",
-            "    check(program(True, seed), gather(program(True, seed)), atol=0)",
-        ]
-    if witness["random"] == "support":
-        return [
-            f"for seed in range({witness['seed']}, {witness['seed'] + 64}):",
-            f"    drawn = gather(program(True, seed)).reshape(-1)[{witness['position']}].item()",
-            f"    message = {'expected ' + witness['allowed'] + ', actual '!r} + str(drawn)",
-            f"    assert str(drawn) != {witness['drawn']!r}, message",
-        ]
-    columns = "\n".join(f"    {name}={witness[name]}," for name in ("positions", "thresholds", "weights"))
+def _demanding_error(source: Source, error: Any, pattern: str | None) -> list[str]:
+    matches = [f"    assert re.search({pattern!r}, str(error)), f'actual message: {{error}}'"]
     return [
-        "check_statistic(",
-        "    program,",
-        f"    draws={2 * witness['draws']},",
-        *columns.split("\n"),
-        ")",
+        *("try:", "    program(sharded=True)", f"except {source.value(error)} as error:"),
+        *(matches if pattern else ["    pass"]),
+        *("else:", "    raise AssertionError('expected an error, actual none')"),
     ]
+
+
+def _no_evidence(_: Evidence, failure: Failure) -> Ending:
+    """A loud finding only has to run. Ranks that parted ways may have done so in silence."""
+    finding, step = failure.finding, failure.step
+    if (
+        finding.kind in SILENT_KINDS
+        or isinstance(step, Place)
+        or (finding.kind == "desync" and not step.draw)
+    ):
+        return failure.value(), failure.comparing()
+    if finding.cause == "SystemExit":  # whose status may be 0
+        raising = "    raise RuntimeError(f'the target raised {error!r}') from error"
+        return failure.value(), ["try:", "    program(sharded=True)", "except SystemExit as error:", raising]
+    return failure.value(), ["program(sharded=False)", "gather_all(program(sharded=True))"]
+
+
+def _numbers_of_numpy(wrong: kinds.WrongTensor) -> str:
+    if wrong.numpy is None:
+        return ""
+    item = ".item()" * (is_number_key(wrong.key) and not wrong.numpy.ndim)
+    return f"{tensor_source(wrong.numpy)}{item}  # what NumPy gave"
+
+
+def _wrong_tensor(wrong: kinds.WrongTensor, failure: Failure) -> Ending:
+    return failure.value(wrong.key), failure.comparing(atol=wrong.atol, expected=_numbers_of_numpy(wrong))
+
+
+def _poor_correlation(poor: kinds.PoorCorrelation, failure: Failure) -> Ending:
+    check = f"check_correlation(actual, expected, {poor.least!r})"
+    return failure.value(poor.key), failure.comparing(check, expected=_numbers_of_numpy(poor))
+
+
+def _unequal_replicas(unequal: kinds.UnequalReplicas, failure: Failure) -> Ending:
+    return failure.value(unequal.key), ["actual = program(sharded=True)", "check_replicas(actual)"]
+
+
+def _wrong_structure(wrong: kinds.WrongStructure, failure: Failure) -> Ending:
+    return f"described({failure.value(wrong.key)})", failure.comparing(atol=0)
+
+
+def _wrong_requires_grad(wrong: kinds.WrongRequiresGrad, failure: Failure) -> Ending:
+    return f"requires_grad({failure.value(wrong.key)})", failure.comparing()
+
+
+def _rejected_result(rejected: kinds.RejectedResult, failure: Failure) -> Ending:
+    source, step = failure.source, failure.step
+    if not step.op.compare:
+        return failure.with_rule_arguments(), script_rules.compare_ending(source, step)
+    return f"{failure.value()}, {source.value(list(step.args))}, {source.value(step.kwargs)}", [
+        "expected, args, kwargs = program(sharded=False)",
+        *script_rules.numpy_results(step, rejected.numpy),
+        "actual = gather_all(program(sharded=True)[0])",
+        f"answer = {source.value(step.op.compare)}(actual, expected, *args, **kwargs)",
+        "assert answer is None or answer, f'expected True from compare, actual {answer}'",
+    ]
+
+
+def _wrong_factors(wrong: kinds.WrongFactors, failure: Failure) -> Ending:
+    return failure.value(), script_rules.inner_ending(failure.source, wrong.inner)
+
+
+def _for_seeds(first: int, *lines: str) -> list[str]:
+    return [f"for seed in range({first}, {first + _SEEDS}):", *(f"    {line}" for line in lines)]
+
+
+def _unequal_replica_draws(unequal: kinds.UnequalReplicaDraws, failure: Failure) -> Ending:
+    return failure.drawn(unequal.path), _for_seeds(0, "check_replicas(program(True, seed))")
+
+
+def _unrepeatable_draw(unrepeatable: kinds.UnrepeatableDraw, failure: Failure) -> Ending:
+    check = "check(program(True, seed), gather(program(True, seed)), atol=0)"
+    return failure.drawn(unrepeatable.path), _for_seeds(0, check)
+
+
+def _impossible_draw(impossible: kinds.ImpossibleDraw, failure: Failure) -> Ending:
+    return failure.with_rule_arguments(), _for_seeds(
+        impossible.seed,
+        "drawn, args, kwargs = gather_all(program(True, seed))",
+        f"{failure.source.value(rule_for(failure.step.op.name).joint)}(drawn, *args, **kwargs)",
+    )
+
+
+def _draw_outside_support(outside: kinds.DrawOutsideSupport, failure: Failure) -> Ending:
+    return failure.drawn(outside.path), _for_seeds(
+        outside.seed,
+        f"drawn = gather(program(True, seed)).reshape(-1)[{outside.position}].item()",
+        f"message = {'expected ' + outside.allowed + ', actual '!r} + str(drawn)",
+        f"assert str(drawn) != {outside.drawn!r}, message",
+    )
+
+
+def _wrong_distribution(wrong: kinds.WrongDistribution, failure: Failure) -> Ending:
+    columns = (f"    {name}={getattr(wrong, name)}," for name in ("positions", "thresholds", "weights"))
+    lines = ["check_statistic(", "    program,", f"    draws={2 * wrong.draws},", *columns, ")"]
+    return failure.drawn(wrong.path), lines
+
+
+_ENDINGS: dict[type[Evidence], Callable[[Any, Failure], Ending]] = {
+    Evidence: _no_evidence,
+    kinds.WrongTensor: _wrong_tensor,
+    kinds.PoorCorrelation: _poor_correlation,
+    kinds.UnequalReplicas: _unequal_replicas,
+    kinds.WrongStructure: _wrong_structure,
+    kinds.WrongRequiresGrad: _wrong_requires_grad,
+    kinds.RejectedResult: _rejected_result,
+    kinds.WrongFactors: _wrong_factors,
+    kinds.UnequalReplicaDraws: _unequal_replica_draws,
+    kinds.UnrepeatableDraw: _unrepeatable_draw,
+    kinds.ImpossibleDraw: _impossible_draw,
+    kinds.DrawOutsideSupport: _draw_outside_support,
+    kinds.WrongDistribution: _wrong_distribution,
+}

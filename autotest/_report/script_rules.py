@@ -1,11 +1,13 @@
 """The lines by which a script accepts every right answer of an op that has a rule."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
 
-from autotest._oracle.results import SCALAR
+import torch
+
 from autotest._oracle.rules import rule_arguments, rule_for
 from autotest._oracle.wrappers import Inner
+from autotest._program.edges import Key
 from autotest._program.steps import Call, Method, Var, variables
 from autotest._program.tree import leaves
 from autotest._report.source import Source, tensor_source
@@ -44,29 +46,23 @@ def inner_ending(source: Source, inner: Inner) -> list[str]:
     ]
 
 
-def numpy_result(witness: dict[str, Any]) -> str | None:
-    """The line that gives the right numbers, if they are NumPy's and so not the plain run's."""
-    numbers = witness.get("numpy", {}).get(key := witness.get("key", ""))
-    if numbers is None:
-        return None
-    item = ".item()" * (key.startswith(SCALAR) and not numbers.ndim)
-    return f"expected = {tensor_source(numbers)}{item}  # what NumPy gave"
-
-
-def numpy_results(step: Call, witness: dict[str, Any]) -> list[str]:
-    """The same for all the tensors that a call returned."""
+def numpy_results(step: Call, numbers: Mapping[Key, torch.Tensor]) -> list[str]:
+    """Lines that put NumPy's `numbers` into the tensors that the plain run returned."""
     return [
-        f"expected{path}.data = {tensor_source(witness['numpy'][var.key])}  # what NumPy gave"
+        f"expected{path}.data = {tensor_source(numbers[var.key])}  # what NumPy gave"
         for path, var in leaves(step.result)
-        if isinstance(var, Var) and var.key in witness.get("numpy", {})
+        if isinstance(var, Var) and var.key in numbers
     ]
 
 
-def following(source: Source, step: Call, failing: bool, backward: bool) -> list[str]:
-    """What goes after a call, so that the plain run makes the choices that the sharded run made."""
+def following(source: Source, step: Call, failing: bool, backward: bool, is_open: bool) -> list[str]:
+    """What goes after a call, so that the plain run makes the choices that the sharded run made.
+
+    `is_open` says that the call has several right results, although its op has no rule.
+    """
     rule, results, lines = rule_for(step.op.name), variables(step.outcome), []
     args, kwargs = rule_arguments(step, {var: var for var in step.reads})
-    is_open = rule.compare or rule.nearest or step.op.compare or step.open_results
+    is_open = is_open or bool(rule.compare or rule.nearest or step.op.compare)
     for var in results:
         nearest = None
         if var in step.undefined:

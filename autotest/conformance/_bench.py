@@ -8,7 +8,8 @@ import torch
 from autotest import sbp
 from autotest._draw.layouts import placements
 from autotest._program.replay import shard
-from autotest._proxy.running import required_case, running
+from autotest._proxy.case import required_case
+from autotest._proxy.running import running
 from autotest._world import world
 from autotest.placement import Layout, Placement, members, mesh_shape
 from autotest.sbp import Sbp

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import autotest
 from autotest import constant, nothing, oneof, random, random_dtype, random_or_nothing
-from autotest._draw.choices import Choices, Recipe, drawing_from
+from autotest._draw.choices import Choices, Kind, Recipe, drawing_from
 from autotest._draw.generators import NOTHING, draw_integer
 from autotest._draw.values import draw_values
 from autotest._proxy.arguments import resolved
@@ -56,7 +56,8 @@ def test_nothing_leaves_an_argument_out():
 @given(st.integers(-20, 20), st.integers(1, 20))
 def test_choices_cover_a_range_from_the_simplest_outwards(low, count):
     drawn = [
-        draw_integer(Choices("", Recipe(0, {"n": choice})), low, low + count, "n") for choice in range(count)
+        draw_integer(Choices("", Recipe(0, {"n": choice})), low, low + count, "n", Kind.ARGUMENT)
+        for choice in range(count)
     ]
     assert sorted(drawn) == list(range(low, low + count))
     assert [abs(each) for each in drawn] == sorted(map(abs, drawn))

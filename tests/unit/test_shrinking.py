@@ -1,12 +1,15 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotest._draw.choices import Recipe
-from autotest._engine.journal import Outcome
+from autotest._draw.choices import Choice, Choices, Kind, Recipe
+from autotest._draw.matrices import draw_matrices
+from autotest._draw.values import sometimes_conjugated
 from autotest._engine.minimise import HUGE, Minimiser
+from autotest._engine.outcome import Outcome
 from autotest._engine.settings import Settings
 from autotest._engine.shrink import Exhausted, Shrinker
 from autotest._engine.tokens import Token
@@ -21,10 +24,38 @@ START = {
     "tensor0.style": 3,
     "tensor0.seed": 77,
 }
+KINDS = [Kind.LAYOUT, Kind.SIZE, Kind.SIZE, Kind.ARGUMENT, Kind.LAYOUT, Kind.STYLE, Kind.SEED]
+CHOICES = {name: Choice(kind, 100) for name, kind in zip(START, KINDS, strict=True)}
 
 
-def shrunk(fails):
-    return Shrinker([START], lambda example: example if fails(example[0]) else None).shrink(lambda: False)[0]
+def shrunk(fails, start=START, choices=CHOICES):
+    shrinker = Shrinker([start], choices, lambda example: example if fails(example[0]) else None)
+    return shrinker.shrink(lambda: False)[0]
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_a_choice_shrinks_by_its_kind_whatever_its_name(kind):
+    left = shrunk(lambda _: True, {"anything": 1}, {"anything": Choice(kind, 2)})["anything"]
+    assert left == (kind in (Kind.SEED, Kind.SUBJECT))
+
+
+def test_conjugate_views_and_repeated_eigenvalues_go_if_they_do_not_matter():
+    choices = Choices("seed", Recipe(0, {"m.conjugated": 1, "m.repeated": 1}))
+    sometimes_conjugated(
+        choices, "m", draw_matrices(choices, "m", [3, 3], torch.complex64, "hermitian", None, None)
+    )
+    left = shrunk(lambda _: True, choices.made, choices.options)
+    assert (left["m.conjugated"], left["m.repeated"]) == (0, 0)
+
+
+def test_a_dropped_dimension_takes_its_size_along_and_the_split_follows():
+    start = {"ndim": 2, "a": 4, "b": 5, "c": 6, "split": 2}
+    choices = {name: Choice(Kind.SIZE, 8, "x", dim) for dim, name in enumerate("abc")}
+    choices |= {"ndim": Choice(Kind.NDIM, 4, "x"), "split": Choice(Kind.SPLIT_DIM, 3, "x")}
+    left = shrunk(
+        lambda made: made["split"] <= made["ndim"] and made["abc"[made["split"]]] == 6, start, choices
+    )
+    assert (left["ndim"], left["a"], left["split"]) == (0, 6, 0)
 
 
 def test_all_that_does_not_matter_goes():
@@ -47,7 +78,7 @@ def test_the_search_ends_when_told_to():
     def reproduce(example):
         raise Exhausted
 
-    assert Shrinker([START], reproduce).shrink(lambda: False) == [START]
+    assert Shrinker([START], CHOICES, reproduce).shrink(lambda: False) == [START]
 
 
 def huge_shrunk(least_drawn, least_failing):
@@ -62,7 +93,7 @@ def huge_shrunk(least_drawn, least_failing):
         )
 
     runner = SimpleNamespace(run=run, test=SimpleNamespace(settings=Settings))
-    minimiser = Minimiser(runner, finding, lambda _: False, lambda _: False)
+    minimiser = Minimiser(runner, finding, CHOICES, lambda _: False, lambda _: False)
     _, [recipe] = minimiser.minimise_huge(Recipe(0, {"size0": 10**7 - least_drawn}), 0)
     return least_drawn + recipe.fixed["size0"], tries
 

@@ -65,7 +65,7 @@ def test_one_rank_that_compiles_stops_the_clock_of_all():
         return state(now, 0, 2, activity=Activity.COMPILING * (now <= 20))
 
     fault, when, said = watch(2, lambda now: state(now, 0, 2, waiting=True), compiling)
-    assert "budget" not in fault.position and 22 <= when <= 23.5
+    assert not fault.budget and 22 <= when <= 23.5
     assert said == [
         "autotest: after 10 s, test_it is compiling in step 0, op0, on the target "
         "(rank 1; 10 s of its budget of 30 s are used)"
@@ -86,7 +86,7 @@ def test_the_budget_ends_a_wait(timeout, activity, stuck, end, endless):
     fault, when, said = watch(
         timeout, lambda now: state(now, 0, timeout, activity=activity, in_one_trace=now * stuck)
     )
-    assert end <= when <= end + 1 and fault.position["endless"] == endless
+    assert end <= when <= end + 1 and fault.endless == endless
     assert len(said) == (end + 20) // 30
 
 
@@ -104,7 +104,7 @@ def test_a_stack_dump_counts_while_a_worker_holds_the_gil():
     assert importing[0] is None
     dump = IMPORT_DUMP.replace("<frozen importlib._bootstrap>", "re.py")
     fault, when, _ = watch(2, lambda now: state(now, 0, 2, unobserved=now, stack=dump, activity=8))
-    assert "budget" not in fault.position and when <= 5
+    assert not fault.budget and when <= 5
 
 
 def test_importing_inductor_is_not_building_with_it():

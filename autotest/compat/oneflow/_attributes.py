@@ -12,10 +12,10 @@ from autotest._oracle.assembly import Malformed, assemble
 from autotest._oracle.closeness import identical
 from autotest._oracle.trace import piece_from_json, piece_to_json
 from autotest._program.tree import map_leaves
-from autotest._proxy.case import Case
+from autotest._proxy.case import Case, required_case, running_case
 from autotest._proxy.modules import DualModule
 from autotest._proxy.patches import patched
-from autotest._proxy.running import UsageError, required_case, running_case
+from autotest._proxy.running import UsageError
 from autotest._proxy.tensor import Default, DualTensor, one_side
 from autotest._ranks.link import Level
 from autotest._world import world
