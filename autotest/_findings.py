@@ -42,6 +42,8 @@ class Input:
 
 @dataclass
 class Finding:
+    """One way in which the target went wrong: the op, the ranks, the inputs, and how to see it again."""
+
     kind: str
     op: str
     ranks: list[int]

@@ -7,6 +7,8 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass
 class World:
+    """The number of ranks, the device type and the leader's host, which are the same for a whole run."""
+
     size: int = 2
     device: str = "cpu"
     host: str = LOOPBACK  # in a worker: where the others reach rank 0

@@ -15,6 +15,8 @@ _GROUP = "autotest.targets"
 
 @dataclass(frozen=True)
 class _BuiltIn:
+    """A target that comes with autotest. Its adapter is imported only when a test asks for it."""
+
     adapter: str  # "module:class", below this package
     framework: str = ""  # the module that it needs, if that is optional
     install: str = ""  # how to get that

@@ -31,6 +31,8 @@ _PROMOTING = ("torch.clamp", "torch.equal", "torch.allclose")
 
 @dataclass(frozen=True)
 class Counterpart:
+    """The NumPy function that stands for an op, and how to call it with torch's arguments."""
+
     name: str
     ref: Ref
     convention: Ref

@@ -14,6 +14,8 @@ _QUIET_SECONDS = 15  # between plain lines that bring no news
 
 
 class Fuzz(Campaign):
+    """The command `autotest fuzz`, as the leader runs it."""
+
     command = "fuzz"
 
     def __init__(self, arguments: argparse.Namespace) -> None:

@@ -6,6 +6,8 @@ from tqdm import tqdm
 
 
 class Progress:
+    """How far a command has come, as the user sees it."""
+
     def __init__(self, total: int, done: int, unit: str) -> None:
         self._total, self._unit = total, unit
         self._bar = tqdm(

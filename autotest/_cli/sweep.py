@@ -16,6 +16,8 @@ _DEPTH = 6
 
 
 class Sweep(Campaign):
+    """The command `autotest sweep`, as the leader runs it."""
+
     command = "sweep"
 
     def __init__(self, arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""What each case goes for. Cases take turns, so a few of them reach every kind of layout."""
+"""What each case goes for. Cases cycle through the aims, so a few of them reach every kind of layout."""
 
 import random
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ SMALL_WHOLE_NUMBERS, UNIFORM, TIED_EXTREMES, WITH_EDGES = range(STYLES)
 
 @dataclass(frozen=True)
 class Aim:
+    """The kind of layout, sizes and values that one case goes for."""
+
     sizes: str | None  # even, uneven or empty: how split dimensions should divide
     lead: Sbp | None  # the layout of the leading tensor; None draws any
     others: tuple[Sbp | None, ...]  # the other tensors draw from these

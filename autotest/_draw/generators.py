@@ -28,6 +28,8 @@ __all__ = [
 
 
 class _Nothing:
+    """The value of `nothing()`, which leaves an argument out."""
+
     def __repr__(self) -> str:
         return "nothing()"
 
@@ -43,6 +45,8 @@ else:
 
 
 class Generator(_Argument):  # type: ignore[misc]
+    """A value that is drawn once for each case, when it is first needed."""
+
     def __init__(self, draw: Callable[[Choices, Any], Any], label: str) -> None:
         self._draw = draw
         self._label = label

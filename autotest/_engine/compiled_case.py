@@ -27,6 +27,8 @@ from autotest.placement import members
 
 @dataclass
 class CompiledCase:
+    """A case that was right in eager mode, with the two bodies that compile it."""
+
     eager: Trace  # of a run that was found right
     backend: Backend
     values: dict[Var, Value] = field(default_factory=dict)  # the new case's, by the eager run's variables

@@ -26,6 +26,8 @@ Tell = Callable[..., None]  # see `Worker.tell`
 
 
 class Journal:
+    """The outcomes of a test's finished runs, and the faults that its workers have met."""
+
     def __init__(
         self, lines: list[str], faults: list[CaseFault], path: Path | None, tell: Tell | None = None
     ) -> None:

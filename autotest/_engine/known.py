@@ -30,11 +30,13 @@ OUTSIDE_CASES = ("test setup", "test call", "test teardown", "test done")  # ops
 
 
 class KnownFileError(ValueError):
-    pass
+    """A mistake in the known-findings file. Its message names the entry and the cause."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One `[[finding]]` of the file, which matches the findings that have all its keys."""
+
     number: int  # counting from 1, in the file's order
     op: str
     kind: str

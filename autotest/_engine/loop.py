@@ -60,6 +60,8 @@ def run_test(
 
 
 class _Loop:
+    """One call of a decorated function: its cases, then compiling, then shrinking."""
+
     def __init__(self, runner: BudgetedRunner, plan: Plan, context: str, known: list[Entry]) -> None:
         self.runner, self.test, self.plan = runner, runner.test, plan
         self.invocation, self.context, self.known = runner.invocation, context, known

@@ -17,6 +17,8 @@ _MOST_REPEATS = 3  # of one fault in a row, beyond which the engine is not getti
 
 
 class RemoteTest:
+    """One test as the supervisor sees it, across all the workers that it uses up."""
+
     def __init__(self, journal: Path) -> None:
         self.journal = journal
         self.fault: Fault | None = None  # one that ended the test

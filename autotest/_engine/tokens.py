@@ -12,6 +12,8 @@ _LONGEST = 1 << 22
 
 @dataclass(frozen=True)
 class Token:
+    """All that it takes to run a finding's case again, in this version of autotest."""
+
     test: str  # the file's base name, and the test's name with its parameters
     invocation: int  # 0 for the test itself; then the helpers that it calls, in order
     seed: int

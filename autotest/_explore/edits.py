@@ -23,6 +23,8 @@ _IGNORED = "ignore_index"
 
 @dataclass(frozen=True)
 class Edit:
+    """One argument of a sample, with the other values that it may take."""
+
     where: int | str  # a leaf's position, or a keyword
     options: tuple[Any, ...]
 

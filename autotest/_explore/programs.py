@@ -72,6 +72,8 @@ def _can_take(sample: Sample, source: torch.Tensor) -> bool:
 
 
 class _Program:
+    """One program of the fuzzer, which grows by a step at a time."""
+
     def __init__(self, case: Case, samples: Samples) -> None:
         self.case, self.samples, self.pick = case, samples, case.choices.pick
         self.tensors: list[Any] = [random_tensor(random(1, 4), dtype=oneof(float, int, possibility=0.85))]

@@ -33,6 +33,8 @@ Range = tuple[float, float]
 
 @dataclass(eq=False)
 class Sample:
+    """One call from an `OpInfo`, with what may be changed about its tensors."""
+
     info: Any
     function: Callable[..., Any]
     in_place: Callable[..., Any] | None

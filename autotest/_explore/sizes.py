@@ -22,6 +22,8 @@ _MOST_SUBSETS = 24  # that are tried for one slot
 
 @dataclass(frozen=True)
 class Group:
+    """Sizes of a sample that have to change together."""
+
     size: int
     slots: tuple[Slot, ...]  # each holds the size, or a multiple of it
 

@@ -53,6 +53,8 @@ def _appeal(state: str) -> float:
 
 
 class Steering:
+    """Chooses the programs of one round, and learns from what they reached."""
+
     def __init__(self, subjects: list[Subject], coverage: Coverage, seed: str) -> None:
         self.coverage, self.rng = coverage, random.Random(seed)
         # Programs are mostly made of tensor methods, so those come before special functions.

@@ -51,6 +51,8 @@ def work(plan: dict[str, Any], subjects: list[Subject] | None = None) -> None:
 
 
 class _Rank:
+    """One worker of a command. It does one job after another until it is ended."""
+
     def __init__(self, plan: dict[str, Any], subjects: list[Subject]) -> None:
         self.plan, self.settings = plan, Settings(**plan["settings"])
         kept = 4096 if plan["command"] == "fuzz" else 16

@@ -54,6 +54,8 @@ def copied(inputs: Any) -> Any:
 
 
 class Plain:
+    """The reference of `check_model`. After each phase, `expected` has what that phase should give."""
+
     def __init__(
         self, model: torch.nn.Module, inputs: Any, training: Training, alive: Callable[[], None]
     ) -> None:

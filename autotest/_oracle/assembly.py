@@ -32,6 +32,8 @@ Groups = dict[tuple[int, int], list[int]]
 
 
 class Malformed(Exception):
+    """The ranks' pieces make no whole tensor. `kind` is that of the finding."""
+
     def __init__(self, kind: str, ranks: list[int], message: str) -> None:
         super().__init__(message)
         self.kind, self.ranks = kind, ranks

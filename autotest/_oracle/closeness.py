@@ -20,6 +20,8 @@ _TORCH_TOLERANCES = {
 
 @dataclass(frozen=True)
 class Strictness:
+    """How closely results must agree: the decorator's tolerances, and what the hardware allows."""
+
     rtol: float | None = None
     atol: float | None = None
     check_dtype: bool = True

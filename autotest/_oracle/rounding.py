@@ -78,6 +78,8 @@ def _same(first: Results, second: Results) -> bool:
 
 
 class _RoundingCheck:
+    """Tries one sound reason after another on the elements of a step that still differ."""
+
     def __init__(
         self, reference: Reference, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]
     ) -> None:

@@ -46,6 +46,8 @@ class Inner:
 
 
 class _Watch(TorchFunctionMode):
+    """Notes each decomposition that the reference makes while this mode is on."""
+
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[tuple[Inner, Any]] = []

@@ -64,6 +64,8 @@ def any_given(config: pytest.Config) -> bool:
 
 @dataclass(frozen=True)
 class RunOptions:
+    """The plugin's options after they have been read and checked."""
+
     ranks: int
     seed: int
     cases: int | None

@@ -16,6 +16,8 @@ from autotest._report.terminal import headline
 
 
 class RemoteItem(RemoteTest):
+    """A pytest item that runs in the workers. It merges their reports into one."""
+
     def __init__(self, item: pytest.Item, size: int, journal: Path) -> None:
         super().__init__(journal)
         self.item, self.size = item, size

@@ -16,6 +16,8 @@ from autotest._report.terminal import headline, summary_lines
 
 
 class Results:
+    """Collects each test's tally, and writes the summary and the files."""
+
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.notes: list[str] = []

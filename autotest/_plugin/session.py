@@ -28,6 +28,8 @@ HERE, DECORATED, UNDECORATED = "here", "rank", "plain"  # where an item runs; th
 
 
 class Session:
+    """The pytest plugin in a supervisor. It takes over the loop over the tests."""
+
     def __init__(
         self, config: pytest.Config, options: RunOptions, launch: Launch | None, errors: list[str]
     ) -> None:

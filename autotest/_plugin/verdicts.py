@@ -15,11 +15,11 @@ class TestFailed(AssertionError):
 
 
 class FewCasesChecked(UserWarning):
-    pass
+    """Most cases, or most backward passes, were rejected or unsupported."""
 
 
 class NothingCompiled(UserWarning):
-    pass
+    """The run names a backend, and no case of the test went through it."""
 
 
 class StoppedEarly(UserWarning):

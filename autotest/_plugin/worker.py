@@ -50,6 +50,8 @@ def fresh(plan: dict[str, Any]) -> None:
 
 
 class _Rank:
+    """The pytest plugin in a worker. It runs one item after another until it is ended."""
+
     __name__ = WORKER
 
     def __init__(self, plan: dict[str, Any]) -> None:

@@ -28,6 +28,8 @@ class Compiled:
 
 
 class _NoHalves(TorchDispatchMode):
+    """Turns each cast to half precision into one to float32."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs and kwargs.get("dtype") in _HALVES:
             kwargs = {**kwargs, "dtype": torch.float32}

@@ -42,6 +42,8 @@ _IS_IMMUTABLE, _IS_ON_HEAP = 1 << 8, 1 << 9  # bits of `type.__flags__`
 
 
 class Form(Enum):
+    """How an object is made of parts, which decides how it is copied and compared."""
+
     LEAF = auto()
     BUFFER = auto()  # a leaf that can be written to, such as an array or a set
     SEQUENCE = auto()

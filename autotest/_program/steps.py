@@ -44,6 +44,8 @@ def variables(node: Any) -> list[Var]:
 
 @dataclass(frozen=True)
 class Method:
+    """Calls the method of this name on its first argument, whichever side that is on."""
+
     name: str
 
     def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class _Kernel:
+    """One recorded ATen call, with a `Slot` for each tensor."""
+
     function: Any
     arguments: Any
     results: list[Slot]
@@ -42,6 +44,8 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 class Tape(TorchDispatchMode):
+    """Records the ATen calls that are made under it, and replays them on other operands."""
+
     supports_higher_order_operators = True  # such as `torch.cond`, which counts as one kernel
 
     def __init__(self) -> None:

@@ -26,6 +26,8 @@ def _is_as_it_was(now: Any, was: Any) -> bool:
 
 
 class Changes:
+    """Surveys some objects when it is made, and again in `look_again`."""
+
     def __init__(self, roots: Mapping[str, Any], closures: bool = False, whole: Collection[int] = ()) -> None:
         """The objects whose ids are in `whole` are not opened."""
         self.roots = dict(roots)

@@ -86,6 +86,8 @@ def _after_module(compare: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _ModuleClass(DualObject):
+    """What `dual` makes of a module class. Calling it gives a module whose call is one step."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = resolved(self.reference, args, kwargs)
         case = running_case()

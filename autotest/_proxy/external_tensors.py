@@ -9,6 +9,8 @@ from autotest._proxy.values import Value, new_leaf
 
 
 class ExternalTensors:
+    """The plain tensors, and the dual ones of other cases, that one case has used."""
+
     def __init__(self, owner: object) -> None:
         self._owner = owner
         # By id: a plain tensor, its elements when it came, and its dual.

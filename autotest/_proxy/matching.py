@@ -109,6 +109,8 @@ def _names(steps: Any) -> str:
 
 @dataclass
 class Mismatch:
+    """A difference between the sides that is not in a tensor's or a number's value."""
+
     kind: str
     path: str  # where a script has to look
     message: str

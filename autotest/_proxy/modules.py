@@ -19,6 +19,8 @@ from autotest._proxy.tensor import DualTensor, dual_copy, one_side, side_of
 
 
 class DualModule(torch.nn.Module):
+    """Mixed into a module's class once its parameters and buffers are dual tensors."""
+
     @property
     def reference(self) -> torch.nn.Module:
         """A plain module on the reference's own tensors."""
@@ -57,6 +59,8 @@ class DualModule(torch.nn.Module):
 
 
 class DualOptimizer:
+    """Mixed into the class of an optimizer whose parameters are dual tensors."""
+
     @property
     def reference(self) -> Any:
         """A plain optimizer on the reference's own tensors."""

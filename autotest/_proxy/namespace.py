@@ -40,6 +40,8 @@ _SIZED = frozenset(
 
 
 class _Proxy:
+    """Stands for one of torch's own objects, and passes everything on to it."""
+
     __wrapped__: Any
 
     def __init__(self, real: Any) -> None:
@@ -73,6 +75,8 @@ def unproxied(thing: Any) -> Any:
 
 
 class _Namespace(_Proxy):
+    """Stands for `torch` or a submodule, and wraps the functions and classes taken from it."""
+
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("__"):
             return super().__getattribute__(name)
@@ -96,6 +100,8 @@ class _Namespace(_Proxy):
 
 
 class _Function(_Proxy):
+    """Stands for a function of torch. In a case, it takes generators and gives dual tensors."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function, case = self.__wrapped__, running_case()
         if case is None:
@@ -140,6 +146,8 @@ def _check_size(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 class _Class(_Proxy):
+    """Stands for a module or optimizer class. In a case, its instances hold dual tensors."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if running_case() is None:
             return self.__wrapped__(*args, **kwargs)

@@ -80,6 +80,8 @@ class Default(Generic[T]):
 
 
 class DualTensor(torch.Tensor):
+    """The tensor that a test's body holds. Its two sides are in the `Value` that it points to."""
+
     _state: Value
 
     def __new__(cls, value: Value) -> "DualTensor":

@@ -46,6 +46,8 @@ def _is_data(node: Any, form: Form) -> bool:
 
 
 class WriteBack:
+    """Turns the reference's objects from one call into those that the body gets."""
+
     def __init__(self, case: Scope, given: Given, ours: Invocation, known: Mapping[int, Pair]) -> None:
         """`known` has the dual objects that the call was given, by the id of their reference."""
         self._case, self._given, self._ours, self._known = case, given, ours, known

@@ -20,6 +20,8 @@ SILENCE_SECONDS = 15  # after this long without a heartbeat, a machine counts as
 
 
 class Agent:
+    """Carries out the leader's orders for the workers on this supervisor's machine."""
+
     def __init__(self, number: int, address: Address, zygote: Zygote) -> None:
         self.number = number
         self.status: int | None = None  # the run's exit status, once the leader has sent it

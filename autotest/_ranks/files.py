@@ -27,6 +27,8 @@ def scratch_folder() -> Path:
 
 @dataclass(frozen=True)
 class WorkerFiles:
+    """The files of one worker, which all start with its name."""
+
     folder: Path
     name: str
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Launch:
+    """The launcher that started this process, and the process's place among its ranks."""
+
     launcher: str  # torchrun, mpi or slurm
     rank: int
     size: int

@@ -21,6 +21,8 @@ class RanksLost(Exception):
 
 
 class Leader:
+    """The leader's end of all channels, to the workers and to the agents."""
+
     def __init__(self, server: Any, address: Address, size: int, agents: int) -> None:
         """With one agent, that runs all `size` ranks. Otherwise each rank has its own."""
         self.address, self.size, self.agents = address, size, agents

@@ -21,6 +21,8 @@ _BULK = 2 << 20  # bytes at a time
 
 
 class Level(IntEnum):
+    """What a meeting is about. A meeting of a higher level releases the ranks that wait at a lower one."""
+
     COLLECTIVE = 0
     STEP = 1
     CASE = 2
@@ -39,6 +41,8 @@ class OutOfStep(BaseException):
 
 
 class Link:
+    """One worker's connection to all others. It does not use the process group that is under test."""
+
     def __init__(self, store: Any, rank: int, size: int, status: WorkerStatus) -> None:
         self.rank, self.size, self.status = rank, size, status
         self.step: int | None = None  # collectives of different steps must not pair up

@@ -18,6 +18,8 @@ STARTUP_SECONDS = 600  # for a rank to import, collect or compile
 
 @dataclass(frozen=True)
 class Address:
+    """Where the leader's store listens."""
+
     host: str
     port: int
     one_machine: bool

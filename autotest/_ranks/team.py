@@ -19,6 +19,8 @@ _INSPECTION_SECONDS = 0.5
 
 
 class Team:
+    """The workers of one kind of test. It starts them when a job needs them, and watches each job."""
+
     def __init__(
         self,
         leader: Leader,

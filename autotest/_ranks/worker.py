@@ -57,6 +57,8 @@ def enter(plan: dict[str, Any]) -> None:
 
 
 class Worker:
+    """One worker's connections: to the leader, to the other workers and to the process group."""
+
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
         self.files = WorkerFiles(Path(plan["folder"]), plan["name"])

@@ -33,6 +33,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Zygote:
+    """The supervisor's handle on the process that forks its workers."""
+
     def __init__(self, forked: Work, fresh: str, preload: list[str]) -> None:
         """A worker runs `forked`, or else the function that `fresh` names as "module:name"."""
         self.folder = Path(tempfile.mkdtemp(prefix="autotest-"))

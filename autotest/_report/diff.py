@@ -38,6 +38,8 @@ BREAKS = (
 
 @dataclass(frozen=True)
 class Change:
+    """One line of the diff."""
+
     trend: Trend
     test: str
     op: str = ""

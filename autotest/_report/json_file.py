@@ -15,6 +15,8 @@ _PARTS_OF_TORCH = ("dtensor", "torch")
 
 
 class JsonReport:
+    """The report of one run, which is written again whenever a test is added."""
+
     def __init__(
         self,
         path: Path | None,

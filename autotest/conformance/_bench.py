@@ -21,6 +21,8 @@ def numbered(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 
 class Bench:
+    """The run's adapter, with a placement of all ranks ready for use."""
+
     def __init__(self) -> None:
         self._recorder = required_case("the conformance suite").recorder
         self.target, self.rank = self._recorder.target, self._recorder.link.rank

@@ -94,6 +94,8 @@ def _from_torch(placement: Any, ndim: int) -> Sbp:
 
 
 class DTensorTarget:
+    """The adapter for DTensor. `Target` describes each member."""
+
     name = "dtensor"
     script: ModuleType = dtensor_script
 

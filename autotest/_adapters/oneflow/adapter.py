@@ -39,6 +39,8 @@ _REFUSALS = re.compile(
 
 
 class OneFlowTarget(Target):
+    """The adapter for OneFlow. `Target` describes each member."""
+
     name = "oneflow"
     script: ModuleType = oneflow_script
     partials = (sbp.partial_sum,)

@@ -88,6 +88,8 @@ def _check(layout: Layout, dtype: torch.dtype) -> None:
 
 
 class PaddleTarget(Target):
+    """The adapter for Paddle. `Target` describes each member."""
+
     name = "paddle"
     script: ModuleType = paddle_script
     calls = CallMap(paddle, paddle_script, CALLS, _DTYPES)

@@ -16,6 +16,8 @@ from autotest.targets.protocol import Piece
 
 
 class _WithData(torch.autograd.Function):
+    """A differentiable copy of a tensor that holds the given data."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
@@ -27,6 +29,8 @@ class _WithData(torch.autograd.Function):
 
 
 class PlainTarget:
+    """The adapter for plain torch. `Target` describes each member."""
+
     name = "torch"
     script: ModuleType = plain_script
     shards = False

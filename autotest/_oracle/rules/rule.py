@@ -24,6 +24,8 @@ class Support:
 
 @dataclass(frozen=True)
 class Rule:
+    """The checks for an op that has more than one right answer. Any of them may be left out."""
+
     # (actual, expected, ...): like `dual(compare=...)`, for results that differ.
     compare: Callable[..., None] | None = None
     # (actual, expected, ...): the right result nearest to the target's, to be compared as usual.

@@ -12,6 +12,8 @@ from autotest.compat.oneflow._testcase import TestCase, skip_unless
 
 
 class _Names:
+    """A namespace whose error for a missing name says what to use instead."""
+
     def __init__(self, path: str, /, **names: Any) -> None:
         vars(self).update(names, _path=path)
 
