@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -29,6 +30,9 @@ _INHERITED = (
     "AUTOTEST_",
     "OMP_NUM_THREADS",
 )
+
+# A shell's background job ignores Ctrl-C, and so would every run that it starts. A handler is not inherited.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def clean_env(**extra):

@@ -1,0 +1,17 @@
+"""Every kind of evidence can end a script."""
+
+import pytest
+
+from autotest._oracle import evidence
+from autotest._report.script_endings import _ENDINGS
+
+KINDS = [
+    each
+    for each in vars(evidence).values()
+    if isinstance(each, type) and issubclass(each, evidence.Evidence) and each is not evidence.WrongDraw
+]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_kind_has_an_ending(kind):
+    assert kind in _ENDINGS, f"add {kind.__name__} to the table in _report/script_endings.py"
