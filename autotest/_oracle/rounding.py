@@ -182,6 +182,7 @@ class _RoundingCheck:
             # `ceil` at 1. So it drops out of the difference between the two runs, and excuses nothing.
             operands = self._perturbed(precision, trial + 1)
             near, far = (self._run_wide(operands(margin(precision) * each)) for each in (_SLIGHTLY, 1))
+            del operands  # they are as large as the step's own
             for key, each in trials.items():
                 each.add_sensitivity(near.pop(key, None), far.pop(key, None))
             if not (trials := {key: each for key, each in trials.items() if each.diff.wrong.any()}):
@@ -212,7 +213,7 @@ class _RoundingCheck:
                 each.set_precise(wide.pop(key, None))
         rounded = self._narrowed(self._perturbed(precision, trial)(max(margin(precision), _NEARBY)))
         low = self.reference(rounded)
-        high = self._run_wide({key: widened(each) for key, each in rounded.items()})
+        high = self._run_wide({key: widened(rounded.pop(key)) for key in list(rounded)})
         for key, each in trials.items():
             each.add_error(low.get(key), high.get(key))
 
