@@ -5,6 +5,7 @@ Nothing here knows of crashes, compilers or retries. `runner.py` wraps those aro
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from autotest._draw.choices import Choice, Choices, Recipe
@@ -48,7 +49,7 @@ class Setup:
     leaving: tuple[type[BaseException], ...] = ()  # exceptions that end a test without failing it
     compiles: bool = False  # some of its cases will go through a backend
 
-    @property
+    @cached_property
     def strictness(self) -> Strictness:
         given, exact = self.options, self.settings.one_machine and world.device == "cpu"
         return Strictness(
@@ -164,7 +165,7 @@ def _conclude(
     counts = Counts(**judged.get("counts", facts.pop("counts")))
     refusals = [Refusal(**each) for each in judged.get("refusals", ())]
     declined = [each.reason for each in refusals if each.in_backward]
-    facts["options"] = {name: Choice(*each) for name, each in facts["options"].items()}
+    facts["options"] = {name: Choice._make(each) for name, each in facts["options"].items()}
     outcome = Outcome(
         "checked",
         [each.reason for each in refusals],

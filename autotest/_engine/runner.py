@@ -155,6 +155,8 @@ class Runner:
             outcome, trace = self._eager(own, recipe)
             if COMPILED in recipe.fixed and self.backend is not None and outcome.is_clean:
                 outcome = _after_eager(self._compiled(request, self.backend, trace), outcome)
+            if len(recipes) == 1:
+                return outcome
             kept = list(range(len(trace.program))) if recipe.only is None else recipe.only
             request = replace(request, earlier=[*request.earlier, (trace.program, kept)])
             outcomes.append(outcome)

@@ -159,6 +159,7 @@ class UserCode:
 
 
 _NO_USER_CODE = UserCode()
+_READ_FROM = {"args", "kwargs", "code"}  # the fields of a `Call` that `reads` depends on
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +184,14 @@ class Call:
     # Where NumPy is the reference: (function, args, kwargs) gives torch's result with NumPy's numbers, first.
     with_numpy: Callable[..., tuple[Any, ...]] | None = None
     without_numpy: str = ""  # why torch stands in for it, for all elements or for some
+
+    def amended(self, **fields: Any) -> "Call":
+        """A copy with these fields. `dataclasses.replace` would take 3% of a clean case's time."""
+        copy, stale = object.__new__(Call), ("writes", "reads") if fields.keys() & _READ_FROM else ("writes",)
+        vars(copy).update(vars(self), **fields)
+        for name in stale:
+            vars(copy).pop(name, None)
+        return copy
 
     @cached_property
     def reads(self) -> list[Var]:

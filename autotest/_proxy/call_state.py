@@ -36,7 +36,7 @@ class CallState:
 
     def amend(self, **fields: Any) -> None:
         """Replace the step in the program by a copy with these fields."""
-        self.step = self.recorder.trace.program[self.index] = replace(self.step, **fields)
+        self.step = self.recorder.trace.program[self.index] = self.step.amended(**fields)
 
     def amend_code(self, **fields: Any) -> None:
         self.amend(code=replace(self.step.code, **fields))

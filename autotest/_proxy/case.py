@@ -31,7 +31,6 @@ from autotest._proxy.tensor import DualTensor
 from autotest._proxy.torch_calls import TorchCall
 from autotest._proxy.values import Pair, Value, new_leaf
 from autotest.placement import Layout
-from autotest.targets.protocol import shards
 
 
 class Case(Scope):
@@ -70,7 +69,7 @@ class Case(Scope):
             )
         else:
             layout = checked_layout(placement, given, reference)
-        if not shards(self.recorder.target):  # every rank has it already, so nothing moves
+        if not self.recorder.target.shards:  # every rank has it already, so nothing moves
             placement = value.placement or placement
             layout = Layout.broadcast(placement)
         self.recorder.prepare(placement)

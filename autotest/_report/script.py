@@ -23,7 +23,7 @@ from autotest._report.source import Source, Unscriptable, tensor_source
 from autotest._world import world
 from autotest.placement import Layout, Placement, members
 from autotest.targets.mapping import Counterpart
-from autotest.targets.protocol import Target, shards
+from autotest.targets.protocol import Target
 
 _STANDARD_MODULES = """base64 collections.abc enum faulthandler functools importlib itertools math operator os
 re sys types zlib"""
@@ -71,13 +71,13 @@ class _Script:
         lines.append(f"return {returned if self.target.calls is None else f'as_torch({returned})'}")
         if self.custom:
             lines = [f"with {self.target.script.CONSTANTS}:", *_indented(lines)]
-        if not shards(self.target) and world.device != "cpu":
+        if not self.target.shards and world.device != "cpu":
             lines = [f"with torch.device({world.device!r} if sharded else 'cpu'):", *_indented(lines)]
         seeded = ", seed=0" if self.is_random else ""
         ranks = sorted({rank for placement in self.meshes for rank in members(placement)})
         main = [f"def program(sharded{seeded}):", *_indented(lines), "", "", *self._start(), ""]
         main += ["seen = {}"] * self.follows
-        only_some = len(ranks) < world.size and shards(self.target)
+        only_some = len(ranks) < world.size and self.target.shards
         main += [f"if dist.get_rank() in {ranks}:", *_indented(ending)] if only_some else ending
         return self._assemble("\n".join([*main, "dist.destroy_process_group()"]))
 

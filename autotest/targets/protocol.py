@@ -17,18 +17,8 @@ from autotest.targets.mapping import CallMap
 __all__ = ["Piece", "Target"]
 
 _OPTIONAL = (
-    "shards",
-    "partials",
-    "empty_shards",
-    "balanced",
-    "calls",
-    "reset",
-    "work",
-    "end_case",
-    "seed",
-    "requires_grad",
-    "gradient",
-    "on_gradient",
+    *("shards", "partials", "empty_shards", "balanced", "calls"),
+    *("reset", "work", "end_case", "seed", "requires_grad", "gradient", "on_gradient"),
 )
 
 
@@ -137,13 +127,9 @@ def with_defaults(adapter: Any) -> Target:
     return adapter
 
 
-def shards(target: Target) -> bool:
-    return target.shards
-
-
 def as_used(target: Target, layout: Layout) -> Layout:
     """The layout that a tensor really gets, which is the one that reports must name."""
-    if not shards(target):
+    if not target.shards:
         return Layout.broadcast(layout.placement)
     return replace(layout, balanced=True) if target.balanced and layout.count_along("split") > 1 else layout
 

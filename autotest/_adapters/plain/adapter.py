@@ -48,15 +48,6 @@ class PlainTarget:
     def prepare(self, placement: Placement) -> None:
         """There are no groups to make."""
 
-    def reset(self) -> None:
-        """Nor caches to clear."""
-
-    def work(self) -> int:
-        return 0
-
-    def end_case(self) -> None:
-        """A result holds nothing but its memory."""
-
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> torch.Tensor:
         placement = piece.layout.placement
         local = piece.local
