@@ -16,10 +16,7 @@ from typing import Any
 from autotest._disk import cannot_write
 from autotest._engine.faults import CaseFault
 from autotest._engine.outcome import Outcome
-from autotest._findings import (
-    Finding,
-    Tally,
-)
+from autotest._findings import Finding, Tally
 from autotest._ranks.channel import encoded
 
 Tell = Callable[..., None]  # see `Worker.tell`

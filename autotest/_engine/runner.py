@@ -87,22 +87,10 @@ class Runner:
         test, settings = self.test, self.test.settings
         # A command's bodies are its own, so they go by the name of the op or of the command.
         name = test.name if settings.exploring else self.function.__qualname__.rpartition("<locals>.")[2]
-        target, seed = (
-            load_target(self.options.target or settings.target),
-            f"{settings.seed}/{test.name}/{self.invocation}",
-        )
-        roles = self.is_global, self.invocation > 0
-        return Setup(
-            test.link,
-            target,
-            settings,
-            self.options,
-            seed,
-            name,
-            *roles,
-            test.leaving,
-            self.backend is not None,
-        )
+        target, compiles = load_target(self.options.target or settings.target), self.backend is not None
+        seed = f"{settings.seed}/{test.name}/{self.invocation}"
+        setup = Setup(test.link, target, settings, self.options, seed, name, self.is_global)
+        return replace(setup, is_helper=self.invocation > 0, leaving=test.leaving, compiles=compiles)
 
     def run(
         self,
@@ -137,10 +125,12 @@ class Runner:
 
     def _from_faults_alone(self, faults: list[CaseFault], recipes: Sequence[Recipe]) -> Outcome | None:
         """The outcome of a run that has killed its workers, if it cannot be repeated without that."""
+        if not faults:
+            return None
         outcome = Outcome("checked", choices=[each.fixed for each in recipes], related=[[] for _ in recipes])
         if self.test.settings.exploring and (fatal := fatal_to_reference(faults)):
             return replace(outcome, status="rejected", reasons=[fatal])
-        if not faults or not (len(recipes) > 1 or cannot_run(faults)):
+        if len(recipes) == 1 and not cannot_run(faults):
             return None
         outcome.findings, outcome.needs = [fault.finding() for fault in faults], [[] for _ in faults]
         outcome.calls, outcome.compiled = count_findings(outcome.findings, {}), any(f.stage for f in faults)
@@ -168,14 +158,12 @@ class Runner:
     def _eager(self, request: _Request, recipe: Recipe) -> tuple[Outcome, Trace]:
         """Ranks outside a placement first run ahead. If that cuts the case short, it runs again with care."""
         careful = bool(request.faults) or not request.counted or self.is_global
-        limits = Limits(
-            self.test.settings.timeout, self.is_global, careful, recipe.only, hangs=self.test.hangs
-        )
+        timeout, hangs = self.test.settings.timeout, self.test.hangs
+        limits = Limits(timeout, self.is_global, careful, recipe.only, hangs=hangs)
         outcome, trace = self._recovering(request, self.setup, self.body, recipe, limits)
         if outcome.cut_short and self.error is None:
-            again, trace = self._recovering(
-                request, self.setup, self.body, recipe, replace(limits, careful=True)
-            )
+            limits = replace(limits, careful=True)
+            again, trace = self._recovering(request, self.setup, self.body, recipe, limits)
             outcome = _with_findings_of(outcome, again)
         return outcome, trace
 
@@ -221,9 +209,8 @@ class Runner:
                 finding.picture = proven.picture() if proven.picture else None
 
         hooks = Hooks(revise, describe, bool(faults), request.focus)
-        outcome, trace, error = run_case(
-            setup, body, recipe, avoiding(faults, limits) if faults else limits, hooks
-        )
+        limits = avoiding(faults, limits) if faults else limits
+        outcome, trace, error = run_case(setup, body, recipe, limits, hooks)
         self.error = self.error if error is None else error
         return outcome, trace
 

@@ -12,8 +12,9 @@ from autotest._oracle.judge import Proven, Verdict, judge
 from autotest._oracle.trace import RankTrace
 from autotest._program.memory import reclaim
 from autotest._program.steps import step_name
+from autotest._proxy.errors import our_bug_text
 from autotest._proxy.recorder import Recorder
-from autotest._proxy.running import running
+from autotest._proxy.running import InternalError, running
 from autotest._ranks.link import Level
 
 
@@ -78,11 +79,14 @@ def judge_on_rank_0(
     tag = "the examination of a case"
     if rank_traces := gather(link, level, tag, trace.seen, RankTrace.to_json, RankTrace.from_json):
         case = GatheredCase(trace, rank_traces, recorder.strictness)
-        with running(None):  # or the reference's reruns would be steps of the case that called this helper
-            verdict = judge(case, min(each.reached for each in endings))
-            if not any(each.finding.kind == "desync" for each in verdict.findings):
-                verdict.findings += _parted_ways(case, endings)
-            judged = as_data(verdict)
+        try:
+            with running(None):  # or the reference's reruns would be steps of a helper's caller
+                verdict = judge(case, min(each.reached for each in endings))
+                if not any(each.finding.kind == "desync" for each in verdict.findings):
+                    verdict.findings += _parted_ways(case, endings)
+                judged = as_data(verdict)
+        except Exception as error:  # the target does not run here, and the reference's errors are caught
+            raise InternalError(our_bug_text(error)) from error
     return link.exchange(level, "the verdict on a case", judged)[0]
 
 

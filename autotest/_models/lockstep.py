@@ -75,10 +75,8 @@ class Lockstep:
         try:
             result = None if self.link.rank else outside_any_case()(action)()
         except Exception as error:
-            failure, text = (
-                error,
-                str(error) if isinstance(error, UsageError) else f"the plain model raised {error!r}",
-            )
+            failure = error
+            text = str(error) if isinstance(error, UsageError) else f"the plain model raised {error!r}"
         result, text = self.link.exchange(Level.STEP, "the plain model", [result, text])[0]
         self.alive()
         if text:

@@ -12,9 +12,12 @@ from autotest._models.comparison import UNCOMPARED, WRONG, Comparison, Row, firs
 from autotest._models.layers import BUFFER, EARLY_GRADIENT, GRADIENT, LOSS, OUTPUT, PARAMETER, Key
 from autotest._models.lockstep import Lockstep
 from autotest._models.losses import Axis
+from autotest._models.observations import Observation
 from autotest._models.plain import Plain, Training, copied
 from autotest._models.readings import Layouts
 from autotest._program.modules import named_tensors
+from autotest._proxy.errors import is_our_bug, our_bug_text
+from autotest._proxy.running import InternalError
 
 
 class ModelRun:
@@ -29,13 +32,18 @@ class ModelRun:
         self.steps = 0
         self._ties = _ties(named_tensors(model))
 
+    def _row(self, seen: Observation) -> Row:
+        try:
+            return self.comparison.judge(seen)
+        except Exception as error:
+            if is_our_bug(error):  # it runs between the target's collectives, and would be blamed on those
+                raise InternalError(our_bug_text(error)) from error
+            raise
+
     def _rows(self, phase: str, tensors: Callable[[], dict[Key, Any]]) -> list[Row]:
         def compare() -> list[Row]:
             wanted = [] if self.ranks.link.rank else list(self.plain.expected.get(phase, {}))
-            return [
-                self.comparison.judge(each)
-                for each in self.ranks.observe(phase, self.steps, wanted, tensors())
-            ]
+            return list(map(self._row, self.ranks.observe(phase, self.steps, wanted, tensors())))
 
         return self.ranks.in_parallel(self.title, compare)
 

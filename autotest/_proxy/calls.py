@@ -38,10 +38,8 @@ class DualCall(CallState, ABC):
     def __init__(self, recorder: Recorder, step: Call, inputs: list[Value], reference: Side) -> None:
         super().__init__(recorder, step, inputs)
         calls = recorder.target.calls
-        self.reference_side, self.target_side = (
-            reference,
-            TorchTarget() if calls is None else ForeignTarget(calls),
-        )
+        self.reference_side = reference
+        self.target_side = TorchTarget() if calls is None else ForeignTarget(calls)
         self.pairs: dict[str, DualObject] = {}
         self.reference_returned = False
         self.undefined: dict[str, torch.Tensor] = {}  # by path, the elements that mean nothing

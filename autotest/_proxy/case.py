@@ -9,10 +9,7 @@ import torch
 
 from autotest._catalog.names import op_name
 from autotest._draw.choices import Choices
-from autotest._draw.layouts import (
-    checked_layout,
-    draw_layout,
-)
+from autotest._draw.layouts import checked_layout, draw_layout
 from autotest._program.modules import WithModules
 from autotest._program.steps import TO_GLOBAL, Op, Redistribution
 from autotest._program.tree import map_leaves

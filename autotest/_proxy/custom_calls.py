@@ -12,13 +12,7 @@ import torch
 from autotest._oracle.results import RESULT, SCALAR, is_number_key, place_name
 from autotest._program.invocation import Invocation
 from autotest._program.nests import Survey
-from autotest._program.parts import (
-    ATOMS,
-    Form,
-    form_of,
-    is_frozen,
-    plain_class,
-)
+from autotest._program.parts import ATOMS, Form, form_of, is_frozen, plain_class
 from autotest._program.replay import gradient_of
 from autotest._program.steps import Op
 from autotest._proxy.changes import Changes, is_one_sided_tensor

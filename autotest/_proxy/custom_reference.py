@@ -15,12 +15,7 @@ from autotest._oracle.results import SCALAR, as_tensor, is_number, place_name
 from autotest._program.invocation import REMOVED, Invocation
 from autotest._program.iterators import ReadTooFar
 from autotest._program.nests import LOOK_INSIDE, Copier, Survey
-from autotest._program.parts import (
-    Form,
-    attributes_of,
-    form_of,
-    looks_like_address,
-)
+from autotest._program.parts import Form, attributes_of, form_of, looks_like_address
 from autotest._program.replay import gradient_of
 from autotest._program.steps import Call, Modes, Op, UserCode, Var
 from autotest._program.tree import Container, leaves
@@ -101,10 +96,8 @@ class CustomReferenceCall(DualCall):
         return self.ours.arguments
 
     def reference_result(self) -> Any:
-        self.changes, self.state = (
-            Changes(self.ours.roots, whole=self.ours.replaced),
-            self._state_of("reference"),
-        )
+        self.changes = Changes(self.ours.roots, whole=self.ours.replaced)
+        self.state = self._state_of("reference")
         # The user's code may draw from NumPy or `random`, and both sides should get the same.
         with running(None), rewinding(with_torch=False), sharing_gradients(self, "reference"):
             try:

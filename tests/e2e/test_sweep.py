@@ -97,6 +97,15 @@ def test_a_shard_under_torchrun_with_known_findings(own, tmp_path):
     assert run.output.count("findings: 0 new") == 1
 
 
+def test_a_bug_of_ours_on_one_rank_is_no_finding(tmp_path):
+    with (with_own_ops(tmp_path) / "own_ops.py").open("a") as file:
+        file.write("\nfrom autotest._engine import settle\n\nsettle.judge = None\n")
+    run = run_command(tmp_path, "sweep", "wrong_when_even", *OWN)
+    assert run.status == 1 and "error: in wrong_when_even, autotest itself failed" in run.output
+    entry = run.test("wrong_when_even")
+    assert (entry["outcome"], entry["findings"]) == ("failed", []) and "TypeError" in entry["stopped_because"]
+
+
 def test_a_terminal_gets_a_bar_and_modules_come_on_request(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))

@@ -6,6 +6,7 @@ import pytest
 from one_process import run_here
 
 from autotest import dual, random_tensor, sbp, torch
+from autotest._engine import settle
 from autotest._program.edges import Edge
 from autotest._program.steps import step_name
 from autotest._proxy.case import required_case
@@ -81,10 +82,11 @@ def test_a_discontinuity_within_one_step_is_excused_only_after_rounding(referenc
     assert (tally.cases["checked"], [each.kind for each in tally.findings]) == (1, kinds)
 
 
-def test_our_own_bug_is_no_finding(monkeypatch):
-    monkeypatch.setattr(Recorder, "note_edges", None)
+@pytest.mark.parametrize(("owner", "name"), [(Recorder, "note_edges"), (settle, "judge")])
+def test_our_own_bug_is_no_finding(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, None)
     with pytest.raises(InternalError, match=r"(?s)autotest itself failed.*TypeError"):
-        run_here(lambda: random_tensor(1).sin())
+        run_here(lambda: dual(torch.sin, torch.cos)(random_tensor(1)))
 
 
 @pytest.mark.parametrize("target", [lambda x: x.shape(x), lambda x: x.lacking, lambda x: x[9]])

@@ -4,13 +4,7 @@ from typing import Any
 
 import torch
 
-from autotest._oracle.rules.elements import (
-    alike,
-    numbered,
-    require_below,
-    require_equal,
-    shared_out,
-)
+from autotest._oracle.rules.elements import alike, numbered, require_below, require_equal, shared_out
 
 
 def require_pointing(
