@@ -195,7 +195,7 @@ class Tally:
 
     @property
     def backward(self) -> Gradients:
-        """Of all its decorated functions together."""
+        """The backward passes of all the test's decorated functions together."""
         total = Gradients()
         for each in self.gradients.values():
             total.add(each)

@@ -14,7 +14,7 @@ _DEFERRED = (CoroutineType, AsyncGeneratorType, GeneratorType)
 
 
 def check_function(function: Any, prefix: str) -> None:
-    """For the common mistakes, on decoration. Any other fails only its own test, when that runs."""
+    """Refuse the common mistakes on decoration. Any other fails only its own test, when that runs."""
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"{prefix}: {_WHY}")
 

@@ -36,7 +36,7 @@ Given = ParamSpec("Given")
 
 
 class _Keywords(TypedDict, total=False):
-    """For editors. `Options` has the defaults and the checks."""
+    """The keywords of `@autotest`, for editors. `Options` has the defaults and the checks."""
 
     n: int
     auto_backward: bool | Literal["auto"]

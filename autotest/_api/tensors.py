@@ -73,7 +73,7 @@ def _shape(choices: Choices, name: str, ndim: Any, dims: list[Any], shape: Any, 
 
 
 def _squared(choices: Choices, name: str, sizes: list[Any]) -> list[Any]:
-    """Of the last two sizes, one that is left out follows the other."""
+    """The sizes with the last two made equal. One that is left out follows the other."""
     if len(sizes) < 2:
         raise ValueError(f"random_tensor: a structure needs at least 2 dimensions, got ndim={len(sizes)}")
     given = {size for size in sizes[-2:] if size is not None}

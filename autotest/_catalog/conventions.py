@@ -33,7 +33,7 @@ def binary(ref: Ref, input: Any, other: Any) -> Any:
 
 
 def as_given(ref: Ref, /, *args: Any, **kwargs: Any) -> Any:
-    """For a `ref` that was written to torch's signature."""
+    """The convention of a `ref` that was written to torch's signature."""
     return ref(*args, **kwargs)
 
 

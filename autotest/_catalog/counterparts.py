@@ -58,7 +58,7 @@ def _named(path: str) -> str | None:
 
 @functools.cache
 def torchs_counterparts() -> dict[str, Counterpart]:
-    """By canonical op name. The first call imports `op_db`, which takes seconds."""
+    """The counterparts in `op_db`, by canonical op name. The first call imports it, which takes seconds."""
     refs = {
         name: (ref, 2 * (name in conventions.MORE_ELEMENTWISE)) for name, ref in conventions.MORE_REFS.items()
     }

@@ -51,7 +51,7 @@ def is_module(info: Any) -> bool:
 
 
 def _users_module(given: str) -> ModuleType:
-    """By its name, as seen from the working folder, or by the path of its file."""
+    """Import a module by its name, as seen from the working folder, or by the path of its file."""
     path = Path(given)
     folder, name = (path.parent, path.stem) if path.suffix == ".py" else (Path(), given)
     if path.suffix == ".py" and not path.is_file():

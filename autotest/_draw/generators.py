@@ -132,7 +132,7 @@ def _alternatives(annotation: Any) -> list[Any]:
 
 
 def _plainest(hint: Any) -> Any:
-    """Of `int | list[int]`, `int`: the same generator may well be a tensor's size too."""
+    """The simplest of a union's types, such as `int` of `int | list[int]`, as it may be a size too."""
     options = _alternatives(hint)
     if int in options and float in options:
         return None

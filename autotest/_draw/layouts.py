@@ -44,7 +44,7 @@ def _drawable_placements(size: int, device: str) -> list[Placement]:
 
 
 def draw_placement(choices: Choices, axes: int | None = None) -> Placement:
-    """With that many mesh axes, if the world has such a placement."""
+    """Draw a placement, with that many mesh axes if the world has such a one."""
     options = _drawable_placements(world.size, world.device)
     options = [each for each in options if len(mesh_shape(each)) == axes] or options
     everyone = placements(world.size, world.device)[0]

@@ -62,7 +62,7 @@ def draw_values(
 
 
 def draw_gradient(choices: Choices, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Without zeros, each of which would hide a part of the derivative."""
+    """Draw an output gradient. It has no zeros, each of which would hide a part of the derivative."""
     flat = _elements(choices, name, shape, dtype, None, None, False)
     flat[flat == 0] = 1.5
     return _tensor(flat, shape, dtype)
@@ -210,7 +210,7 @@ def _picked(options: np.ndarray, shares: np.ndarray) -> np.ndarray:
 def _landmarks(
     dtype: torch.dtype, low: float | None, high: float | None
 ) -> tuple[float, float, np.ndarray, np.ndarray]:
-    """Of a range of floats: its first and its last, its simple numbers, and its edges."""
+    """The notable numbers of a range of floats: its first and last, its simple ones, and its edges."""
     info = torch.finfo(dtype)
     low, high = whole_range(low, high)
     first, last = _representable(dtype, max(low, info.min), min(high, info.max))

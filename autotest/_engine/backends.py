@@ -45,7 +45,7 @@ def find_backend(backend: Backend) -> Callable[..., Any]:
 
 @contextmanager
 def compiling(status: WorkerStatus, timeout: float) -> Iterator[None]:
-    """Around the compiled run of one case, whose backward pass may be compiled only when it is called.
+    """A context for the compiled run of one case, whose backward may be compiled only when it is called.
 
     It tells the leader when a compilation is under way, which counts towards the budget and not the timeout.
     """

@@ -124,7 +124,7 @@ class CompiledCase:
         return {value.key: latest[var.key] for var, value in self.values.items() if var.key in latest}
 
     def _share(self, case: Case, eager: dict[str, Any], exposed: dict[Var, Value]) -> None:
-        """For the judge: what the eager run gave, and which open choices the compiled one made."""
+        """Tell the judge what the eager run gave, and which right answers the compiled one chose."""
         recorder, graph = case.recorder, self.graph
         pieces = eager | {f"chosen {var.key}": value.piece for var, value in exposed.items() if value.piece}
         own = {key: piece_to_json(piece) for key, piece in pieces.items()}

@@ -11,7 +11,7 @@ _LONGEST = 300
 
 
 def without_numbers(text: str) -> str:
-    """With `#` for each number, shape and layout. A text that has been through this stays as it is."""
+    """The text with `#` for each number, shape and layout. Doing this twice changes nothing more."""
     text = _LAYOUT.sub("#", _NUMBER.sub("#", text))
     while (shorter := _LIST.sub("#", text)) != text:
         text = shorter

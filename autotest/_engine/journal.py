@@ -36,7 +36,7 @@ class Journal:
 
     @classmethod
     def of_job(cls, job: dict[str, Any], rank: int, tell: Tell | None = None) -> "Journal":
-        """From what `RemoteTest` sent."""
+        """The journal of the job that `RemoteTest` sent."""
         faults = [CaseFault(**each) for each in job["faults"]]
         return cls(job["journal"], faults, None if rank else Path(job["journal_file"]), tell)
 
@@ -85,7 +85,7 @@ def before_run(lines: list[str], run_id: str) -> list[str]:
 
 
 def tally_so_far(lines: list[str]) -> Tally:
-    """For a test that never came to its end."""
+    """The tally of the journal's finished cases, for a test that never came to its end."""
     tally, findings = Tally(), dict[Any, Finding]()
     for entry in dict(map(json.loads, lines)).values():
         if (outcome := Outcome.from_json(entry)).counted:

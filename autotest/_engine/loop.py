@@ -170,7 +170,10 @@ class _Loop:
         return outcome
 
     def _may_be_compiled(self, outcome: Outcome) -> bool:
-        """Of a very long test, the later cases are kept only for their new layouts."""
+        """Whether to keep a case for compiling.
+
+        A very long test keeps its later ones only for new layouts.
+        """
         if len(self.clean) < _HISTORY + self.test.settings.graph_cases:
             return True
         layouts = {tuple(each.input_layouts) for _, each in self.clean}
@@ -184,7 +187,7 @@ class _Loop:
         outcome.add_to(self.test.tally)
 
     def _compile_some(self) -> None:
-        """Of the cases that are right in eager mode. A helper's share is spread over its calls, by layout."""
+        """Compile some of the cases that are right in eager mode. A helper spreads them over its calls."""
         if self.runner.backend is None or self.runner.error is not None:
             return
         progress, tally = self._progress(), self.test.tally

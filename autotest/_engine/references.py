@@ -10,7 +10,7 @@ from autotest._ranks.store import STARTUP_SECONDS
 
 
 def load_counterparts(link: Link) -> None:
-    """Outside any case's time, and together, so that no rank waits in a case for another's import."""
+    """Import them on all ranks together and outside any case's time, so that no case waits for that."""
     link.status.restart_clock(STARTUP_SECONDS)
     with running(None):
         torchs_counterparts()

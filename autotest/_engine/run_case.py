@@ -190,7 +190,7 @@ def _conclude(
 
 
 def _caught(case: Case) -> dict[str, str]:
-    """For a body that went on after an error of the reference: the op that raised last, with that error."""
+    """The op whose reference raised last, with that error, if the body caught it and went on."""
     if case.rejection is None:
         return {}
     calls = list(rejected_calls(case.recorder.trace).values())

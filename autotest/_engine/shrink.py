@@ -119,7 +119,7 @@ class Shrinker:
         return [name for name in names if self._choices[name].kind in kinds]
 
     def _lower_each(self, names: list[str], smaller: Callable[[int], Iterable[int]]) -> None:
-        """In all cases together, and then in each alone."""
+        """Lower one choice after another, first in all cases together and then in each alone."""
         everywhere = range(len(self.example))
         for name in names:
             for cases in dict.fromkeys([everywhere, *(range(at, at + 1) for at in everywhere)]):

@@ -33,7 +33,7 @@ class Stopping:
 
     @property
     def why(self) -> str:
-        """For a stop that the budget has caused."""
+        """Why the budget has stopped the test."""
         return self.interrupted or (
             f"tracing and compiling have used {min(self.budget_used, 1):.0%} of the test's budget for them"
         )

@@ -8,7 +8,7 @@ from autotest._program.steps import TO_GLOBAL, Call, Var, needed_steps
 
 
 def rejected_calls(trace: Trace) -> dict[int, Call]:
-    """Those in which the reference raised, so that the target was never asked."""
+    """The calls in which the reference raised, so that the target was never asked."""
     return {
         at: step
         for at in sorted(trace.skipped)

@@ -20,7 +20,7 @@ def gather(
     encode: Callable[[T, Large], Any],
     decode: Callable[[Any, Large], T],
 ) -> dict[int, T]:
-    """On rank 0, what each rank brings. The others get nothing."""
+    """Bring each rank's `own` to rank 0, which gets them by rank. The others get an empty dict."""
     large: Large = []
     replies = link.exchange(level, tag, link.rank and encode(own, large), to=0)
     for tensor in large:

@@ -56,7 +56,7 @@ def _other_values(sample: Sample, name: str, value: Any, ndim: int) -> tuple[Any
 
 @cache
 def _optional_parameters(name: str, function: Any) -> dict[str, Any]:
-    """With their defaults, from the signature or else from the ATen op's schemas."""
+    """The optional parameters with their defaults, from the signature or else from the ATen schemas."""
     if inspect.isfunction(function) and function.__name__ != "<lambda>":
         parameters = inspect.signature(function).parameters.values()
         return {each.name: each.default for each in parameters if each.default is not each.empty}

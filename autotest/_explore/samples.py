@@ -172,7 +172,7 @@ class Samples:
         self.of = lru_cache(kept)(self._make)
 
     def _make(self, number: int, dtype: torch.dtype) -> list[Sample]:
-        """Those with a dense tensor to distribute, simplest first."""
+        """The samples that have a dense tensor to distribute, simplest first."""
         subject, samples = self.subjects[number], list[Sample]()
         with running(None), rewinding(), _RandomTensors() as drawn:
             seed_everything(f"{self._seed}/{subject.name}")

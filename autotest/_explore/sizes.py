@@ -34,7 +34,7 @@ def _size_at(leaves: list[Any], slot: Slot) -> int:
 
 
 def _scaled(number: int, old: int, new: int) -> int:
-    """With `new` for each factor `old`: 25 elements are 5 by 5."""
+    """The size with `new` in place of each factor `old`, since 25 elements may be 5 by 5."""
     return number if number % old else new * _scaled(number // old, old, new)
 
 
@@ -55,7 +55,7 @@ def _resized(leaves: list[Any], sizes: Mapping[Group, int]) -> list[Any] | None:
 
 
 def _folded(leaves: list[Any], sizes: Mapping[Group, int]) -> list[Any] | None:
-    """With indices brought into the smaller sizes. Others, such as a label to ignore, stay."""
+    """The tensor with its indices brought into the smaller sizes. Others, such as a label to ignore, stay."""
     smaller = {group.size: new for group, new in sizes.items() if new < group.size}
 
     def holds_indices(leaf: Any) -> bool:
@@ -78,7 +78,7 @@ def with_sizes(leaves: list[Any], sizes: Mapping[Group, int], accepts: Accepts) 
 
 
 def with_most_sizes(leaves: list[Any], sizes: Mapping[Group, int], accepts: Accepts) -> list[Any]:
-    """With as many of them as it accepts."""
+    """The leaves with as many of the new sizes as the op accepts."""
     sizes = {group: new for group, new in sizes.items() if new != group.size}
     if sizes and (changed := with_sizes(leaves, sizes, accepts)):
         return changed

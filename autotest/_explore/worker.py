@@ -96,7 +96,7 @@ class _Rank:
             self.worker.files.take(kind)
 
     def _file(self, test: TestRun, finding: Finding) -> None:
-        """For a finding that the case loop has not seen."""
+        """Add a finding that the case loop has not seen to the tally."""
         target, tally = load_target(self.settings.target), test.tally
         tally.target, tally.version = target.name, target.version()
         for entry in test.known:

@@ -143,7 +143,7 @@ def _device_mesh(sizes: tuple[tuple[str, int], ...], device: str) -> DeviceMesh:
 
 
 def _own_copies(model: torch.nn.Module, inputs: Any, link: Link) -> tuple[torch.nn.Module, Any]:
-    """Plain ones on the CPU, with rank 0's numbers: a model made on import has other weights on each rank."""
+    """Plain CPU copies with rank 0's numbers, since a model made on import differs on each rank."""
 
     def plain(leaf: Any) -> Any:
         return (

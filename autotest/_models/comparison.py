@@ -149,7 +149,7 @@ class Comparison:
 
 
 def _is_shuffled(whole: torch.Tensor, expected: Expected) -> bool:
-    """As a fused projection's are, of which each rank has a part of the queries, the keys and the values."""
+    """Whether it has the right elements in another order, as the joined shards of a fused QKV have."""
     if not is_inexact(whole.dtype) or whole.is_complex():
         return False
     error = error_between(whole.flatten().sort().values, expected.value.flatten().sort().values)

@@ -22,7 +22,7 @@ def plain_names(model: torch.nn.Module) -> set[str]:
 
 
 def _unwrapped(name: str, model: torch.nn.Module, known: Collection[str]) -> str:
-    """Without the parts that wrappers added: torch's, and any other that holds just one module."""
+    """The name without the parts that wrappers added: torch's, and any that holds just one module."""
     kept: list[str] = []
     owner: Any = model
     for part in filter(None, name.split(".")):

@@ -84,7 +84,10 @@ class Lockstep:
         return result
 
     def observe(self, phase: str, step: int, wanted: list[Key], own: dict[Key, Any]) -> Iterator[Observation]:
-        """On rank 0, the tensors that it names in `wanted`. They travel one at a time, and leave `own`."""
+        """Yield on rank 0 the tensors that it names in `wanted`.
+
+        They travel one at a time, and leave `own`.
+        """
         names = [[*key, isinstance(each, DTensor)] for key, each in own.items()]
         replies = self.link.exchange(Level.STEP, f"the model's {phase}", [wanted, names])
         held = [

@@ -53,7 +53,7 @@ def wholes(tensors: Sequence[torch.Tensor], reading: Reading, axes: Sequence[Axi
 def readings(
     tensors: Sequence[torch.Tensor], shape: Sequence[int], axes: Sequence[Axis], stated: Stated | None
 ) -> Iterator[Reading]:
-    """Those that give the shape, the ones without a pending sum first."""
+    """The layouts in which the tensors make a whole of this shape, those without a pending sum first."""
     pending = [sbps.partial_sum, sbps.partial_avg] if tensors[0].is_floating_point() else []
     anything = [sbps.broadcast, *map(sbps.split, range(len(shape))), *pending]
     options = [

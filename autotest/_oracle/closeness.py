@@ -36,7 +36,10 @@ class Strictness:
 
     @property
     def automatic(self) -> "Strictness":
-        """Without the user's tolerances. What passes so is only rounding, and needs no correlation."""
+        """A copy without the user's tolerances.
+
+        What passes that is only rounding, and needs no correlation.
+        """
         return replace(self, rtol=None, atol=None)
 
     def tolerances(self, dtype: torch.dtype) -> tuple[float, float]:
@@ -94,7 +97,7 @@ def compact(sizes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Elementwise, in float64: 0 where both have the same NaN or infinity, infinite where only one has."""
+    """Each element's gap in float64: 0 where both have the same NaN or infinity, infinite where one has."""
     common = torch.complex128 if first.is_complex() or second.is_complex() else torch.float64
     one, two = first.to(common), second.to(common)
     gap = (one - two).abs().nan_to_num(nan=math.inf, posinf=math.inf)

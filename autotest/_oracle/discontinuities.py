@@ -19,7 +19,7 @@ _MIXES = 32
 
 
 def nudged_answers(run: Run, inputs: Mapping[Hashable, Whole]) -> Iterator[Results]:
-    """For the user's own code, whose roundings are out of sight: with its operands or its sums nudged."""
+    """The results of the user's code with its operands or its sums nudged, as its roundings are unseen."""
     values, other_orders = {key: whole.value for key, whole in inputs.items()}, _OtherOrders()
     generator = torch.Generator().manual_seed(0)
     for trial in range(_MIXES):

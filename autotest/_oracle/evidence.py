@@ -117,5 +117,5 @@ NO_EVIDENCE: Evidence = Evidence()
 
 
 def evidence_of_malformed(kind: str, key: Key | None) -> WrongTensor:
-    """For pieces that make no whole tensor, given the kind of their finding."""
+    """The evidence for pieces that make no whole tensor, given the kind of their finding."""
     return UnequalReplicas(key=key) if kind == "replica" else WrongTensor(key=key)

@@ -38,7 +38,7 @@ class GatheredCase:
 
     @contextmanager
     def correlating(self) -> Iterator[None]:
-        """Within, tolerances do not count: a result is right if it is only rounded, or correlates well."""
+        """A context in which tolerances do not count: a result must be only rounded, or correlate well."""
         given = self.strictness
         self.strictness, self._least_correlation = given.automatic, given.pcc
         try:
@@ -47,7 +47,7 @@ class GatheredCase:
             self.strictness, self._least_correlation = given, None
 
     def ranks(self, index: int) -> list[int]:
-        """Only a placement's own ranks have a say."""
+        """The ranks of the step's placement, which are the only ones that have a say."""
         return sorted(members(self.program[index].placement))
 
     def keys(self, index: int) -> list[Key]:

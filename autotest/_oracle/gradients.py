@@ -245,7 +245,7 @@ class _Backward:
         return f"the gradient of {name}" if name else "a gradient"
 
     def _malformed_problem(self) -> Problem:
-        """Of a leaf if there is one, since a script can show that."""
+        """The problem of a malformed gradient. That of a leaf goes first, since a script can show it."""
         key = min(self.malformed, key=lambda each: (isinstance(each, Edge), -self._last_maker(each)))
         error = self.malformed[key]
         problem = Problem("gradient", error.ranks, f"{self._label(key)}: {error}")

@@ -129,7 +129,7 @@ def _examine(case: GatheredCase, index: int) -> Problem | None:
 
 
 def _correlate(case: GatheredCase, index: int) -> Problem | None:
-    """For a step that is within the user's tolerances. Without any, it is right to a rounding already."""
+    """Check `pcc` for a step that is within the user's tolerances. Without any, it is right already."""
     step, least = case.program[index], case.strictness.pcc
     if least is None or not case.strictness.given or not isinstance(step, Call) or step.op.compare:
         return None

@@ -24,7 +24,7 @@ _MOST_COPIES = 8  # ranks whose own values are kept
 
 
 def picture_of_difference(diff: Difference, pieces: Mapping[int, Piece]) -> Picture:
-    """For wrong elements. `pieces` adds the ranks' own values, where those are not just shards."""
+    """A picture of wrong elements. `pieces` adds the ranks' own values, where those are not just shards."""
     actual, layout = diff.actual.value, diff.actual.layout
     picture = _marked(actual.dtype, layout, diff.wrong, worst_element(diff))
     picture["expected"], picture["actual"] = (_texts(each, picture) for each in (diff.expected, actual))
@@ -34,7 +34,7 @@ def picture_of_difference(diff: Difference, pieces: Mapping[int, Piece]) -> Pict
 
 
 def picture_of_pieces(kind: str, pieces: Mapping[int, Piece], expected: torch.Tensor) -> Picture:
-    """For a tensor that could not be put together, or that is wrong as a whole."""
+    """A picture of a tensor that could not be put together, or that is wrong as a whole."""
     first = next(iter(pieces.values()))
     layout, shape = first.layout, tuple(expected.shape)
     if not _well_formed(pieces, shape, layout):

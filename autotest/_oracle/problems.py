@@ -110,5 +110,5 @@ def poor_correlation(problem: Problem, found: float, least: float, key: Key | No
 
 
 def show(element: torch.Tensor) -> str:
-    """With as many digits as tell it from its neighbours in its dtype."""
+    """The element as text, with as many digits as tell it from its neighbours in its dtype."""
     return str((element.float() if element.dtype is torch.bfloat16 else element).resolve_conj().numpy())

@@ -22,7 +22,7 @@ def is_number_key(key: Key | None) -> bool:
 
 
 def is_number(leaf: Any) -> bool:
-    """Or an array of them; anything that fits a tensor."""
+    """Whether it is a number or an array of numbers, and so fits into a tensor."""
     if isinstance(leaf, np.generic | np.ndarray):
         return leaf.dtype.kind in "biufc"
     return isinstance(leaf, float | complex) or (isinstance(leaf, int) and abs(leaf) < 2**63)
@@ -48,7 +48,7 @@ def results_by_key(
 
 
 def place_name(path: str) -> str:
-    """For a message. A path into the arguments starts with a space; any other leads into the result."""
+    """What a message calls a path. One into the arguments starts with a space; any other is the result's."""
     return f"{path[1:]} after the call" if path.startswith(" ") else THE_RESULT + path
 
 

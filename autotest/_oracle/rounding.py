@@ -270,7 +270,10 @@ class _Trials:
             self.answer = in_blocks(nearest, self.diff.actual.value, self.diff.expected, precise)
 
     def add_error(self, low: torch.Tensor | None, high: torch.Tensor | None) -> None:
-        """Only its variation counts. Code whose constants depend on the dtype has a steady, large one."""
+        """Note the reference's own error.
+
+        Only its variation counts, as a dtype's constants give a steady one.
+        """
         if self._fit(low, high):
             self.error = self._grown(
                 self.error, lambda a, b, c: (widened(a) - b - c).abs(), low, high, self.bias
@@ -290,7 +293,7 @@ class _Trials:
         diff.accept(self.answer)
 
     def is_hopeless(self, large: bool) -> bool:
-        """For a large tensor, one element that settles the verdict is enough."""
+        """Whether no further trial could excuse it. In a large tensor, one such element is enough."""
         wrong = self.diff.wrong
         far_off = self.diff.beyond(self.answer, _HOPELESS)
         return not (wrong & ~far_off).any() or (large and bool((wrong & far_off).any()))

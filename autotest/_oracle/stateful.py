@@ -35,7 +35,7 @@ def explain_by_tape(tape: Tape, step: int, diffs: dict[Key, Difference], counter
 
 
 def explain_by_new_tape(run: Run, inputs: dict[Hashable, Whole], diffs: dict[Key, Difference]) -> None:
-    """For code that turns out to keep state of its own. One more run of it stands in for the first."""
+    """Rule out rounding for code that turns out to keep state. One more run stands in for the first."""
     tape = Tape()
     with tape.recording(0, ()):
         again = attempt(run, {key: whole.value for key, whole in inputs.items()})

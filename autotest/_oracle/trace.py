@@ -76,7 +76,7 @@ class Trace:
     tape: Tape | None = None  # of the reference's calls that keep state
 
     def elements(self) -> int:
-        """In all the tensors that were placed or compared, which is a measure of the case's cost."""
+        """The number of elements in all tensors that were placed or compared, as a measure of the cost."""
         placed = sum(step.value.numel() for step in self.program if isinstance(step, Place))
         return placed + sum(each.numel() for results in self.expected.values() for each in results.values())
 

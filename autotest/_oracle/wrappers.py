@@ -62,7 +62,7 @@ class _Watch(TorchFunctionMode):
 
 
 def decompositions_in(step: Call, inputs: Mapping[Var, torch.Tensor]) -> list[Inner]:
-    """Those whose open factors the step returns untouched, and so that the rule can judge them.
+    """The decompositions whose vectors the step returns untouched, so that their rule can judge them.
 
     One open factor says nothing without the other, as U without V.
     """

@@ -151,7 +151,7 @@ class Session:
         return self.teams[venue]
 
     def _say(self, line: str) -> None:
-        """At once and on a line of its own, in the midst of pytest's progress."""
+        """Print a line at once, in the midst of pytest's progress."""
         if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
             terminal.ensure_newline()
             if self.config.get_terminal_writer().width_of_current_line:  # the dots of -q

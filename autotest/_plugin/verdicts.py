@@ -11,7 +11,7 @@ from autotest._report.terminal import backward_text, failure_text, headline, no_
 
 
 class TestFailed(AssertionError):
-    """Its message is the whole report."""
+    """A decorated test has failed. The message is the whole report."""
 
 
 class FewCasesChecked(UserWarning):
@@ -45,7 +45,7 @@ def failure_message(test: TestRun, command: Sequence[str]) -> str | None:
 
 
 def conclude(test: TestRun, command: Sequence[str], has_cases: bool) -> None:
-    """Without `has_cases`, the body may do without dual calls and just assert on each rank."""
+    """Fail, xfail or warn, from the tally. Without `has_cases`, the body need not make any dual call."""
     __tracebackhide__ = True
     tally, total = test.tally, sum(test.tally.cases.values())
     if message := failure_message(test, command):

@@ -79,7 +79,10 @@ class Invocation:
         return module
 
     def finish(self, result: Any) -> Any:
-        """Right after the call, and in its contexts. Iterators do their work now."""
+        """Read the result's iterators and write back buffers.
+
+        This runs right after the call, in its contexts.
+        """
         for part, name, buffer in self._buffers:
             now = part._buffers.get(name)  # another one after `self.count = self.count + 1`
             if (
@@ -99,7 +102,7 @@ class Invocation:
 
 
 def _attach(tensor: Any, attributes: dict[str, Any]) -> None:
-    """They stay on the tensor, as the backward pass of an `autograd.Function` may look for them."""
+    """Set the attributes for good, as the backward pass of an `autograd.Function` may look for them."""
     for name, each in attributes.items():
         if isinstance(tensor, torch.Tensor) or not hasattr(type(tensor), name):
             vars(tensor)[name] = each

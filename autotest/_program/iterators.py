@@ -62,7 +62,7 @@ _read_ahead = lru_cache(maxsize=1024)(_is_read_ahead)
 
 
 def is_iterator(thing: Any) -> bool:
-    """Or a view of a mapping's keys, values or items."""
+    """Whether it is an iterator, or a view of a mapping's keys, values or items."""
     return _read_ahead(type(thing))  # type: ignore[arg-type]
 
 

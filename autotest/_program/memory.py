@@ -6,6 +6,6 @@ _MANY = 1 << 21  # elements
 
 
 def reclaim(elements: int) -> None:
-    """After work on so many `elements`. The collector counts objects rather than bytes, and so comes late."""
+    """Collect garbage after work on many `elements`. Python counts objects, not bytes, and so comes late."""
     if elements > _MANY:
         gc.collect()

@@ -21,7 +21,7 @@ class ModuleState(dict[str, Any]):
 
 
 def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
-    """Those that are no parameter, buffer, child or hook."""
+    """The module's attributes that are no parameter, buffer, child or hook."""
     return {
         name: each
         for name, each in vars(module).items()

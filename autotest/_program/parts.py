@@ -117,7 +117,7 @@ def _slots(kind: type) -> dict[str, Any]:
 
 
 def attributes_of(node: Any) -> dict[str, Any]:
-    """Those that the instance itself holds. No code of the user's runs."""
+    """The attributes that the instance itself holds. No code of the user's runs."""
     kind: type = type(node)
     if kind is list or kind is tuple or kind is dict or kind is ModuleState:
         return {}
@@ -142,7 +142,7 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def looks_like_address(number: Any) -> bool:
-    """As `id` and `data_ptr` give on a 64-bit machine."""
+    """Whether it is a number such as `id` and `data_ptr` give on a 64-bit machine."""
     return type(number) is int and 2**46 < number < 2**48 and number % 8 == 0 and number % 2**20 != 0
 
 

@@ -68,7 +68,7 @@ def modes_of(step: Call) -> Iterator[None]:
 
 
 def gradient_of(tensor: Any, read: Callable[[Any], Any] = lambda tensor: tensor.grad) -> Any:
-    """Without torch's warning about a tensor that is no leaf, whose `.grad` can be set all the same."""
+    """The tensor's `.grad`, without torch's warning for a non-leaf, whose `.grad` can be set all the same."""
     with suppress(RuntimeError):  # a view taken under `no_grad`, whose base has changed since, cannot tell
         if isinstance(tensor, torch.Tensor) and tensor.is_leaf:
             return read(tensor)
@@ -78,7 +78,7 @@ def gradient_of(tensor: Any, read: Callable[[Any], Any] = lambda tensor: tensor.
 
 
 def leaves_of_result(step: Call, result: Any) -> dict[str, Any]:
-    """By path. Only the user's code returns objects that have to be opened."""
+    """The result's leaves by path. Only the user's code returns objects that have to be opened."""
     return Survey({"": result}).leaves if step.op.custom else dict(leaves(result))
 
 

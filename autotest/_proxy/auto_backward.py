@@ -47,7 +47,7 @@ def finish(case: Case, returned: Any, backward: bool | str) -> Finish:
 
 
 def _run_backward(case: Case, roots: list[Value]) -> str:
-    """Returns why it could not, if so."""
+    """Run backward from the roots. Returns why it could not, or else an empty string."""
     roots = [value for value in (_without_phase(case, r) for r in roots if not r.lost) if not value.lost]
     by_placement: dict[Placement | None, list[Value]] = {}
     for root in roots:
@@ -85,7 +85,7 @@ def _without_phase(case: Case, root: Value) -> Value:
 
 
 def _output_gradient(case: Case, root: Value) -> Value:
-    """Random, since an all-ones gradient hides many a wrong formula, and in a drawn layout."""
+    """A gradient for the root in a drawn layout. It is random, since all ones hide many wrong formulas."""
     assert root.placement is not None
     name, like = case.choices.name("gradient"), root.reference
     drawn = draw_gradient(case.choices, name, like.shape, like.dtype)

@@ -177,7 +177,7 @@ class DualCall(CallState, ABC):
         return result
 
     def look_again(self) -> None:
-        """At the containers among the arguments, which torch's own functions never change."""
+        """Look for changes in the containers among the arguments. torch's own functions make none."""
 
     def also_watched(self) -> list[Value]:
         """The tensors besides the inputs that the step can reach."""
@@ -199,7 +199,7 @@ class DualCall(CallState, ABC):
             self.recorder.trace.expected[self.index][value.key] = value.take_snapshot()
 
     def leaves_to_watch(self) -> list[Value]:
-        """Those whose `.grad` the step may set."""
+        """The tensors whose `.grad` the step may set."""
         return []
 
     def note_side_effects(self) -> None:

@@ -149,7 +149,7 @@ class Case(Scope):
 
     @contextmanager
     def rejecting(self) -> Iterator[None]:
-        """Around torch's own Python code, such as a module's checks: its errors are the reference's."""
+        """A context for torch's own Python code, such as a module's checks. Its errors reject the case."""
         try:
             yield
         except UsageError:

@@ -31,7 +31,7 @@ __all__ = ["dual"]
 
 
 class _WholeModule(DualModule):
-    """Its call is one step, in which each side runs its own code on its own tensors."""
+    """A module whose call is one step, in which each side runs its own code on its own tensors."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if running_case() is None:

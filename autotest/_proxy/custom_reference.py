@@ -73,7 +73,9 @@ class CustomReferenceCall(DualCall):
         return [v for v in self.recorder.values if keeps_gradient(v.reference) or v in reached]
 
     def drop_stale_attributes(self) -> None:
-        """Those that an earlier call gave to both sides of a tensor, and the body has deleted since."""
+        """Remove the attributes that an earlier call gave to a tensor's sides, and the body has deleted
+        since.
+        """
         for value, own in self.given.attributes.items():
             self.recorder.has_attributes |= bool(own)
             for name in (
@@ -183,7 +185,7 @@ class CustomReferenceCall(DualCall):
         return bool(path) and type(number) is int and (looks_like_address(number) or number in self.addresses)
 
     def keep_results(self) -> None:
-        """In the step, with variables for their tensors."""
+        """Put the results into the step, with variables for their tensors."""
 
         def convert(node: Any) -> Any:
             if isinstance(node, torch.Tensor):

@@ -61,7 +61,7 @@ class Given:
         return resolve(original) if isinstance(original, Generator) else original
 
     def for_step(self) -> tuple[tuple[Any, ...], dict[str, Any], dict[Var, Container], dict[int, Var]]:
-        """Once all inputs have layouts: a step's `args`, `kwargs`, `attributes` and `ids`."""
+        """The step's `args`, `kwargs`, `attributes` and `ids`. All inputs must have their layouts by now."""
         named = Copier(lambda node: node.placed if isinstance(node, Value) else LOOK_INSIDE, in_place=True)
         args, kwargs = named(self.arguments)
         attributes = {value.placed: named(each) for value, each in self.attributes.items() if each}

@@ -13,7 +13,7 @@ from autotest._proxy.values import Value
 
 
 def can_take(tensor: torch.Tensor, gradient: torch.Tensor) -> bool:
-    """Not after `t_()`, say, or where `grad_dtype` has allowed a gradient of another dtype."""
+    """Whether it can be the tensor's `.grad`. It cannot after `t_()`, or under another `grad_dtype`."""
     return (tensor.shape, tensor.dtype) == (gradient.shape, gradient.dtype)
 
 

@@ -68,7 +68,7 @@ def _has_equality(thing: Any) -> bool:
 
 
 def can_be_compared(leaf: Any) -> bool:
-    """For something without parts that is no tensor."""
+    """Whether `are_equal` can judge this object, which has no parts and is no tensor."""
     if isinstance(leaf, set | frozenset):
         return _has_equality(leaf)
     return _has_equality(leaf) or is_handle(leaf) or inspect.ismodule(leaf) or _pickled(leaf) is not None
@@ -274,7 +274,7 @@ def _without_cached(kind: type, parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _describes_the_target(due: Any, got: Any) -> bool:
-    """As `self.mesh = getattr(x, "device_mesh", None)` does, which is nothing on the reference."""
+    """Whether the target has a handle where the reference has nothing, such as a tensor's mesh."""
     is_nothing = due is None or (isinstance(due, tuple | list) and not due)
     held = got if isinstance(got, tuple | list) and got else [got]
     return is_nothing and all(is_handle(each) and type(each) is not object for each in held)

@@ -19,7 +19,7 @@ from autotest._proxy.tensor import DualTensor
 
 
 def all_attributes(module: torch.nn.Module) -> dict[str, object]:
-    """Those of the module and its children that are not torch's, by full name."""
+    """The attributes of the module and its children that are not torch's, by full name."""
     return {
         f"{prefix}.{name}".lstrip("."): each
         for prefix, part in module.named_modules(remove_duplicate=False)

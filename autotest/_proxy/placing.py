@@ -87,7 +87,7 @@ def _build(recorder: Recorder, index: int, step: Place, value: Value) -> None:
 
 
 def _own_piece(recorder: Recorder, step: Place) -> Piece:
-    """It may share memory with the step's value."""
+    """This rank's piece of a new tensor. It may share memory with the step's value."""
     whole, layout, shape = step.value, step.layout, tuple(step.value.shape)
     if layout.pending and not can_hold(layout.pending, whole.dtype):
         raise NotImplementedError(f"{layout.pending} has no meaning for {whole.dtype}")

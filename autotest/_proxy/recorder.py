@@ -216,7 +216,7 @@ class Recorder:
         self.reference_edges.note(index, value.placed, value.reference)
 
     def release(self) -> None:
-        """Once the body has ended, only the trace is needed. Large tensors must not be held twice."""
+        """Let go of all but the trace once the body has ended, so that no large tensor is held twice."""
         self.values, self.by_reference = [], {}
         self.edges = self.reference_edges = Edges()
 

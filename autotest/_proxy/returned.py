@@ -12,7 +12,7 @@ from autotest._proxy.scope import Scope
 
 
 def returned_tensors(case: Scope, returned: Any) -> list[torch.Tensor]:
-    """In containers, objects, dual objects and iterators. A module's weights are no results."""
+    """The tensors in containers, objects, dual objects and iterators. A module's weights do not count."""
     if isinstance(returned, torch.Tensor):
         return [returned]
     found: list[torch.Tensor] = []
@@ -37,7 +37,7 @@ def returned_tensors(case: Scope, returned: Any) -> list[torch.Tensor]:
 
 
 def _held_by(case: Scope, pair: DualObject) -> list[torch.Tensor]:
-    """Those that were compared, and so exist on both sides."""
+    """The tensors in a dual object that were compared, and so exist on both sides."""
     known = case.recorder.by_reference
     leaves = Survey({"": pair.reference}).leaves.values()
     return [case.handle(known[id(leaf)]) for leaf in leaves if id(leaf) in known]

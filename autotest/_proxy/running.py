@@ -53,7 +53,7 @@ def required_dispatcher(what: str) -> Dispatcher:
 
 @contextmanager
 def outside_any_case() -> Iterator[None]:
-    """For code that is plain throughout. A dual tensor that it has in a closure acts as its reference."""
+    """A context for code that is plain throughout. A dual tensor in its closure acts as its reference."""
     within, _stack[:] = _stack[:], []
     try:
         yield

@@ -319,7 +319,7 @@ class Sampler:
         )
 
     def _reference_results(self, seed: int) -> dict[str, Any]:
-        """By path, and for the arguments by key."""
+        """The reference's results for a seed by path, and the arguments that it writes to by key."""
         copies = bool(self.call.changed)
         inputs = {var: tensor.clone() if copies else tensor for var, tensor in self.inputs.items()}
         for generator in self.call.generators:

@@ -85,7 +85,7 @@ class Scope:
         return value
 
     def peek(self, tensor: torch.Tensor) -> Value:
-        """For a body that looks at the target's side."""
+        """The tensor's value, for a body that looks at the target's side. Ends the body if there is none."""
         value = self.laid_out(tensor)
         self.compared = True
         if value.placement and self.recorder.link.rank not in members(value.placement):

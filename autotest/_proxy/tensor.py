@@ -241,7 +241,7 @@ def dual_copy(tensor: torch.Tensor, owner: object = None) -> DualTensor:
 
 
 def one_side(tensor: Any, side: str) -> Any:
-    """Its "reference" or its "target", even if the user has set an attribute of that name."""
+    """The tensor's "reference" or "target", even if the user has set an attribute of that name."""
     return vars(DualTensor)[side].__get__(tensor) if isinstance(tensor, DualTensor) else tensor
 
 

@@ -79,7 +79,7 @@ def frozen(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def address(tensor: torch.Tensor) -> int:
-    """Of the memory that the tensor lies in; 0 if it has none."""
+    """The address of the memory that the tensor lies in, or 0 if it has none."""
     return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
 
 

@@ -14,7 +14,7 @@ def bystanders(everything: Sequence[Value], inputs: Sequence[Value]) -> list[Val
 
 
 def written(everything: Sequence[Value], inputs: list[Value], anywhere: bool) -> list[Value]:
-    """On the reference. A call with state of its own may have written `anywhere`."""
+    """The tensors that the reference wrote to. A call with state of its own may have written `anywhere`."""
     watched = inputs + bystanders(everything, inputs) if anywhere else inputs
     changed = [value for value in dict.fromkeys(watched) if value.was_written()]
     if blocks := {address(value.reference) for value in changed} - {0}:

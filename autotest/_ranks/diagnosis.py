@@ -104,7 +104,7 @@ def crash(rank: int, code: int, state: State) -> Fault:
 
 
 def stuck_ranks(states: Mapping[int, State]) -> list[int]:
-    """Those that the others wait for. Only a stack tells whether a rank waits in a collective."""
+    """The ranks that the others wait for. Only a stack tells whether a rank waits in a collective."""
     waiting = {
         rank for rank, state in states.items() if state["waiting"] or state["position"].get("phase") == "done"
     }

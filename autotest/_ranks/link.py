@@ -59,7 +59,7 @@ class Link:
         return Channel(self._store, f"{sender}>{receiver}{name}")
 
     def take_to_pipes(self, inbox: Path) -> None:
-        """For the ranks of one machine, unless containers hide their files from each other."""
+        """Switch to named pipes between the ranks of one machine, unless containers hide their files."""
         for peer in self._peers:
             os.mkfifo(f"{inbox}{peer}")
         inboxes = self.exchange(Level.STEP, "the making of pipes", str(inbox))

@@ -83,7 +83,7 @@ class _Test:
         return (self.calls or {}).get(op, {}).get(layout, {})
 
     def classes(self, like: Json) -> set[str]:
-        """Those in which it has findings of the same op and kind."""
+        """The layout classes in which the test has findings of the same op and kind."""
         alike = [each for each in self.findings if (each["op"], each["kind"]) == (like["op"], like["kind"])]
         return {layout for each in alike for layout in classes_of(each)}
 
@@ -106,7 +106,7 @@ class _Test:
 
 
 def changes(old: Json, new: Json) -> list[Change]:
-    """In the order of `Trend`, and within each the silent kinds first."""
+    """All changes, in the order of `Trend`, and within each trend the silent kinds first."""
     before, after = _tests(old), _tests(new)
     found: list[Change] = []
     for name in {**before, **after}:
@@ -210,7 +210,10 @@ def _support(name: str, was: _Test, now: _Test) -> Iterator[Change]:
 
 
 def _backward(name: str, was: _Test, now: _Test) -> Iterator[Change]:
-    """For calls that NEW still runs forward. `_support` and `_come` tell of the others."""
+    """The changes in backward, for calls that NEW still runs forward.
+
+    `_support` and `_come` have the rest.
+    """
     for op, row in was.backward_calls.items():
         # One layout class may go without a gradient by chance, so only the loss of all of an op's counts.
         has_finding = any(each["op"] == op for each in now.findings)

@@ -23,7 +23,7 @@ def save_scripts(tally: Tally, folder: Path) -> None:
 
 
 def _name(finding: Finding, script: str) -> str:
-    """It is safe whatever the op's name is, and depends on the content."""
+    """The script's file name. It is safe whatever the op's name is, and depends on the content."""
     stem = re.sub(r"[^A-Za-z0-9]+", "_", finding.op.rpartition(".")[2]).strip("_")[:40]
     digest = hashlib.sha256(script.encode(errors="backslashreplace")).hexdigest()
     return f"repro_{stem}_{finding.kind}_{digest[:8]}.py"

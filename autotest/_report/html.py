@@ -28,5 +28,5 @@ def _asset(name: str) -> str:
 
 
 def _hash(text: str) -> str:
-    """For the page's content security policy, which lets nothing else run or load."""
+    """The hash for the page's content security policy, which lets nothing else run or load."""
     return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"

@@ -50,7 +50,7 @@ def page_data(report: Json, folder: Path) -> Json:
 
 
 def _facts(report: Json) -> list[list[str]]:
-    """As text, since JavaScript would round a long seed."""
+    """The facts about the run as text, since JavaScript would round a long seed."""
     facts = {"target": report["target"], "ranks": report["world_size"], "seed": report["seed"]}
     if by_numpy := sum(test.get("reference") == "numpy" for test in report["tests"]):
         facts["reference"] = "NumPy" + f", in {by_numpy} of the tests" * (by_numpy < len(report["tests"]))
@@ -136,7 +136,7 @@ def _groups(tests: list[Json], folder: Path) -> list[Json]:
 
 @functools.lru_cache(maxsize=1024)
 def _input(encoded: str) -> Json:
-    """With who holds what, around the end of the first shard, if the layout is one that we know."""
+    """An input, with who holds what around the end of its first shard, if we know its layout."""
     tensor = json.loads(encoded)
     try:
         layout = Layout(Placement("cpu", tensor["placement"]), tuple(map(_sbp, tensor["sbp"])))
@@ -148,7 +148,7 @@ def _input(encoded: str) -> Json:
 
 
 def _sbp(text: str) -> Sbp:
-    """As far as it decides which elements a rank holds: a term of a partial tensor has them all."""
+    """The sbp as far as it decides which elements a rank holds. A term of a partial tensor has them all."""
     if match := _SPLIT.fullmatch(text):
         return Sbp("split", int(match[1]), stripes=int(match[2] or 1))
     if text == "B" or text.startswith("P("):

@@ -55,7 +55,7 @@ class JsonReport:
         self.write()
 
     def write(self, is_first: bool = False) -> None:
-        """Also to be called after changing a top-level field of `data`."""
+        """Write the file again. Call this also after changing a top-level field of `data`."""
         if self._path is None:
             return
         head = json.dumps({name: value for name, value in self.data.items() if name != "tests"})

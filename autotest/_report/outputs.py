@@ -19,7 +19,7 @@ class Outputs:
 
     @contextmanager
     def writing(self, path: Path, *, replaces_report: bool = False, is_first: bool = False) -> Iterator[None]:
-        """Around the writing of one file. A later success makes up for a failure.
+        """A context for the writing of one file. A later success makes up for a failure.
 
         If this run's report cannot be written, an earlier run's must not stay to be taken for it. On the
         first try, an error other than a full disk is raised, since the path itself is wrong.
@@ -44,7 +44,7 @@ class Outputs:
         return path in self._failures
 
     def errors(self, tallies: Iterable[Tally]) -> list[str]:
-        """With those of the workers, which the tallies bring."""
+        """The error of each file that could not be written, with those that the workers' tallies bring."""
         theirs = [error for tally in tallies for error in tally.unwritten]
         lines = list(dict.fromkeys([*self._failures.values(), *theirs]))
         if len(lines) > _MOST_NAMED:

@@ -190,7 +190,7 @@ class _Script:
         ]
 
     def _with_hook(self, step: Call, receiver: Var, call: list[str]) -> list[str]:
-        """For a wrong gradient that shows in no leaf: catch it where the step hands it back."""
+        """The call with a hook that catches the gradient it hands back, for a fault that shows in no leaf."""
         if self.target.calls is not None or receiver not in step.reads:
             raise Unscriptable("the wrong gradient is lost on its way to the inputs")
         name = receiver.key

@@ -19,7 +19,7 @@ def arguments(source: Source, step: Call) -> str:
 
 
 def compare_ending(source: Source, step: Call) -> list[str]:
-    """As in the oracle, the reference gets the sharded run's own inputs."""
+    """Lines that apply the op's rule. As in the oracle, the reference gets the sharded run's own inputs."""
     function = step.op.reference
     function = function.func if isinstance(function, functools.partial) else function
     name = f"torch.Tensor.{function.name}" if isinstance(function, Method) else source.value(function)
@@ -31,7 +31,7 @@ def compare_ending(source: Source, step: Call) -> list[str]:
 
 
 def inner_ending(source: Source, inner: Inner) -> list[str]:
-    """For a decomposition inside the user's function, whose matrix the script cannot reach."""
+    """Lines that check a decomposition inside the user's function, whose matrix the script cannot reach."""
     expected = [tensor_source(each) for each in inner.factors]
     actual = [
         f"actual{inner.returned[number][0]}" if number in inner.returned else f"expected[{number}]"

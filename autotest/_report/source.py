@@ -133,7 +133,7 @@ class Source:
         return self.named(given)
 
     def _built(self, node: Any) -> str:
-        """For what has no literal. It is made without running its `__init__`."""
+        """The source for an object that has no literal. It is made without running its `__init__`."""
         if self.lenient:
             survey = Survey({"": node}, closures=False)
             is_short = not (_is_built(node) or survey.repeated) and len(survey.found) < 100

@@ -16,7 +16,7 @@ def tensors(*given: Any) -> bool:
 
 
 def numbers(*given: Any) -> bool:
-    """Or nests of them, or None."""
+    """Whether each is a number, a nest of numbers, or None."""
     return not _tensors(given)
 
 

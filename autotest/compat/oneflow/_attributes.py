@@ -64,7 +64,7 @@ def _rebind(tensor: DualTensor, new: torch.Tensor) -> None:
 
 
 def _layout(placement: Any, sbp: Any) -> tuple[Any, Any]:
-    """In the core's own types, which are the ones that repro scripts can name."""
+    """The layout in the core's own types, which are the ones that repro scripts can name."""
     placement, sbp = resolve((placement, sbp))
     if isinstance(placement, Placement):
         if placement.type == "cuda" and world.device != "cuda":

@@ -117,7 +117,7 @@ def autotest(
 
 
 def on_every_rank(function: _Function) -> _Function:
-    """For a test method without a decorator, which in OneFlow may call decorated helpers."""
+    """Make a `@globaltest` of an undecorated test method, which in OneFlow may call decorated helpers."""
     return _in_dialect(function, Options(), True)
 
 
