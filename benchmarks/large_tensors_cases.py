@@ -25,7 +25,8 @@ def usage() -> Iterator[None]:
     start = time.perf_counter()
     yield
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print("\nUSAGE", json.dumps([time.perf_counter() - start, peak]))
+    # In one write, since the ranks share their output.
+    print(f"\nUSAGE {json.dumps([time.perf_counter() - start, peak])}\n", end="")
 
 
 def with_fault(op: Callable[..., Any], fault: str) -> Callable[..., Any]:
