@@ -16,6 +16,7 @@ from autotest._proxy.errors import our_bug_text
 from autotest._proxy.recorder import Recorder
 from autotest._proxy.running import InternalError, running
 from autotest._ranks.link import Level
+from autotest._ranks.status import PATIENCE
 
 
 @dataclass
@@ -72,7 +73,7 @@ def judge_on_rank_0(
     """Send all traces to rank 0, which judges them. Every rank gets what `as_data` makes of the verdict."""
     link, trace = recorder.link, recorder.trace
     # Judging runs the reference many times over, which must not count as a hang.
-    link.status.restart_clock(10 * recorder.limits.timeout)
+    link.status.restart_clock(PATIENCE * recorder.limits.timeout)
     recorder.release()
     reclaim(trace.elements())
     judged = None

@@ -31,11 +31,11 @@ from autotest._proxy.errors import is_our_bug, our_bug_text
 from autotest._proxy.running import InternalError
 from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
+from autotest._ranks.status import PATIENCE
 from autotest._report.files import save_scripts
 from autotest._report.script import describe
 
 ROUND = 26  # programs, between which the fuzzer looks at the clock
-_PATIENCE = 10  # times the timeout, for making samples
 _M_PERTURB = -6
 _NO_LIMIT = 10**9
 
@@ -69,7 +69,7 @@ class _Rank:
 
     def _do(self, job: dict[str, Any]) -> None:
         link, replay = self.link, self.plan["replay"] and Token.decode(self.plan["replay"])
-        link.status.restart_clock(_PATIENCE * self.settings.timeout)
+        link.status.restart_clock(PATIENCE * self.settings.timeout)
         link.status.move(phase="setup")
         journal = Journal.of_job(job, link.rank, self.worker.tell)
         known = [entry for entry in self.known if entry.is_for(job["test"])]

@@ -1,6 +1,7 @@
 """How far a tensor is from the precise one, and how far it may be."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -63,6 +64,15 @@ class Expected:
         self.noise = Size()  # the plain model's error
         self.perturbed = Size()  # the largest error of a plain model whose weights were moved by a rounding
         self.usual = 0.0  # the relative error of its like, as a small tensor may be exact by luck
+        self.other_dtypes: Collection[torch.dtype] = ()  # that it may have in mixed precision
+
+    @property
+    def is_count(self) -> bool:
+        """Whether it holds only whole numbers, as the count of each expert's tokens does."""
+        return not is_inexact(self.value.dtype) or not (self.value.is_complex() or self.value.frac().any())
+
+    def admits(self, dtype: torch.dtype) -> bool:
+        return dtype == self.dtype or (self.dtype.is_floating_point and dtype in self.other_dtypes)
 
     @property
     def allowed(self) -> Size:
@@ -71,10 +81,20 @@ class Expected:
 
     def excess(self, actual: torch.Tensor, factor: float = 1.0) -> float:
         """The error as a multiple of what is allowed, were the tensor `factor` times as large."""
-        error = error_between(actual, self.value if factor == 1 else self.value * factor)
+        return self.excess_of(
+            error_between(actual, self.value if factor == 1 else self.value * factor), factor
+        )
+
+    def excess_of(self, error: Size, factor: float = 1.0) -> float:
         allowed = self.allowed * abs(factor)
         # The largest of many errors scatters more than their norm does.
         return max(_ratio(error.norm, allowed.norm), _ratio(error.peak, 2 * allowed.peak))
+
+    def factor_of(self, actual: torch.Tensor) -> float:
+        """The multiple of the precise tensor that is nearest to `actual`, or 0 if there is none."""
+        if not actual.is_floating_point() or not self.size.norm:
+            return 0.0
+        return float((actual.double() * self.value).nan_to_num_(0, 0, 0).sum()) / self.size.norm**2
 
     def relative(self, size: Size) -> float:
         return _ratio(size.norm, self.size.norm or 1.0)

@@ -1,122 +1,147 @@
-"""A plain local tensor does not say how it is split. Find the wholes that the ranks' tensors may make."""
+"""A plain local tensor does not say how it is split. Find the wholes that the ranks' pieces may make."""
 
-import fnmatch
 import functools
-import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from autotest import sbp as sbps
-from autotest._draw.layouts import as_sbp
-from autotest._models.losses import Axis
-from autotest._oracle.assembly import fold, reduced, replicas
-from autotest._proxy.running import UsageError
+from autotest._findings import name_ranks
+from autotest._models.layouts import Stated
+from autotest._models.mesh import Axis, Grid, Role
+from autotest._oracle.assembly import fold, reduced, replica_groups, replicas
 from autotest.placement import Layout, Placement
 from autotest.sbp import Sbp
 
-Reading = tuple[Sbp, ...]  # one for each axis
-Stated = tuple[Sbp | None, ...]  # None for an axis that is left to be worked out
-COPIES = "copies"  # the axis of ranks that a mesh smaller than the world leaves over
+Shape = tuple[int, ...]
 
 
 @functools.cache
-def _mesh(*sizes: int) -> Placement:
+def _placement(*sizes: int) -> Placement:
     return Placement("cpu", torch.arange(math.prod(sizes)).view(sizes).tolist())
 
 
-def as_layout(reading: Reading, axes: Sequence[Axis]) -> Layout:
-    return Layout(_mesh(*(axis.size for axis in axes)), reading)
-
-
-def _join_shapes(shapes: list[Any], sbp: Sbp) -> Any:
-    if None in shapes:
-        return None
-    dim = sbp.dim
-    if dim >= len(shapes[0]) or len({(*each[:dim], *each[dim + 1 :], len(each)) for each in shapes}) > 1:
-        return None
-    return (*shapes[0][:dim], sum(each[dim] for each in shapes), *shapes[0][dim + 1 :])
+def _join(shards: list[torch.Tensor], sbp: Sbp) -> torch.Tensor:
+    if sbp.stripes == 1:
+        return torch.cat(shards, sbp.dim)
+    return torch.cat([each.unflatten(0, (sbp.stripes, -1)) for each in shards], 1).flatten(0, 1)
 
 
 def _reduced(terms: list[torch.Tensor], sbp: Sbp) -> torch.Tensor:
     return reduced(terms, sbp, len(terms) if sbp == sbps.partial_avg else 1)
 
 
-def wholes(tensors: Sequence[torch.Tensor], reading: Reading, axes: Sequence[Axis]) -> list[torch.Tensor]:
-    """One for each replica. `tensors` are in the order of the ranks."""
-    layout = as_layout(reading, axes)
-    return [fold(layout, "partial", terms, _reduced) for terms in replicas(layout, dict(enumerate(tensors)))]
+@dataclass(frozen=True)
+class Reading:
+    """One way to put the pieces of a grid together: an sbp for each of its axes."""
+
+    grid: Grid
+    sbp: tuple[Sbp, ...]
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(_placement(*(axis.size for axis in self.grid.axes)), self.sbp)
+
+    def along(self, kind: str) -> list[Axis]:
+        pairs = zip(self.grid.axes, self.sbp, strict=True)
+        return [axis for axis, sbp in pairs if sbp.kind == kind and axis.size > 1]
+
+    def on(self, axis: Axis) -> Sbp:
+        return self.sbp[self.grid.axes.index(axis)]
+
+    def but(self, axes: Sequence[Axis], sbp: Sbp) -> "Reading":
+        return replace(self, sbp=tuple(sbp if axis in axes else self.on(axis) for axis in self.grid.axes))
+
+    @property
+    def without_sums(self) -> "Reading":
+        return self.but(self.along("partial"), sbps.broadcast)
+
+    def wholes(self, pieces: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """One for each replica. `pieces` are in the order of the grid's cells."""
+        layout = self._layout
+        return [
+            fold(layout, "partial", terms, _reduced)
+            for terms in replicas(layout, dict(enumerate(pieces)), _join)
+        ]
+
+    def holders(self, replica: int) -> set[int]:
+        return {self.grid.cells[cells[replica]][0] for cells in replica_groups(self._layout).values()}
+
+    def __str__(self) -> str:
+        pairs = zip(self.grid.axes, self.sbp, strict=True)
+        parts = [f"{axis.name}: {sbp}" for axis, sbp in pairs if axis.role != Role.COPIES]
+        return ", ".join(parts + [f"on {name_ranks(self.grid.ranks)}"] * (not self.grid.is_full))
+
+
+def stated_text(stated: Stated) -> str:
+    return ", ".join(f"{axis}: {sbp}" for axis, sbp in stated.items())
+
+
+def _joined_shape(shapes: Sequence[Shape], sbp: Sbp) -> Shape | None:
+    if sbp.kind != "split":
+        return shapes[0] if len(set(shapes)) == 1 else None
+    dim = sbp.dim
+    if not 0 <= dim < len(shapes[0]) or len({each[:dim] + each[dim + 1 :] for each in shapes}) > 1:
+        return None
+    if sbp.stripes > 1 and any(each[0] % sbp.stripes or each[0] <= 0 for each in shapes):
+        return None
+    return (*shapes[0][:dim], sum(each[dim] for each in shapes), *shapes[0][dim + 1 :])
+
+
+def _options(axis: Axis, ndim: int, stated: Stated, sums: bool, rows: int) -> list[Sbp]:
+    if axis.size == 1 or axis.role == Role.COPIES:
+        return [sbps.broadcast]
+    if (given := stated.get(axis.name)) is not None:
+        return [sbps.split(given.dim + ndim) if given.dim < 0 else given]
+    splits = [sbps.split(dim) for dim in range(ndim)]
+    if axis.role >= Role.CONTEXT and rows > 1 and ndim:  # a split of the sequence, in flattened tokens
+        splits.insert(axis.role == Role.MODEL, Sbp("split", 0, stripes=rows))
+    if axis.role == Role.CONTEXT:
+        splits.sort(key=lambda each: each.dim != 1)
+    return [sbps.broadcast, *splits, *[sbps.partial_sum, sbps.partial_avg] * sums]
 
 
 def readings(
-    tensors: Sequence[torch.Tensor], shape: Sequence[int], axes: Sequence[Axis], stated: Stated | None
-) -> Iterator[Reading]:
-    """The layouts in which the tensors make a whole of this shape, those without a pending sum first."""
-    pending = [sbps.partial_sum, sbps.partial_avg] if tensors[0].is_floating_point() else []
-    anything = [sbps.broadcast, *map(sbps.split, range(len(shape))), *pending]
-    options = [
-        [sbps.broadcast]
-        if axis.size == 1 or axis.name == COPIES
-        else anything
-        if given is None
-        else [sbps.split(given.dim + len(shape)) if given.dim < 0 else given]
-        for axis, given in zip(axes, stated or [None] * len(axes), strict=True)
-    ]
-    shapes = {rank: tuple(each.shape) for rank, each in enumerate(tensors)}
-    for reading in sorted(
-        itertools.product(*options), key=lambda each: sum(s.kind == "partial" for s in each)
-    ):
-        if all(
-            set(terms) == {tuple(shape)} for terms in replicas(as_layout(reading, axes), shapes, _join_shapes)
-        ):
-            yield reading
+    grid: Grid,
+    pieces: Sequence[torch.Tensor],
+    shape: Sequence[int],
+    stated: Stated | None = None,
+    *,
+    rows: int = 0,
+    sums: bool = True,
+    longer: bool = False,
+) -> list[Reading]:
+    """The readings that make a whole of this shape, those without a pending sum first.
 
+    `rows` is the size of the whole batch. With `longer`, the whole may be too long on one dimension.
+    """
+    rows //= math.prod(axis.size for axis in grid.axes if axis.role in (Role.DATA, Role.MICRO))
+    sums = sums and pieces[0].dtype != torch.bool
 
-def reading_text(reading: Sequence[Sbp | None], axes: Sequence[Axis]) -> str:
-    named = zip(reading, axes, strict=True)
-    return ", ".join(f"{axis.name}: {sbp}" for sbp, axis in named if sbp is not None and axis.name != COPIES)
+    def search(axes: Sequence[Axis], shapes: list[Shape]) -> Iterator[tuple[Sbp, ...]]:
+        if any(sum(size > due for size, due in zip(each, shape, strict=True)) > longer for each in shapes):
+            return
+        if not axes:
+            if all(size >= due for size, due in zip(shapes[0], shape, strict=True)):
+                yield ()
+            return
+        count = axes[-1].size
+        for sbp in _options(axes[-1], len(shape), stated or {}, sums, rows):
+            groups = [_joined_shape(shapes[at : at + count], sbp) for at in range(0, len(shapes), count)]
+            if None not in groups:
+                yield from ((*outer, sbp) for outer in search(axes[:-1], [each or () for each in groups]))
 
+    def oddness(reading: Reading) -> tuple[int, int]:
+        """Where shapes alone must decide, a data axis splits dimension 0 and a context axis dimension 1."""
+        odd = [each for each in reading.along("split") if each.splits_batch]
+        odd = [each for each in odd if reading.on(each).dim != (each.role == Role.CONTEXT)]
+        return len(reading.along("partial")), len(odd)
 
-class Layouts:
-    """The user's `layouts`, checked."""
-
-    def __init__(self, given: Any, axes: Sequence[Axis], names: Collection[str]) -> None:
-        if not isinstance(given, Mapping) or not all(isinstance(pattern, str) for pattern in given):
-            raise UsageError(f"check_model: layouts must map name patterns to sbp, got {given!r}")
-        for pattern in given:
-            if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
-                raise UsageError(
-                    f"check_model: no submodule, parameter or buffer matches layouts[{pattern!r}]"
-                )
-        self._stated = {pattern: self._checked(pattern, each, axes) for pattern, each in given.items()}
-
-    @staticmethod
-    def _checked(pattern: str, given: Any, axes: Sequence[Axis]) -> Stated | None:
-        if given is None:
-            return None
-        own = [axis.name for axis in axes if axis.name != COPIES]
-        if not isinstance(given, Mapping | list | tuple):
-            given = {
-                axis.name: given
-                for axis in axes
-                if axis.name in own and (len(own) == 1 or not axis.splits_batch)
-            }
-        elif not isinstance(given, Mapping) and len(given) == len(own):
-            given = dict(zip(own, given, strict=True))
-        if not isinstance(given, Mapping) or not set(given) <= set(own):
-            raise UsageError(
-                f"check_model: layouts[{pattern!r}] must be one sbp, or one for each of the axes {own}, "
-                f"got {given!r}"
-            )
-        return tuple(as_sbp(given[axis.name])[0] if axis.name in given else None for axis in axes)
-
-    def leaves_out(self, name: str) -> bool:
-        return any(self._stated[pattern] is None for pattern in self._matches(name)[:1])
-
-    def of(self, name: str) -> Stated | None:
-        return next((self._stated[pattern] for pattern in self._matches(name)), None)
-
-    def _matches(self, name: str) -> list[str]:
-        return [pattern for pattern in self._stated if fnmatch.fnmatchcase(name, pattern)]
+    if any(each.ndim != len(shape) for each in pieces):
+        return []
+    found = (Reading(grid, each) for each in search(grid.axes, [tuple(each.shape) for each in pieces]))
+    if not pieces[0].is_floating_point():  # counts add up, but have no mean
+        found = (each for each in found if stated or sbps.partial_avg not in each.sbp)
+    return sorted(found, key=oddness)

@@ -1,148 +1,192 @@
-"""Take the plain and the parallel model through their training steps, and compare after each phase."""
+"""Take the plain and the parallel model through their training steps, and compare after each phase.
 
-from collections.abc import Callable, Sequence
+In each step the parallel model runs first, since the plain one follows its masks and its routing.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 
-from autotest._adapters.dtensor.internals import frozen_copy
-from autotest._models import layers
-from autotest._models.comparison import UNCOMPARED, WRONG, Comparison, Row, first_wrong
-from autotest._models.layers import BUFFER, EARLY_GRADIENT, GRADIENT, LOSS, OUTPUT, PARAMETER, Key
-from autotest._models.lockstep import Lockstep
-from autotest._models.losses import Axis
-from autotest._models.observations import Observation
-from autotest._models.plain import Plain, Training, copied
-from autotest._models.readings import Layouts
-from autotest._program.modules import named_tensors
-from autotest._proxy.errors import is_our_bug, our_bug_text
-from autotest._proxy.running import InternalError
+from autotest._models.batches import call, map_tensors, part_of, rows_of, tensors_in
+from autotest._models.copies import Template, with_own_leaves
+from autotest._models.judging import Judge
+from autotest._models.layouts import Layouts
+from autotest._models.locating import Plan, parallelized
+from autotest._models.lockstep import Held, Lockstep
+from autotest._models.losses import returned_loss
+from autotest._models.mesh import Mesh
+from autotest._models.names import mark_stages
+from autotest._models.observations import BUFFER, EARLY_GRADIENT, GRADIENT, INPUTS, LOSS, PARAMETER, Key
+from autotest._models.plain import Outline, Plain
+from autotest._models.recording import Recording
+from autotest._models.training import Training
+from autotest._models.verdicts import Verdict, Verdicts
+from autotest._proxy.running import UsageError
+from autotest._world import world
 
 
 class ModelRun:
-    """The training loop of `check_model`. Only rank 0 has the plain model, the comparison and the rows."""
+    """The training loop of `check_model`. Every rank runs it, and any finding ends it on all of them."""
 
     def __init__(
-        self, ranks: Lockstep, model: torch.nn.Module, axes: list[Axis], layouts: Layouts, training: Training
+        self, ranks: Lockstep, template: Template, mesh: Mesh, layouts: Layouts, training: Training
     ) -> None:
-        self.ranks, self.axes, self.layouts, self.training = ranks, axes, layouts, training
-        self.title, self.names = type(model).__name__, layers.plain_names(model)
-        self.rows: dict[tuple[str, str], Row] = {}  # each tensor's worst, over the steps
-        self.steps = 0
-        self._ties = _ties(named_tensors(model))
+        self.ranks, self.template, self.mesh, self.layouts, self.training = (
+            ranks,
+            template,
+            mesh,
+            layouts,
+            training,
+        )
+        self.title = type(template.model).__name__
+        self.plain = Plain(template, training, ranks.alive)
+        self.judge = Judge(ranks, self.plain, mesh, layouts, self.title)
+        self.verdicts = Verdicts(self.plain, layouts, self.title, self._untied)
+        self._optimizer: Any = None
 
-    def _row(self, seen: Observation) -> Row:
-        try:
-            return self.comparison.judge(seen)
-        except Exception as error:
-            if is_our_bug(error):  # it runs between the target's collectives, and would be blamed on those
-                raise InternalError(our_bug_text(error)) from error
-            raise
-
-    def _rows(self, phase: str, tensors: Callable[[], dict[Key, Any]]) -> list[Row]:
-        def compare() -> list[Row]:
-            wanted = [] if self.ranks.link.rank else list(self.plain.expected.get(phase, {}))
-            return list(map(self._row, self.ranks.observe(phase, self.steps, wanted, tensors())))
-
-        return self.ranks.in_parallel(self.title, compare)
-
-    def _judge(self, phase: str, tensors: Callable[[], dict[Key, Any]], early: Sequence[Row] = ()) -> None:
-        """End the run with a finding for the first tensor that diverges."""
-        rows = self._rows(phase, tensors)
-        culprit = first_wrong(rows, early)
-        for row in [*rows, *(each for each in early if each is culprit)]:
-            row.name = row.name or self.title
-            kept = self.rows.get((row.name, row.what))
-            if kept is None or row.status in (WRONG, UNCOMPARED) or row.excess > kept.excess:
-                self.rows[row.name, row.what] = row
-        found = (culprit.name, culprit.kind, self._message(culprit), culprit.ranks) if culprit else None
-        self.ranks.end_if_wrong(found)
-
-    def _message(self, row: Row) -> str:
-        when = f"in step {row.step}" if row.step else "as parallelize left it"
-        what = {LOSS: "the loss", EARLY_GRADIENT: f"ahead of before_step, the gradient of {row.name}"}
-        usual = f"{row.what} {row.name}" if row.what in (PARAMETER, BUFFER) else f"{row.what} of {row.name}"
-        lines = [f"{when}, {what.get(row.what, f'the {usual}')} is the first to diverge"]
-        if row.error is not None and row.excess > 1:
-            lines[0] += f": error {row.error:.2g}, allowed {row.allowed:.2g}, read as [{row.layout}]"
-        now = _ties(layers.tensors_of(self.parallel, self.names))
-        if lost := self._ties.get(row.name, set()) - now.get(row.name, set()):
-            lines.append(
-                f"the plain model ties it to {', '.join(sorted(lost))}, and the parallel one does not"
-            )
-        return "\n".join([*lines, row.note])
-
-    def _state(self, part: str) -> dict[Key, Any]:
-        tensors = layers.tensors_of(self.parallel, self.names)
-        if part in (PARAMETER, BUFFER):
-            return {(name, ""): each.detach() for name, each in tensors.items()}
-        gradients = {
-            name: torch.zeros_like(each) if each.grad is None else each.grad
-            for name, each in tensors.items()
-            if isinstance(each, torch.nn.Parameter)
+    def report(self) -> dict[str, Any]:
+        """It is whole on rank 0 only."""
+        template = self.template
+        sizes = {
+            name: each.numel() for name, each in template.distinct.items() if name in template.parameters
         }
         return {
-            (name, ""): each.to_dense() if each.is_sparse else each.detach()
-            for name, each in gradients.items()
+            "model": self.title,
+            "mesh": self.mesh.sizes,
+            "framework": f"torch {torch.__version__.partition('+')[0]}",
+            "trainable_elements": sum(size for name, size in sizes.items() if name in template.trainable),
+            "compared_elements": sum(self.verdicts.compared.values()),
+            "parameters": len(sizes),
+            "split_parameters": len(self.judge.split),
+            "elements": sum(sizes.values()),
+            "split_elements": sum(sizes[name] for name in self.judge.split),
+            "batch_axes": [axis.name for axis in self.mesh.axes if axis.splits_batch and axis.size > 1],
+            "layers": self.verdicts.table(),
         }
 
-    def start(self, plain: Callable[[Callable[[], None]], Plain], parallelize: Callable[[], Any]) -> None:
-        def prepare() -> None:
-            self.plain = plain(self.ranks.alive)
-            self.comparison = Comparison(self.plain, self.axes, self.layouts)
-            self.plain.expect_weights(PARAMETER, BUFFER)
+    def _untied(self, name: str) -> set[str]:
+        return set(self.template.names_of(name)) - self.parallel.ties_of(name) - {name}
 
-        self.ranks.on_rank_0(prepare)
-        self.parallel = self.ranks.in_parallel("parallelize", parallelize)
-        for part in (PARAMETER, BUFFER):
-            self._judge(part, partial(self._state, part))
+    def _decide(self, verdict: Callable[[], Verdict | None]) -> None:
+        if found := self.ranks.on_rank_0(lambda: (each := verdict()) and asdict(each)):
+            self.ranks.end_with(**found)
+
+    def start(self, plan: Plan) -> None:
+        self.ranks.on_rank_0(self.plain.expect_as_given)
+        self.parallel, rows = parallelized(self.ranks, self.judge, self.template, plan)
+        if len(self.parallel.parts) != 1 and not self.training.own_step:
+            raise UsageError(
+                "check_model: parallelize has returned a list of modules, which needs a parallel_step"
+            )
+        self._decide(lambda: self.verdicts.weights(rows))
+        buffers = self.judge.weights(BUFFER, self.parallel.weights)
+        self._decide(lambda: self.verdicts.weights(buffers))
         if make := self.training.optimizer:
-            self._optimizer = self.ranks.in_parallel("optimizer", lambda: make(self.parallel.parameters()))
+            own = [*dict.fromkeys(each for part in self.parallel.parts for each in part.parameters())]
+            self._optimizer = self.ranks.in_parallel("optimizer", lambda: make(iter(own)) if own else None)
 
-    def step(self, inputs: Any) -> None:
-        def plain_backward() -> bool:
-            self.plain.backward()
-            return GRADIENT in self.plain.expected
+    def step(self, batch: Any) -> None:
+        judge, verdicts = self.judge, self.verdicts
+        judge.begin_step(batch)
+        outline = Outline(**self.ranks.on_rank_0(lambda: asdict(self.plain.rehearse(batch))))
+        self._check_outline(outline)
+        recording = Recording(outline.decides, outline.dropouts, partial(self.ranks.inside, self.title))
+        leaves, losses = (
+            with_own_leaves(batch, lambda each: each.to(world.device, copy=True)),
+            list[torch.Tensor](),
+        )
+        with recording.watcher.watching(self.parallel.members):
+            self.ranks.in_parallel(self.title, self.parallel.zero_grad)
+            rest = self._forward(recording, outline, leaves, losses)
+            judge.follow(recording, outline.decides, batch)
+            outputs = judge.outputs(recording.outputs)
+            self._decide(lambda: verdicts.outputs(outputs))
+            self.ranks.on_rank_0(self.plain.backward)
+            rest()
+        rows = judge.loss(lambda: {(LOSS, ""): Held([[each] for each in losses])} if losses else {})
+        self._decide(lambda: verdicts.loss(rows))
+        self._gradients(recording, outline, leaves)
+        buffers = judge.weights(BUFFER, self.parallel.weights)
+        self._decide(lambda: verdicts.weights(buffers))
+        if outline.trains and self.training.optimizer:
+            self.ranks.on_rank_0(self.plain.step)
+            self.ranks.in_parallel("optimizer", lambda: self._optimizer and self._optimizer.step())
+            parameters = judge.weights(PARAMETER, self.parallel.weights)
+            self._decide(lambda: verdicts.weights(parameters))
 
-        self.steps += 1
-        shapes = self.ranks.on_rank_0(lambda: self.plain.forward())
-        outputs: dict[Key, Any] = {}
+    def _check_outline(self, outline: Outline) -> None:
+        if not outline.trains and not all(map(self.layouts.leaves_out, self.template.trainable)):
+            cause = (
+                "step has left no gradient in the plain model; it must run backward, and not the optimizer"
+            )
+            raise UsageError(
+                f"check_model: {cause if self.training.step else 'the loss does not depend on any trainable weight'}. "
+                "To check the forward pass alone, call model.requires_grad_(False) first"
+            )
+        if self.judge.step > 1:
+            return
+        own = [[each.name for each in self.parallel.members], list(self.parallel.extra())]
+        everyone = self.ranks.share("the names of the modules", own).values()
+        present, extra = ({name for each in everyone for name in each[at]} for at in range(2))
+        names = [(name, "") for name in (*self.template.modules, *self.template.tensors, *extra)]
+        self.ranks.on_rank_0(lambda: self.layouts.check_used([*names, *self.plain.rehearsal.watcher.counts]))
+        if self.training.own_step:
+            mark_stages(self.parallel.members, [name for name in outline.layers if name in present])
 
-        def keep(key: Key, tensor: torch.Tensor) -> None:
-            outputs[key] = frozen_copy(tensor)
+    def _forward(
+        self, recording: Recording, outline: Outline, leaves: Any, losses: list[torch.Tensor]
+    ) -> Callable[[], None]:
+        """Run the parallel step as far as its last forward pass, and return the rest of it.
 
-        def forward() -> Any:
-            self.parallel.zero_grad()
-            modules = layers.modules_of(self.parallel, self.names)
-            with layers.watching(modules, keep, lambda name: self.ranks.inside(name or self.title)):
-                return layers.call(self.parallel, copied(inputs))
+        So a wrong output is reported as that, and not as the error that it may cause in the loss.
+        """
+        training, model, count = self.training, self.parallel, self.training.micro_batches
 
-        output = self.ranks.in_parallel(self.title, forward)
-        self._judge(OUTPUT, lambda: outputs)
-        has_gradients = self.ranks.on_rank_0(plain_backward)
-        loss = self.ranks.in_parallel(LOSS, lambda: self.training.loss.of_rank(output, shapes, self.axes))
-        self._judge(LOSS, lambda: {(LOSS, ""): loss.detach()})
-        if has_gradients:
-            self._backward(loss)
-        self._judge(BUFFER, lambda: self._state(BUFFER))
-        if has_gradients and self.training.optimizer:
-            self.ranks.on_rank_0(lambda: self.plain.step())
-            self.ranks.in_parallel("optimizer", self._optimizer.step)
-            self._judge(PARAMETER, lambda: self._state(PARAMETER))
+        def watched(name: str, action: Callable[..., Any], *args: Any) -> Any:
+            return self.ranks.in_parallel(name, lambda: recording.run(action, *args))
 
-    def _backward(self, loss: torch.Tensor) -> None:
+        def part(number: int) -> Any:
+            return map_tensors(
+                torch.clone, part_of(leaves, self.mesh.place(self.ranks.link.rank, number, count))
+            )
+
+        def finish(number: int, output: Any) -> None:
+            place = self.mesh.place(self.ranks.link.rank, number, count)
+            loss = watched(LOSS, training.loss.of, output, outline.shapes, place, rows_of(part(number)))
+            losses.append(loss.detach().reshape(()) if loss.numel() == 1 else loss.detach())
+            watched(
+                "backward", lambda: loss.requires_grad and (loss / count if count > 1 else loss).backward()
+            )
+
+        if own_step := training.own_step:
+            name = training.own_step_name
+            loss = watched(name, lambda: returned_loss(own_step(model.returned, part(0)), name))
+            losses.extend([] if loss is None else [loss])
+            return lambda: None
+        for number in range(count - 1):
+            finish(number, watched(self.title, call, model.parts[0], part(number)))
+        return partial(finish, count - 1, watched(self.title, call, model.parts[0], part(count - 1)))
+
+    def _gradients(self, recording: Recording, outline: Outline, leaves: Any) -> None:
         """`before_step` may finish the gradients, as by an all-reduce, so they count as it leaves them."""
-        self.ranks.in_parallel("backward", lambda: loss.backward() if loss.requires_grad else None)
-        early = []
-        if before_step := self.training.before_step:
-            early = self._rows(EARLY_GRADIENT, lambda: self._state(GRADIENT))
-            self.ranks.in_parallel("before_step", lambda: before_step(self.parallel))
-        self._judge(GRADIENT, lambda: self._state(GRADIENT), early)
+        judge, parallel, training = self.judge, self.parallel, self.training
+        if training.parallel_step and outline.trains:
+            ran = bool(recording.watcher.gradients) or parallel.has_gradients()
+            if not any(self.ranks.share("the backward pass", ran).values()):
+                raise UsageError("check_model: parallel_step ran no backward pass on any rank")
 
+        def of_activations() -> dict[Key, Held]:
+            given = {path: leaf.grad for path, leaf in tensors_in(leaves) if leaf.grad is not None}
+            return recording.gradients() | {
+                ("", INPUTS + path): Held([[each]]) for path, each in given.items()
+            }
 
-def _ties(tensors: dict[str, torch.Tensor]) -> dict[str, set[str]]:
-    names: dict[int, set[str]] = {}
-    for name, tensor in tensors.items():
-        names.setdefault(id(tensor), set()).add(name)
-    return {name: names[id(tensor)] - {name} for name, tensor in tensors.items()}
+        activations, early = judge.activation_gradients(of_activations), []
+        if outline.trains and (before_step := training.before_step):
+            early = judge.weights(EARLY_GRADIENT, parallel.gradients)
+            self.ranks.in_parallel("before_step", lambda: before_step(parallel.returned))
+        rows = judge.weights(GRADIENT, parallel.gradients)
+        self._decide(lambda: self.verdicts.gradients(activations, early, rows))

@@ -25,10 +25,9 @@ from autotest._plugin.reports import FOLLOWED, SHARED
 from autotest._plugin.verdicts import TestFailed, conclude, failure_message
 from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
+from autotest._ranks.status import PATIENCE
 from autotest._report.files import save_scripts
 from autotest._report.script import describe
-
-PATIENCE = 10  # times the timeout, for fixtures and undecorated tests
 
 
 def forked(session: pytest.Session, plan: dict[str, Any]) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 from time import monotonic  # by name, since a test may replace the functions of `time`
 from typing import Any
 
+PATIENCE = 10  # times the timeout, for work that is more than one step, such as a fixture or judging a case
+
 _CLOCK = struct.Struct("<dd")  # its start, and the seconds allowed
 _WAITING = 16  # the byte that says whether it waits for another rank
 _MOVES = slice(20, 24)  # how many positions it has published

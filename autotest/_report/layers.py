@@ -36,13 +36,28 @@ def layers_text(model: Model) -> str:
     return "\n  ".join([head, *lines])
 
 
+def _coverage_text(model: Model) -> str:
+    total, compared = model["trainable_elements"], model["compared_elements"]
+    share = f"all {total:,}" if compared == total else f"{compared:,} of {total:,}"
+    parts = [
+        f"the gradients of {share} trainable elements were compared" if total else "no weight is trainable"
+    ]
+    size = model["split_elements"] / max(model["elements"], 1)
+    parts += [f"{model['split_parameters']} of {model['parameters']} parameters were split"]
+    parts[-1] += f" ({size:.0%} of the elements)" * bool(model["split_parameters"])
+    if model["batch_axes"]:
+        parts += [f"the batch was split along {' and '.join(model['batch_axes'])}"]
+    return "; ".join(parts)
+
+
 def summary_of_models(models: Sequence[Model]) -> list[str]:
-    """A pass must not seem to cover what was not compared."""
+    """A pass must not seem to cover what was not compared, or what the plan left whole."""
     rows = [row for model in models for row in model["layers"]]
-    lines = [f"check_model: {sum(row['status'] != 'not compared' for row in rows)} tensors compared"] * bool(
-        models
-    )
+    count = sum(row["status"] != "not compared" for row in rows)
+    lines = [f"check_model: {count} tensors compared, on {models[0]['framework']}"] if models else []
     for model in models:
+        if not any(row["status"] == "wrong" for row in model["layers"]):
+            lines += [f"  {_title(model)}: {_coverage_text(model)}"]
         left = [
             f"{row['name']} ({row['what']})" for row in model["layers"] if row["status"] == "not compared"
         ]

@@ -1,0 +1,93 @@
+"""Check the arguments of `check_model`, and put them into the form that a run needs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autotest._models.mesh import COPIES, Axis, Mesh, Role
+from autotest._models.training import Training
+from autotest._proxy.running import UsageError
+from autotest._world import world
+
+
+def _require(condition: Any, message: str) -> None:
+    if not condition:
+        raise UsageError(f"check_model: {message}")
+
+
+def _check_count(name: str, count: Any) -> None:
+    _require(type(count) is int and count > 0, f"{name} must be a positive integer, got {name}={count!r}")
+
+
+def checked_batches(inputs: Any, batches: Any, steps: Any) -> list[Any]:
+    """The distinct batches, each of which is used for `steps` steps."""
+    _check_count("steps", steps)
+    _require(inputs is None or batches is None, "give either inputs or batches, not both")
+    _require(inputs is not None or batches is not None, "give the model's arguments as inputs, or as batches")
+    if batches is not None:
+        _require(steps == 1, f"there is one step for each of the batches, so leave out steps={steps}")
+        _require(
+            isinstance(batches, list | tuple) and batches,
+            f"batches must be a list with the inputs of each step, got {batches!r:.80}",
+        )
+    for at, batch in enumerate(batches or [inputs]):
+        _require(
+            isinstance(batch, tuple | list | Mapping | torch.Tensor),
+            f"{f'batches[{at}]' if batches else 'inputs'} must be a tuple or a dict of the model's arguments, "
+            f"got {batch!r:.80}",
+        )
+    return list(batches or [inputs])
+
+
+def check_training(model: Any, parallelize: Any, training: Training) -> None:
+    _require(isinstance(model, torch.nn.Module), f"model must be a torch.nn.Module, got {model!r:.80}")
+    optional = {
+        name: getattr(training, name) for name in ("optimizer", "before_step", "step", "parallel_step")
+    }
+    for name, function in {"parallelize": parallelize, "loss": training.loss.function, **optional}.items():
+        is_left_out = function is None and name != "parallelize"
+        _require(callable(function) or is_left_out, f"{name} must be a function, got {name}={function!r:.80}")
+    _check_count("micro_batches", training.micro_batches)
+    _require(
+        training.micro_batches == 1 or not training.own_step,
+        f"{training.own_step_name} gets this rank's whole part of the batch and cuts it itself, so leave out "
+        f"micro_batches={training.micro_batches}",
+    )
+    _require(not (training.step and training.loss.function), "step computes its own loss, so leave out loss")
+    dtype = training.compute_dtype
+    _require(
+        dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1),
+        f"compute_dtype must be a floating-point dtype such as torch.bfloat16, got compute_dtype={dtype!r}",
+    )
+
+
+def checked_mesh(mesh: Any, data_parallel: Any, context_parallel: Any) -> Mesh:
+    """Ranks that the mesh leaves over run copies of it."""
+    data: Sequence[Any] = data_parallel if isinstance(data_parallel, tuple | list) else [data_parallel]
+    named = [("data_parallel", name, Role.DATA) for name in data if name is not None]
+    named += [("context_parallel", context_parallel, Role.CONTEXT)] * (context_parallel is not None)
+    for argument, name, _ in named:
+        _require(isinstance(name, str), f"{argument} must name an axis of the mesh, got {name!r}")
+    roles = {name: role for _, name, role in named}
+    _require(len(roles) == len(named), "data_parallel and context_parallel name an axis twice")
+    _require(mesh is not None or len(roles) < 2, f"the axes {list(roles)} need a mesh that gives their sizes")
+    mesh = {next(iter(roles), "tp"): world.size} if mesh is None else mesh
+    _require(
+        isinstance(mesh, Mapping)
+        and mesh
+        and all(isinstance(name, str) and name != COPIES for name in mesh)
+        and all(type(size) is int and size > 0 for size in mesh.values()),
+        f"mesh must be like {{'dp': 2, 'tp': 2}}, got mesh={mesh!r}",
+    )
+    for argument, name, _ in named:
+        _require(name in mesh, f"{argument}={name!r} is not among the axes {list(mesh)}")
+    ranks = math.prod(mesh.values())
+    _require(
+        world.size % ranks == 0,
+        f"mesh={dict(mesh)} needs {ranks} ranks or a multiple, and the run has {world.size}; "
+        f"@globaltest(min_ranks={ranks}) skips the test on fewer",
+    )
+    copies = [Axis(COPIES, world.size // ranks, Role.COPIES)] * (ranks < world.size)
+    return Mesh([*copies, *(Axis(name, size, roles.get(name, Role.MODEL)) for name, size in mesh.items())])

@@ -1,0 +1,81 @@
+"""Every private torch API that `check_model` uses. `tests/e2e/test_private_apis.py` watches them."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def in_backward() -> bool:
+    """A forward pass that runs now is a checkpoint's recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_shape_inference() -> bool:
+    """A pipeline first runs its stages on made-up tensors, to learn the shapes of their messages."""
+    frame, functions = inspect.currentframe(), set()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") == "torch.distributed.pipelining.stage":
+            functions.add(frame.f_code.co_name)
+    return bool(functions) and "forward_one_chunk" not in functions
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which they are made."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def has_gradient_hooks(tensor: torch.Tensor, module: torch.nn.Module) -> bool:
+    """Whether the gradient of this output of the module goes through a hook before the module gets it."""
+    return bool(tensor._backward_hooks or module._backward_pre_hooks)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+@contextmanager
+def around_calls(module: Any, enter: Callable[..., None], leave: Callable[..., None]) -> Iterator[None]:
+    """Forward hooks that run outside all others. `Module.compile` would take ordinary ones into its graph."""
+    if (compiled := module._compiled_call_impl) is None:
+        with (
+            module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
+            module.register_forward_hook(leave),
+        ):
+            yield
+        return
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        enter(module, args, kwargs)
+        leave(module, args, output := compiled(*args, **kwargs))
+        return output
+
+    module._compiled_call_impl = call
+    try:
+        yield
+    finally:
+        module._compiled_call_impl = compiled
+
+
+class WatchingMode(TorchDispatchMode):
+    """A dispatch mode under which `torch.compile` compiles as it does without one."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of an aten op by name, with the defaults filled in."""
+    parameters = op._schema.arguments
+    defaults = {each.name: each.default_value for each in parameters}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
