@@ -1,54 +1,40 @@
-"""Run right plans of `check_model` on 20 seeds, and count findings. Exits 1 if there is any.
+"""Run the right and the faulty plans of `check_model` in float32 and bfloat16, the right ones on 10 seeds.
 
-python benchmarks/model_false_alarms.py
+python benchmarks/model_false_alarms.py [RANKS ...]
+
+The ranks default to 2, 4 and 8. It exits 1 if a right plan fails, or if a fault is not caught at its place.
 """
 
+import importlib
 import os
 import sys
-import tempfile
-from pathlib import Path
+from collections import Counter
 
 from runs import ROOT, run_tests
 
-# A test's seed comes from its parameters, so one run serves all seeds.
-TESTS = """
-import pytest
-import torch
-import model_plans
-from autotest import check_model, globaltest
-from models import DP, RIGHT, Net
-
-ADAM = {"optimizer": lambda parameters: torch.optim.AdamW(parameters, lr=1e-2)}
-PLANS = {"tp": (model_plans.tensor_parallel, {}), "fsdp": (model_plans.fsdp, DP)}
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", [*RIGHT, "llama tp", "llama fsdp", "phi tp", "phi fsdp"])
-@pytest.mark.parametrize("seed", range(20))
-@globaltest
-def test_right(seed, name, dtype):
-    if name in RIGHT:
-        plan, options = RIGHT[name]
-        check_model(Net(name in ("ddp", "fsdp")).to(dtype), plan, (torch.randint(24, (4, 6)),), **options)
-    else:
-        model, (plan, options) = model_plans.ARCHITECTURES[name.split()[0]](), PLANS[name.split()[1]]
-        check_model(model.to(dtype), plan, model_plans.tokens(), **options, **ADAM)
-"""
+SEEDS = 10
 
 
 def main() -> int:
-    os.environ["PYTHONPATH"] = os.pathsep.join(str(ROOT / each) for each in (".", "tests", "tests/e2e/cases"))
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "right_plans.py")).write_text(TESTS)
-        tests = run_tests(file)[0]
-    alarms = [test for test in tests if test["outcome"] != "passed"]
-    for test in alarms:
-        print(test["id"], test["findings"])
-    rows = [row for test in tests for model in test["models"] for row in model["layers"]]
-    closest = max(row["error"] / row["allowed"] for row in rows if row["status"] == "right" and row["error"])
-    print(
-        f"{len(tests)} runs, {len(rows)} tensors, {len(alarms)} alarms; worst error: {closest:.2f} of allowed"
-    )
-    return int(bool(alarms))
+    sys.path.append(str(ROOT / "tests"))
+    plans, runs = (getattr(importlib.import_module("training_plans"), name) for name in ("PLANS", "runs"))
+    has_flaws = False
+    for ranks in map(int, sys.argv[1:] or [2, 4, 8]):
+        os.environ.update(PLAN_RANKS=str(ranks), PLAN_SEEDS=str(SEEDS))
+        options = f"--autotest-ranks={ranks}", "--tb=line", "-o", f"pythonpath={ROOT / 'tests'}"
+        tests, output = run_tests(ROOT / "tests/e2e/cases/training.py", *options)
+        pairs = [(plans[name], test) for (name, _, _), test in zip(runs(ranks, SEEDS), tests, strict=True)]
+        flaws = [flaw for plan, test in pairs if (flaw := plan.flaw(test, output))]
+        models = [model for plan, test in pairs if plan.sort == "right" for model in test["models"]]
+        rows = [row for model in models for row in model["layers"] if row["status"] == "right"]
+        closest = max(row["error"] / row["allowed"] for row in rows if row["error"] and row["allowed"])
+        print(*flaws, sep="\n")
+        print(
+            f"{ranks} ranks: runs {dict(Counter(plan.sort for plan, _ in pairs))}, {len(flaws)} not as due; "
+            f"{len(rows)} tensors were right, the worst with {closest:.2f} of the allowed error"
+        )
+        has_flaws |= bool(flaws)
+    return int(has_flaws)
 
 
 if __name__ == "__main__":

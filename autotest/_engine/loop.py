@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from autotest._adapters import load_target
 from autotest._draw.choices import Choice, Recipe
 from autotest._engine.backends import backend_name
 from autotest._engine.budgeted import BudgetedRunner, OutOfBudget
@@ -57,6 +58,9 @@ def run_test(
     known = [each for each in test.known if each.applies(target.name, target.version())]
     with patched_torch():
         _Loop(runner, plan or default_plan(), context, known).run()
+    if target.calls is not None and test.tally.models and not test.tally.calls:
+        # `check_model` runs on torch, whichever framework the other tests are for.
+        test.tally.target, test.tally.version = "dtensor", load_target("dtensor").version()
 
 
 class _Loop:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,7 @@ class Activations:
         # pipeline divides at the end, and a loss may be scaled. The first that fits tells the factor.
         self.scale: float | None = None
         self._in_order: set[torch.Size] = set()  # the shapes of outputs that lay in the plain order
+        self._reordered: set[str] = set()  # the modules whose outputs did not, in any layer
         self._has_diverged = False
         self.axes = mesh.axes  # and that of the micro-batches, if it has seen any
 
@@ -121,10 +123,18 @@ class Activations:
         elif self.scale and row.phase == ACTIVATION_GRADIENT and not math.isclose(factor, self.scale):
             row.status = WRONG if task.is_strict else PENDING
             row.note = scaled_text(factor / self.scale, reading.grid.axes)
-        elif not arrangement.is_reordered:
-            self._in_order |= {value.shape} if row.phase == OUTPUT else set()
-        elif row.phase == OUTPUT and (value.shape in self._in_order or _is_replicated(arrangement)):
-            row.status, row.note = PENDING, "it has the right values in another order, which nothing restores"
+        elif row.phase == OUTPUT:
+            self._note_order(row, arrangement, value.shape)
+
+    def _note_order(self, row: Row, arrangement: Arrangement, shape: torch.Size) -> None:
+        """Another order may be the fault where such tensors have been in the plain order so far."""
+        kind = re.sub(r"\d+", "*", row.name)
+        if not arrangement.is_reordered:
+            self._in_order.add(shape)
+        elif kind not in self._reordered and (shape in self._in_order or _is_replicated(arrangement)):
+            row.status, row.note = PENDING, "it has the right values, but in another order"
+        else:
+            self._reordered.add(kind)
 
     def _reject(self, task: _Task) -> None:
         row, expected, pieces = task.row, task.expected, task.search.pieces

@@ -33,10 +33,10 @@ def checked_batches(inputs: Any, batches: Any, steps: Any) -> list[Any]:
             f"batches must be a list with the inputs of each step, got {batches!r:.80}",
         )
     for at, batch in enumerate(batches or [inputs]):
+        name = f"batches[{at}]" if batches else "inputs"
         _require(
             isinstance(batch, tuple | list | Mapping | torch.Tensor),
-            f"{f'batches[{at}]' if batches else 'inputs'} must be a tuple or a dict of the model's arguments, "
-            f"got {batch!r:.80}",
+            f"{name} must be a tuple or a dict of the model's arguments, got {batch!r:.80}",
         )
     return list(batches or [inputs])
 

@@ -74,7 +74,7 @@ def _has_sequence(tensor: torch.Tensor) -> bool:
 
 
 def part_of(batch: Any, place: Place) -> Any:
-    """Views of the batch. A tensor of another length than the first, such as shared positions, keeps its rows."""
+    """Views of the batch. A tensor of another length than the first, such as positions, keeps its rows."""
     rows = rows_of(batch)
 
     def own(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""`check_model`, which compares a parallelised copy of a model with the plain one through its training steps."""
+"""`check_model`, which compares a parallelised copy of a model with the plain one, step by step."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -87,13 +87,14 @@ def check_model(
         return Parallel(copy if returned is None else returned, template)
 
     run = ModelRun(Lockstep(case.recorder), template, own_mesh, stated, training)
-    case.compared = True
+    case.compared, passed = True, False
     with rewinding(), torch.enable_grad(), outside_any_case(), suppress(Over):
         run.start(plan)
         for batch in given * steps:
             run.step(batch)
+        passed = True
     link.status.restart_clock(case.recorder.limits.timeout)
-    case.models.append(run.report())
+    case.models.append(run.report(passed))
 
 
 @functools.cache  # its process groups last as long as the worker

@@ -32,8 +32,13 @@ class Template:
             if type(each).__name__ == "DTensor" or torch.nn.parameter.is_lazy(each) or each.is_meta:
                 raise UsageError(f"check_model: model must be plain and have its weights, unlike {name}")
             tensors[id(each)] = _like(each, _plain(each))
-        shell = with_tensors(model, {name: tensors[id(each)] for name, each in originals.items()})
-        self.model = copy.deepcopy(shell, {id(each): each for each in tensors.values()})
+        self.model = with_tensors(model, {name: tensors[id(each)] for name, each in originals.items()})
+        # Whatever else refers to the user's modules and tensors, as a hook may, now refers to ours.
+        twins = dict(self.model.named_modules())
+        memo: dict[int, Any] = {id(each): each for each in (*tensors.values(), *twins.values())}
+        memo |= tensors | {id(each): twins[name] for name, each in model.named_modules()}
+        for twin in twins.values():
+            vars(twin).update(copy.deepcopy(vars(twin), memo))
         tag(self.model)
         self.modules = {name for name, _ in self.model.named_modules(remove_duplicate=False)}
         self.tensors = named_tensors(self.model)

@@ -31,7 +31,7 @@ class Decision:
 
     label: str  # the same for calls that correspond to each other, such as "bernoulli(0.9)"
     outcome: torch.Tensor  # the random numbers, or the indices
-    # What it was made for: the tensor that is masked, or the scores. Its values tell how the outcome is split.
+    # The tensor that is masked, or the scores. Its values tell how the outcome is split.
     guide: torch.Tensor | None = None
     dim: int | None = None  # along which a choice chooses
     settle: Callable[[], Any] = lambda: None  # brings the op's other results in line with a changed outcome
@@ -108,7 +108,8 @@ class Deciding(internals.WatchingMode):
         given, (empty, model) = internals.named_arguments(op, args, kwargs), self._empty
         guide = model if empty is result else None
         if decision := _draw(name, given, result, guide) if is_random else _choice(op, given, result):
-            self._on_decision(decision)
+            if not internals.is_fake(decision.outcome):
+                self._on_decision(decision)
         elif self._on_other_draw and state is not None and not torch.equal(state, torch.get_rng_state()):
             self._on_other_draw(name)
         return result

@@ -6,12 +6,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def in_backward() -> bool:
     """A forward pass that runs now is a checkpoint's recomputation."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_fake(tensor: Any) -> bool:
+    """DDP runs the parts of a compiled graph on tensors without values, while it compiles them."""
+    return isinstance(tensor, FakeTensor)
 
 
 def in_shape_inference() -> bool:
@@ -32,9 +38,12 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def has_gradient_hooks(tensor: torch.Tensor, module: torch.nn.Module) -> bool:
-    """Whether the gradient of this output of the module goes through a hook before the module gets it."""
-    return bool(tensor._backward_hooks or module._backward_pre_hooks)
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_backward_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_pre_hooks)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -160,7 +160,7 @@ class Judge:
         return self._collect(rows)
 
     def activation_gradients(self, own: Own) -> list[Row]:
-        """In backward order. They serve to place a fault, so one that the parallel model lacks gets no row."""
+        """In backward order. They serve to place a fault, so one that was not seen gets no row."""
 
         def rows() -> Iterator[Row]:
             for seen in self._observe(ACTIVATION_GRADIENT, own):

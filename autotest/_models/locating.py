@@ -29,6 +29,7 @@ def parallelized(ranks: Lockstep, judge: Judge, template: Template, plan: Plan) 
 
     def is_open(row: Row) -> bool:
         is_due = row.status == WRONG or (row.status != RIGHT and row.name in template.trainable)
+        is_due = is_due and row.kind != "dtype"
         return is_due and not judge.layouts.leaves_out(row.name) and not judge.layouts.of(row.name)
 
     parallel = made()

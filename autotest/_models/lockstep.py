@@ -57,7 +57,7 @@ class Held:
         )
 
     def gathered(self, is_complete: bool) -> list[torch.Tensor]:
-        """Plain CPU copies of the pieces, and then their positions. A DTensor is gathered if all ranks have it."""
+        """CPU copies of the pieces, and then their positions. DTensors are gathered if `is_complete`."""
 
         def plain(term: torch.Tensor) -> torch.Tensor:
             if isinstance(term, DTensor):

@@ -86,6 +86,6 @@ class Mesh:
             for axis, count in zip(self.axes, counts, strict=True)
             if count > 1 or axis.size == 1
         ]
-        cells.sort(key=lambda cell: [index for _, index in self.place(*cell, micro_batches)])
+        cells.sort(key=lambda cell: [index for _, index in self.place(cell[0], cell[1], micro_batches)])
         axes = sorted([*kept, *micro], key=lambda axis: axis.role) or [Axis(COPIES, 1, Role.COPIES)]
         return Grid(tuple(axes), tuple(cells), len(ranks) == self.size)

@@ -20,7 +20,8 @@ class Parallel:
         parts = returned if isinstance(returned, list | tuple) else [returned]
         if not all(isinstance(part, torch.nn.Module) for part in parts):
             raise UsageError(
-                f"check_model: parallelize must return a module, a list of modules or None, got {returned!r:.200}"
+                f"check_model: parallelize must return a module, a list of modules or None, "
+                f"got {returned!r:.200}"
             )
         self.returned, self.parts, self._template = returned, parts, template
         self.members = members(parts, template.modules)

@@ -199,7 +199,7 @@ class Plain:
         self._next |= own
 
     def _stepped(self, is_precise: bool, gradients: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The weights after the step. The gradients are taken out of `gradients` one by one, to save memory."""
+        """The weights after the step. It empties `gradients` as it goes, to save memory."""
         assert self.training.optimizer is not None
         parameters, optimizer = self._optimizers.get(is_precise) or ({}, None)
         for name in dict.fromkeys(map(self.template.first_name.__getitem__, self.template.parameters)):

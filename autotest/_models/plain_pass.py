@@ -94,7 +94,7 @@ class Pass:
                 )
             if training.parallel_step and training.loss.is_made_up(output):
                 raise UsageError(
-                    "check_model: with parallel_step, the plain side needs the same loss; give `loss` or `step`"
+                    "check_model: with parallel_step, the plain side needs the same loss; give loss or step"
                 )
             self.trains = self._loss(output).requires_grad and bool(self._template.trainable)
 
@@ -180,9 +180,9 @@ class Pass:
             if training.step:
                 loss = returned_loss(training.step(model, self._batch()), "step")
             else:
-                if (loss := self._loss(call(model, self._batch()))).requires_grad:
-                    loss.backward()
-                loss = loss.reshape(()) if training.loss.function or training.parallel_step else None
+                if (own := self._loss(call(model, self._batch()))).requires_grad:
+                    own.backward()
+                loss = own.reshape(()) if training.loss.function or training.parallel_step else None
         for name, parameter in parameters.items():
             # A layer's weight comes before its bias, whichever autograd finishes first.
             owner = model.get_submodule(name.rpartition(".")[0])
@@ -215,7 +215,7 @@ class Pass:
 
     def _follow(self, decision: Decision) -> None:
         assert self._follower is not None
-        # A draw is known again by its numbers, since a checkpoint restores the generator. A choice, by its scores.
+        # In a recomputation a choice is known by its scores, and a draw by its numbers, which are the same.
         mark = decision.outcome if decision.dim is None or decision.guide is None else decision.guide
         if in_backward():
             earlier = [

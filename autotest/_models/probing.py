@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from autotest._models.copies import Template
 
 _LOW = 256
+_MOST_COPIES = 64  # of one element in one tensor; more are a constant that happens to look like a code
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Probing:
 
     def read(self, digit: int, parameters: Mapping[str, torch.Tensor]) -> None:
         for path, tensor in parameters.items():
-            if not tensor.is_floating_point():
-                continue
+            if not tensor.is_floating_point() or torch.finfo(tensor.dtype).eps * self._base > 1:
+                continue  # the plan has cast it to a dtype that cannot hold the digits
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             digits = (whole.detach().cpu().flatten().double() / _LOW - 1) * self._base
             codes = self._codes.setdefault(path, torch.zeros(len(digits), dtype=torch.int64))
@@ -74,10 +75,9 @@ class Probing:
                 self._starts.items(), itertools.pairwise(cuts), strict=True
             ):
                 own = codes[first:last]
-                copy = torch.arange(len(own)) - torch.searchsorted(
-                    own, own
-                )  # a tensor may hold an element twice
-                for number in copy.unique():
+                # A tensor may hold an element twice.
+                copy = torch.arange(len(own)) - torch.searchsorted(own, own)
+                for number in copy.unique() if (copy < _MOST_COPIES).all() else ():
                     source, target = sources[first:last][copy == number], own[copy == number] - start
                     found[name].append(Elements(path, _compact(source), _compact(target)))
         return dict(found)

@@ -9,7 +9,7 @@ import torch
 
 from autotest._models.errors import Expected, error_between
 from autotest._models.observations import BUFFER, PARAMETER, Spot
-from autotest._oracle.closeness import identical
+from autotest._oracle.closeness import identical, is_half
 from autotest._program.replay import dtype_name
 
 RIGHT, WRONG, UNCOMPARED = "right", "wrong", "not compared"
@@ -67,7 +67,7 @@ class Row:
         ):
             self.kind = "replica"
 
-    def check_dtype(self, pieces: dict[int, list[torch.Tensor]], expected: Expected) -> bool:
+    def check_dtype(self, pieces: dict[int, list[torch.Tensor]], expected: Expected) -> None:
         odd = {
             rank: each.dtype
             for rank, own in pieces.items()
@@ -77,7 +77,8 @@ class Row:
         if odd:
             self.status, self.kind, self.ranks = WRONG, "dtype", sorted(odd)
             self.note = f"expected dtype {dtype_name(expected.dtype)}, actual {dtype_name(odd[min(odd)])}"
-        return not odd
+            if self.step and is_half(odd[min(odd)]) and not expected.other_dtypes:
+                self.note += f"; for mixed precision, pass compute_dtype={odd[min(odd)]}"
 
     def in_report(self, title: str) -> dict[str, Any]:
         def number(value: float | None) -> float | str | None:

@@ -27,6 +27,8 @@ from autotest._models.verdicts import Verdict, Verdicts
 from autotest._proxy.running import UsageError
 from autotest._world import world
 
+_NO_BACKWARD = "step has left no gradient in the plain model; it must run backward, and not the optimizer"
+
 
 class ModelRun:
     """The training loop of `check_model`. Every rank runs it, and any finding ends it on all of them."""
@@ -34,20 +36,15 @@ class ModelRun:
     def __init__(
         self, ranks: Lockstep, template: Template, mesh: Mesh, layouts: Layouts, training: Training
     ) -> None:
-        self.ranks, self.template, self.mesh, self.layouts, self.training = (
-            ranks,
-            template,
-            mesh,
-            layouts,
-            training,
-        )
+        self.ranks, self.template, self.training = ranks, template, training
+        self.mesh, self.layouts = mesh, layouts
         self.title = type(template.model).__name__
         self.plain = Plain(template, training, ranks.alive)
         self.judge = Judge(ranks, self.plain, mesh, layouts, self.title)
         self.verdicts = Verdicts(self.plain, layouts, self.title, self._untied)
         self._optimizer: Any = None
 
-    def report(self) -> dict[str, Any]:
+    def report(self, passed: bool) -> dict[str, Any]:
         """It is whole on rank 0 only."""
         template = self.template
         sizes = {
@@ -56,6 +53,7 @@ class ModelRun:
         return {
             "model": self.title,
             "mesh": self.mesh.sizes,
+            "passed": passed,
             "framework": f"torch {torch.__version__.partition('+')[0]}",
             "trainable_elements": sum(size for name, size in sizes.items() if name in template.trainable),
             "compared_elements": sum(self.verdicts.compared.values()),
@@ -94,10 +92,8 @@ class ModelRun:
         outline = Outline(**self.ranks.on_rank_0(lambda: asdict(self.plain.rehearse(batch))))
         self._check_outline(outline)
         recording = Recording(outline.decides, outline.dropouts, partial(self.ranks.inside, self.title))
-        leaves, losses = (
-            with_own_leaves(batch, lambda each: each.to(world.device, copy=True)),
-            list[torch.Tensor](),
-        )
+        leaves = with_own_leaves(batch, lambda each: each.to(world.device, copy=True))
+        losses: list[torch.Tensor] = []
         with recording.watcher.watching(self.parallel.members):
             self.ranks.in_parallel(self.title, self.parallel.zero_grad)
             rest = self._forward(recording, outline, leaves, losses)
@@ -119,12 +115,10 @@ class ModelRun:
 
     def _check_outline(self, outline: Outline) -> None:
         if not outline.trains and not all(map(self.layouts.leaves_out, self.template.trainable)):
-            cause = (
-                "step has left no gradient in the plain model; it must run backward, and not the optimizer"
-            )
+            cause = _NO_BACKWARD if self.training.step else "the loss does not depend on any trainable weight"
             raise UsageError(
-                f"check_model: {cause if self.training.step else 'the loss does not depend on any trainable weight'}. "
-                "To check the forward pass alone, call model.requires_grad_(False) first"
+                f"check_model: {cause}. To check the forward pass alone, "
+                "call model.requires_grad_(False) first"
             )
         if self.judge.step > 1:
             return

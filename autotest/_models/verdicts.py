@@ -80,7 +80,7 @@ class Verdicts:
         )
 
     def gradients(self, activations: list[Row], early: Sequence[Row], rows: Sequence[Row]) -> Verdict | None:
-        """The gradients of the weights and of the model's inputs decide. The others tell where a fault began."""
+        """The gradients of the weights and the model's inputs decide. The others place the fault."""
         run, template = self._plain.last, self._plain.template
         flow, inputs = run.watcher.flow, [row for row in activations if row.spot.path.startswith(INPUTS)]
         activations = [row for row in activations if row not in inputs]
@@ -140,8 +140,7 @@ class Verdicts:
 
     def _op(self, row: Row) -> str:
         if row.phase == ACTIVATION_GRADIENT and (row.blames_loss or row.spot.path.startswith("output")):
-            flow = self._plain.last.watcher.flow
-            user = None if row.blames_loss else flow.users.get(flow.tensors.get(row.spot, -1))
+            user = None if row.blames_loss else self._plain.last.watcher.flow.users.get(row.spot)
             return LOSS if user is None else user or self._title
         return row.name or self._title
 

@@ -37,7 +37,7 @@ class Flow:
 
     parents: dict[Spot, set[Spot]] = field(default_factory=dict)  # the nearest outputs that one is made of
     tensors: dict[Spot, int] = field(default_factory=dict)  # gradients of one tensor have one number
-    users: dict[int, str | None] = field(default_factory=dict)  # by that number, the module that it went to
+    users: dict[Spot, str | None] = field(default_factory=dict)  # the module that an output went to
     times: dict[Spot, int] = field(default_factory=dict)  # when backward finished each gradient
 
     def time_of(self, spot: Spot) -> float:
@@ -90,6 +90,7 @@ class Watcher:
         self.flow, self.clock = Flow(), itertools.count()
         self._outputs: dict[Hashable, list[Spot]] = defaultdict(list)
         self._numbers: dict[Hashable, int] = {}
+        self._hooked: dict[Hashable, list[Spot]] = {}
         self._hooks = ExitStack()
 
     @contextmanager
@@ -103,6 +104,7 @@ class Watcher:
             yield
         self._outputs.clear()  # they hold the graph, and so the model
         self._numbers.clear()
+        self._hooked.clear()
 
     def _spot(self, name: str, path: str) -> Spot:
         self.counts[name, path] += 1
@@ -134,8 +136,8 @@ class Watcher:
             spot = self._spot(member.name, path)
             self.on_output(spot, tensor)
             if tensor.grad_fn:
-                self._connect(spot, tensor, outer)
-                self._watch_output(member, path, tensor)
+                self._connect(spot, tensor)
+                self._watch_output(member, path, tensor, outer)
         if self.with_gradients and not member.is_partial:
             self._watch_inputs(call, [tensor for _, tensor in outputs])
         self.on_move(outer)
@@ -143,21 +145,27 @@ class Watcher:
     def _number(self, edge: Hashable) -> int:
         return self._numbers.setdefault(edge, len(self._numbers))
 
-    def _connect(self, spot: Spot, tensor: torch.Tensor, user: str | None) -> None:
+    def _connect(self, spot: Spot, tensor: torch.Tensor) -> None:
         known, edges = self._outputs, [_edge(tensor)]
         if edges[0] not in known:
             nodes = _nodes([tensor], lambda _, edge: edge not in known)
             edges = [edge for node in nodes for _, _, edge in _edges_from(node)]
         self.flow.parents[spot] = {known[edge][-1] for edge in edges if edge in known}
         known[_edge(tensor)].append(spot)
-        self.flow.users[self._number(_edge(tensor))] = user
 
-    def _watch_output(self, member: Member, path: str, tensor: torch.Tensor) -> None:
+    def _watch_output(self, member: Member, path: str, tensor: torch.Tensor, user: str | None) -> None:
         """An earlier hook may change the gradient. That then shows as a fault of this module's backward."""
-        if self.with_gradients and tensor.ndim and not internals.has_gradient_hooks(tensor, member.module):
-            spot = self._spot(member.name, f"output{path}")
-            self.flow.tensors[spot] = self._number(_edge(tensor))
-            self._hooks.enter_context(tensor.register_hook(partial(self._keep, spot, 0)))
+        edge = _edge(tensor)
+        if internals.has_backward_pre_hooks(member.module) or not (self.with_gradients and tensor.ndim):
+            return
+        if edge not in self._hooked:
+            if internals.has_hooks(tensor):
+                return
+            self._hooked[edge] = []
+            self._hooks.enter_context(tensor.register_hook(partial(self._keep, self._hooked[edge], 0)))
+        spot = self._spot(member.name, f"output{path}")
+        self._hooked[edge].insert(0, spot)  # backward reaches the outer module first
+        self.flow.tensors[spot], self.flow.users[spot] = self._number(edge), user
 
     def _watch_inputs(self, call: Call, outputs: list[torch.Tensor]) -> None:
         returned = set(map(_edge, outputs))
@@ -169,19 +177,21 @@ class Watcher:
         ]
         spots: dict[Hashable, Spot] = {}
         nodes = _nodes(own if inputs else [], lambda node, _: internals.node_number(node) >= call.first_node)
-        for term, (node, slot, edge) in enumerate(
+        takers = [
             (node, slot, edge) for node in nodes for slot, _, edge in _edges_from(node) if edge in inputs
-        ):
+        ]
+        for term, (node, slot, edge) in enumerate(takers):
             if edge not in spots:
                 spots[edge] = self._spot(call.member.name, f"input{inputs[edge]}")
                 self.flow.tensors[spots[edge]] = self._number(edge)
             self._hooks.enter_context(node.register_hook(partial(self._keep_slot, spots[edge], term, slot)))
 
     def _keep_slot(self, spot: Spot, term: int, slot: int, gradients: Any, _: Any) -> None:
-        self._keep(spot, term, gradients[slot])
+        self._keep([spot], term, gradients[slot])
 
-    def _keep(self, spot: Spot, term: int, gradient: torch.Tensor | None) -> None:
+    def _keep(self, spots: list[Spot], term: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None and gradient.layout is torch.strided:
-            self.gradients[spot][term] = frozen_copy(gradient)
-            self.flow.times[spot] = next(self.clock)
+            copy = frozen_copy(gradient)
+            for spot in spots:
+                self.gradients[spot][term], self.flow.times[spot] = copy, next(self.clock)
             self.on_move(None)

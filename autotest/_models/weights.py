@@ -157,7 +157,7 @@ def _misfit(seen: Observation, expected: Expected, how: str) -> str:
 
 
 def _is_shuffled(whole: torch.Tensor, expected: Expected) -> bool:
-    """Whether it has exactly the right elements in another order, as the joined shards of a fused QKV have."""
+    """Whether it has exactly the right elements in another order, as the shards of a fused QKV have."""
     if whole.is_complex():
         return False
     return not error_between(whole.flatten().sort().values, expected.value.flatten().sort().values).norm

@@ -21,6 +21,7 @@ from autotest._findings import (
 )
 from autotest._outline import outline
 from autotest._report.passes import backward_calls, counts_apart, forward_calls, is_in_backward
+from autotest._report.layers import coverage_text
 from autotest._report.reading import Json, classes_of, shrunk_class
 from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp, broadcast
@@ -44,7 +45,11 @@ def page_data(report: Json, folder: Path) -> Json:
         "ops": _ops(tests),
         "groups": _groups(tests, folder),
         "tests": [_test(test) for test in tests],
-        "models": [{**model, "test": test["id"]} for test in tests for model in test.get("models", [])],
+        "models": [
+            {**model, "test": test["id"], "coverage": coverage_text(model)}
+            for test in tests
+            for model in test.get("models", [])
+        ],
         "without_numpy": _without_numpy(tests),
     }
 

@@ -33,6 +33,7 @@ class JsonReport:
         """
         self._path, self._outputs = path, outputs or Outputs()
         self._lines: list[str] = []  # the tests, encoded once
+        self._asked_for, self._targets = target, set[str]()
         versions = {name: version(name) for name in ("torch", "numpy")} | {"autotest": __version__}
         self.data: dict[str, Any] = {
             "format": FORMAT,
@@ -50,6 +51,9 @@ class JsonReport:
         entry = {"id": test, "outcome": outcome, **tally.in_report(), "skipped_because": skipped_because}
         if tally.target and tally.target not in _PARTS_OF_TORCH:
             self.data["versions"][tally.target] = tally.version
+        self._targets |= {tally.target} - {""}
+        # Models run on torch, whichever target was asked for.
+        self.data["target"] = "dtensor" if self._targets == {"dtensor"} else self._asked_for
         self.data["tests"].append(entry)
         self._lines.append(json.dumps(entry))
         self.write()

@@ -36,7 +36,10 @@ def layers_text(model: Model) -> str:
     return "\n  ".join([head, *lines])
 
 
-def _coverage_text(model: Model) -> str:
+def coverage_text(model: Model) -> str:
+    """How much a check that passed has compared, and how much was split. Older reports do not say."""
+    if not model.get("passed"):
+        return ""
     total, compared = model["trainable_elements"], model["compared_elements"]
     share = f"all {total:,}" if compared == total else f"{compared:,} of {total:,}"
     parts = [
@@ -56,8 +59,7 @@ def summary_of_models(models: Sequence[Model]) -> list[str]:
     count = sum(row["status"] != "not compared" for row in rows)
     lines = [f"check_model: {count} tensors compared, on {models[0]['framework']}"] if models else []
     for model in models:
-        if not any(row["status"] == "wrong" for row in model["layers"]):
-            lines += [f"  {_title(model)}: {_coverage_text(model)}"]
+        lines += [f"  {_title(model)}: {coverage_text(model)}"] * model["passed"]
         left = [
             f"{row['name']} ({row['what']})" for row in model["layers"] if row["status"] == "not compared"
         ]

@@ -93,6 +93,22 @@ def test_it_shows_a_models_error_layer_by_layer(page):
     page.expect("#models tbody .silent", ["wrong"])
 
 
+def test_a_models_pass_says_what_was_split(page):
+    counts = {"trainable_elements": 1200, "compared_elements": 1200, "elements": 1200, "split_elements": 60}
+    row = {
+        "name": "up",
+        "what": "output",
+        "step": 1,
+        "layout": "",
+        "note": "",
+        "status": "right",
+        "error": None,
+    }
+    model = {"model": "Net", "mesh": {"tp": 2}, "layers": [row], "passed": True, "batch_axes": []}
+    page.open(report(entry() | {"models": [model | counts | {"parameters": 37, "split_parameters": 2}]}))
+    assert "2 of 37 parameters were split (5% of the elements)" in page.texts("#models h2")[0]
+
+
 def test_matrix_search_and_filters(page):
     page.open(MIXED)
     assert page.texts("#matrix tbody th") == ["torch.add", "torch.abs", "torch.cos"]

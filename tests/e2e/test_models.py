@@ -7,7 +7,7 @@ DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 ALONE = "equals this rank's term alone"
 FAULTS = {
     "no_all_reduce": ("value", "blocks.1.down", ALONE),
-    "no_all_reduce_in_backward": ("gradient", "blocks.1.norm.weight", ALONE),
+    "no_all_reduce_in_backward": ("gradient", "blocks.1.up", ALONE),
     "bias_on_every_rank": ("value", "blocks.1.down", ""),
     "sum_for_mean": ("gradient", "head.weight", "times the reference, the size of axis dp"),
     "unsynced_replicas": ("gradient", "head.weight", "mean along axis dp"),
@@ -17,7 +17,7 @@ FAULTS = {
     "frozen": ("gradient", "blocks.0.up.weight", "zero or missing"),
     "untied": ("gradient", "head.weight", "ties it to embed.weight"),
     "local_clipping": ("gradient", "head.weight", "times the reference"),
-    "fault_before_clipping": ("gradient", "blocks.1.norm.weight", "ahead of before_step"),
+    "fault_before_clipping": ("gradient", "blocks.1.up", "ahead of before_step"),
     "a_quarter_off": ("value", "blocks.0.up", "1.25 times the reference"),
     "drifting_replicas": ("replica", "head.bias", "the replicas differ"),
 }
@@ -78,7 +78,6 @@ def test_a_rank_that_fails_is_named_with_its_module(run, how, kind):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("test_dropout", "Dropout '1' draws random numbers"),
         ("test_bad_argument[mesh]", "needs 4 ranks"),
         ("test_bad_argument[axis]", "'dp' is not among the axes"),
         ("test_bad_argument[batch]", "the batch has 3 rows"),

@@ -126,3 +126,11 @@ def test_a_missing_framework_gives_the_install_command(tmp_path, module, argumen
     line = [sys.executable, "-c", program, *arguments]
     run = subprocess.run(line, cwd=tmp_path, env=clean_env(), capture_output=True, text=True, timeout=120)
     assert run.returncode == status and "pip install '.[paddle]'" in run.stdout + run.stderr, run
+
+
+@needs_paddle
+def test_a_model_is_checked_on_torch_and_the_report_says_so(tmp_path):
+    run = run_pytest(tmp_path, "models", "-k", "test_uncompared", "--autotest-target=paddle")
+    assert run.status == 0, run.output
+    assert run.report["target"] == "dtensor" and "paddle" not in run.report["versions"]
+    assert re.search(r"^dtensor \S+ on 2 ranks", run.output, re.MULTILINE), run.output

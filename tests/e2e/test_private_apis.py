@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, _sharding_prop
 
 from autotest import all_placement, all_sbp, globaltest, random_tensor, sbp, torch
 from autotest._adapters.dtensor import internals
+from autotest._models import internals as model_internals
 from autotest._ranks.guard import COLLECTIVES
 
 EVERYONE = all_placement()[0]
@@ -84,3 +85,31 @@ def test_forward_gradients_are_off_only_inside_an_autograd_function():
     with plain.no_grad():
         assert plain._C._is_fwd_grad_enabled()
     assert Probe.apply(plain.zeros(1)) == 0
+
+
+def test_a_models_backward_and_its_nodes_can_be_told_apart():
+    x, first, seen = plain.ones(2, requires_grad=True), model_internals.next_node_number(), []
+    y = x.sin()
+    assert model_internals.node_number(y.grad_fn) == first < model_internals.next_node_number()
+    assert not model_internals.has_hooks(y) and not model_internals.in_backward()
+    y.register_hook(lambda _: seen.append(model_internals.in_backward()))
+    y.sum().backward()
+    assert model_internals.has_hooks(y) and seen == [True]
+
+
+def test_a_compiled_module_is_watched_from_outside():
+    module, seen = plain.nn.Linear(2, 2), []
+    assert model_internals.is_compiled(plain.compile(module)) and not model_internals.is_compiled(module)
+    module.compile(backend="eager", fullgraph=True)
+    note = lambda *_: seen.append(plain.compiler.is_compiling())  # noqa: E731
+    with model_internals.around_calls(module, note, note):
+        module(plain.ones(2))
+    assert model_internals.is_compiled(module) and seen == [False, False]
+    module.register_full_backward_pre_hook(note)
+    assert model_internals.has_backward_pre_hooks(module)
+
+
+def test_a_pipeline_runs_its_real_passes_in_forward_one_chunk():
+    from torch.distributed.pipelining import PipelineStage
+
+    assert PipelineStage.forward_one_chunk.__module__ == "torch.distributed.pipelining.stage"

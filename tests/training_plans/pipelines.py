@@ -97,7 +97,7 @@ def wrong_backward_in_the_first_stage(dtype):
     )
 
 
-@fault("gradient", "head.weight", "ties it to embed.weight")
+@fault("gradient", "embed.weight", "ties it to head.weight")
 def tied_weights_on_two_stages(dtype):
     pipeline(dtype, Schedule1F1B, model=Lm(4, tied=True))
 

@@ -20,6 +20,7 @@ from training_plans.nets import (
     gathered,
     own_part,
     summed,
+    tensor_parallel,
     two_steps,
 )
 from training_plans.registry import fault, right
@@ -222,4 +223,4 @@ def frozen_weight_is_trained(dtype):
 
 @right()
 def forward_alone(dtype):
-    check_model(Lm().to(dtype).requires_grad_(False), fuse, batch())
+    check_model(Lm().to(dtype).requires_grad_(False), tensor_parallel, batch())

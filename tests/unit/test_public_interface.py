@@ -41,8 +41,9 @@ MODULES = {
         all_sbp(placement, max_dim=0, *, except_split=False, except_broadcast=False, except_partial_sum=False,
             valid_split_axis=None)
         random_sbp(placement, max_dim=0, **options)
-        check_model(model, parallelize, inputs, *, mesh=None, data_parallel=None, loss=None, optimizer=None,
-            before_step=None, steps=1, layouts=None)
+        check_model(model, parallelize, inputs=None, *, mesh=None, data_parallel=None, loss=None,
+            optimizer=None, before_step=None, steps=1, layouts=None, batches=None, micro_batches=1, step=None,
+            parallel_step=None, context_parallel=None, compute_dtype=None)
     """,
     "autotest.sbp": "split(dim) broadcast partial_sum partial_avg partial_max partial_min",
     "autotest.placement": "Placement Layout(placement, sbp, balanced=False)",

@@ -25,10 +25,11 @@ function layerTable(layers) {
 
 function drawModels({ found }) {
   let opened = 0;
-  byId("models").replaceChildren(...data.models.flatMap(({ test, model, mesh, layers }, number) => {
+  byId("models").replaceChildren(...data.models.flatMap(({ test, model, mesh, layers, coverage }, number) => {
     const shown = layers.filter((layer) => found(`${test}\n${model}\n${layer.name}\n${layer.status}`.toLowerCase()));
     const counts = ["wrong", "not compared"].map((status) => [layers.filter((each) => each.status === status).length, status]);
     const about = [test, plural(layers.length, "tensor"), ...counts.filter(([n]) => n).map((pair) => pair.join(" "))];
+    if (coverage) about.push(coverage);
     const axes = Object.entries(mesh).map((pair) => pair.join("=")).join(", ");
     const heading = make("h2", {}, `${model} on ${axes}, layer by layer `, make("span", {}, about.join(" · ")));
     const id = `model${number}`;

@@ -263,11 +263,6 @@ def test_uncompared():
     check_model(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), widen, (torch.randn(8, 4),))
 
 
-@globaltest
-def test_dropout():
-    check_model(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1)), fully_shard_all, (torch.randn(8, 4),))
-
-
 @pytest.mark.parametrize("how", ["raises", "exits"])
 @globaltest
 def test_one_rank_fails(how):

@@ -4,23 +4,13 @@ import os
 
 import pytest
 import torch
-from training_plans import FAULTS, MISTAKES, RIGHT
+from training_plans import PLANS, runs
 
 from autotest import globaltest
 
-PLANS = RIGHT | FAULTS | MISTAKES
-RANKS, SEEDS = int(os.environ["PLAN_RANKS"]), int(os.environ.get("PLAN_SEEDS", "1"))
-
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "seed"),
-    [
-        (name, dtype, seed)
-        for name, plan in PLANS.items()
-        for dtype in (["float32"] if name in MISTAKES else ["float32", "bfloat16"])
-        for seed in range(SEEDS if name in RIGHT else 1)
-        if plan.ranks == RANKS
-    ],
+    ("name", "dtype", "seed"), runs(int(os.environ["PLAN_RANKS"]), int(os.environ.get("PLAN_SEEDS", "0")))
 )
 @globaltest
 def test_plan(name, dtype, seed):

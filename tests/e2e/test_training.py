@@ -1,0 +1,39 @@
+"""`check_model` on whole training steps: each plan of `training_plans` gives what it says it should.
+
+`benchmarks/model_false_alarms.py` runs the same plans in both dtypes on more seeds, and those for eight ranks.
+"""
+
+import functools
+from pathlib import Path
+
+import pytest
+from harness import clean_env, run_pytest
+from training_plans import PLANS, runs
+
+
+@pytest.fixture(scope="module")
+def run_on(tmp_path_factory):
+    @functools.cache
+    def run(ranks):
+        env = clean_env(PLAN_RANKS=str(ranks), PYTHONPATH=str(Path(__file__).parents[1]))
+        return run_pytest(tmp_path_factory.mktemp("training"), "training", "--tb=line", ranks=ranks, env=env)
+
+    return run
+
+
+def entry(run_on, name):
+    [(_, dtype, seed)] = [each for each in runs(PLANS[name].ranks) if each[0] == name]
+    return run_on(PLANS[name].ranks).test(f"test_plan[{name}-{dtype}-{seed}]")
+
+
+@pytest.mark.parametrize("name", [name for name, plan in PLANS.items() if plan.ranks <= 4])
+def test_plan(run_on, name):
+    assert not PLANS[name].flaw(entry(run_on, name), run_on(PLANS[name].ranks).output)
+
+
+def test_a_pass_says_how_much_was_compared_and_split(run_on):
+    [model] = entry(run_on, "compiled_blocks")["models"]
+    assert model["compared_elements"] == model["trainable_elements"] == model["elements"] == 5216
+    assert (model["split_parameters"], model["parameters"]) == (20, 36)
+    said = "Lm on tp=2: the gradients of all 5,216 trainable elements were compared; 20 of 36 parameters were split"
+    assert said in run_on(2).output
