@@ -155,7 +155,8 @@ class Activations:
         row.measure(replicas, expected, nearest)
         row.condemn(replicas, expected, reading.holders)
         row.note = explanation(replicas, sums_of(reading, cells), expected, reading.grid.axes)[0]
-        if (expected.value.numel() == 1 or not self.scale) and (
+        is_first_gradient = row.phase == ACTIVATION_GRADIENT and not self.scale
+        if (expected.value.numel() == 1 or is_first_gradient) and (
             cause := mean_of_means(reading, cells, expected, self.batch)
         ):
             row.note, row.blames_loss = f"{row.note.splitlines()[0]}\n{cause}", True

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
+from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -17,7 +17,7 @@ def in_backward() -> bool:
 
 def is_fake(tensor: Any) -> bool:
     """DDP runs the parts of a compiled graph on tensors without values, while it compiles them."""
-    return isinstance(tensor, FakeTensor)
+    return fake_tensor.is_fake(tensor)
 
 
 def in_shape_inference() -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import clean_env, run_pytest
+from pages import BLOCKS
 from training_plans import PLANS, runs
 
 
@@ -37,3 +38,20 @@ def test_a_pass_says_how_much_was_compared_and_split(run_on):
     assert (model["split_parameters"], model["parameters"]) == (20, 36)
     said = "Lm on tp=2: the gradients of all 5,216 trainable elements were compared; 20 of 36 parameters were split"
     assert said in run_on(2).output
+
+
+@pytest.mark.parametrize(
+    ("fault", "when"),
+    [
+        ('state["adam"]["state"]["2.weight"]["exp_avg_sq"]', "in step 1"),
+        ('state["model"]["2.weight"]', "as par"),
+    ],
+    ids=["optimizer", "weight"],
+)
+def test_the_recipe_for_checkpoints_catches_a_wrongly_loaded_tensor(tmp_path, fault, when):
+    [recipe] = [block.text for block in BLOCKS if "dcp.load" in block.text]
+    run = run_pytest(
+        tmp_path, recipe.replace("  set_state_dict(", f"  {fault}.mul_(1.1)\n        set_state_dict(")
+    )
+    [[finding]] = [test["findings"] for test in run.report["tests"]]
+    assert (finding["kind"], finding["op"]) == ("value", "2.weight") and finding["message"].startswith(when)

@@ -107,12 +107,13 @@ def compiled_blocks_with_dropout(dtype):
 
 def compiled_with(hook):
     def split(model, mesh):
-        model.blocks["1"].mlp.register_forward_hook(hook)
+        for block in model.blocks.values():  # dynamo would run the second with the graph of the first
+            block.mlp.register_forward_hook(hook)
 
     return lambda model, mesh: compiled(model, mesh, split)
 
 
-@fault("value", "blocks.1")
+@fault("value", "blocks.0")
 def wrong_layer_in_a_compiled_block(dtype):
     check_model(Lm().to(dtype), compiled_with(lambda _, __, output: output * 2), batch())
 
