@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -33,3 +34,8 @@ def write_whole(path: Path, content: str | bytes) -> None:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def package_path(file: str) -> str:
+    """The path from the installed package on, which is the same on every machine. Others stay as they are."""
+    return re.split(r"[/\\](?:site|dist)-packages[/\\]", file)[-1]

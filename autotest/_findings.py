@@ -3,6 +3,7 @@
 The `in_report` methods give the JSON report's fields. Those last across releases: add some, and change none.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
@@ -21,6 +22,7 @@ CallCounts = dict[str, dict[str, dict[str, int]]]  # by op, layout class and one
 # Where NumPy is the reference: calls by op, under `BY_NUMPY` or else under why torch stood in.
 References = dict[str, dict[str, int]]
 BY_NUMPY = "numpy"
+TRANSFORMERS = "transformers"  # the target of `autotest models`, whose version its findings go by
 BODY = "test body"  # the op of a finding that no step is to blame for
 NO_GRADIENT = "no gradient was compared"
 SHAPES_ONLY = "only shapes were compared, not values"
@@ -40,6 +42,21 @@ class Input:
         return {"shape": self.shape, "dtype": self.dtype, "sbp": self.sbp, "placement": self.placement}
 
 
+@dataclass(frozen=True)
+class Cause:
+    """Where a fault lies. Findings that have one `id` need the same fix, and the `id` is the same in every run."""
+
+    id: str
+    summary: str  # what is wrong, in a sentence
+    op: str | None = None  # the aten op
+    strategy: str | None = None  # the layouts that the op ran in, or the style that a plan gives a module
+    source: str | None = None  # the file and line
+
+    @staticmethod
+    def id_of(*parts: str) -> str:
+        return hashlib.sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:8]
+
+
 @dataclass
 class Finding:
     """One way in which the target went wrong: the op, the ranks, the inputs, and how to see it again."""
@@ -49,7 +66,7 @@ class Finding:
     ranks: list[int]
     message: str
     inputs: list[Input] = field(default_factory=list)
-    cause: str = ""  # tells two errors of one op apart: the exception's type
+    error_type: str = ""  # of the exception; it tells two errors of one op apart
     step: int | None = None
     call: str = ""  # the failing call, as in a script
     context: str = ""  # for a helper: its name and arguments
@@ -67,6 +84,7 @@ class Finding:
     in_backward: bool = False
     of_model: bool = False  # from `check_model`, whose findings are not shrunk
     has_own_target: bool = False  # the op's name is the reference's, and the target ran other code
+    cause: Cause | None = None
 
     @property
     def layout_class(self) -> str:
@@ -79,11 +97,12 @@ class Finding:
     @property
     def identity(self) -> tuple[str, str, str, str]:
         """What shrinking must keep."""
-        return self.kind, self.op, self.cause, self.backend
+        return self.kind, self.op, self.error_type, self.backend
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Finding":
-        return cls(**{**data, "inputs": [Input(**tensor) for tensor in data.get("inputs", [])]})
+        inputs, cause = [Input(**tensor) for tensor in data.get("inputs", [])], data.get("cause")
+        return cls(**{**data, "inputs": inputs, "cause": Cause(**cause) if cause else None})
 
     def in_report(self) -> dict[str, Any]:
         return {
@@ -104,6 +123,7 @@ class Finding:
             "backend": self.backend or None,
             "picture": self.picture,
             "in_backward": self.in_backward,
+            "cause": self.cause and vars(self.cause),
         }
 
 

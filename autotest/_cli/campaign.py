@@ -1,7 +1,6 @@
-"""What `sweep` and `fuzz` share: the ranks, the reports, and a clean end however the run stops."""
+"""What the commands that run ranks share: the ranks, the reports, and a clean end however the run stops."""
 
 import argparse
-import functools
 import signal
 import sys
 from abc import ABC, abstractmethod
@@ -12,15 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from autotest import __version__
-from autotest._catalog.opinfo import select
 from autotest._cli.checkpoints import Checkpoints
 from autotest._engine import parsing
-from autotest._engine.joining import CannotJoin, join_ranks, slow_imports
+from autotest._engine.joining import CannotJoin, join_ranks
 from autotest._engine.known import add_known, read_known
 from autotest._engine.known_hints import hint_lines
 from autotest._engine.resume import RemoteTest
 from autotest._engine.settings import Settings
-from autotest._explore import worker
 from autotest._findings import Tally
 from autotest._ranks.launchers import detect
 from autotest._ranks.leader import RanksLost
@@ -45,27 +42,29 @@ class Campaign(ABC):
         self.ranks = parsing.world_size("--", arguments.ranks, self.launch, arguments.replay)
         self.known = parsing.known_to_read("--", arguments.known, arguments.write_known)
         self._entries = read_known(self.known) if self.known else []
-        self.selection = {
-            "patterns": arguments.ops,
-            "modules": arguments.modules,
-            "ops_from": arguments.ops_from,
-        }
-        self.subjects = select(**self.selection)
+        inputs = self.choose()
         self.target = arguments.replay.target if arguments.replay else arguments.target
         parsing.check_device(arguments.device, self.target)
         self.tallies: dict[str, Tally] = {}
         self.outputs = Outputs()
-        self.checkpoints = Checkpoints(arguments.out, self._identity(), self.outputs)
+        self.checkpoints = Checkpoints(arguments.out, self._identity(inputs), self.outputs)
 
-    def _identity(self) -> Any:
-        homes = {sys.modules[each.home].__file__ for each in self.subjects if each.home}
-        files = sorted(Path(each).read_bytes() for each in (*homes, self.known) if each)
+    def _identity(self, inputs: Any) -> Any:
+        files = [inputs, self.known and self.known.read_bytes()]
         options = {name: each for name, each in vars(self.arguments).items() if name != "out"}
         return [self.command, options, self.ranks, files, __version__, version("torch"), list(vars(Tally()))]
 
     @abstractmethod
+    def choose(self) -> Any:
+        """Look up what the command line names. Returns what the results depend on besides the options."""
+
+    @abstractmethod
+    def zygote(self) -> Zygote:
+        """What starts this command's workers."""
+
     def effort(self) -> dict[str, Any]:
         """The command's own part of `Settings`."""
+        return {}
 
     @abstractmethod
     def explore(self, earlier: list[Any]) -> None:
@@ -76,12 +75,23 @@ class Campaign(ABC):
         return {}
 
     def replay_flags(self) -> list[str]:
-        """The command's own flags that a replay needs too."""
+        """The command's own arguments that a replay needs too."""
         return []
 
+    def closing_lines(self) -> list[str]:
+        """The findings and the summary."""
+        lines = [
+            campaign_text(self.tallies, self.seed, self.ranks, self.replay_command()),
+            *summary_lines(self.tallies, self.seed, self.ranks),
+        ]
+        if skipped := [each["id"] for each in self.report.data["tests"] if each["outcome"] == "skipped"]:
+            lines.append(
+                f"nothing was compared for {len(skipped)} of {len(self.tallies)}; the report says why"
+            )
+        return lines
+
     def run(self) -> int:
-        work = functools.partial(worker.work, subjects=self.subjects)
-        zygote = Zygote(work, f"{worker.__name__}:work", slow_imports([self.target]))
+        zygote = self.zygote()
         signal.signal(signal.SIGTERM, interrupt)
         try:
             leading = join_ranks(self.launch, self.ranks, zygote)
@@ -153,7 +163,6 @@ class Campaign(ABC):
             "uncaptured": [],
             "keyboard": None,
             "settings": vars(settings),
-            "selection": self.selection,
             "known": self.known and str(self.known),
             "replay": arguments.replay and arguments.replay.encode(),
             "scripts": str((arguments.out / "scripts").resolve()),
@@ -182,15 +191,7 @@ class Campaign(ABC):
         self.report.add(name, outcome, tally, skipped_because=why)
 
     def _conclude(self) -> None:
-        complete = self.report.data["complete"]
-        lines = [
-            campaign_text(self.tallies, self.seed, self.ranks, self._replay_command()),
-            *summary_lines(self.tallies, self.seed, self.ranks),
-        ]
-        if skipped := [each["id"] for each in self.report.data["tests"] if each["outcome"] == "skipped"]:
-            lines.append(
-                f"nothing was compared for {len(skipped)} of {len(self.tallies)}; the report says why"
-            )
+        complete, lines = self.report.data["complete"], self.closing_lines()
         lines += hint_lines(self.known, self._entries, self.tallies) if self.known else []
         print("\n".join(lines), flush=True)  # before any file, so that none can keep it from the terminal
         self._write_files(complete)
@@ -213,9 +214,8 @@ class Campaign(ABC):
         if not self.outputs.has_failed(page):
             print(f"report: {page}", flush=True)
 
-    def _replay_command(self) -> list[str]:
+    def replay_command(self) -> list[str]:
         arguments = self.arguments
-        command = ["autotest", self.command, *arguments.ops]
-        command += [*(f"--ops-from={each}" for each in arguments.ops_from), *self.replay_flags()]
+        command = ["autotest", self.command, *self.replay_flags()]
         command += [f"--device={arguments.device}"] * (arguments.device != "cpu")
         return [*command, f"--out={arguments.out / 'replay'}"]

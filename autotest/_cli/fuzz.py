@@ -4,7 +4,7 @@ import argparse
 import time
 from typing import Any
 
-from autotest._cli.campaign import Campaign
+from autotest._cli.ops import OpCampaign
 from autotest._cli.progress import Progress
 from autotest._explore.steering import Coverage
 from autotest._findings import Tally
@@ -13,7 +13,7 @@ from autotest._report.terminal import headline, is_alarming, tally_line
 _QUIET_SECONDS = 15  # between plain lines that bring no news
 
 
-class Fuzz(Campaign):
+class Fuzz(OpCampaign):
     """The command `autotest fuzz`, as the leader runs it."""
 
     command = "fuzz"

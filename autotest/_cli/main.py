@@ -1,6 +1,7 @@
 """The commands and their options. torch is imported only once the command line is known to be good."""
 
 import argparse
+import importlib
 import io
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from autotest._engine.tokens import Token
 from autotest._imports import collector_paused
 
 _USAGE_ERROR = 2
+_CAMPAIGNS = {"sweep": "Sweep", "fuzz": "Fuzz", "models": "Models"}  # each in the module of its name
+_PLANS = ("tp", "ep", "fsdp")
 _DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 
 
@@ -48,7 +51,14 @@ def _seed(text: str) -> str:
     return text  # a run that resumes keeps the random seed that it had
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> None:
+def _plans(text: str) -> list[str]:
+    names = [each.strip().lower() for each in text.split(",")]
+    if not set(names) <= set(_PLANS):
+        raise ValueError(f"choose from {', '.join(_PLANS)}")
+    return names
+
+
+def _add_ops(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("ops", nargs="*", metavar="OP", help="names of OpInfos, or globs such as 'linalg.*' (default all)")
     add(
@@ -58,6 +68,49 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a module, or its file, with OpInfos of your own; without OP, only those run",
     )
+    add("--target", metavar="NAME", type=_parsed(parsing.target), default="dtensor", help="(default dtensor)")
+    _add_shared(parser)
+
+
+def _add_models(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="model types, globs, config.json files or hub ids (default all types)",
+    )
+    add(
+        "--plan",
+        metavar="tp,ep,fsdp",
+        type=_parsed(_plans),
+        action="extend",
+        default=[],
+        help="one or several, with commas (default each that a model has)",
+    )
+    add(
+        "--dtype",
+        metavar="NAME",
+        type=_parsed(_dtypes),
+        action="extend",
+        default=[],
+        help="one or several, with commas (default float32)",
+    )
+    add(
+        "--cases",
+        metavar="N",
+        type=_parsed(parsing.whole(1)),
+        help="at most this many for each model and plan; 1 varies no option (default all)",
+    )
+    add(
+        "--shard", metavar="I/N", type=_parsed(_shard), default=(1, 1), help="every Nth plan, from the Ith on"
+    )
+    add("--target", choices=["dtensor"], default="dtensor", help="(the only one that transformers runs on)")
+    _add_shared(parser)
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--ranks",
         metavar="N",
@@ -65,7 +118,6 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         help="how many, without a launcher (default 2)",
     )
     add("--seed", metavar="N|random", type=_parsed(_seed), default="0", help="(default 0)")
-    add("--target", metavar="NAME", type=_parsed(parsing.target), default="dtensor", help="(default dtensor)")
     add("--device", metavar="cpu|cuda", type=_parsed(parsing.device), default="cpu", help="(default cpu)")
     add(
         "--timeout",
@@ -90,6 +142,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     about = {
         "sweep": "Try single ops on varied samples, in every kind of layout, forward and backward.",
         "fuzz": "Try short random programs whose intermediate results stay distributed.",
+        "models": "Check the parallel plans of Hugging Face transformers on tiny models.",
         "diff": "Say what broke and what got fixed between two reports.",
     }
     top = argparse.ArgumentParser(
@@ -101,7 +154,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         name: commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in about.items()
     }
-    _add_shared(sweep := parsers["sweep"])
+    _add_ops(sweep := parsers["sweep"])
     sweep.add_argument(
         "--dtype",
         metavar="NAME",
@@ -131,11 +184,12 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     sweep.add_argument(
         "--shard", metavar="I/N", type=_parsed(_shard), default=(1, 1), help="every Nth op, from the Ith on"
     )
-    _add_shared(fuzz := parsers["fuzz"])
+    _add_ops(fuzz := parsers["fuzz"])
     fuzz.add_argument(
         "--time", metavar="SECONDS", type=_parsed(parsing.seconds), default=60.0, help="how long (default 60)"
     )
     fuzz.set_defaults(modules=False, dtype=[])
+    _add_models(parsers["models"])
     diff.add_arguments(parsers["diff"])
     return {"": top, **parsers}
 
@@ -152,9 +206,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command == "diff":
             return diff.run(arguments)
         with collector_paused():
-            from autotest._cli import fuzz, sweep
-
-        campaign = (sweep.Sweep if command == "sweep" else fuzz.Fuzz)(arguments)
+            module = importlib.import_module(f"autotest._cli.{command}")
+        campaign = getattr(module, _CAMPAIGNS[command])(arguments)
     except ValueError as error:
         print(f"autotest {command}: error: {error}", file=sys.stderr)
         return _USAGE_ERROR

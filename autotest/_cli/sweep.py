@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from autotest._catalog.error_inputs import has_error_inputs
-from autotest._cli.campaign import Campaign
+from autotest._cli.ops import OpCampaign
 from autotest._cli.progress import Progress
 from autotest._engine.backends import OFF, find_backend
 from autotest._engine.settings import Settings
@@ -15,7 +15,7 @@ _FEW = 40  # ops, up to which each gets more cases and a longer search for its s
 _DEPTH = 6
 
 
-class Sweep(Campaign):
+class Sweep(OpCampaign):
     """The command `autotest sweep`, as the leader runs it."""
 
     command = "sweep"
@@ -56,7 +56,7 @@ class Sweep(Campaign):
 
     def details(self) -> dict[str, Any]:
         dtypes, depth = list(dict.fromkeys(self.arguments.dtype)), _DEPTH if self.thorough else 1
-        return {
+        return super().details() | {
             "dtypes": dtypes,
             "depth": depth,
             "errors": self.arguments.errors,
@@ -64,7 +64,8 @@ class Sweep(Campaign):
         }
 
     def replay_flags(self) -> list[str]:
-        flags = [f"--{flag}" for flag in ("modules", "errors") if getattr(self.arguments, flag)]
+        flags = super().replay_flags()
+        flags += [f"--{flag}" for flag in ("modules", "errors") if getattr(self.arguments, flag)]
         return flags + ["--reference=numpy"] * (self.arguments.reference == "numpy")
 
     def explore(self, earlier: list[Any]) -> None:

@@ -117,8 +117,8 @@ def _narrowed(case: CompiledCase, whole: Outcome, run: Run, focus: str | None) -
 
 
 def _out_of_budget(outcome: Outcome) -> bool:
-    return any(each.cause in (INTERRUPTED, ENDLESS) for each in outcome.findings)
+    return any(each.error_type in (INTERRUPTED, ENDLESS) for each in outcome.findings)
 
 
 def _symptom(finding: Finding) -> tuple[str, str] | None:
-    return None if finding.kind in SILENT_KINDS else (finding.kind, finding.cause)
+    return None if finding.kind in SILENT_KINDS else (finding.kind, finding.error_type)

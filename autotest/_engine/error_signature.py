@@ -23,10 +23,10 @@ def error_signature(finding: Finding) -> str:
 
     An exception without a message, such as that of a bare `assert`, goes by its file and line.
     """
-    if not finding.cause:
+    if not finding.error_type:
         return ""
-    lines = finding.message.partition(f"{finding.cause}:")[2].split("\n")
+    lines = finding.message.partition(f"{finding.error_type}:")[2].split("\n")
     if lines[0].strip():
-        return without_numbers(f"{finding.cause}:{lines[0]}")
+        return without_numbers(f"{finding.error_type}:{lines[0]}")
     places = re.findall(r'([\w.-]+\.py)(?::|", line )(\d+)', "\n".join(lines))
-    return f"{finding.cause}: at {places[-1][0]}.L{places[-1][1]}" if places else finding.cause
+    return f"{finding.error_type}: at {places[-1][0]}.L{places[-1][1]}" if places else finding.error_type

@@ -44,8 +44,8 @@ class CaseFault:
     def finding(self) -> Finding:
         finding = Finding(self.kind, BODY, self.ranks, self.message, step=self.step)
         if self.budget and not self.endless:
-            return replace(finding, cause=INTERRUPTED)
-        finding.cause = ENDLESS if self.budget else OVERRAN if self.overran else ""
+            return replace(finding, error_type=INTERRUPTED)
+        finding.error_type = ENDLESS if self.budget else OVERRAN if self.overran else ""
         if self.phase != "body":
             finding.op, finding.inputs = self.op, [Input(**each) for each in self.inputs]
         if self.stage:

@@ -16,7 +16,7 @@ from autotest._adapters import registered_target
 from autotest._catalog.names import reported_name, torch_op_names
 from autotest._disk import write_whole
 from autotest._engine.error_signature import error_signature, without_numbers
-from autotest._findings import KINDS, LAYOUT_KEYS, Finding, Tally
+from autotest._findings import KINDS, LAYOUT_KEYS, TRANSFORMERS, Finding, Tally
 from autotest._hints import hint
 from autotest._program.replay import dtype_name
 from autotest._program.steps import TO_GLOBAL
@@ -68,7 +68,7 @@ class Entry:
             and self.message in finding.message
             and self.covers(layout_class or finding.layout_class)
             and (not self.dtypes or finding.dtypes <= self.dtypes)
-            and (not self.error or self.error in (finding.cause, error_signature(finding)))
+            and (not self.error or self.error in (finding.error_type, error_signature(finding)))
         )
 
 
@@ -106,7 +106,7 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         raise _unknown("layout", key, (*LAYOUT_KEYS, "*"))
     if text["kind"] not in KINDS:
         raise _unknown("kind", text["kind"], KINDS)
-    if "target" in text:
+    if text.get("target", TRANSFORMERS) != TRANSFORMERS:
         registered_target(text["target"])
     try:
         versions = SpecifierSet(text.get("versions", ""))

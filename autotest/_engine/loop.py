@@ -159,7 +159,7 @@ class _Loop:
                 self.sightings[key] = finding, made, list(self.history)
             if finding.kind == "hang":
                 self.test.hangs.add(finding.op)
-        if any(finding.cause == OVERRAN for finding in outcome.findings):
+        if any(finding.error_type == OVERRAN for finding in outcome.findings):
             self.test.stopping.slow_bodies.add(self.runner.function.__qualname__)
             self.overran = made
         if outcome.is_clean and self.runner.backend is not None and self._may_be_compiled(outcome):
@@ -221,7 +221,7 @@ class _Loop:
     def _count_compiled(self, outcome: Outcome) -> None:
         assert self.runner.backend is not None
         tally, compared = self.test.tally, outcome.compiled and outcome.status == "checked"
-        compared &= not any(each.cause == ENDLESS for each in outcome.findings)
+        compared &= not any(each.error_type == ENDLESS for each in outcome.findings)
         self._progress().cases += compared
         tally.compiled[backend_name(self.runner.backend)] += compared
         if not compared:
@@ -306,7 +306,7 @@ def _cases_text(count: int) -> str:
 
 def _gist(finding: Finding) -> str:
     """An error's message and place, without the sizes and layouts of its case."""
-    text = finding.message.partition(f"{finding.cause}:")[2]
+    text = finding.message.partition(f"{finding.error_type}:")[2]
     return re.sub(r"[\d\s,-]+", "", re.split(r"[\n(\[]", text)[0]) + text.rpartition("\n")[2]
 
 

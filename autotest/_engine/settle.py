@@ -113,7 +113,7 @@ def _parted_ways(case: GatheredCase, endings: list[Ending]) -> list[Proven]:
     )
     if blamed:
         first = endings[blamed[0]]
-        finding.cause = first.cause
+        finding.error_type = first.cause
         if first.how != "rejected" and 0 < first.reached <= len(case.program):
             after = f", after step {first.reached - 1}, {step_name(case.program[first.reached - 1])}\n"
             finding.message = finding.message.replace("\n", after, 1)

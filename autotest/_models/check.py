@@ -15,7 +15,7 @@ from autotest._models.copies import Template, batches_of_rank_0
 from autotest._models.layouts import Layouts
 from autotest._models.lockstep import Lockstep, Over
 from autotest._models.losses import Loss
-from autotest._models.mesh import Axis, Role
+from autotest._models.mesh import Axis, Mesh, Role
 from autotest._models.parallel import Parallel
 from autotest._models.run import ModelRun
 from autotest._models.training import Training
@@ -67,19 +67,38 @@ def check_model(
     compute_dtype: the parallel side may compute in this dtype, while it keeps its weights in the model's.
     layouts: the sbp of plain local parameters and outputs by name pattern, or None to leave them out.
     """
-    case = required_case("check_model")
+    required_case("check_model")
     training = Training(Loss(loss), optimizer, before_step, micro_batches, step, parallel_step, compute_dtype)
     check_training(model, parallelize, training)
-    given, own_mesh = (
-        checked_batches(inputs, batches, steps),
+    given = checked_batches(inputs, batches, steps)
+    run_check(
+        model,
+        parallelize,
+        given,
         checked_mesh(mesh, data_parallel, context_parallel),
+        training,
+        layouts,
+        steps,
     )
+
+
+def run_check(
+    model: torch.nn.Module,
+    parallelize: Callable[[Any, DeviceMesh], Any],
+    given: Sequence[Any],
+    own_mesh: Mesh,
+    training: Training,
+    layouts: Mapping[str, Any] | None = None,
+    steps: int = 1,
+) -> None:
+    """`check_model`, once its arguments are known to be good. Each batch is taken `steps` times."""
+    case = required_case("check_model")
     link, stated = case.recorder.link, Layouts({} if layouts is None else layouts, own_mesh)
     with outside_any_case():
         template = Template(model)
-        given = batches_of_rank_0(given, template, link)
-    for batch in given:
-        check_divisible(batch, own_mesh.place(0, 0, micro_batches))
+        batches = batches_of_rank_0(given, template, link)
+    for batch in batches:
+        check_divisible(batch, own_mesh.place(0, 0, training.micro_batches))
     device_mesh = _device_mesh(own_mesh.axes, world.device)
 
     def plan(copy: torch.nn.Module) -> Parallel:
@@ -90,7 +109,7 @@ def check_model(
     case.compared, passed = True, False
     with rewinding(), torch.enable_grad(), outside_any_case(), suppress(Over):
         run.start(plan)
-        for batch in given * steps:
+        for batch in batches * steps:
             run.step(batch)
         passed = True
     link.status.restart_clock(case.recorder.limits.timeout)

@@ -7,7 +7,7 @@ in it is reported like any other, under the name of the module that was running.
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -204,11 +204,11 @@ class Lockstep:
                     {rank: facts[1] for rank, facts in ranks.items()},
                 )
 
-    def end_with(self, op: str, kind: str, message: str, ranks: list[int]) -> NoReturn:
+    def report(self, op: str, kind: str, message: str, ranks: list[int]) -> None:
+        """File a finding. The caller then raises `Over`."""
         index = self.recorder.begin(Section(op, self._everyone), [])
         self.recorder.note(index, kind, message, ranks=ranks)
         self.recorder.end(index)
-        raise Over
 
 
 def _encoded(tensors: list[torch.Tensor], large: Large) -> list[Any]:

@@ -23,6 +23,11 @@ def joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+def in_any_layer(name: str) -> str:
+    """The name with `*` for each number, as in `layers.*.mlp`."""
+    return ".".join("*" if each.isdecimal() else each for each in name.split("."))
+
+
 def is_within(name: str, outer: str) -> bool:
     return not outer or name == outer or name.startswith(f"{outer}.")
 

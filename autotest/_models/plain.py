@@ -18,6 +18,7 @@ from autotest._models.observations import BUFFER, GRADIENT, LOSS, OUTPUT, PARAME
 from autotest._models.plain_pass import Pass, Precision, Take
 from autotest._models.training import Training
 from autotest._oracle.closeness import is_half
+from autotest._program.memory import trim_heap
 from autotest._program.replay import is_inexact
 from autotest._proxy.running import UsageError
 
@@ -202,6 +203,7 @@ class Plain:
         """The weights after the step. It empties `gradients` as it goes, to save memory."""
         assert self.training.optimizer is not None
         parameters, optimizer = self._optimizers.get(is_precise) or ({}, None)
+        trim_heap(elements := sum(each.numel() for each in self._state.values()))
         for name in dict.fromkeys(map(self.template.first_name.__getitem__, self.template.parameters)):
             weight = (_wider if is_precise else torch.clone)(self._next.get(name, self._state[name]))
             parameters.setdefault(
@@ -211,11 +213,13 @@ class Plain:
                 parameters[name].grad = gradients.pop(name).to(weight.dtype, copy=True)
         optimizer = optimizer or self.training.optimizer(iter(parameters.values()))
         self._optimizers[is_precise] = parameters, optimizer
+        trim_heap(elements)
         optimizer.step()
         self._alive()
         weights = {name: each.detach() for name, each in parameters.items()}
         for each in parameters.values():
             each.grad, each.data = None, each.new_empty(0)
+        trim_heap(elements)
         return weights
 
     def expect_as_given(self) -> None:

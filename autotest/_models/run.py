@@ -15,7 +15,7 @@ from autotest._models.copies import Template, with_own_leaves
 from autotest._models.judging import Judge
 from autotest._models.layouts import Layouts
 from autotest._models.locating import Plan, parallelized
-from autotest._models.lockstep import Held, Lockstep
+from autotest._models.lockstep import Held, Lockstep, Over
 from autotest._models.losses import returned_loss
 from autotest._models.mesh import Mesh
 from autotest._models.names import mark_stages
@@ -70,7 +70,9 @@ class ModelRun:
 
     def _decide(self, verdict: Callable[[], Verdict | None]) -> None:
         if found := self.ranks.on_rank_0(lambda: (each := verdict()) and asdict(each)):
-            self.ranks.end_with(**found)
+            for each in [found, *found["others"]] if self.training.reports_all else [found]:
+                self.ranks.report(each["op"], each["kind"], each["message"], each["ranks"])
+            raise Over
 
     def start(self, plan: Plan) -> None:
         self.ranks.on_rank_0(self.plain.expect_as_given)

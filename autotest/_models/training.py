@@ -22,6 +22,7 @@ class Training:
     step: Step | None = None
     parallel_step: Step | None = None
     compute_dtype: torch.dtype | None = None
+    reports_all: bool = False  # every kind of weight whose own gradient is wrong, and not only the first
 
     @property
     def own_step(self) -> Step | None:

@@ -1,12 +1,13 @@
 """On rank 0: turn the rows of one phase into a finding, if there is one, and keep the table of layers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotest._models import blame
 from autotest._models.following import DRAW, unseen_text
 from autotest._models.layouts import Layouts
+from autotest._models.names import in_any_layer
 from autotest._models.observations import (
     ACTIVATION_GRADIENT,
     BUFFER,
@@ -32,6 +33,7 @@ class Verdict:
     kind: str
     message: str
     ranks: list[int]
+    others: list["Verdict"] = field(default_factory=list)  # further faults, which do not follow from this one
 
 
 class Verdicts:
@@ -92,6 +94,7 @@ class Verdicts:
         origin = wrong and blame.origin_in_backward(activations, wrong, time_of(wrong), flow)
         if wrong and blame.ends_in_doubt(self._outputs):
             origin = blame.origin_in_forward(self._outputs, wrong, self._forward)
+        others = list(_further(activations, rows, time_of, flow)) if wrong and origin is wrong else []
         for row in activations:
             if origin is None or time_of(row) < time_of(origin):
                 row.note += "\nit did no harm to the gradients of the weights" * (
@@ -106,7 +109,9 @@ class Verdicts:
                 self.compared[template.first_name[row.name]] = (
                     template.tensors[row.name].numel() - row.missing
                 )
-        return self._verdict(origin, wrong) if origin and wrong else self._not_compared(rows)
+        if not (origin and wrong):
+            return self._not_compared(rows)
+        return replace(self._verdict(origin, wrong), others=[self._verdict(*each) for each in others])
 
     def _not_compared(self, rows: Sequence[Row]) -> Verdict | None:
         left = [row for row in rows if row.missing or row.status == UNCOMPARED]
@@ -158,6 +163,20 @@ class Verdicts:
             PARAMETER: f"the parameter {name}",
             BUFFER: f"the buffer {name}",
         }.get(row.phase, f"the {row.what} of {name}")
+
+
+def _further(
+    activations: Sequence[Row], rows: Sequence[Row], time_of: Callable[[Row], float], flow: Flow
+) -> Iterator[tuple[Row, Row]]:
+    """The origin and the row of each other kind of wrong weight, up to a wrong backward, which spoils the rest."""
+    kinds: dict[str, Row] = {}
+    for row in rows:
+        if row.status == WRONG:
+            kinds.setdefault(in_any_layer(row.name), row)
+    for row in list(kinds.values())[1:]:
+        yield (origin := blame.origin_in_backward(activations, row, time_of(row), flow)), row
+        if origin is not row:
+            return
 
 
 def _figures(row: Row) -> str:

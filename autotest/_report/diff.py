@@ -59,6 +59,7 @@ class _Test:
     backward_calls: CallCounts = field(default_factory=dict)
     counts_apart: bool = False  # if not, `calls` has a declined backward pass as an unsupported call
     why_no_gradient: str = ""
+    has_models: bool = False
     is_fuzzed: bool = False  # then it is chance which ops take part in a backward pass
 
     def backward_cell(self, op: str, layout: str) -> dict[str, int]:
@@ -94,10 +95,10 @@ class _Test:
 
     def right(self, finding: Json, layout: str) -> int:
         """How many calls that could have shown the finding were compared, and right."""
-        if not finding["op"].startswith("test "):
+        if not finding["op"].startswith("test ") and (not self.has_models or self.calls):
             cell = self.backward_cell if is_in_backward(finding) else self.cell
             return cell(finding["op"], layout).get("right", 0)
-        # The test's own code is to blame, so there is no op to look up.
+        # The test's own code or a model's layer is to blame, so there is no op to look up.
         return self.cases.get("checked", 0) if self.outcome == "passed" else 0
 
     @property
@@ -134,6 +135,7 @@ def _tests(report: Json) -> dict[str, _Test]:
         test.outcome = "failed" if test.outcome == "failed" else entry["outcome"]
         test.cases |= {key: test.cases.get(key, 0) + count for key, count in entry["cases"].items()}
         test.findings += entry["findings"]
+        test.has_models |= bool(entry.get("models"))
         if entry.get("calls") is not None:
             test.calls = test.calls or {}
             add_calls(test.calls, entry["calls"])

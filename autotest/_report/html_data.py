@@ -20,8 +20,8 @@ from autotest._findings import (
     add_references,
 )
 from autotest._outline import outline
-from autotest._report.passes import backward_calls, counts_apart, forward_calls, is_in_backward
 from autotest._report.layers import coverage_text
+from autotest._report.passes import backward_calls, counts_apart, forward_calls, is_in_backward
 from autotest._report.reading import Json, classes_of, shrunk_class
 from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp, broadcast

@@ -6,6 +6,7 @@ from typing import Any
 Model = dict[str, Any]
 _AROUND = 8  # rows before and after the first that is wrong
 _NAMED = 6
+_LITTLE = 0.15  # of the elements
 
 
 def _number(value: Any) -> str:
@@ -50,7 +51,21 @@ def coverage_text(model: Model) -> str:
     parts[-1] += f" ({size:.0%} of the elements)" * bool(model["split_parameters"])
     if model["batch_axes"]:
         parts += [f"the batch was split along {' and '.join(model['batch_axes'])}"]
-    return "; ".join(parts)
+    return "; ".join(parts + ["the plan splits next to nothing"] * splits_little(model))
+
+
+def splits_little(model: Model) -> bool:
+    """Whether a pass says little, because each rank does nearly all the work of the plain model."""
+    is_whole = model["split_elements"] < _LITTLE * model["elements"]
+    return bool(model["passed"] and is_whole and not model["batch_axes"])
+
+
+def shortened(model: Model) -> Model:
+    """The table without the rows that are right, except those around the first wrong one."""
+    rows = model["layers"]
+    first = next((at for at, row in enumerate(rows) if row["status"] == "wrong"), -_AROUND - 1)
+    kept = [row for at, row in enumerate(rows) if row["status"] != "right" or abs(at - first) <= _AROUND]
+    return model | {"layers": kept, "right_rows_left_out": len(rows) - len(kept)}
 
 
 def summary_of_models(models: Sequence[Model]) -> list[str]:

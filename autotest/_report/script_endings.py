@@ -81,7 +81,7 @@ def _no_evidence(_: Evidence, failure: Failure) -> Ending:
         or (finding.kind == "desync" and not step.draw)
     ):
         return failure.value(), failure.comparing()
-    if finding.cause == "SystemExit":  # whose status may be 0
+    if finding.error_type == "SystemExit":  # whose status may be 0
         raising = "    raise RuntimeError(f'the target raised {error!r}') from error"
         return failure.value(), ["try:", "    program(sharded=True)", "except SystemExit as error:", raising]
     return failure.value(), ["program(sharded=False)", "gather_all(program(sharded=True))"]

@@ -22,6 +22,7 @@ from autotest._findings import (
     name_ranks,
     without_numpy,
 )
+from autotest._report.causes import by_cause, group_lines
 from autotest._report.layers import layers_text, summary_of_models
 
 _IN_FULL = 8  # findings of a command, beyond which each takes one line
@@ -45,6 +46,8 @@ def finding_text(
         layout = f"[{', '.join(tensor.sbp)}] ({', '.join(tensor.classes)}) on ranks {tensor.placement}"
         rows.append((f"input {number}", f"{tensor.dtype} {tuple(tensor.shape)} {layout}"))
     rows.append(("seen in", ", ".join(finding.seen_in) if finding.inputs else ""))
+    if cause := finding.cause:
+        rows += [("cause", f"{cause.summary} ({cause.id})"), ("source", cause.source or "")]
     if finding.earlier_cases:
         rows.append(
             (
@@ -74,18 +77,27 @@ def failure_text(tally: Tally, seed: int, size: int, command: Sequence[str]) -> 
 
 
 def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: Sequence[str]) -> str:
-    """A command's new findings, silent ones first, grouped by op, kind and layout class."""
+    """A command's new findings, silent ones first. Many are grouped by cause, or else by op and kind."""
     new = [each for tally in tallies.values() for each in tally.findings if not each.known]
     new = in_order(sorted(new, key=lambda each: (each.op, each.kind, len(each.layout_class))))
+    tests = {id(each): test for test, tally in tallies.items() for each in tally.findings if each.of_model}
+    lines, causes = [], by_cause(tallies)
     if len(new) <= _IN_FULL:
-        return "".join(f"\n{finding_text(each, seed, size, command, '--replay')}\n" for each in new)
-    lines = []
+        for each in new:
+            text = finding_text(each, seed, size, command, "--replay")
+            lines += ["", f"{tests[id(each)]}: {text}" if id(each) in tests else text]
+        if all(len(each.reach) == 1 for each in causes):
+            return "\n".join([*lines, ""])
+        new = []
     for silent, title in ((True, "Silently wrong"), (False, "Loud")):
         groups: dict[tuple[str, str], list[str]] = {}
         for each in new:
-            if (each.kind in SILENT_KINDS) == silent:
-                groups.setdefault((each.op, each.kind), []).extend([each.layout_class, *each.seen_in])
-        lines += ["", f"{title}:"] if groups else []
+            if (each.kind in SILENT_KINDS) == silent and not each.cause:
+                places = [tests[id(each)]] if id(each) in tests else [each.layout_class, *each.seen_in]
+                groups.setdefault((each.op, each.kind), []).extend(places)
+        caused = [line for each in causes if each.is_silent == silent for line in group_lines(each)]
+        lines += ["", f"{title}:", *caused] if groups or caused else []
+        lines += ["  No cause is known for these:"] * bool(groups and caused)
         lines += [
             f"  {op:<44} {kind:<9} {', '.join(dict.fromkeys(seen))}" for (op, kind), seen in groups.items()
         ]

@@ -1,6 +1,6 @@
 """`check_model` on whole training steps: each plan of `training_plans` gives what it says it should.
 
-`benchmarks/model_false_alarms.py` runs the same plans in both dtypes on more seeds, and those for eight ranks.
+`benchmarks/model_false_alarms.py` runs them in both dtypes on more seeds, and adds those for eight ranks.
 """
 
 import functools
@@ -36,8 +36,8 @@ def test_a_pass_says_how_much_was_compared_and_split(run_on):
     [model] = entry(run_on, "compiled_blocks")["models"]
     assert model["compared_elements"] == model["trainable_elements"] == model["elements"] == 5216
     assert (model["split_parameters"], model["parameters"]) == (20, 36)
-    said = "Lm on tp=2: the gradients of all 5,216 trainable elements were compared; 20 of 36 parameters were split"
-    assert said in run_on(2).output
+    said = "Lm on tp=2: the gradients of all 5,216 trainable elements were compared; 20 of 36 parameters"
+    assert f"{said} were split (80% of the elements)" in run_on(2).output
 
 
 @pytest.mark.parametrize(

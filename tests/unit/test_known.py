@@ -94,7 +94,9 @@ def written(tmp_path, found, **tally):
 
 
 def error(text, cause="RuntimeError", layout="even"):
-    return replace(finding(layout, kind="error", message=f"the target raised {cause}: {text}"), cause=cause)
+    return replace(
+        finding(layout, kind="error", message=f"the target raised {cause}: {text}"), error_type=cause
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,185 @@
+"""`autotest models`: one parallel plan of transformers after another."""
+
+import importlib.util
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from typing import Any
+
+from autotest._cli.campaign import Campaign
+from autotest._cli.progress import Progress
+from autotest._engine.joining import slow_imports
+from autotest._findings import TRANSFORMERS, Tally
+from autotest._ranks.zygote import Zygote
+from autotest._report.audit import audit_lines
+from autotest._report.layers import splits_little
+from autotest._report.terminal import campaign_text, is_alarming, summary_lines, tally_line
+
+for _package in (TRANSFORMERS, "accelerate"):
+    if importlib.util.find_spec(_package) is None:
+        raise ValueError(f"{_package} is not installed; run: pip install 'tensor-autotest[transformers]'")
+os.environ["USE_HUB_KERNELS"] = "NO"  # they are remote code
+try:
+    from autotest._transformers import worker
+    from autotest._transformers.cases import ModelCase, other_loadings
+    from autotest._transformers.names import Architecture, select
+except ImportError as _error:
+    raise ValueError(
+        f"this transformers cannot be used ({_error}); run: pip install --upgrade 'tensor-autotest[transformers]'"
+    ) from None
+
+_PLANS = ("tp", "ep", "fsdp")
+_DTYPES = ("float32", "float64", "float16", "bfloat16")
+_FEW = 8  # plans, up to which the report keeps every row of the tables of layers
+
+
+@dataclass
+class _Listing:
+    """The cases of one architecture, without a plan yet."""
+
+    tally: Tally  # of the job that listed them; it says why if there are none
+    cases: list[ModelCase] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    lacking: list[str] = field(default_factory=list)
+
+
+class Models(Campaign):
+    """The command `autotest models`, as the leader runs it."""
+
+    command = "models"
+
+    def choose(self) -> Any:
+        given = self.arguments
+        self.dtypes = list(dict.fromkeys(given.dtype)) or ["float32"]
+        if not set(self.dtypes) <= set(_DTYPES):
+            raise ValueError(f"--dtype: a model takes {', '.join(_DTYPES)}")
+        if self.ranks < 2:
+            raise ValueError("a parallel plan needs at least 2 ranks")
+        models, plans = select(given.names), list(dict.fromkeys(given.plan)) or _PLANS
+        # A plan that was asked for by name must not go missing without a word.
+        units = [
+            (each, plan)
+            for each in models
+            for plan in plans
+            if each.has(plan) or (each.is_named and given.plan)
+        ]
+        if not units:
+            raise ValueError(f"none of these models has a plan for {' or '.join(plans)}")
+        self.units, self._is_few = units[given.shard[0] - 1 :: given.shard[1]], len(units) <= _FEW
+        if token := given.replay:
+            self.units = [
+                each for each in units if (f"{token.test[:-1]},").startswith(f"{_first_id(*each)[:-1]},")
+            ]
+            if not self.units:
+                raise ValueError(f"--replay: the token is for {token.test}, which is not among the models")
+        self._listed: tuple[Architecture, _Listing] | None = None
+        self._firsts: dict[str, str] = {}
+        return [[each.given for each in models], version(TRANSFORMERS)]
+
+    def zygote(self) -> Zygote:
+        return Zygote(worker.work, f"{worker.__name__}:work", slow_imports([self.target]))
+
+    def details(self) -> dict[str, Any]:
+        return {"all_rows": self._is_few}
+
+    def replay_flags(self) -> list[str]:
+        return [*self.arguments.names, *[f"--dtype={','.join(self.dtypes)}"] * bool(self.arguments.dtype)]
+
+    def closing_lines(self) -> list[str]:
+        head, *counts, total = summary_lines(
+            {name: replace(each, models=[]) for name, each in self.tallies.items()}, self.seed, self.ranks
+        )
+        findings = campaign_text(self.tallies, self.seed, self.ranks, self.replay_command())
+        return [findings, head, counts[0], *audit_lines(self.tallies, self._firsts), total]
+
+    def explore(self, earlier: list[Any]) -> None:
+        self.report.data["versions"][TRANSFORMERS] = version(TRANSFORMERS)
+        for entry in earlier:
+            self._firsts[next(iter(entry["tallies"]))] = entry["plan"]
+            for name, tally in entry["tallies"].items():
+                self.add(name, Tally.from_json(tally))
+        if earlier:
+            print(f"resuming after {len(earlier)} of {len(self.units)} plans", flush=True)
+        with Progress(len(self.units), len(earlier), "plans") as progress:
+            for done, (model, plan) in list(enumerate(self.units, 1))[len(earlier) :]:
+                tallies = {}
+                for name, tally in self._check(model, plan, progress):
+                    self._firsts |= {} if tallies else {name: plan}
+                    tallies[name] = tally
+                    self.add(name, tally)
+                    progress.reached(done, f"{name}: {_line(tally)}", any(map(is_alarming, tally.findings)))
+                self.checkpoints.append({"seed": self.seed, "plan": plan, "tallies": tallies})
+
+    def _check(self, model: Architecture, plan: str, progress: Progress) -> Iterator[tuple[str, Tally]]:
+        first = _first_id(model, plan)
+        progress.starting(first)
+        if not model.has(plan):
+            yield first, Tally(reasons=Counter([f"{model.model_type} has no plan for {plan}"]))
+            return
+        if not (listing := self._listing(model)).cases:
+            yield first, listing.tally
+            return
+        for at, case in enumerate(self._cases(model, plan, listing)):
+            progress.starting(case.id)
+            with self.remote({"test": case.id, "case": case}) as test:
+                tally = test.tally()
+            if at == 0:
+                tally.cases["rejected"] += len(listing.dropped)
+                tally.reasons.update(listing.dropped)
+                tally.left_out.update(
+                    f"layers like {each}, of which the tiny model has none" for each in listing.lacking
+                )
+            yield case.id, tally
+
+    def _cases(self, model: Architecture, plan: str, listing: _Listing) -> list[ModelCase]:
+        origin = f"config={model.origin}" * bool(model.origin)
+        base, *varied = (
+            replace(each, plan=plan, option=origin).labelled(each.option) for each in listing.cases
+        )
+        cases = [base, *other_loadings(base, self.ranks, model.has("tp")), *varied][: self.arguments.cases]
+        several = len(self.dtypes) > 1
+        cases = [
+            replace(each, dtype=dtype).labelled(f"dtype={dtype}" * (several and dtype != self.dtypes[0]))
+            for dtype in self.dtypes
+            for each in cases
+        ]
+        if token := self.arguments.replay:
+            return [each for each in cases if each.id == token.test]
+        return cases
+
+    def _listing(self, model: Architecture) -> _Listing:
+        """A user's own config is checked as it is, so none of its options is varied."""
+        if self._listed is None or self._listed[0] is not model:
+            told: dict[str, Any] = {}
+            varies = model.given is None and self.arguments.cases != 1
+            job = {
+                "test": model.model_type,
+                "model_type": model.model_type,
+                "given": model.given,
+                "varies": varies,
+            }
+            with self.remote(job, told.update) as test:
+                tally = test.tally()
+            if test.fault:  # no plan has run yet, so this is no finding
+                tally = Tally(
+                    reasons=Counter([f"the plain model ended in a {test.fault.kind}: {test.fault.message}"])
+                )
+            cases = [ModelCase(**each) for each in told.get("cases", [])]
+            self._listed = model, _Listing(tally, cases, told.get("dropped", []), told.get("lacking", []))
+        return self._listed[1]
+
+
+def _first_id(model: Architecture, plan: str) -> str:
+    return ModelCase(model.model_type, {}, f"config={model.origin}" * bool(model.origin), plan).id
+
+
+def _line(tally: Tally) -> str:
+    if tally.findings:
+        return ", ".join(
+            f"{'known' if each.known else each.kind} finding in {each.op}" for each in tally.findings
+        )
+    if not tally.cases["checked"]:
+        return f"not checked: {next(iter(tally.reasons), tally_line(tally))}"
+    return "passed" + ", but the plan splits next to nothing" * any(map(splits_little, tally.models))

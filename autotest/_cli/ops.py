@@ -1,0 +1,33 @@
+"""What `sweep` and `fuzz` share: the ops that the command line names, and the workers that call them."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+from autotest._catalog.opinfo import select
+from autotest._cli.campaign import Campaign
+from autotest._engine.joining import slow_imports
+from autotest._explore import worker
+from autotest._ranks.zygote import Zygote
+
+
+class OpCampaign(Campaign):
+    """A command whose subjects are OpInfos."""
+
+    def choose(self) -> Any:
+        given = self.arguments
+        self.selection = {"patterns": given.ops, "modules": given.modules, "ops_from": given.ops_from}
+        self.subjects = select(**self.selection)
+        homes = {sys.modules[each.home].__file__ for each in self.subjects if each.home}
+        return sorted(Path(each).read_bytes() for each in homes if each)
+
+    def zygote(self) -> Zygote:
+        work = functools.partial(worker.work, subjects=self.subjects)
+        return Zygote(work, f"{worker.__name__}:work", slow_imports([self.target]))
+
+    def details(self) -> dict[str, Any]:
+        return {"selection": self.selection}
+
+    def replay_flags(self) -> list[str]:
+        return [*self.arguments.ops, *(f"--ops-from={each}" for each in self.arguments.ops_from)]

@@ -1,0 +1,1 @@
+"""`autotest models`: check the parallel plans of Hugging Face transformers on tiny models."""

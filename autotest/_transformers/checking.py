@@ -1,0 +1,80 @@
+"""Check one case: load the tiny model plain and in parallel as users do, and take both through a step."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, DistributedConfig
+
+from autotest._models.arguments import checked_mesh
+from autotest._models.batches import tensors_in
+from autotest._models.check import run_check
+from autotest._models.losses import Loss
+from autotest._models.training import Training
+from autotest._transformers.building import MICRO_BATCHES, inputs_of, random_ids, random_model, rejecting
+from autotest._transformers.cases import ModelCase
+from autotest._world import world
+
+LEARNING_RATE = 0.1
+
+
+def _loaded(model: Any, **options: Any) -> Any:
+    """The model after a trip through a checkpoint. Only rank 0 saves, and the ranks may share no disk."""
+    with tempfile.TemporaryDirectory(prefix="autotest-model-") as folder:
+        model.save_pretrained(folder)
+        files: list[Any] = [{each.name: each.read_bytes() for each in Path(folder).iterdir()}]
+        dist.broadcast_object_list(files, 0)
+        for name, content in files[0].items() if dist.get_rank() else ():
+            Path(folder, name).write_bytes(content)
+        return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, **options).train()
+
+
+def _accumulating(model: Any, batch: dict[str, Any]) -> None:
+    for ids in batch["input_ids"].chunk(MICRO_BATCHES):
+        (model(**inputs_of(ids)).loss / MICRO_BATCHES).backward()
+
+
+@dataclass
+class Check:
+    """The models of one case. Making it raises `Rejected` if the plain model does not take it."""
+
+    case: ModelCase
+    seed: int
+    plain: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.dtype: torch.dtype = getattr(torch, self.case.dtype)
+        model = random_model(self.case.model_type, self.case.settings, self.seed)
+        with rejecting("saving and loading the plain model"):
+            self.plain = _loaded(model, dtype=self.dtype)
+        with rejecting("the plain model's backward pass"):
+            output = model.train()(**inputs_of(random_ids(model, MICRO_BATCHES, self.seed)))
+            output.loss.backward()
+        # A balancing loss, or router logits without a batch dimension, cannot be put together from parts.
+        self.needs_whole_batch = len(tensors_in(output)) > len(("loss", "logits"))
+        self.parts = world.size if self.case.splits_batch and not self.needs_whole_batch else 1
+
+    @property
+    def rows(self) -> int:
+        return MICRO_BATCHES * self.parts
+
+    def run(self) -> None:
+        def parallelize(model: Any, _: Any) -> Any:
+            plan = DistributedConfig(**self.case.distributed(world.size))
+            return _loaded(model, dtype=self.dtype, distributed_config=plan)
+
+        training = Training(
+            Loss(None),
+            lambda parameters: torch.optim.SGD(parameters, LEARNING_RATE),
+            micro_batches=1 if self.needs_whole_batch else MICRO_BATCHES,
+            step=_accumulating if self.needs_whole_batch else None,
+            reports_all=True,
+        )
+        axis = self.case.plan
+        mesh = checked_mesh({axis: world.size}, axis if self.parts > 1 else None, None)
+        run_check(
+            self.plain, parallelize, [inputs_of(random_ids(self.plain, self.rows, self.seed))], mesh, training
+        )
