@@ -44,7 +44,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Cause:
-    """Where a fault lies. Findings that have one `id` need the same fix, and the `id` is the same in every run."""
+    """Where a fault lies. Findings with one `id` need the same fix, and the `id` is the same in every run."""
 
     id: str
     summary: str  # what is wrong, in a sentence

@@ -1,11 +1,15 @@
 """Run the script of every silent finding in a report. Exits 1 unless each fails on an assertion.
 
+In a report of `autotest models` it runs those of the errors too, which must raise the finding's own.
+
 python benchmarks/silent_scripts.py autotest-report/report.json
 """
 
+import importlib
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import socket
 import sys
@@ -15,7 +19,7 @@ from typing import Any
 import torch._dynamo
 import torch.distributed.tensor  # once, before the forks
 
-from autotest._findings import SILENT_KINDS
+from autotest._findings import KINDS, SILENT_KINDS
 
 _PATIENCE = 180
 
@@ -43,7 +47,8 @@ def ending(path: str, ranks: int) -> str:
     context = multiprocessing.get_context("fork")
     endings = context.Queue()
     workers = [
-        context.Process(target=_rank, args=(path, shared | {"RANK": at}, endings)) for at in range(ranks)
+        context.Process(target=_rank, args=(path, shared | {"RANK": at, "LOCAL_RANK": at}, endings))
+        for at in range(ranks)
     ]
     for worker in workers:
         worker.start()
@@ -60,13 +65,23 @@ def ending(path: str, ranks: int) -> str:
 def main(path: str) -> int:
     with open(path, encoding="ascii") as file:
         report = json.load(file)
-    findings = [each for test in report["tests"] for each in test["findings"] if each["kind"] in SILENT_KINDS]
+    kinds: tuple[str, ...] = SILENT_KINDS
+    if report.get("command") == "models":
+        kinds = KINDS
+        for each in ("transformers.modeling_utils", "transformers.models.llama.modeling_llama", "accelerate"):
+            importlib.import_module(each)
+        sys.modules["transformers"].logging.disable_progress_bar()
+    findings = [
+        (test["id"], each) for test in report["tests"] for each in test["findings"] if each["kind"] in kinds
+    ]
     odd = 0
-    for each in findings:
+    for test, each in findings:
         how = ending(each["repro"], report["world_size"]) if each["repro"] else "it has no script"
-        odd += not how.startswith("AssertionError")
-        print(each["kind"], each["op"], os.path.basename(each["repro"] or ""), how, flush=True)
-    print(f"{len(findings) - odd} of {len(findings)} scripts failed on an assertion")
+        raised = re.search(r"raised (\w+)", each["message"])
+        due = raised[1] if raised and each["kind"] not in SILENT_KINDS else "AssertionError"
+        odd += not how.startswith(due)
+        print("ok " if how.startswith(due) else "ODD", test, each["kind"], each["op"], how, flush=True)
+    print(f"{len(findings) - odd} of {len(findings)} scripts failed as their findings say")
     return int(odd > 0)
 
 

@@ -19,7 +19,10 @@ from autotest._report.terminal import campaign_text, is_alarming, summary_lines,
 
 for _package in (TRANSFORMERS, "accelerate"):
     if importlib.util.find_spec(_package) is None:
-        raise ValueError(f"{_package} is not installed; run: pip install 'tensor-autotest[transformers]'")
+        raise ValueError(
+            f"{_package} is not installed; run: pip install transformers accelerate "
+            "(or install this package as 'tensor-autotest[transformers]')"
+        )
 os.environ["USE_HUB_KERNELS"] = "NO"  # they are remote code
 try:
     from autotest._transformers import worker
@@ -27,7 +30,7 @@ try:
     from autotest._transformers.names import Architecture, select
 except ImportError as _error:
     raise ValueError(
-        f"this transformers cannot be used ({_error}); run: pip install --upgrade 'tensor-autotest[transformers]'"
+        f"this transformers cannot be used ({_error}); run: pip install --upgrade transformers"
     ) from None
 
 _PLANS = ("tp", "ep", "fsdp")

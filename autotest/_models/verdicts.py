@@ -168,7 +168,7 @@ class Verdicts:
 def _further(
     activations: Sequence[Row], rows: Sequence[Row], time_of: Callable[[Row], float], flow: Flow
 ) -> Iterator[tuple[Row, Row]]:
-    """The origin and the row of each other kind of wrong weight, up to a wrong backward, which spoils the rest."""
+    """The origin and the row of each other kind of wrong weight. A wrong backward spoils all after it."""
     kinds: dict[str, Row] = {}
     for row in rows:
         if row.status == WRONG:

@@ -8,6 +8,7 @@ from typing import Any
 
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _ADAPTERS = (f"{PACKAGE}_adapters", f"{PACKAGE}targets")  # through which every call of a target goes
+_RELAYS = re.compile(r"[/\\]torch[/\\](_ops|_compile|_dynamo[/\\]eval_frame)\.py$|[/\\]contextlib\.py$")
 _SLIPS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 
@@ -28,11 +29,23 @@ def _headline(error: BaseException) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def error_text(error: BaseException) -> str:
-    """The type, the message and the innermost frame."""
+def place_of(error: BaseException) -> str:
+    """The innermost frame that is neither ours nor merely passes a call on, as `file:line`; or nothing."""
     frames = traceback.extract_tb(error.__traceback__)
-    where = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{_headline(error)[:1500]}{where}"
+    own = [
+        each for each in frames if not each.filename.startswith(PACKAGE) and not _RELAYS.search(each.filename)
+    ]
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else ""
+
+
+def error_text(error: BaseException) -> str:
+    """The type, the message and the place. Where torch has wrapped an error, also that one's."""
+    lines, inner = [_headline(error)[:1500]], error.__cause__
+    if inner is not None and type(inner) is not type(error):
+        lines.append(f"  from {_headline(inner)[:200].splitlines()[0]}")
+    if place := (inner is not None and place_of(inner)) or place_of(error):
+        lines.append(f"  at {place}")
+    return "\n".join(lines)
 
 
 def is_our_bug(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """The cases of one architecture: its tiny model as it is, and with each option changed that matters."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +15,8 @@ from autotest._transformers.building import (
     skeleton,
     trial,
 )
-from autotest._transformers.options import other_values
+from autotest._transformers.options import other_values, unset_values
+from autotest._transformers.widths import values_of
 
 
 @dataclass(frozen=True)
@@ -59,24 +61,22 @@ def other_loadings(case: ModelCase, ranks: int, has_tp_plan: bool) -> Iterator[M
             yield replace(case, loading={name: value}).labelled(f"{name}={value}")
 
 
+def _changed(case: ModelCase, config: Any, change: Settings) -> ModelCase:
+    """The case with other settings for its text model."""
+    inner = next((name for name, each in vars(config).items() if each is config.get_text_config()), None)
+    own = {inner: case.settings.get(inner, {}) | change} if inner else change
+    return replace(case, settings=case.settings | own)
+
+
 def candidates(base: ModelCase, ranks: int) -> list[ModelCase]:
     """One for each other value of an option, and one with a vocabulary that does not divide."""
     config = make_config(base.model_type, base.settings)
     text = config.get_text_config()
-    inner = next((name for name, each in vars(config).items() if each is text), None)
-    own = base.settings.get(inner, {}) if inner else base.settings
     changes = [(name, value, {name: value}) for name, value in other_values(text, ranks)]
     if size := getattr(text, "vocab_size", None):
-        equal = [name for name, each in own.items() if "vocab_size" in name and each == size]
+        equal = [name for name, each in values_of(text).items() if "vocab_size" in name and each == size]
         changes.append(("vocab_size", size + 1, dict.fromkeys(["vocab_size", *equal], size + 1)))
-    return [
-        replace(
-            base,
-            settings=base.settings | ({inner: own | change} if inner else change),
-            option=f"{name}={value}",
-        )
-        for name, value, change in changes
-    ]
+    return [_changed(base, config, change).labelled(f"{name}={value}") for name, value, change in changes]
 
 
 def trial_of(case: ModelCase) -> Trial:
@@ -85,9 +85,17 @@ def trial_of(case: ModelCase) -> Trial:
     return trial(random_model(case.model_type, case.settings, 0))
 
 
-def verdict_on(case: ModelCase, base: Trial) -> bool | str:
-    """Whether its option changes the modules or the forward pass, or else why the plain model rejects it."""
+def tried_out(case: ModelCase, base: Trial, ranks: int) -> ModelCase | str | None:
+    """The case if its option changes the modules or the forward pass; or why the plain model rejects it.
+
+    A switch may turn on a part whose sizes are unset, so a rejected one is tried again with those.
+    """
     try:
-        return trial_of(case) != base
+        return case if trial_of(case) != base else None
     except Rejected as why:
+        with suppress(Rejected):
+            config = make_config(case.model_type, case.settings)
+            if case.option.endswith("=True") and (sizes := unset_values(config.get_text_config(), ranks)):
+                trial_of(filled := _changed(case, config, sizes))
+                return filled
         return str(why)

@@ -1,19 +1,23 @@
 """Check one case: load the tiny model plain and in parallel as users do, and take both through a step."""
 
+import gc
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from transformers import AutoModelForCausalLM, DistributedConfig
 
+from autotest._engine.transport import take_from_rank_0
 from autotest._models.arguments import checked_mesh
 from autotest._models.batches import tensors_in
 from autotest._models.check import run_check
+from autotest._models.internals import process_groups
 from autotest._models.losses import Loss
 from autotest._models.training import Training
+from autotest._ranks.link import Level, Link
 from autotest._transformers.building import MICRO_BATCHES, inputs_of, random_ids, random_model, rejecting
 from autotest._transformers.cases import ModelCase
 from autotest._world import world
@@ -21,14 +25,16 @@ from autotest._world import world
 LEARNING_RATE = 0.1
 
 
-def _loaded(model: Any, **options: Any) -> Any:
+def _loaded(model: Any, link: Link, **options: Any) -> Any:
     """The model after a trip through a checkpoint. Only rank 0 saves, and the ranks may share no disk."""
     with tempfile.TemporaryDirectory(prefix="autotest-model-") as folder:
         model.save_pretrained(folder)
-        files: list[Any] = [{each.name: each.read_bytes() for each in Path(folder).iterdir()}]
-        dist.broadcast_object_list(files, 0)
-        for name, content in files[0].items() if dist.get_rank() else ():
-            Path(folder, name).write_bytes(content)
+        sizes = {each.name: each.stat().st_size for each in Path(folder).iterdir()}
+        for name, size in link.exchange(Level.STEP, "the checkpoint", sizes)[0].items():
+            path = Path(folder, name)
+            content = np.empty(size, np.uint8) if link.rank else np.fromfile(path, np.uint8)
+            take_from_rank_0(link, torch.from_numpy(content))
+            content.tofile(path)
         return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, **options).train()
 
 
@@ -43,13 +49,15 @@ class Check:
 
     case: ModelCase
     seed: int
+    link: Link
     plain: Any = field(init=False)
+    _groups: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.dtype: torch.dtype = getattr(torch, self.case.dtype)
         model = random_model(self.case.model_type, self.case.settings, self.seed)
         with rejecting("saving and loading the plain model"):
-            self.plain = _loaded(model, dtype=self.dtype)
+            self.plain = _loaded(model, self.link, dtype=self.dtype)
         with rejecting("the plain model's backward pass"):
             output = model.train()(**inputs_of(random_ids(model, MICRO_BATCHES, self.seed)))
             output.loss.backward()
@@ -61,10 +69,20 @@ class Check:
     def rows(self) -> int:
         return MICRO_BATCHES * self.parts
 
+    def close(self) -> None:
+        """Each load makes new process groups, whose threads would soon take more time than the checks."""
+        while self._groups:
+            torch.distributed.destroy_process_group(self._groups.pop())
+        gc.collect()
+
     def run(self) -> None:
         def parallelize(model: Any, _: Any) -> Any:
             plan = DistributedConfig(**self.case.distributed(world.size))
-            return _loaded(model, dtype=self.dtype, distributed_config=plan)
+            before = process_groups()
+            try:
+                return _loaded(model, self.link, dtype=self.dtype, distributed_config=plan)
+            finally:
+                self._groups += [each for each in process_groups() if each not in before]
 
         training = Training(
             Loss(None),

@@ -114,7 +114,7 @@ def _small_list(name: str, values: list[Any], kept: Sequence[int], depth: int) -
 
 
 def _candidates(config: Any, settings: Settings, stacks: dict[str, list[Hashable]]) -> Iterator[Settings]:
-    """Fewer layers come first. Lists that the config derives are better left to it, as options change them."""
+    """Fewer layers come first. Lists that the config derives are best left to it, as options change them."""
     depth = _depth_of(config.get_text_config())
     rows = list(zip(*(kinds for kinds in stacks.values() if len(kinds) == depth), strict=True))
     firsts = sorted({rows.index(each) for each in rows})

@@ -49,7 +49,7 @@ def _alternatives(
 
 
 def other_values(config: Any, ranks: int) -> Iterator[tuple[str, Any]]:
-    """Each switch flipped, each unset number set, each optional one unset, and each other choice of a text."""
+    """Each switch flipped, each unset number set, each optional one unset, and each other known text."""
     values, source = values_of(config), _source(config)
     for name, declared in fields_of(config).items():
         if name in values and not re.search(_NO_OPTION, name):

@@ -71,7 +71,8 @@ def _checks(finding: Finding, check: Check, own: str) -> str:
     if not is_weight:
         return compare + _ALL_GRADIENTS.format(own=own)
     what, part = ("the gradient of ", ".grad") if finding.kind == "gradient" else ("", ".detach()")
-    line = f'name = {name!r}\ncheck(f"{what}{{name}}", parallel.get_parameter(name){part}, plain.get_parameter(name){part})\n'
+    sides = ", ".join(f"{each}.get_parameter(name){part}" for each in ("parallel", "plain"))
+    line = f'name = {name!r}\ncheck(f"{what}{{name}}", {sides})\n'
     return _STEP * (finding.kind != "gradient") + compare + line
 
 

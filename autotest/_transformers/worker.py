@@ -1,5 +1,6 @@
 """A worker's side of `autotest models`: list an architecture's cases, or check one of them."""
 
+from contextlib import closing
 from typing import Any
 
 import transformers
@@ -14,7 +15,7 @@ from autotest._ranks.link import Level
 from autotest._ranks.status import PATIENCE
 from autotest._report.layers import shortened
 from autotest._transformers.building import Rejected
-from autotest._transformers.cases import ModelCase, candidates, trial_of, verdict_on
+from autotest._transformers.cases import ModelCase, candidates, trial_of, tried_out
 from autotest._transformers.causes import cause_of, is_refusal
 from autotest._transformers.checking import Check
 from autotest._transformers.script import script_of
@@ -51,21 +52,23 @@ class _Rank(CommandWorker):
         others, first, verdicts = candidates(base, link.size) if job["varies"] else [], trial_of(base), []
         for each in others[link.rank :: link.size]:
             link.status.restart_clock(PATIENCE * self.settings.timeout)
-            verdicts.append(verdict_on(each, first))
+            verdict = tried_out(each, first, link.size)
+            verdicts.append(vars(verdict) if isinstance(verdict, ModelCase) else verdict)
         shares = link.exchange(Level.STEP, "the options that matter", verdicts)
         judged = [(each, shares[at % link.size][at // link.size]) for at, each in enumerate(others)]
         if link.rank == 0:
             self.worker.tell(
                 "cases",
-                cases=[base, *(each for each, verdict in judged if verdict is True)],
+                cases=[base, *(verdict for _, verdict in judged if isinstance(verdict, dict))],
                 dropped=[f"{each.option} was dropped: {why}" for each, why in judged if isinstance(why, str)],
                 lacking=tiny.lacking,
             )
 
     def _check(self, test: TestRun, job: dict[str, Any]) -> None:
         case, tally = ModelCase(**job["case"]), test.tally
-        check = Check(case, self.settings.seed % 2**32)
-        run_test(test, check.run, check.run, Options(), is_global=True)
+        check = Check(case, self.settings.seed % 2**32, self.link)
+        with closing(check):
+            run_test(test, check.run, check.run, Options(), is_global=True)
         if refusal := next(filter(is_refusal, tally.findings), None):
             tally.findings.remove(refusal)
             tally.cases["checked"], tally.cases["unsupported"] = 0, 1

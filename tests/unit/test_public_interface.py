@@ -121,6 +121,7 @@ COMMANDS = {
     "": "--version command",
     "sweep": f"{SHARED_FLAGS} --dtype --cases --reference --errors --graph --graph-cases --modules --shard",
     "fuzz": f"{SHARED_FLAGS} --time",
+    "models": f"{SHARED_FLAGS.replace('ops --ops-from', 'names')} --plan --dtype --cases --shard",
     "diff": "old new",
 }
 
@@ -136,7 +137,7 @@ REPORT = {  # a run adds `complete` at the top, and the commands `command`, `dty
     "layouts": "even uneven empty partial broadcast",
     "finding": """
         kind op ranks known message inputs repro replay call layout_class seen_in reproduces no_repro_because
-        reason backend picture in_backward
+        reason backend picture in_backward cause
     """,
     "input": "shape dtype sbp placement",
     "kinds": "value shape dtype replica gradient random accepted error desync hang crash",
