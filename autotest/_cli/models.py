@@ -35,6 +35,13 @@ except ImportError as _error:
 
 _PLANS = ("tp", "ep", "fsdp")
 _DTYPES = ("float32", "float64", "float16", "bfloat16")
+_SLOW_IMPORTS = (
+    "transformers.modeling_utils",
+    "transformers.modeling_layers",
+    "transformers.masking_utils",
+    "torch.distributed.fsdp",
+    "accelerate",
+)
 _FEW = 8  # plans, up to which the report keeps every row of the tables of layers
 
 
@@ -82,7 +89,7 @@ class Models(Campaign):
         return [[each.given for each in models], version(TRANSFORMERS)]
 
     def zygote(self) -> Zygote:
-        return Zygote(worker.work, f"{worker.__name__}:work", slow_imports([self.target]))
+        return Zygote(worker.work, f"{worker.__name__}:work", [*slow_imports([self.target]), *_SLOW_IMPORTS])
 
     def details(self) -> dict[str, Any]:
         return {"all_rows": self._is_few}

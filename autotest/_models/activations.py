@@ -21,6 +21,8 @@ from autotest._models.rows import PENDING, RIGHT, SUSPECT, WRONG, Row
 from autotest._oracle.closeness import identical
 from autotest.sbp import broadcast
 
+_FAR = 1e4  # times the allowed error
+
 
 @dataclass(frozen=True)
 class _Task:
@@ -71,7 +73,9 @@ class Activations:
         elif not seen.pieces:
             row.note = "the parallel model does not show it: its module was replaced, compiled or not run"
             row.status, row.kind = (WRONG, "shape") if is_strict else (row.status, row.kind)
-        elif found := self._match(task) or (task.exact and self.perturb() and self._match(task)):
+        elif found := self._match(task) or (
+            self._may_be_rounding(task) and self.perturb() and self._match(task)
+        ):
             self._accept(task, *found)
         elif task.exact:
             self._reject(task)
@@ -81,6 +85,12 @@ class Activations:
             row.check_dtype(seen.pieces, expected)
         self._has_diverged |= row.status == WRONG and not is_gradient
         return row
+
+    def _may_be_rounding(self, task: _Task) -> bool:
+        """A gradient that only places a fault is not worth the perturbed runs if it is far off."""
+        if task.is_strict or task.row.phase != ACTIVATION_GRADIENT:
+            return bool(task.exact)
+        return any(task.excess(each, self.scale or 1.0) < _FAR for each in task.exact)
 
     def _match(self, task: _Task) -> tuple[Arrangement, float] | None:
         """The first arrangement in which it is right, and the multiple of the plain tensor that it is."""

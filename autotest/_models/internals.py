@@ -38,11 +38,6 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def process_groups() -> list[Any]:
-    """All that exist, in the order in which they were made."""
-    return list(torch.distributed.distributed_c10d._world.pg_map)
-
-
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

@@ -1,6 +1,5 @@
 """Check one case: load the tiny model plain and in parallel as users do, and take both through a step."""
 
-import gc
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,6 @@ from autotest._engine.transport import take_from_rank_0
 from autotest._models.arguments import checked_mesh
 from autotest._models.batches import tensors_in
 from autotest._models.check import run_check
-from autotest._models.internals import process_groups
 from autotest._models.losses import Loss
 from autotest._models.training import Training
 from autotest._ranks.link import Level, Link
@@ -51,7 +49,6 @@ class Check:
     seed: int
     link: Link
     plain: Any = field(init=False)
-    _groups: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.dtype: torch.dtype = getattr(torch, self.case.dtype)
@@ -69,20 +66,10 @@ class Check:
     def rows(self) -> int:
         return MICRO_BATCHES * self.parts
 
-    def close(self) -> None:
-        """Each load makes new process groups, whose threads would soon take more time than the checks."""
-        while self._groups:
-            torch.distributed.destroy_process_group(self._groups.pop())
-        gc.collect()
-
     def run(self) -> None:
         def parallelize(model: Any, _: Any) -> Any:
             plan = DistributedConfig(**self.case.distributed(world.size))
-            before = process_groups()
-            try:
-                return _loaded(model, self.link, dtype=self.dtype, distributed_config=plan)
-            finally:
-                self._groups += [each for each in process_groups() if each not in before]
+            return _loaded(model, self.link, dtype=self.dtype, distributed_config=plan)
 
         training = Training(
             Loss(None),

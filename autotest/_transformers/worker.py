@@ -1,8 +1,8 @@
 """A worker's side of `autotest models`: list an architecture's cases, or check one of them."""
 
-from contextlib import closing
 from typing import Any
 
+import torch.distributed as dist
 import transformers
 
 from autotest._engine.loop import run_test
@@ -20,6 +20,9 @@ from autotest._transformers.causes import cause_of, is_refusal
 from autotest._transformers.checking import Check
 from autotest._transformers.script import script_of
 from autotest._transformers.shrinking import shrunk
+
+# Each load makes new process groups, whose threads would soon take more time than the checks.
+_MOST_GROUPS = 100
 
 
 def work(plan: dict[str, Any]) -> None:
@@ -67,8 +70,9 @@ class _Rank(CommandWorker):
     def _check(self, test: TestRun, job: dict[str, Any]) -> None:
         case, tally = ModelCase(**job["case"]), test.tally
         check = Check(case, self.settings.seed % 2**32, self.link)
-        with closing(check):
-            run_test(test, check.run, check.run, Options(), is_global=True)
+        run_test(test, check.run, check.run, Options(), is_global=True)
+        if dist.get_pg_count() > _MOST_GROUPS:
+            dist.destroy_process_group()  # upon which the leader replaces the workers
         if refusal := next(filter(is_refusal, tally.findings), None):
             tally.findings.remove(refusal)
             tally.cases["checked"], tally.cases["unsupported"] = 0, 1
