@@ -114,7 +114,7 @@ class Models(Campaign):
             print(f"resuming after {len(earlier)} of {len(self.units)} plans", flush=True)
         with Progress(len(self.units), len(earlier), "plans") as progress:
             for done, (model, plan) in list(enumerate(self.units, 1))[len(earlier) :]:
-                tallies = {}
+                tallies: dict[str, Tally] = {}
                 for name, tally in self._check(model, plan, progress):
                     self._firsts |= {} if tallies else {name: plan}
                     tallies[name] = tally

@@ -1,0 +1,121 @@
+"""`autotest models` without ranks: its names, the tiny models, and the options that it varies."""
+
+import json
+
+import pytest
+import transformers
+
+from autotest._cli.main import main
+from autotest._transformers.building import Rejected, make_config, skeleton
+from autotest._transformers.cases import ModelCase, candidates, trial_of, tried_out
+from autotest._transformers.names import select
+from autotest._transformers.shrinking import shrunk
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def tiny(model_type, given=None, ranks=2):
+    found = shrunk(model_type, given, ranks)
+    assert not found.lacking
+    return skeleton(model_type, found.settings)
+
+
+def varied(model_type):
+    base = ModelCase(model_type, shrunk(model_type, None, 2).settings)
+    first = trial_of(base)
+    return {each.option: tried_out(each, first, 2) for each in candidates(base, 2)}
+
+
+def saved(tmp_path, config, encoding="utf-8"):
+    path = tmp_path / "config.json"
+    path.write_text(config if isinstance(config, str) else config.to_json_string(False), encoding=encoding)
+    return str(path)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_grouped_heads_stay_grouped_and_divide_among_the_ranks(ranks):
+    grouped, plain = tiny("mistral", ranks=ranks).config, tiny("llama", ranks=ranks).config
+    assert (grouped.num_attention_heads, grouped.num_key_value_heads) == (2 * ranks, ranks)
+    assert plain.num_attention_heads == plain.num_key_value_heads == 2 * ranks
+
+
+def test_every_kind_of_layer_stays():
+    assert set(tiny("gemma3_text").config.layer_types) == {"sliding_attention", "full_attention"}
+    dense, sparse = tiny("deepseek_v3").model.layers
+    assert not hasattr(dense.mlp, "experts") and hasattr(sparse.mlp, "shared_experts")
+    assert len({tuple(type(each) for each in layer.children()) for layer in tiny("jamba").model.layers}) == 3
+
+
+def test_tied_weights_stay_tied():
+    model = tiny("gemma")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_a_size_that_the_defaults_leave_out_is_filled_in():
+    assert tiny("deepseek_v2").config.num_experts_per_tok == 2
+
+
+def test_a_model_that_cannot_be_built_says_why():
+    with pytest.raises(Rejected, match="KeyError: 'no such'"):
+        shrunk("llama", {"hidden_act": "no such"}, 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_users_config_keeps_its_options_and_loses_its_code(tmp_path, encoding):
+    config = transformers.PhiConfig(qk_layernorm=True, resid_pdrop=0.1, auto_map={"AutoConfig": "x.Y"})
+    [found] = select([saved(tmp_path, config, encoding)])
+    small = tiny("phi", found.given).config
+    assert small.qk_layernorm and small.hidden_size == 64 and not small.resid_pdrop
+    assert "auto_map" not in found.given
+
+
+def test_a_users_sizes_that_do_not_divide_still_do_not():
+    given = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 50257}
+    small = tiny("llama", given).config
+    assert (small.num_attention_heads, small.num_key_value_heads, small.vocab_size % 2) == (9, 3, 1)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["deepseek_v3", "qwen3_moe", "qwen3_next", "gemma3", "bamba", "gpt_oss"]
+)
+def test_a_config_as_transformers_saves_it_shrinks(tmp_path, model_type):
+    saved(tmp_path, make_config(model_type, {}))
+    [found] = select([str(tmp_path)])
+    assert sum(each.numel() for each in tiny(model_type, found.given).parameters()) < 2_000_000
+
+
+def test_only_options_that_change_the_model_are_varied():
+    options = varied("olmo")
+    assert {name for name, each in options.items() if isinstance(each, ModelCase)} == {
+        *("tie_word_embeddings=True", "attention_bias=True", "clip_qkv=0.5", "vocab_size=129")
+    }
+    assert varied("llama")["pretraining_tp=None"] is None
+
+
+def test_an_option_that_the_plain_model_rejects_is_dropped():
+    assert "raised TypeError" in varied("deepseek_v3")["num_experts_per_tok=None"]
+
+
+def test_a_glob_leaves_out_models_that_only_wrap_a_text_model():
+    assert [each.model_type for each in select(["gemma3", "gemma3n*"])] == ["gemma3", "gemma3n_text"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "file", "words"),
+    [
+        (["qwne3"], None, "the nearest are qwen3"),
+        (["vit"], None, "not a causal language model"),
+        (["gone/config.json"], None, "No such file"),
+        (["llama", "--ranks=1"], None, "at least 2 ranks"),
+        (["llama", "--dtype=int64"], None, "a model takes float32"),
+        (["llam?", "--plan=ep"], None, "none of these models has a plan for ep"),
+        ([], '{"model_type": "llama",', "not the JSON of a config"),
+        ([], "[1]", 'has a "model_type"'),
+        ([], json.dumps({"model_type": "own", "auto_map": {}}), "remote code is never run"),
+    ],
+)
+def test_a_wrong_command_line_names_the_cause(tmp_path, capsys, arguments, file, words):
+    assert (
+        main(["models", *arguments, *([saved(tmp_path, file)] if file else []), f"--out={tmp_path}/out"]) == 2
+    )
+    assert words in capsys.readouterr().err and not (tmp_path / "out").exists()
