@@ -37,5 +37,6 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 
 def package_path(file: str) -> str:
-    """The path from the installed package on, which is the same on every machine. Others stay as they are."""
-    return re.split(r"[/\\](?:site|dist)-packages[/\\]", file)[-1]
+    """The path from the installed package on, or else from the working folder, as on any other machine."""
+    *home, inside = re.split(r"[/\\](?:site|dist)-packages[/\\]", file)
+    return inside if home else file.removeprefix(os.getcwd() + os.sep)

@@ -207,6 +207,9 @@ class Tally:
     models: list[dict[str, Any]] = field(default_factory=list)  # the tables of `check_model`
     reference: str = "torch"
     references: References = field(default_factory=dict)
+    strategies: dict[str, int] = field(
+        default_factory=dict
+    )  # cases, by the inputs of each that a rule offered
 
     @property
     def ran(self) -> dict[str, list[str]]:
@@ -266,6 +269,7 @@ class Tally:
             "reference": self.reference,
             "with_numpy": {op: row[BY_NUMPY] for op, row in self.references.items() if BY_NUMPY in row},
             "without_numpy": without_numpy(self.references),
+            "strategies": self.strategies,
         }
 
 

@@ -19,7 +19,7 @@ def main() -> int:
     sys.path.append(str(ROOT / "tests"))
     plans, runs = (getattr(importlib.import_module("training_plans"), name) for name in ("PLANS", "runs"))
     has_flaws = False
-    for ranks in map(int, sys.argv[1:] or [2, 4, 8]):
+    for ranks in map(int, sys.argv[1:] or ["2", "4", "8"]):
         os.environ.update(PLAN_RANKS=str(ranks), PLAN_SEEDS=str(SEEDS))
         options = f"--autotest-ranks={ranks}", "--tb=line", "-o", f"pythonpath={ROOT / 'tests'}"
         tests, output = run_tests(ROOT / "tests/e2e/cases/training.py", *options)

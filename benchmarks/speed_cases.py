@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autotest import autotest, globaltest, random, random_tensor, sbp, torch
 from autotest._adapters import load_target
-from autotest._adapters.dtensor.adapter import to_torch
+from autotest._adapters.dtensor.placements import to_torch
 from autotest._program.steps import Place
 from autotest._proxy.case import required_case
 from autotest._proxy.patches import patched

@@ -40,6 +40,10 @@ def op_db() -> list[Any]:
     return _internal("common_methods_invocations").op_db
 
 
+def optim_db() -> list[Any]:
+    return _internal("common_optimizers").optim_db
+
+
 def operands_of(info: Any) -> int:
     """1 or 2 for an elementwise op, and 0 for any other."""
     core = _internal("opinfo.core")
@@ -50,7 +54,7 @@ def is_module(info: Any) -> bool:
     return hasattr(info, "module_cls")
 
 
-def _users_module(given: str) -> ModuleType:
+def users_module(given: str) -> ModuleType:
     """Import a module by its name, as seen from the working folder, or by the path of its file."""
     path = Path(given)
     folder, name = (path.parent, path.stem) if path.suffix == ".py" else (Path(), given)
@@ -69,16 +73,20 @@ def _users_module(given: str) -> ModuleType:
     return module
 
 
-def _users_ops(given: str) -> list[Subject]:
+def users_infos(given: str) -> list[Subject]:
     torchs_own, kind = {id(info) for info in op_db()}, _internal("opinfo.core").OpInfo
-    module = _users_module(given)
+    module = users_module(given)
     members = [each if isinstance(each, list | tuple) else [each] for each in vars(module).values()]
     infos = {id(info): info for each in members for info in each if isinstance(info, kind)}
-    if not (own := [info for key, info in infos.items() if key not in torchs_own]):
+    return _by_name([info for key, info in infos.items() if key not in torchs_own], module.__name__)
+
+
+def _users_ops(given: str) -> list[Subject]:
+    if not (own := users_infos(given)):
         raise ValueError(
             f"--ops-from={given}: it has no OpInfo of its own at the top level, alone or in a list"
         )
-    return _by_name(own, module.__name__)
+    return own
 
 
 def _by_name(infos: Sequence[Any], home: str | None = None) -> list[Subject]:

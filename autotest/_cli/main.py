@@ -15,7 +15,8 @@ from autotest._engine.tokens import Token
 from autotest._imports import collector_paused
 
 _USAGE_ERROR = 2
-_CAMPAIGNS = {"sweep": "Sweep", "fuzz": "Fuzz", "models": "Models"}  # each in the module of its name
+# Each is in the module of its name.
+_CAMPAIGNS = {"sweep": "Sweep", "rules": "RuleSweep", "fuzz": "Fuzz", "models": "Models"}
 _PLANS = ("tp", "ep", "fsdp")
 _DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 
@@ -66,7 +67,7 @@ def _add_ops(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE",
         action="append",
         default=[],
-        help="a module, or its file, with OpInfos of your own; without OP, only those run",
+        help="a module, or its file, with your OpInfos or rules; without OP or --rules, only those run",
     )
     add("--target", metavar="NAME", type=_parsed(parsing.target), default="dtensor", help="(default dtensor)")
     _add_shared(parser)
@@ -172,6 +173,11 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         default="torch",
         help="numpy judges each op that has a counterpart against that, also in complex64 (default torch)",
     )
+    sweep.add_argument(
+        "--rules",
+        action="store_true",
+        help="sweep the target's sharding rules; OP is then a name or glob such as 'aten._foreach_*'",
+    )
     sweep.add_argument("--errors", action="store_true", help="try the calls that must raise, and no others")
     sweep.add_argument("--graph", metavar="BACKEND", help="also compile a few cases of each op with it")
     sweep.add_argument(
@@ -205,9 +211,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command == "diff":
             return diff.run(arguments)
+        name = "rules" if getattr(arguments, "rules", False) else command
         with collector_paused():
-            module = importlib.import_module(f"autotest._cli.{command}")
-        campaign = getattr(module, _CAMPAIGNS[command])(arguments)
+            module = importlib.import_module(f"autotest._cli.{name}")
+        campaign = getattr(module, _CAMPAIGNS[name])(arguments)
     except ValueError as error:
         print(f"autotest {command}: error: {error}", file=sys.stderr)
         return _USAGE_ERROR

@@ -65,6 +65,10 @@ def can_hold(kind: Sbp, dtype: torch.dtype) -> bool:
     return not (kind.reduction in ("max", "min") and dtype.is_complex)
 
 
+def _is_drawn(kind: Sbp, dtype: torch.dtype) -> bool:
+    return can_hold(kind, dtype) and not (dtype is torch.bool and kind == sbp.partial_sum)
+
+
 def is_plain(layout: Layout) -> bool:
     """Whether a user could ask for this layout, unlike some that a target's ops return."""
     return all(each.stripes == 1 and (each.kind != "partial" or each in PARTIALS) for each in layout.sbp)
@@ -84,9 +88,7 @@ def draw_layout(
     if aimed:
         wanted = aim.lead if choices.name("input") == f"input{aim.leader}" else rng.choice(aim.others)
     allowed = [sbp.broadcast, *([SPLIT] if tensor.ndim else [])]
-    allowed += [kind for kind in partials if can_hold(kind, tensor.dtype)]
-    if tensor.dtype is torch.bool:
-        allowed = [kind for kind in allowed if kind != sbp.partial_sum]
+    allowed += [kind for kind in partials if _is_drawn(kind, tensor.dtype)]
     chosen: list[Sbp] = []
     for axis, count in enumerate(mesh_shape(placement)):
 
@@ -115,6 +117,26 @@ def draw_layout(
             allowed = [each for each in allowed if each not in PARTIALS or each == kind]
         chosen.append(kind)
     return Layout(placement, tuple(chosen))
+
+
+def choices_for_axis(name: str, axis: int, kind: Sbp) -> dict[str, int]:
+    """The choices with which `draw_layout` gives the named tensor this sbp."""
+    if kind.kind == "split":
+        return {f"{name}.sbp{axis}": _KINDS.index(SPLIT), f"{name}.dim{axis}": kind.dim}
+    return {f"{name}.sbp{axis}": _KINDS.index(kind)}
+
+
+def choices_for(
+    names: Sequence[str], layouts: Sequence[Layout], dtypes: Sequence[torch.dtype]
+) -> dict[str, int] | None:
+    """The same for whole layouts of several tensors. None if one of them is never drawn."""
+    choices: dict[str, int] = {}
+    for name, layout, dtype in zip(names, layouts, dtypes, strict=True):
+        if not is_plain(layout) or not all(_is_drawn(e, dtype) for e in layout.sbp if e.kind == "partial"):
+            return None
+        for axis, kind in enumerate(layout.sbp):
+            choices |= choices_for_axis(name, axis, kind)
+    return choices
 
 
 def checked_placement(placement: Any) -> Placement:

@@ -31,6 +31,7 @@ class BudgetedRunner(Runner):
         counted: bool = False,
         focus: str | None = None,
         described: Collection[Any] | None = None,
+        watch: bool = False,
     ) -> Outcome:
         stopping, faults = self.test.stopping, self.test.journal.faults(f"{self.invocation}.{self.runs}")
         account = next((fault.budget for fault in faults if fault.budget), "")
@@ -40,7 +41,7 @@ class BudgetedRunner(Runner):
         if focus is not None and account:
             stopping.interrupted, self.shrinking_ended = account, True
             raise OutOfBudget
-        outcome = super().run(recipes, counted=counted, focus=focus, described=described)
+        outcome = super().run(recipes, counted=counted, focus=focus, described=described, watch=watch)
         # New workers run the body of a @globaltest again, and would read another figure than the old ones.
         if not (counted and self.is_global):
             stopping.budget_used = max(stopping.budget_used, outcome.budget_used)

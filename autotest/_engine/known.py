@@ -23,7 +23,7 @@ from autotest._program.steps import TO_GLOBAL
 
 FORMAT = 1
 _REQUIRED = ("op", "kind", "layout", "reason")
-_OPTIONAL = ("target", "versions", "message", "backend", "test", "error", "dtype")
+_OPTIONAL = ("target", "versions", "message", "backend", "test", "error", "dtype", "cause")
 _LISTS = ("layout", "dtype")
 _DTYPES = sorted({dtype_name(each) for each in vars(torch).values() if isinstance(each, torch.dtype)})
 OUTSIDE_CASES = ("test setup", "test call", "test teardown", "test done")  # ops of findings that always fail
@@ -38,7 +38,7 @@ class Entry:
     """One `[[finding]]` of the file, which matches the findings that have all its keys."""
 
     number: int  # counting from 1, in the file's order
-    op: str
+    op: str  # this and `kind` may be empty if there is a `cause`
     kind: str
     layouts: tuple[frozenset[str], ...]  # with "*": these keys and any others
     reason: str
@@ -49,6 +49,11 @@ class Entry:
     test: str = ""
     error: str = ""  # see `error_signature`
     dtypes: frozenset[str] = frozenset()
+    cause: str = ""  # its id
+
+    @property
+    def subject(self) -> str:
+        return self.op or f"cause {self.cause}"
 
     def is_for(self, test: str) -> bool:
         """`test` is an id as in the report. Without parameters, the entry's id stands for all of them."""
@@ -62,9 +67,11 @@ class Entry:
         return any(keys >= each - {"*"} if "*" in each else keys == each for each in self.layouts)
 
     def matches(self, finding: Finding, layout_class: str | None = None) -> bool:
-        same = (self.op, self.kind, self.backend) == (finding.op, finding.kind, finding.backend)
         return (
-            same
+            self.op in ("", finding.op)
+            and self.kind in ("", finding.kind)
+            and self.backend == finding.backend
+            and self.cause in ("", finding.cause and finding.cause.id)
             and self.message in finding.message
             and self.covers(layout_class or finding.layout_class)
             and (not self.dtypes or finding.dtypes <= self.dtypes)
@@ -93,6 +100,10 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         texts = given if name in _LISTS and isinstance(given, list) and given else [given]
         if not all(isinstance(text, str) and text.strip() for text in texts):
             raise ValueError(f"{name} must be a string that is not empty, got {given!r}")
+    if "cause" in fields:
+        fields = {"op": "", "kind": "", "layout": "*", **fields, "cause": fields["cause"].strip().lower()}
+        if not re.fullmatch("[0-9a-f]{8}", fields["cause"]):
+            raise ValueError(f"cause must be the eight hex digits of a cause's id, got {fields['cause']!r}")
     if missing := [name for name in _REQUIRED if name not in fields]:
         raise ValueError(f"{missing[0]} is required")
     classes = fields["layout"] if isinstance(fields["layout"], list) else [fields["layout"]]
@@ -104,7 +115,7 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         raise _unknown("dtype", dtype, _DTYPES)
     for key in sorted(frozenset().union(*layouts) - {*LAYOUT_KEYS, "none", "*"}):
         raise _unknown("layout", key, (*LAYOUT_KEYS, "*"))
-    if text["kind"] not in KINDS:
+    if text["kind"] not in (*KINDS, ""):
         raise _unknown("kind", text["kind"], KINDS)
     if text.get("target", TRANSFORMERS) != TRANSFORMERS:
         registered_target(text["target"])
@@ -138,6 +149,7 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         text.get("test", ""),
         without_numbers(text.get("error", "")),
         frozenset(dtypes),
+        text.get("cause", ""),
     )
 
 
@@ -157,7 +169,8 @@ def read_known(path: Path) -> list[Entry]:
         try:
             entries.append(_entry(number, table))
         except ValueError as error:
-            raise KnownFileError(f"{path}: entry {number} ({table.get('op', 'no op')}): {error}") from None
+            subject = table.get("op", table.get("cause", "no op"))
+            raise KnownFileError(f"{path}: entry {number} ({subject}): {error}") from None
     return entries
 
 

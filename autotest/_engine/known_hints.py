@@ -25,7 +25,7 @@ def stale_lines(path: Path, entries: Sequence[Entry], tallies: Mapping[str, Tall
         relevant = [tally for tally in relevant if not entry.backend or tally.compiled[entry.backend]]
         ran = any(entry.covers(layout) for tally in relevant for layout in tally.ran.get(entry.op, []))
         if ran and not any(entry.number in tally.matched for tally in relevant):
-            lines.append(f"  entry {entry.number} ({entry.op}, {entry.kind})")
+            lines.append(f"  entry {entry.number} ({entry.op}, {entry.kind or entry.cause})")
     head = f"{path}: these did not reproduce, although their ops ran in their layouts:"
     return [head, *lines] if lines else []
 
@@ -39,10 +39,13 @@ def hint_lines(path: Path, entries: Sequence[Entry], tallies: Mapping[str, Tally
     failing = {each.op for tally in tallies.values() for each in tally.findings if not each.known}
     ran = {op for tally in tallies.values() for op in (*tally.calls, *(each.op for each in tally.findings))}
     return [
-        f"{path}: entry {entry.number} ({entry.op}) {flaw}"
+        f"{path}: entry {entry.number} ({entry.subject}) {flaw}"
         for entry in entries
         if entry.number not in matched
-        for flaw in (*(() if entry.op in ran else _flaws_of_op(entry.op, failing)), *_other_flaws(entry))
+        for flaw in (
+            *(() if entry.op in (*ran, "") else _flaws_of_op(entry.op, failing)),
+            *_other_flaws(entry),
+        )
     ]
 
 
@@ -77,7 +80,7 @@ def _other_flaws(entry: Entry) -> Iterator[str]:
             yield f"can never match in layout '{text}': on the target torch, every tensor is 'broadcast'"
     if entry.kind in SILENT_KINDS and entry.op == BODY:
         yield f"can never match: a {entry.kind} finding is always in an op, never in the test's body"
-    if entry.error and entry.kind not in ("error", "desync"):
+    if entry.error and entry.kind not in ("error", "desync", ""):
         yield f"can never match: a {entry.kind} finding has no exception for the key 'error' to match"
     if any(each.operator in ("==", "===") and "+" in each.version for each in entry.versions):
         yield "can never match: a target's version is taken without the part after '+'"

@@ -72,6 +72,9 @@ class _Loop:
         self.history: deque[Recipe] = deque(maxlen=_HISTORY)
         # By identity and layout class: the first finding, its case, and the cases before.
         self.sightings: dict[Any, tuple[Finding, Recipe, list[Recipe]]] = {}
+        # Where entries name causes, each later sighting is kept too, since it may have another.
+        self.names_causes = any(each.cause for each in known)
+        self.repeats: dict[Any, list[tuple[Finding, Recipe, list[Recipe]]]] = {}
         self.clean: list[tuple[Recipe, Outcome]] = []  # if there is a backend to compile some with
         self.choices: dict[str, Choice] = {}  # of the cases that have findings
         self.huge: set[int] = set()  # the attempts of the cases with huge tensors
@@ -93,7 +96,10 @@ class _Loop:
             for finding, recipe, history in sorted(
                 self.sightings.values(), key=lambda each: len(each[0].layout_class)
             ):
-                self._file(finding, recipe, history)
+                repeats = self.repeats.get((finding.identity, finding.layout_class), [])
+                for sighting in [(finding, recipe, history), *repeats]:
+                    if not self._file(*sighting).known:
+                        break
         finally:
             self.test.helpers_off = False
         # The fuzzer's tally lasts for all its rounds.
@@ -111,7 +117,19 @@ class _Loop:
         if self.test.stopping.interrupted:
             self._stop("cases", "the replay was stopped early")
         for finding in outcome.findings:
+            finding = self._explained(finding, recipes) if outcome.elements <= HUGE else finding
             self._add(replace(finding, reproduces=True, earlier_cases=len(recipes) - 1), finding, recipes)
+
+    def _explained(self, finding: Finding, recipes: list[Recipe]) -> Finding:
+        """The finding with its cause, if a watched run of its cases shows it again."""
+        if not self.runner.can_explain(finding) or self.test.stopping.ends_the_rest:
+            return finding
+        try:
+            again = self.runner.run(recipes, focus=finding.op, described=(), watch=True).findings
+        except OutOfBudget:
+            return finding
+        same = finding.identity, finding.step
+        return next((each for each in again if (each.identity, each.step) == same), finding)
 
     def _cases(self, n: int) -> None:
         stopping, name = self.test.stopping, self.runner.function.__qualname__
@@ -157,6 +175,8 @@ class _Loop:
                 self._entry(self.sightings[key][0]) and not self._entry(finding)
             ):
                 self.sightings[key] = finding, made, list(self.history)
+            elif self.names_causes:
+                self.repeats.setdefault(key, []).append((finding, made, list(self.history)))
             if finding.kind == "hang":
                 self.test.hangs.add(finding.op)
         if any(finding.error_type == OVERRAN for finding in outcome.findings):
@@ -249,12 +269,17 @@ class _Loop:
                     return filed
         return None
 
-    def _file(self, finding: Finding, recipe: Recipe, history: list[Recipe]) -> None:
+    def _file(self, finding: Finding, recipe: Recipe, history: list[Recipe]) -> Finding:
+        """Returns the filed finding that stands for this one."""
+        can_rerun = not finding.of_model and recipe is not self.overran
+        if self.names_causes and can_rerun and not self._entry(finding) and recipe.attempt not in self.huge:
+            finding = self._explained(finding, [recipe])
         smallest, recipes = finding, [recipe]
-        can_shrink = not finding.of_model and recipe is not self.overran
-        if not self._entry(finding) and not self._twin(finding) and can_shrink:
+        if not self._entry(finding) and not self._twin(finding) and can_rerun:
             smallest, recipes = self._minimised(finding, recipe, history)
-        self._add(smallest, finding, recipes)
+            if finding.cause and self._entry(smallest):  # shrinking has led to another fault
+                smallest, recipes = finding, [recipe]
+        return self._add(smallest, finding, recipes)
 
     def _minimised(
         self, finding: Finding, recipe: Recipe, history: list[Recipe]
@@ -275,7 +300,7 @@ class _Loop:
                 smallest = replace(smallest, reproduces=None)
         return smallest, recipes
 
-    def _add(self, finding: Finding, sighted: Finding, recipes: list[Recipe]) -> None:
+    def _add(self, finding: Finding, sighted: Finding, recipes: list[Recipe]) -> Finding:
         filed = self._twin(finding)
         if filed is None:
             entry = self._entry(finding)
@@ -290,6 +315,7 @@ class _Loop:
             self.test.tally.findings.append(filed)
         if sighted.layout_class not in filed.seen_in:
             filed.seen_in.append(sighted.layout_class)
+        return filed
 
     def _token(self, recipes: list[Recipe]) -> str:
         cases = [(recipe.attempt, recipe.fixed) for recipe in recipes]

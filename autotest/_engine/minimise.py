@@ -20,6 +20,7 @@ _ELEMENTS_PER_CALL = 1 << 17
 HUGE = 1 << 22  # elements in all tensors of a case, beyond which it is too slow to be run again and again
 _CAPS_IF_HUGE = (0, 1, 2, 3, *(4**power - 1 for power in range(2, 11)))
 _SMALL = 8  # elements
+_MOST_WATCHED_STEPS = 2000
 _MOST_CRASHES = 6  # each costs new workers
 _MOST_COMPILED = 8  # cases, for all findings of one kind and op
 
@@ -105,11 +106,13 @@ class Minimiser:
     def _is_small(self) -> bool:
         return all(math.prod(each.shape) <= _SMALL for each in self._last.inputs)
 
-    def _shows(self, recipes: list[Recipe], described: bool = False) -> bool:
+    def _shows(self, recipes: list[Recipe], described: bool = False, watch: bool = False) -> bool:
         """A run in which the finding is `described` may be the last, so it is made whatever it costs."""
         if self.calls >= self._most and not described:
             raise Exhausted
-        outcome = self.runner.run(recipes, focus=self.finding.op, described=() if described else None)
+        outcome = self.runner.run(
+            recipes, focus=self.finding.op, described=() if described else None, watch=watch
+        )
         self._elements = outcome.elements
         self._choices.update(outcome.options)
         steps = outcome.steps * (1 + outcome.repeats / 6)
@@ -119,7 +122,8 @@ class Minimiser:
         self.calls += outcome.compiled * self._budget / _MOST_COMPILED
         for finding, needs in zip(outcome.findings, outcome.needs, strict=True):
             # Sliding into a known finding would hide this one.
-            if finding.identity == self.finding.identity and not self._is_known(finding):
+            # Its cause is known only in a watched run, and then it is for the caller to decide.
+            if finding.identity == self.finding.identity and not self._is_known(replace(finding, cause=None)):
                 self._last, self._outcome, self._needs = finding, outcome, needs
                 return True
         return False
@@ -145,15 +149,16 @@ class Minimiser:
 
     def _describe(self, recipes: list[Recipe]) -> bool:
         """Write the script from the fewest steps that still fail: those that the failing one depends on, or
-        those of all calls of its op, or all."""
+        those of all calls of its op, or all. The same run finds the cause, if it can be watched."""
         related, needs, steps = self._outcome.related, self._needs, self._outcome.steps
         choices: list[list[list[int] | None]] = [[None] * (len(recipes) - 1) + [list(range(steps))]]
         if needs:
             choices[:0] = [[*related[:-1], needs], [*related[:-1], sorted({*needs, *related[-1]})]]
+        is_watched = self.runner.can_explain(self.finding) and steps <= _MOST_WATCHED_STEPS
         return any(
             self._shows(
-                [replace(recipe, only=only) for recipe, only in zip(recipes, kept, strict=True)],
-                described=True,
+                [replace(recipe, only=only) for recipe, only in zip(recipes, kept, strict=True)], True, watch
             )
+            for watch in (True, False)[not is_watched :]
             for kept in choices
         )

@@ -5,12 +5,13 @@ Nothing here knows of crashes, compilers or retries. `runner.py` wraps those aro
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from autotest._draw.choices import Choice, Choices, Recipe
 from autotest._engine.backward_account import BackwardFacts, account_for_backward
 from autotest._engine.body import run_body
+from autotest._engine.causes import WatchedCase
 from autotest._engine.classify import classify
 from autotest._engine.compiling import input_layouts
 from autotest._engine.counting import Counts, count_clean, count_judged
@@ -89,7 +90,9 @@ def run_case(
     # 4. If any rank saw a difference, rank 0 judges each step.
     judged = {}
     if differs:
-        judged = judge_on_rank_0(recorder, level, endings, lambda each: _as_data(each, recorder.trace, hooks))
+        watched = WatchedCase.gathered(recorder, level) if limits.watch else None
+        as_data = partial(_as_data, recorder.trace, hooks, watched)
+        judged = judge_on_rank_0(recorder, level, endings, as_data)
     outcome, error = _conclude(setup, case, facts, judged, endings, error)
     return outcome, recorder.trace, error
 
@@ -117,7 +120,7 @@ def _facts(setup: Setup, case: Case, focus: str | None) -> dict[str, Any]:
     }
 
 
-def _as_data(verdict: Verdict, trace: Trace, hooks: Hooks) -> dict[str, Any]:
+def _as_data(trace: Trace, hooks: Hooks, watched: WatchedCase | None, verdict: Verdict) -> dict[str, Any]:
     """The verdict as it goes to the other ranks. Scripts are written now, while the evidence is at hand."""
     hooks.revise(verdict)
     program, needs = trace.program, list[list[int]]()
@@ -131,8 +134,11 @@ def _as_data(verdict: Verdict, trace: Trace, hooks: Hooks) -> dict[str, Any]:
         _place_in_program(proven, program[: finding.step + 1])
         if finding.of_model:
             finding.no_script = "the test's own model and plan are the program"
-        else:
-            hooks.describe(proven, program, needs[-1])
+            continue
+        is_explained = watched is not None and hooks.focus in (None, finding.op)
+        hooks.describe(
+            watched.explain(proven, program) if watched and is_explained else proven, program, needs[-1]
+        )
     return {
         "findings": [asdict(each.finding) for each in verdict.findings],
         "needs": needs,

@@ -19,7 +19,7 @@ from autotest._engine.run_case import Hooks, Setup, run_case
 from autotest._engine.settings import Options, Settings
 from autotest._engine.stopping import Stopping
 from autotest._engine.tokens import Token
-from autotest._findings import Tally
+from autotest._findings import BODY, Finding, Tally
 from autotest._oracle.judge import Proven, Verdict
 from autotest._oracle.trace import Trace
 from autotest._program.memory import reclaim
@@ -61,6 +61,7 @@ class _Request:
     counted: bool
     focus: str | None
     described: Collection[Any] | None
+    watch: bool
     earlier: list[Excerpt] = field(default_factory=list)  # the cases before this one
     stage: list[str] | None = None  # for a compiled run: the backend's name, and how it is used
 
@@ -92,6 +93,15 @@ class Runner:
         setup = Setup(test.link, target, settings, self.options, seed, name, self.is_global)
         return replace(setup, is_helper=self.invocation > 0, leaving=test.leaving, compiles=compiles)
 
+    def can_explain(self, finding: Finding) -> bool:
+        """Whether a watched run could name its cause. One that ends the workers leaves nothing to look at."""
+        is_eager = not (finding.backend or finding.of_model) and finding.op != BODY
+        return (
+            self.setup.target.sharding_rules is not None
+            and is_eager
+            and finding.kind not in ("hang", "crash")
+        )
+
     def run(
         self,
         recipes: Sequence[Recipe],
@@ -99,11 +109,13 @@ class Runner:
         counted: bool = False,
         focus: str | None = None,
         described: Collection[Any] | None = None,
+        watch: bool = False,
     ) -> Outcome:
         """Run cases one after another, and give the outcome of the last.
 
         One that is not `counted` starts from cleared caches. Findings get scripts if `described` is given
         and lacks their identity and layout class. `focus` is the op to list the `related` steps of.
+        With `watch`, that op's findings get their causes.
         """
         journal, status = self.test.journal, self.test.link.status
         run_id, self.runs, self.error = f"{self.invocation}.{self.runs}", self.runs + 1, None
@@ -111,7 +123,8 @@ class Runner:
         if not (counted and self.is_global) and (recalled := journal.recall(run_id)):
             return recalled
         reclaim(self.test.elements)
-        request, outer = _Request(run_id, journal.faults(run_id), counted, focus, described), status.position
+        request = _Request(run_id, journal.faults(run_id), counted, focus, described, watch)
+        outer = status.position
         if not counted:
             self.setup.target.reset()
         outcome = self._from_faults_alone(request.faults, recipes) or self._in_a_row(request, recipes)
@@ -159,7 +172,7 @@ class Runner:
         """Ranks outside a placement first run ahead. If that cuts the case short, it runs again with care."""
         careful = bool(request.faults) or not request.counted or self.is_global
         timeout, hangs = self.test.settings.timeout, self.test.hangs
-        limits = Limits(timeout, self.is_global, careful, recipe.only, hangs=hangs)
+        limits = Limits(timeout, self.is_global, careful, recipe.only, hangs=hangs, watch=request.watch)
         outcome, trace = self._recovering(request, self.setup, self.body, recipe, limits)
         if outcome.cut_short and self.error is None:
             limits = replace(limits, careful=True)

@@ -60,7 +60,7 @@ def _optional_parameters(name: str, function: Any) -> dict[str, Any]:
     if inspect.isfunction(function) and function.__name__ != "<lambda>":
         parameters = inspect.signature(function).parameters.values()
         return {each.name: each.default for each in parameters if each.default is not each.empty}
-    arguments = (argument for schema in schemas_of(name) for argument in schema.arguments)
+    arguments = (argument for schema in schemas_of(name, function) for argument in schema.arguments)
     return {each.name: each.default_value for each in arguments if each.has_default_value()}
 
 
@@ -83,7 +83,7 @@ def labels_to_ignore(sample: Sample, leaves: list[Any]) -> set[int]:
 
 
 def edits_of(sample: Sample) -> list[Edit]:
-    ndim, keywords = next(iter(sample.tensors.values())).ndim, sample.arguments[1]
+    ndim, keywords = next((each.ndim for each in sample.tensors.values()), 0), sample.arguments[1]
     edits = [
         Edit(at, _other_values(sample, name, sample.leaves[at], ndim))
         for at, name in sample.parameters.items()

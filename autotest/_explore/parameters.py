@@ -92,7 +92,9 @@ def _fits(kind: str, value: Any) -> bool:
     return not kind or any(word in kind for word in words.get(type(value), ()))
 
 
-def schemas_of(name: str) -> list[Any]:
+def schemas_of(name: str, function: Any) -> list[Any]:
+    if hasattr(function, "_schema"):
+        return [function._schema]
     packet = getattr(torch.ops.aten, name.removeprefix("nn.functional.").replace(".", "_"), None)
     return [getattr(packet, each)._schema for each in packet.overloads()] if packet else []
 
@@ -100,7 +102,7 @@ def schemas_of(name: str) -> list[Any]:
 @cache
 def _signatures(name: str, function: Any) -> list[list[tuple[str, str]]]:
     """For each overload, the name and the ATen type of each positional parameter."""
-    public: Any = torch
+    public: Any = None if hasattr(function, "_schema") else torch
     for part in name.split("."):
         public = getattr(public, part, None)
     for each in (getattr(function, "reference", function), public):
@@ -110,6 +112,6 @@ def _signatures(name: str, function: Any) -> list[list[tuple[str, str]]]:
                 return [named]
     return [
         [(each.name, str(each.type)) for each in schema.arguments if not each.kwarg_only]
-        for schema in schemas_of(name)
+        for schema in schemas_of(name, function)
         if any("Tensor" in str(each.type) for each in (*schema.arguments, *schema.returns))
     ]

@@ -148,9 +148,10 @@ def _op_samples(info: Any, dtype: torch.dtype, users_own: bool) -> Iterator[Samp
         yield Sample(info, function, fits, ((each.input, *each.args), dict(each.kwargs)))
 
 
-def _usable(sample: Sample) -> bool:
+def is_usable(sample: Sample, gets_more: bool = False) -> bool:
+    """`gets_more` says that its call will have tensors besides the sample's."""
     tensors = sample.tensors.values()
-    return bool(tensors) and all(
+    return (bool(tensors) or gets_more) and all(
         each.layout is torch.strided
         and each.is_cpu
         and each.dtype in DTYPES
@@ -184,14 +185,18 @@ class Samples:
                     samples += (
                         _module_samples(info, dtype) if is_module(info) else _op_samples(info, dtype, own)
                     )
-        samples = list(filter(_usable, samples))
-        numbers: dict[int, dict[str, set[float]]] = {}
+        samples = list(filter(is_usable, samples))
         for sample in () if self.errors else samples:
-            sample.numbers = numbers.setdefault(id(sample.info), {})
-            for at, name in sample.parameters.items():
-                sample.numbers.setdefault(name, set()).add(sample.leaves[at])
             found = {at: drawn.ranges.get(raw_bytes(tensor)) for at, tensor in sample.tensors.items()}
             sample.ranges = {at: bounds for at, bounds in found.items() if bounds}
-        return sorted(
-            samples, key=lambda each: (sum(t.ndim for t in each.tensors.values()), len(each.leaves))
-        )
+        return finished(samples)
+
+
+def finished(samples: list[Sample]) -> list[Sample]:
+    """The samples, simplest first, each knowing the numbers that the others give its parameters."""
+    numbers: dict[int, dict[str, set[float]]] = {}
+    for sample in (each for each in samples if not each.must_raise):
+        sample.numbers = numbers.setdefault(id(sample.info), {})
+        for at, name in sample.parameters.items():
+            sample.numbers.setdefault(name, set()).add(sample.leaves[at])
+    return sorted(samples, key=lambda each: (sum(t.ndim for t in each.tensors.values()), len(each.leaves)))

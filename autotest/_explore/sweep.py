@@ -80,11 +80,11 @@ def _features(sample: Sample) -> list[Hashable]:
     return found
 
 
-def _cost(outcome: Outcome) -> float:
+def cost_of(outcome: Outcome) -> float:
     return 1.3 + outcome.work + outcome.repeats * outcome.steps / 30
 
 
-class _Track:
+class Track:
     """The cases of one dtype, out of place or in place. Each seeks new pairs of feature and aim."""
 
     def __init__(
@@ -101,6 +101,13 @@ class _Track:
         self.compared = False
         self.fragile: set[int] = set()  # samples of which a variation has crashed the reference
         self.repeats: list[Recipe] = []
+        self.first_sample: int | None = None
+        self.skipped_aims = 0  # after the first case
+        self.repeats_at_once = False
+
+    @property
+    def is_hopeless(self) -> bool:
+        return not self.compared and self.cases >= _HOPELESS
 
     def cycles(self) -> int:
         values = Counter(feature[0] for feature in set().union(*self.features.values()))  # type: ignore[index]
@@ -127,27 +134,29 @@ class _Track:
 
     def next_cases(self) -> Plan:
         """A new case and its repeats. Those with other elements find all shardings cached, so are cheap."""
-        cycle, aim = divmod(self.cases, AIMS)
+        cycle, aim = divmod(self.cases and self.cases + self.skipped_aims, AIMS)
         aim = aim if is_inexact(self.dtype) else _INTEGER_AIMS[aim]
         self.cases += 1
         for tries in range(_TRIES):
             # An even number of cycles apart, so that all tracks start with their first tensor in the lead.
             attempt = aim + AIMS * (cycle + 10_002 * (tries + _TRIES * self.number))
-            sample = self._next_sample(aim)
+            sample = self._next_sample(aim) if self.first_sample is None else self.first_sample
+            self.first_sample = None
             fixed = self.fixed | {"sample": sample, "as_it_is": int(sample in self.fragile)}
             if splits(aim) and (cycle + aim) % 2 == 0:  # the batch, for which most rules are written
                 fixed |= {f"tensor{at}.dim0": 0 for at in self.samples[sample].tensors}
             outcome = yield Recipe(attempt, fixed)
             if outcome.faults and outcome.status == "rejected":
                 self.fragile.add(sample)
-            self.cost += _cost(outcome)
+            self.cost += cost_of(outcome)
             if outcome.counts:
                 break
         if outcome.status == "checked":
             self.compared = True
             self.repeats += self._repeats(attempt, outcome, aim)
-        while self.repeats and self.cases >= _INTEGER_CASES:  # the main kinds of layout come first
-            self.cost += _cost((yield self.repeats.pop(0)))
+        # The main kinds of layout come first.
+        while self.repeats and (self.repeats_at_once or self.cases >= _INTEGER_CASES):
+            self.cost += cost_of((yield self.repeats.pop(0)))
 
     def _repeats(self, attempt: int, outcome: Outcome, aim: int) -> Iterator[Recipe]:
         made = outcome.choices[0]
@@ -156,7 +165,7 @@ class _Track:
         ]
         if outcome.faults or outcome.repeats:
             return
-        if splits(aim) and styles and not made["in_place"]:
+        if splits(aim) and styles and not made.get("in_place"):
             if made[styles[0]] != TIED_EXTREMES:
                 yield Recipe(attempt, made | dict.fromkeys(styles, TIED_EXTREMES))
             if unmarked := [name for name in made if name.endswith(".arg0") and not made[name]]:
@@ -186,12 +195,12 @@ def plan_cases(
     samples: Samples, number: int, dtypes: Sequence[torch.dtype], depth: int | None, seed: str
 ) -> Plan:
     """`depth` multiplies the usual number of cases. Without one, the plan has no end."""
-    shares: dict[_Track, float] = {}
+    shares: dict[Track, float] = {}
     for (order, dtype), in_place in itertools.product(enumerate(dtypes), (False, True)):
         options = samples.of(number, dtype)
         if any(each.in_place or not in_place for each in options):
             # In place it draws the same as out of place, and so finds most of backward cached.
-            track = _Track(options, dtype, in_place, order, seed)
+            track = Track(options, dtype, in_place, order, seed)
             if order and not is_inexact(dtype):
                 shares[track] = _INTEGER_CASES / (1 + in_place)
             else:
@@ -199,14 +208,13 @@ def plan_cases(
     leads = [track for track in shares if track.is_lead(dtypes[0])]
     budget = sum(_BUDGET + _BUDGET_PER_CYCLE * track.cycles() for track in leads or list(shares)[:1])
 
-    def is_open(track: _Track) -> bool:
+    def is_open(track: Track) -> bool:
         if depth is None:
             return True
-        hopeless = not track.compared and track.cases >= _HOPELESS
         overspent = sum(each.cost for each in shares) / (budget * depth)
         # However slow the op, its first cases cover the main kinds of layout.
         owed = _FEWEST_CASES * depth if track in leads and overspent < 3 else 0
-        return not hopeless and track.cases < (shares[track] * depth if overspent < 1 else owed)
+        return not track.is_hopeless and track.cases < (shares[track] * depth if overspent < 1 else owed)
 
     while tracks := list(filter(is_open, shares)):
         yield from min(tracks, key=lambda track: track.cases / shares[track]).next_cases()

@@ -43,7 +43,7 @@ class Variation:
         args, kwargs = self.sample.holding(leaves)
         return args, {name: each for name, each in (kwargs | keywords).items() if each is not OMITTED}
 
-    def _runs(self, function: Callable[..., Any], leaves: list[Any], keywords: dict[str, Any]) -> bool:
+    def _result(self, function: Callable[..., Any], leaves: list[Any], keywords: dict[str, Any]) -> Any:
         status = self.case.recorder.link.status
         # Odd arguments can crash plain torch, which is not the target's fault.
         status.update(phase="reference")
@@ -52,14 +52,23 @@ class Variation:
         state = torch.get_rng_state()
         try:
             with running(None):
-                result = function(*args, **kwargs)
-        except Exception:
-            return False
+                return function(*args, **kwargs)
         finally:
             torch.set_rng_state(state)
             status.update(phase="body")
+
+    def _runs(self, function: Callable[..., Any], leaves: list[Any], keywords: dict[str, Any]) -> bool:
+        try:
+            result = self._result(function, leaves, keywords)
+        except Exception:
+            return False
         tensors = (leaf for _, leaf in leaves_of(result) if isinstance(leaf, torch.Tensor))
         return all(each.numel() <= MOST_ELEMENTS for each in tensors)
+
+    def plain_result(self) -> Any:
+        """What the call gives with the sample's elements. An error rejects the case."""
+        with self.case.rejecting():
+            return self._result(self.function, self.leaves, self.keywords)
 
     def accepts(self, leaves: list[Any], keywords: dict[str, Any] | None = None) -> bool:
         whole = [self.given[at].reference if at in self.given else leaf for at, leaf in enumerate(leaves)]
@@ -95,9 +104,10 @@ class Variation:
             drawn = choices.rng.randint(1, len(edit.options)) if edit is edited else 0
             name, count = f"{self.prefix}arg{number}", len(edit.options) + 1
             if choice := choices.pick(name, Kind.ARGUMENT, count, partial(int, drawn)):
-                self._try(edit.where, edit.options[choice - 1])
+                self.change(edit.where, edit.options[choice - 1])
 
-    def _try(self, where: int | str, value: Any) -> None:
+    def change(self, where: int | str, value: Any) -> None:
+        """Give a leaf or a keyword another value, if the reference accepts that."""
         if isinstance(where, str):
             if self.accepts(self.leaves, {where: value}):
                 self.keywords[where] = value
@@ -137,10 +147,13 @@ class Variation:
         values = sometimes_conjugated(self.case.choices, name, values)
         return self.case.new_tensor(values.requires_grad_(original.requires_grad), name)
 
+    def arguments(self, nonfinite: bool) -> tuple[Any, dict[str, Any]]:
+        """Draw the elements, which gives the arguments of the dual call."""
+        drawn = (at for at in self.sample.tensors if at not in self.given and self.leaves[at] is not None)
+        duals = {at: self._tensor(at, nonfinite) for at in drawn} | self.given
+        return self._arguments([duals.get(at, leaf) for at, leaf in enumerate(self.leaves)], self.keywords)
+
     def call(self, nonfinite: bool = False) -> Any:
-        """Draw the elements, and make the dual call."""
-        duals = {at: self._tensor(at, nonfinite) for at in self.sample.tensors if at not in self.given}
-        leaves = [(duals | self.given).get(at, leaf) for at, leaf in enumerate(self.leaves)]
-        args, kwargs = self._arguments(leaves, self.keywords)
+        args, kwargs = self.arguments(nonfinite)
         with self.case.rejecting():
             return self.function(*args, **kwargs)

@@ -1,6 +1,7 @@
 """A worker's side of `sweep` and `fuzz`: sweep the op, or fuzz the round, that the leader names."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from autotest._engine.runner import TestRun
 from autotest._engine.settings import Options
 from autotest._explore.jobs import CommandWorker, enter
 from autotest._explore.programs import run_program
+from autotest._explore.rules.calling import call_overload
+from autotest._explore.rules.planning import RulePlan
+from autotest._explore.rules.samples import RuleSamples, why_no_call
+from autotest._explore.rules.subjects import rules_of, select_rules
 from autotest._explore.samples import Samples
 from autotest._explore.steering import Coverage, Steering
 from autotest._explore.sweep import call_sample, dtypes_for, plan_cases
@@ -26,7 +31,32 @@ _NO_LIMIT = 10**9
 def work(plan: dict[str, Any], subjects: list[Subject] | None = None) -> None:
     """A forked worker has its supervisor's `subjects`."""
     enter(plan)
-    _Rank(plan, subjects or select(**plan["selection"])).serve()
+    if plan.get("rules"):
+        _RuleRank(plan, subjects or select_rules(**plan["selection"])).serve()
+    else:
+        _Rank(plan, subjects or select(**plan["selection"])).serve()
+
+
+class _RuleRank(CommandWorker):
+    """One worker of `sweep --rules`."""
+
+    def __init__(self, plan: dict[str, Any], subjects: list[Subject]) -> None:
+        super().__init__(plan)
+        rules = rules_of(self.settings.target)
+        self.samples = RuleSamples(subjects, self.settings.seed, rules, plan["selection"]["ops_from"])
+
+    def do(self, test: TestRun, job: dict[str, Any]) -> None:
+        number, samples = job["subject"], self.samples
+        wanted = [getattr(torch, name) for name in self.plan["dtypes"]]
+        dtypes = [each for each in wanted or (torch.float32, torch.int64) if samples.of(number, each)]
+        rare = (each for each in (torch.complex64, torch.bool, torch.bfloat16) if samples.of(number, each))
+        if not (dtypes := dtypes or list(itertools.islice(rare, 0 if wanted else 1))):
+            test.tally.reasons[why_no_call(samples.subjects[number].infos[0])] = 1
+            return
+        depth = None if self.settings.cases else self.plan["depth"]
+        plan = RulePlan(samples, number, test.tally, depth, f"{self.settings.seed}/{test.name}").cases(dtypes)
+        body, options = functools.partial(call_overload, samples, number), Options(_NO_LIMIT, False)
+        run_test(test, call_overload, body, options, is_global=False, plan=plan)
 
 
 class _Rank(CommandWorker):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from autotest._oracle.results import is_number_key
 from autotest._oracle.wrappers import Inner
 from autotest._program.edges import Key
 
@@ -36,6 +37,8 @@ class WrongTensor(Evidence):
     atol: float = math.inf  # passes any rounding, and fails the worst element
     numpy: torch.Tensor | None = None  # the right elements, if they are NumPy's and so not plain torch's
     lost_graph: bool = False  # it is a gradient, and a step on its way returned a detached tensor
+    is_tensor: bool = False  # on both sides, and not a number or a container
+    is_malformed: bool = False  # the target's is missing, or its shapes or dtypes are wrong
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,4 +121,7 @@ NO_EVIDENCE: Evidence = Evidence()
 
 def evidence_of_malformed(kind: str, key: Key | None) -> WrongTensor:
     """The evidence for pieces that make no whole tensor, given the kind of their finding."""
-    return UnequalReplicas(key=key) if kind == "replica" else WrongTensor(key=key)
+    is_tensor = not is_number_key(key)
+    if kind == "replica":
+        return UnequalReplicas(key=key, is_tensor=is_tensor)
+    return WrongTensor(key=key, is_tensor=is_tensor, is_malformed=True)

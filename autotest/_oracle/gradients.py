@@ -292,7 +292,7 @@ class _Backward:
                 gap = in_blocks(distance, whole.value, right[key]).max().item()
                 diff = Difference(whole, right[key], whole.value.dtype, self.case.strictness)
                 if gap > _CLEARLY * (allowed := diff.allowance.max().item()):
-                    return WrongTensor(key=key, atol=min(gap / 2, _CLEARLY**2 * allowed))
+                    return WrongTensor(key=key, atol=min(gap / 2, _CLEARLY**2 * allowed), is_tensor=True)
         return None
 
 

@@ -39,6 +39,7 @@ class Proven:
     blamed: int | None = None  # the step at fault, which for a backward pass is a forward step
     open_results: Collection[int] = ()  # see `GatheredCase.open_results`
     picture: Callable[[], Picture] | None = None  # made on demand, as few findings are shown
+    rule_module: str = ""  # that has the rule which the finding's cause names
 
 
 @dataclass

@@ -10,6 +10,7 @@ from autotest._findings import KINDS, name_ranks
 from autotest._oracle.closeness import distance, in_blocks
 from autotest._oracle.difference import Difference
 from autotest._oracle.evidence import NO_EVIDENCE, Evidence, PoorCorrelation, WrongTensor
+from autotest._oracle.results import is_number_key
 from autotest._oracle.trace import Event
 from autotest._program.edges import Key
 
@@ -95,7 +96,7 @@ def wrong_elements(kind: str, label: str, key: Key, diff: Difference) -> Problem
         kind,
         actual.holders(diff.wrong),
         message,
-        evidence=WrongTensor(key=key, atol=atol),
+        evidence=WrongTensor(key=key, atol=atol, is_tensor=not is_number_key(key)),
         diff=diff,
     )
 

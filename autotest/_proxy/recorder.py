@@ -21,9 +21,11 @@ from autotest._proxy.running import InternalError, Stop, UsageError, running
 from autotest._proxy.values import Value, frozen, new_leaf
 from autotest._ranks.link import Level, Link
 from autotest.placement import Layout, Placement, members
+from autotest.targets._rules import OpCall
 from autotest.targets.protocol import Piece, Target
 
 FAILED: Any = object()
+_MOST_WATCHED = 5000  # calls in one step
 _LEAST_PATIENCE = 2.0  # seconds, with an op that has hung before in this test
 
 _prepared: set[tuple[str, Placement]] = set()  # for the life of the worker, like the process groups
@@ -42,6 +44,17 @@ class Limits:
     last: int | None = None  # the body ends with this step
     last_helper: int | None = None  # or with this call of a helper
     hangs: Collection[str] = ()  # ops that have hung
+    watch: bool = False  # note each call of the target's ops, to find the cause of a finding
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A call of one of the target's ops, with its place in the program."""
+
+    step: int
+    number: int  # within that step
+    blame: int | None  # in a backward pass, the forward step that was running
+    call: OpCall
 
 
 @lru_cache(maxsize=1024)
@@ -69,6 +82,7 @@ class Recorder:
         self.blame: int | None = None  # the forward step that a backward pass is in
         self.has_attributes = False  # the user's code has got a tensor with attributes of the body's
         self.has_outsiders = False  # a placement leaves out some ranks
+        self.watched: list[Watched] = []
 
     def register(self, value: Value, placement: Placement) -> Value:
         value.var, value.placement = Var(len(self.values)), placement
@@ -154,7 +168,7 @@ class Recorder:
         error: BaseException | None = None
         try:
             with running(None):
-                result = action()
+                result = self._watch(index, action) if self.limits.watch else action()
         except UsageError:
             raise
         except BaseException as raised:  # a worker has a session of its own, so Ctrl-C never gets here
@@ -177,6 +191,19 @@ class Recorder:
             )
             status.update(raised=text)
         return FAILED
+
+    def _watch(self, index: int, action: Callable[[], Any]) -> Any:
+        """Only a step's first attempt is watched. Any others repeat a random op."""
+        rules, watched, first = self.target.sharding_rules, self.watched, len(self.watched)
+        if rules is None or (watched and watched[-1].step == index):
+            return action()
+
+        def report(call: OpCall) -> None:
+            if len(watched) - first < _MOST_WATCHED:
+                watched.append(Watched(index, len(watched) - first, self.blame, call))
+
+        with rules.watching(report):
+            return action()
 
     def meet(self, index: int, ok: bool, payload: Any = None, about: str = "") -> dict[int, Any] | None:
         """What the placement's ranks bring, or None if the target failed on any of them."""

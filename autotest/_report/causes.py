@@ -1,10 +1,12 @@
 """A command's findings as text, grouped by their causes."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from autotest._findings import SILENT_KINDS, Cause, Finding, Tally
+
+_MOST_OPS = 12  # that a cause lists in the terminal
 
 
 @dataclass
@@ -19,10 +21,18 @@ class Group:
         return any(each.kind in SILENT_KINDS for _, each in self.findings)
 
     @property
+    def example(self) -> tuple[str, Finding]:
+        return min(self.findings, key=lambda each: (each[1].kind not in SILENT_KINDS, not each[1].repro))
+
+    @property
     def reach(self) -> list[str]:
-        """The tests in which it shows. One that shows it without any option stands for its variants too."""
-        tests = list(dict.fromkeys(test for test, _ in self.findings))
-        return [each for each in tests if "," not in each or f"{each.partition(',')[0]}]" not in tests]
+        return reach_of((test, each.op, each.of_model) for test, each in self.findings)
+
+
+def reach_of(places: Iterable[tuple[str, str, bool]]) -> list[str]:
+    """The ops, or the tests if it is of a model. A model without an option stands for its variants too."""
+    names = list(dict.fromkeys(test if of_model else op for test, op, of_model in places))
+    return [each for each in names if "," not in each or f"{each.partition(',')[0]}]" not in names]
 
 
 def by_cause(tallies: Mapping[str, Tally]) -> list[Group]:
@@ -35,12 +45,18 @@ def by_cause(tallies: Mapping[str, Tally]) -> list[Group]:
     return sorted(groups.values(), key=lambda each: (not each.is_silent, -len(each.reach), each.cause.id))
 
 
+def strategy_text(cause: Cause) -> str:
+    return " ".join(filter(None, [cause.op, cause.strategy]))
+
+
 def group_lines(group: Group) -> list[str]:
-    cause = group.cause
-    test, first = next((each for each in group.findings if each[1].kind in SILENT_KINDS), group.findings[0])
+    (test, first), reach = group.example, group.reach
+    cause = first.cause or group.cause
+    more = f" and {len(reach) - _MOST_OPS} more" * (len(reach) > _MOST_OPS and not first.of_model)
     rows = [
+        ("strategy", strategy_text(cause)),
         ("source", cause.source),
-        ("in", ", ".join(group.reach)),
+        ("in", ", ".join(reach[:_MOST_OPS] if more else reach) + more),
         ("example", f"{first.kind} finding in {first.op}" + f" of {test}" * first.of_model),
         ("script", first.repro),
     ]

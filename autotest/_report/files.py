@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autotest._disk import cannot_write, write_whole
 from autotest._findings import Finding, Tally
+from autotest._report.script_paths import with_relative_paths
 
 
 def save_scripts(tally: Tally, folder: Path) -> None:
@@ -14,7 +15,7 @@ def save_scripts(tally: Tally, folder: Path) -> None:
         if finding.script is not None:
             path = folder / _name(finding, finding.script)
             try:
-                write_whole(path, finding.script)
+                write_whole(path, with_relative_paths(finding.script, folder))
                 finding.repro = str(path)
             except OSError as error:
                 tally.unwritten.append(cannot_write(path, error))
@@ -24,6 +25,9 @@ def save_scripts(tally: Tally, folder: Path) -> None:
 
 def _name(finding: Finding, script: str) -> str:
     """The script's file name. It is safe whatever the op's name is, and depends on the content."""
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", finding.op.rpartition(".")[2]).strip("_")[:40]
+    name = (
+        finding.op.split(".", 3)[-1] if finding.op.startswith("torch.ops.") else finding.op.rpartition(".")[2]
+    )
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:40]
     digest = hashlib.sha256(script.encode(errors="backslashreplace")).hexdigest()
     return f"repro_{stem}_{finding.kind}_{digest[:8]}.py"

@@ -1,8 +1,6 @@
 """A standalone script for a finding: it fails while the bug is there, and exits 0 once it is fixed."""
 
-import inspect
 import operator
-import re
 import sys
 import textwrap
 from collections.abc import Callable
@@ -18,15 +16,13 @@ from autotest._program.graph import Graph
 from autotest._program.modules import WithModules, call_first
 from autotest._program.steps import Call, Excerpt, Place, Redistribution, Section, Step, Var, variables
 from autotest._program.tree import leaves
-from autotest._report import script_arguments, script_checks, script_endings, script_graph, script_rules
+from autotest._report import script_arguments, script_endings, script_frame, script_graph, script_rules
 from autotest._report.source import Source, Unscriptable, tensor_source
 from autotest._world import world
 from autotest.placement import Layout, Placement, members
 from autotest.targets.mapping import Counterpart
 from autotest.targets.protocol import Target
 
-_STANDARD_MODULES = """base64 collections.abc enum faulthandler functools importlib itertools math operator os
-re sys types zlib"""
 _PATIENCE = 60  # seconds, for a script that may hang
 
 
@@ -41,8 +37,10 @@ def describe(proven: Proven, excerpts: list[Excerpt], target: Target, test: Call
         finding.call = Source(None, lenient=True).call(function, step.args, step.kwargs)[:300]
     elif isinstance(step, Call):
         finding.call = f"{step.reads[0].key}.to_global(sbp={list(step.op.reference.layout.sbp)})"  # type: ignore[attr-defined]
+    source = Source(sys.modules.get(test.__module__), rules=target.sharding_rules)
     try:
-        finding.script = _Script(proven, target, Source(sys.modules.get(test.__module__))).write(excerpts)
+        source.import_unless_torchs(proven.rule_module)
+        finding.script = _Script(proven, target, source).write(excerpts)
     except Unscriptable as why:
         finding.no_script = str(why)
 
@@ -54,7 +52,8 @@ class _Script:
         self.proven, self.finding, self.target, self.source = proven, proven.finding, target, source
         self.key, self.is_random = proven.evidence.key, isinstance(proven.evidence, WrongDraw)
         self.meshes: dict[Placement, str] = {}
-        self.custom = False
+        self.custom, self.short = False, getattr(target.script, "SHORT", None)
+        self.distributes = False
         self.follows = False  # the plain run takes over the sharded run's open choices
 
     def write(self, excerpts: list[Excerpt]) -> str:
@@ -66,20 +65,27 @@ class _Script:
                     "# The call that goes wrong." if last else "# An earlier call, which it depends on."
                 )
             lines += self._steps({at: program[at] for at in kept if at < len(program)}, last)
-        failure = script_endings.Failure(self.source, self.finding, program[kept[-1]], self.follows)
+        ranks = sorted({rank for placement in self.meshes for rank in members(placement)})
+        is_on_all = all(len(members(each)) == world.size for each in self.meshes)
+        failure = script_endings.Failure(
+            self.source, self.finding, program[kept[-1]], self.follows, self.short, is_on_all
+        )
         returned, ending = script_endings.ending(self.proven.evidence, failure)
-        lines.append(f"return {returned if self.target.calls is None else f'as_torch({returned})'}")
+        returned = returned if self.target.calls is None else f"as_torch({returned})"
+        if lines and lines[-1].startswith(f"{returned} = ") and returned.isidentifier():
+            returned = lines.pop().partition(" = ")[2] if lines[-1].count(" = ") == 1 else returned
+        lines = [*([self.short.DISTRIBUTE] if self.distributes else []), *lines, f"return {returned}"]
         if self.custom:
             lines = [f"with {self.target.script.CONSTANTS}:", *_indented(lines)]
         if not self.target.shards and world.device != "cpu":
             lines = [f"with torch.device({world.device!r} if sharded else 'cpu'):", *_indented(lines)]
         seeded = ", seed=0" if self.is_random else ""
-        ranks = sorted({rank for placement in self.meshes for rank in members(placement)})
-        main = [f"def program(sharded{seeded}):", *_indented(lines), "", "", *self._start(), ""]
+        main = [f"def program(sharded{seeded}):", *_indented(lines), "", *self._start()]
         main += ["seen = {}"] * self.follows
         only_some = len(ranks) < world.size and self.target.shards
         main += [f"if dist.get_rank() in {ranks}:", *_indented(ending)] if only_some else ending
-        return self._assemble("\n".join([*main, "dist.destroy_process_group()"]))
+        text = "\n".join([*main, "dist.destroy_process_group()"])
+        return script_frame.framed(text, self.finding, self.target, self.source)
 
     def _start(self) -> list[str]:
         lines = ['dist.init_process_group("gloo")']
@@ -87,58 +93,16 @@ class _Script:
             lines = [
                 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
                 'dist.init_process_group("cpu:gloo,cuda:nccl")',
+                "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False",
             ]
-        lines.append(f"assert dist.get_world_size() >= {world.size}, 'run this on {world.size} ranks'")
+        if not self.short:  # DTensor's meshes say so themselves
+            lines.append(f"assert dist.get_world_size() >= {world.size}, 'run this on {world.size} ranks'")
         if self.finding.kind in ("hang", "desync"):
             lines.append(f"faulthandler.dump_traceback_later({_PATIENCE}, exit=True)")
         return lines + [
             f"{name} = {self.target.script.mesh_source(each.type, each.ranks)}"
             for each, name in self.meshes.items()
         ]
-
-    def _assemble(self, main: str) -> str:
-        helpers = {
-            name: inspect.getsource(function)
-            for module in (self.target.script, script_checks)
-            for name, function in vars(module).items()
-            if inspect.isfunction(function)
-        }
-        used = dict(self.source.definitions)
-        while missing := [
-            n
-            for n in helpers
-            if n not in used and re.search(rf"(?<![\w.]){n}\(", main + "".join(used.values()))
-        ]:
-            used |= {name: re.sub(r"  # (noqa|type):.*", "", helpers[name]) for name in missing}
-        imports = [
-            line if not line.startswith("importlib") else f"{variable} = {line}"
-            for variable, lines in self.source.modules.items()
-            for line in lines.split("\n")
-        ]
-        body = "\n\n\n".join(
-            [*["\n".join(imports)] * bool(imports), *(text.rstrip() for text in used.values()), main]
-        )
-        named = set(re.findall(r"(?<![\w.])(\w+)\.\w", body))
-        standard = [f"import {name}" for name in _STANDARD_MODULES.split() if name.partition(".")[0] in named]
-        finding = self.finding
-        about = [f"{finding.kind} finding in {finding.op}, on {self.target.name} {self.target.version()}:"]
-        about += [
-            *finding.message.splitlines()[:4],
-            "",
-            f"Run: torchrun --nproc_per_node {world.size} <this file>",
-        ]
-        # In a comment, and in ASCII with no "coding", so that no text can turn into code.
-        header = [f"# {ascii(line)[1:-1][:200].replace('coding', 'Coding')}".rstrip() for line in about]
-        start = [
-            *header,
-            *standard,
-            "from typing import Any",
-            "",
-            "import torch",
-            "import torch.distributed as dist",
-            self.target.script.IMPORTS,
-        ]
-        return "\n".join(start) + f"\n\n\n{body}\n"
 
     def _layout(self, layout: Layout) -> str:
         mesh = self.meshes.setdefault(layout.placement, f"mesh{len(self.meshes) or ''}")
@@ -202,11 +166,15 @@ class _Script:
             "" if step.value.is_contiguous() or step.value.ndim < 2 else ".mT.contiguous().mT"
         )
         value += ".conj_physical().conj()" * step.value.is_conj()
-        terms = f", terms=[{', '.join(map(tensor_source, step.terms))}]" if step.layout.pending else ""
+        terms = f"[{', '.join(map(tensor_source, step.terms))}]" if step.layout.pending else ""
         if step.layout.pending and len(step.terms) != step.layout.count_along("partial"):
             raise Unscriptable("a random op gave a pending result, whose terms were not kept")
-        made = f"place(sharded, {value}, {self._layout(step.layout)}{terms})"
-        made += ".requires_grad_()" * step.requires_grad
+        layout = self._layout(step.layout)
+        made = self.short and self.short.placed(step, value, layout, terms)
+        self.distributes |= bool(made) and not terms
+        made = made or f"place(sharded, {value}, {layout}{terms and f', terms={terms}'})"
+        if step.requires_grad:
+            made = f"({made}).requires_grad_()" if " if sharded " in made else f"{made}.requires_grad_()"
         if step.hidden_leaf and step.var in written:
             return [f"{step.hidden_leaf.key} = {made}", f"{step.var.key} = writable({step.hidden_leaf.key})"]
         return [" = ".join([*(var.key for var in step.writes), made])]
@@ -260,7 +228,12 @@ class _Script:
         if compiled := script_graph.compiled_call(source, step, self._expression):
             return compiled
         if isinstance(reference, Redistribution):
-            return f"redistribute(sharded, {source.value(args[0])}, {self._layout(reference.layout)})"
+            tensor, layout = source.value(args[0]), self._layout(reference.layout)
+            return (
+                self.short.moved(tensor, layout)
+                if self.short
+                else f"redistribute(sharded, {tensor}, {layout})"
+            )
         if reference is call_first:
             return f"{source.value(args[0])}({source.arguments(args[1:], step.kwargs)})"
         if reference is setattr and args[1].isidentifier():

@@ -28,6 +28,8 @@ class Failure:
     finding: Finding
     step: Any  # a `Call`, or a `Place` if the tensor was wrong from the start
     follows: bool  # the sharded run comes first, since the plain run takes over its open choices
+    short: Any = None  # the target's short forms, if it has any; see `dtensor/short_forms.py`
+    is_on_all_ranks: bool = True
 
     def value(self, key: Key | None = None) -> str:
         """The expression for the result with this key, or for all that the step returns."""
@@ -54,7 +56,10 @@ class Failure:
         options = f", atol={atol!r}" * (atol < math.inf)
         options += ", check_dtype=False" * (self.finding.kind in ("value", "desync"))
         lines = [f"expected = {expected or 'program(sharded=False)'}", "actual = program(sharded=True)"]
-        return [*(reversed(lines) if self.follows else lines), check or f"check(actual, expected{options})"]
+        checks = [check or f"check(actual, expected{options})"]
+        if self.short and not check and isinstance(self.step, Call) and not self.step.op.custom:
+            checks = self.short.nest_checks(atol if atol < math.inf else None)
+        return [*(reversed(lines) if self.follows else lines), *checks]
 
 
 def ending(evidence: Evidence, failure: Failure) -> Ending:
@@ -84,7 +89,9 @@ def _no_evidence(_: Evidence, failure: Failure) -> Ending:
     if finding.error_type == "SystemExit":  # whose status may be 0
         raising = "    raise RuntimeError(f'the target raised {error!r}') from error"
         return failure.value(), ["try:", "    program(sharded=True)", "except SystemExit as error:", raising]
-    return failure.value(), ["program(sharded=False)", "gather_all(program(sharded=True))"]
+    is_nest = failure.short and not step.op.custom
+    run = failure.short.gathered("program(sharded=True)") if is_nest else "gather_all(program(sharded=True))"
+    return failure.value(), ["program(sharded=False)", run]
 
 
 def _numbers_of_numpy(wrong: kinds.WrongTensor) -> str:
@@ -95,7 +102,10 @@ def _numbers_of_numpy(wrong: kinds.WrongTensor) -> str:
 
 
 def _wrong_tensor(wrong: kinds.WrongTensor, failure: Failure) -> Ending:
-    return failure.value(wrong.key), failure.comparing(atol=wrong.atol, expected=_numbers_of_numpy(wrong))
+    check, atol = "", wrong.atol if wrong.atol < math.inf else None
+    if failure.short and wrong.is_tensor:
+        check = "\n".join(failure.short.checks(failure.finding.kind, wrong.is_malformed, atol))
+    return failure.value(wrong.key), failure.comparing(check, wrong.atol, _numbers_of_numpy(wrong))
 
 
 def _poor_correlation(poor: kinds.PoorCorrelation, failure: Failure) -> Ending:
@@ -104,7 +114,9 @@ def _poor_correlation(poor: kinds.PoorCorrelation, failure: Failure) -> Ending:
 
 
 def _unequal_replicas(unequal: kinds.UnequalReplicas, failure: Failure) -> Ending:
-    return failure.value(unequal.key), ["actual = program(sharded=True)", "check_replicas(actual)"]
+    is_short = failure.short and failure.is_on_all_ranks and unequal.is_tensor
+    checks = failure.short.replica_checks() if is_short else ["check_replicas(actual)"]
+    return failure.value(unequal.key), ["actual = program(sharded=True)", *checks]
 
 
 def _wrong_structure(wrong: kinds.WrongStructure, failure: Failure) -> Ending:
@@ -141,8 +153,11 @@ def _unequal_replica_draws(unequal: kinds.UnequalReplicaDraws, failure: Failure)
 
 
 def _unrepeatable_draw(unrepeatable: kinds.UnrepeatableDraw, failure: Failure) -> Ending:
-    check = "check(program(True, seed), gather(program(True, seed)), atol=0)"
-    return failure.drawn(unrepeatable.path), _for_seeds(0, check)
+    return failure.drawn(unrepeatable.path), _for_seeds(
+        0,
+        "expected, actual = gather(program(True, seed)), gather(program(True, seed))",
+        "assert str(actual.tolist()) == str(expected.tolist()), f'expected {expected}, actual {actual}'",
+    )
 
 
 def _impossible_draw(impossible: kinds.ImpossibleDraw, failure: Failure) -> Ending:
@@ -163,9 +178,8 @@ def _draw_outside_support(outside: kinds.DrawOutsideSupport, failure: Failure) -
 
 
 def _wrong_distribution(wrong: kinds.WrongDistribution, failure: Failure) -> Ending:
-    columns = (f"    {name}={getattr(wrong, name)}," for name in ("positions", "thresholds", "weights"))
-    lines = ["check_statistic(", "    program,", f"    draws={2 * wrong.draws},", *columns, ")"]
-    return failure.drawn(wrong.path), lines
+    columns = (f"{name}={getattr(wrong, name)}" for name in ("positions", "thresholds", "weights"))
+    return failure.drawn(wrong.path), [f"check_statistic(program, {2 * wrong.draws}, {', '.join(columns)})"]
 
 
 _ENDINGS: dict[type[Evidence], Callable[[Any, Failure], Ending]] = {

@@ -5,12 +5,14 @@ import functools
 import inspect
 import math
 import operator
+import os
 import re
 import sys
 import zlib
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum
+from keyword import iskeyword
 from pathlib import Path
 from types import MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
@@ -20,6 +22,7 @@ import torch
 
 from autotest._catalog.extras import EXTRA_OPS
 from autotest._catalog.names import BINARY_OPERATORS, COMPARISONS, torch_path
+from autotest._catalog.overloads import defining_module
 from autotest._oracle import rules
 from autotest._oracle.results import as_tensor
 from autotest._oracle.trace import raw_bytes
@@ -31,7 +34,15 @@ from autotest._program.steps import Method, Var
 from autotest._program.tree import Container
 from autotest._proxy.namespace import unproxied
 from autotest._proxy.values import Pair
+from autotest.targets._rules import ShardingRules
 
+_ADAPTERS = "autotest._adapters."
+# The names that a script uses for itself.
+_TAKEN = re.compile(
+    r"(x|mesh)\d*|program|sharded|seeds?|seen|result|args|kwargs|before|handed|actual|expected|got|due|dist|"
+    r"drawn|message|matrix|answer|error|distribute|place|writable|redistribute|gather\w*|check\w*|shard_of|"
+    r"follow\w*|hooked|holding|restored|described|compiled|unpack|requires_grad|read_iterators|correlation"
+)
 _SPELLED_OUT = 512  # larger tensors are packed
 _MOST_ITEMS = 1024  # of an endless iterator
 _LARGEST = 1 << 22
@@ -89,10 +100,14 @@ def _is_built(node: Any) -> bool:
 class Source:
     """Writes expressions, and gathers the imports and definitions that they need."""
 
-    def __init__(self, test_module: ModuleType | None, lenient: bool = False) -> None:
-        self.test_module = test_module
+    def __init__(
+        self, test_module: ModuleType | None, lenient: bool = False, rules: ShardingRules | None = None
+    ) -> None:
+        is_ours = test_module is not None and test_module.__name__.startswith("autotest.")
+        self.test_module, self._rules = None if is_ours else test_module, rules
         self.lenient = lenient  # for a message, where a name that cannot be imported will do
-        self.modules: dict[str, str] = {}  # the lines that import each of the user's modules, by variable
+        self.modules: dict[str, str] = {}  # the line that imports each of the user's modules, by variable
+        self.roots: dict[str, None] = {}  # the folders that those are found in
         self.definitions: dict[str, str] = {}
 
     def value(self, given: Any) -> str:
@@ -219,11 +234,13 @@ class Source:
     def named(self, thing: Any) -> str:
         """An expression for a function, class or other object that can be found by name."""
         name = getattr(thing, "__name__", type(thing).__name__)
+        if isinstance(thing, torch.library.CustomOpDef):
+            thing = thing._opoverload
         if path := torch_path(thing):
-            if path.startswith("torch.ops.") and not path.startswith("torch.ops.aten.") and self.test_module:
-                self._imported(self.test_module)  # which registers the op, directly or not
+            if path.startswith("torch.ops.") and not self.lenient:
+                self._register(thing)
             return path
-        if inspect.isfunction(thing) and thing.__module__.startswith(rules.__name__):
+        if inspect.isfunction(thing) and thing.__module__.startswith((rules.__name__, _ADAPTERS)):
             return self._copied(thing)
         if name in EXTRA_OPS and EXTRA_OPS[name] is thing:
             self.definitions[name] = inspect.getsource(thing)
@@ -253,6 +270,19 @@ class Source:
                     self._copied(used)
         return function.__name__
 
+    def _register(self, op: Any) -> None:
+        """Import what registers a user's op and its rule: their own modules, or else the test's."""
+        overloads = [getattr(op, each) for each in op.overloads()] if hasattr(op, "overloads") else [op]
+        for each in (each for each in overloads if each.namespace not in ("aten", "prims")):
+            if home := defining_module(each) or self.test_module:
+                self.import_unless_torchs(home.__name__)
+            if rule := self._rules and self._rules.rule_of(each):
+                self.import_unless_torchs(rule.module)
+
+    def import_unless_torchs(self, name: str) -> None:
+        if name in sys.modules and name.partition(".")[0] not in ("torch", "autotest"):
+            self._imported(sys.modules[name])
+
     def _imported(self, module: ModuleType) -> str:
         name = module.__name__.removeprefix("_") if module.__name__ == "_operator" else module.__name__
         if name in ("operator", "collections"):
@@ -260,32 +290,33 @@ class Source:
         file = getattr(module, "__file__", None)
         if name == "__main__":
             raise Unscriptable("code in __main__ cannot be imported by name")
-        lines = []
         if file and "site-packages" not in file and not file.startswith(sys.base_prefix):
             path, parts = Path(file).resolve().with_suffix(""), name.split(".")
             path = path.parent if path.name == "__init__" else path
             if list(path.parts[-len(parts) :]) != parts:
                 name, parts = path.name, [path.name]
-            roots = [str(path.parents[len(parts) - 1]), *_users_path()]
-            lines.append(f"sys.path[:0] = {list(dict.fromkeys(roots))!r}")
-        variable = "".join(
-            each if each.isalnum() and each.isascii() else "_" for each in name.rpartition(".")[2]
-        )
-        source = "\n".join([*lines, f"importlib.import_module({name!r})"])
-        variable = next(
-            (key for key, each in self.modules.items() if each == source),
-            f"module{len(self.modules)}_{variable}",
-        )
-        self.modules[variable] = source
+            self.roots |= dict.fromkeys([str(path.parents[len(parts) - 1]), *_users_path()])
+        if (
+            re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)
+            and not _TAKEN.fullmatch(name)
+            and not iskeyword(name)
+        ):
+            self.modules[name] = f"import {name}"
+            return name
+        found = f" = importlib.import_module({name!r})"
+        fresh = f"module{len(self.modules)}_{re.sub(r'[^A-Za-z0-9]', '_', name.rpartition('.')[2])}"
+        variable = next((key for key, each in self.modules.items() if each == key + found), fresh)
+        self.modules[variable] = variable + found
         return variable
 
 
 def _users_path() -> list[str]:
-    """What pytest and the user added to the import path, where the module may look for its own imports."""
+    """What pytest and the user's code added to the import path, where a module may look for its imports."""
+    usual = {*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(Path(__file__).parents[2])}
     return [
         each
         for each in sys.path
-        if each and not each.startswith((sys.prefix, sys.base_prefix)) and Path(each).is_dir()
+        if each not in usual and not each.startswith((sys.prefix, sys.base_prefix)) and Path(each).is_dir()
     ]
 
 

@@ -22,7 +22,7 @@ from autotest._findings import (
     name_ranks,
     without_numpy,
 )
-from autotest._report.causes import by_cause, group_lines
+from autotest._report.causes import by_cause, group_lines, strategy_text
 from autotest._report.layers import layers_text, summary_of_models
 
 _IN_FULL = 8  # findings of a command, beyond which each takes one line
@@ -47,7 +47,8 @@ def finding_text(
         rows.append((f"input {number}", f"{tensor.dtype} {tuple(tensor.shape)} {layout}"))
     rows.append(("seen in", ", ".join(finding.seen_in) if finding.inputs else ""))
     if cause := finding.cause:
-        rows += [("cause", f"{cause.summary} ({cause.id})"), ("source", cause.source or "")]
+        rows += [("cause", f"{cause.summary} ({cause.id})"), ("strategy", strategy_text(cause))]
+        rows.append(("source", cause.source or ""))
     if finding.earlier_cases:
         rows.append(
             (

@@ -12,12 +12,13 @@ from autotest import sbp
 from autotest._draw.layouts import PARTIALS
 from autotest.placement import Layout, Placement, mesh_shape
 from autotest.sbp import Sbp
+from autotest.targets._rules import ShardingRules
 from autotest.targets.mapping import CallMap
 
 __all__ = ["Piece", "Target"]
 
 _OPTIONAL = (
-    *("shards", "partials", "empty_shards", "balanced", "calls"),
+    *("shards", "partials", "empty_shards", "balanced", "calls", "sharding_rules"),
     *("reset", "work", "end_case", "seed", "requires_grad", "gradient", "on_gradient"),
 )
 
@@ -53,6 +54,8 @@ class Target(Protocol):
     """Whether shards are sized as by `torch.tensor_split`, rather than `torch.chunk`."""
     calls: CallMap | None = None
     """For a framework whose tensors are not torch's: its counterparts of torch's calls."""
+    sharding_rules: ShardingRules | None = None
+    """For a framework that has a rule for each op: what names causes, and what `sweep --rules` sweeps."""
 
     def version(self) -> str:
         """The framework's version, for reports and known findings."""

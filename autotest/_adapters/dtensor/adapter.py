@@ -9,15 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
-from autotest import sbp
 from autotest._adapters.dtensor import internals
 from autotest._adapters.dtensor import script as dtensor_script
+from autotest._adapters.dtensor.placements import from_torch, placement_of, to_torch
+from autotest._adapters.dtensor.rules import DTensorRules
 from autotest._program.replay import copied
 from autotest.placement import Layout, Placement, members
-from autotest.sbp import Sbp
 from autotest.targets._origins import origin_of, unwrapped
 from autotest.targets.protocol import Piece
 
@@ -78,21 +78,6 @@ class _Copy(torch.autograd.Function):
 _copy = _Copy.apply  # as it is before a test patches `apply`
 
 
-def to_torch(each: Sbp) -> Any:
-    if each.kind == "split":
-        return Shard(each.dim)
-    return Partial(each.reduction) if each.kind == "partial" else Replicate()
-
-
-def _from_torch(placement: Any, ndim: int) -> Sbp:
-    if placement.is_replicate():
-        return sbp.broadcast
-    if placement.is_partial():
-        return Sbp("partial", reduction=placement.reduce_op, power=internals.norm_power(placement))
-    dim = placement.dim + ndim * (placement.dim < 0)
-    return Sbp("split", dim, stripes=internals.stripes(placement))
-
-
 class DTensorTarget:
     """The adapter for DTensor. `Target` describes each member."""
 
@@ -105,6 +90,7 @@ class DTensorTarget:
         self._placements: dict[DeviceMesh, Placement] = {}
         self._layouts: dict[tuple[int, int, int], tuple[Layout, Any, Any]] = {}
         self._spec_templates: dict[Layout, dict[str, Any]] = {}
+        self.sharding_rules = DTensorRules(self.read)
 
     def version(self) -> str:
         return torch.__version__.partition("+")[0]
@@ -114,6 +100,7 @@ class DTensorTarget:
 
     def reset(self) -> None:
         internals.clear_caches()
+        self.sharding_rules.forget()
 
     def work(self) -> int:
         return internals.propagations()
@@ -134,15 +121,17 @@ class DTensorTarget:
         return _copy(tensor, local)
 
     def redistribute(self, tensor: DTensor, layout: Layout) -> DTensor:
-        moved = tensor.redistribute(self._meshes[layout.placement], [to_torch(each) for each in layout.sbp])
-        return self.copy(moved)
+        mesh, placements = self._meshes[layout.placement], [to_torch(each) for each in layout.sbp]
+        return self.copy(
+            self.sharding_rules.moved(tensor, layout, lambda: tensor.redistribute(mesh, placements))
+        )
 
     def traceable_move(self, layout: Layout) -> Callable[[DTensor], Any]:
         mesh, placements = self._meshes[layout.placement], [to_torch(each) for each in layout.sbp]
         return lambda tensor: tensor.redistribute(mesh, placements).clone()
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
+        return self.sharding_rules.called(function, args, kwargs)
 
     def allowing_constants(self) -> AbstractContextManager[Any]:
         return implicit_replication()
@@ -171,8 +160,8 @@ class DTensorTarget:
             if len(self._layouts) > _MOST_LAYOUTS:
                 self._layouts.clear()
             if mesh not in self._placements:
-                self._placements[mesh] = Placement(mesh.device_type, mesh.mesh.tolist())
-            layout = Layout(self._placements[mesh], tuple(_from_torch(each, ndim) for each in placements))
+                self._placements[mesh] = placement_of(mesh)
+            layout = Layout(self._placements[mesh], tuple(from_torch(each, ndim) for each in placements))
             self._layouts[key] = layout, mesh, placements  # which keeps the addresses taken
         return self._layouts[key][0]
 

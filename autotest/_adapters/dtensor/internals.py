@@ -1,4 +1,4 @@
-"""Every private DTensor API that the adapter uses. `tests/e2e/test_private_apis.py` watches them."""
+"""The private DTensor APIs for tensors and caches. `tests/e2e/test_private_apis.py` watches them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,8 +8,9 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor._api import _dtensor_init_helper
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor._redistribute import _gen_transform_infos
+from torch.distributed.tensor._redistribute import _gen_transform_infos, redistribute_local_tensor
 from torch.distributed.tensor.debug import (
     _clear_sharding_prop_cache,
     _get_fast_path_sharding_prop_cache_stats,
@@ -20,6 +21,10 @@ from autotest.placement import chunk
 
 # Sharding propagation runs on tensors without data, and so declines ops whose shape depends on data.
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+REDISTRIBUTE, MAKE_TENSOR = (
+    redistribute_local_tensor,
+    _dtensor_init_helper,
+)  # which all moves and factories use
 _new: Any = DTensor.__new__  # `__init__` does nothing, slowly
 _PROPAGATOR: Any = DTensor._op_dispatcher.sharding_propagator
 
@@ -37,8 +42,16 @@ def propagations() -> int:
 
 def local_tensor(tensor: DTensor) -> torch.Tensor:
     """The shard itself. `to_local` would add a node to the autograd graph."""
-    local = tensor._local_tensor
+    return settled(tensor._local_tensor)
+
+
+def settled(local: torch.Tensor) -> torch.Tensor:
     return detached(local.wait() if type(local) is AsyncCollectiveTensor else local)
+
+
+def has_elements(tensor: torch.Tensor) -> bool:
+    """Sharding propagation calls ops on tensors that have only a shape."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter, AsyncCollectiveTensor) and not tensor.is_meta
 
 
 def spec_template(mesh: DeviceMesh, placements: Iterable[Any]) -> dict[str, Any]:
@@ -72,6 +85,10 @@ def norm_power(placement: Any) -> float:
     return getattr(placement, "norm_type", 1)
 
 
+def is_masked(placement: Any) -> bool:
+    return hasattr(placement, "mask_buffer")
+
+
 def masked(local: torch.Tensor, tensor: DTensor) -> torch.Tensor:
     """This rank's term of a `_MaskPartial`, which `embedding` returns. Reducing it would use up the mask."""
     mesh = tensor.device_mesh
@@ -93,7 +110,7 @@ def frozen_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that can be gathered later, without any effect on the tensor or on a mask that it waits for."""
     if not isinstance(tensor, DTensor):
         return tensor.detach().clone()
-    placements = [Partial() if hasattr(each, "mask_buffer") else each for each in tensor.placements]
+    placements = [Partial() if is_masked(each) else each for each in tensor.placements]
     local = masked(local_tensor(tensor), tensor).clone()
     return DTensor.from_local(
         local, tensor.device_mesh, placements, shape=tensor.shape, stride=tensor.stride()

@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from autotest._adapters.dtensor import short_forms
+
+SHORT = short_forms
 IMPORTS = """\
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication"""
 CONSTANTS = "implicit_replication()"  # see `Target.allowing_constants`
 
@@ -49,21 +51,13 @@ def place(sharded: bool, value: torch.Tensor, mesh: Any, placements: Any, terms:
 
 
 def writable(leaf: Any) -> torch.Tensor:
-    """A copy for in-place ops. `clone` could change the layout, and so hide the bug."""
+    """The same tensor, which in-place ops may write to. `clone` could change the layout, and hide the bug."""
 
-    class Copy(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, x: Any) -> Any:
-            local = x.to_local().conj().clone().conj().data if x.is_conj() else x.to_local().clone()
-            return DTensor.from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+    class Alias(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.detach())
+        backward = staticmethod(lambda _, gradient: gradient)  # type: ignore[assignment]
 
-        @staticmethod
-        def backward(ctx: Any, *gradients: Any) -> Any:
-            return gradients[0]
-
-    if isinstance(leaf, DTensor):
-        return Copy.apply(leaf)
-    return leaf.conj().clone().conj() if leaf.is_conj() else leaf.clone()
+    return Alias.apply(leaf)
 
 
 def redistribute(sharded: bool, tensor: Any, mesh: Any, placements: Any) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autotest._catalog.overloads import parameters_of
 from autotest._program.replay import filled
 from autotest._program.steps import Call, Var
 
@@ -49,13 +50,20 @@ class Rule:
     aliases: bool = False  # those elements are other tensors' memory, and must stay as they are
 
 
+def without_out(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    outs = {"out", *(each.name for each in parameters_of(function) if each.is_out)}
+    return {name: each for name, each in kwargs.items() if name not in outs}
+
+
 def rule_arguments(step: Call, tensors: Mapping[Var, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The call's arguments in the one spelling that rules know: the input first, and no `out`."""
     args, kwargs = filled((step.args, step.kwargs), tensors)
     if isinstance(bound := step.op.reference, functools.partial):
         args, kwargs = (*bound.args, *args), bound.keywords | kwargs
     spellings = {"axis": "dim", "keepdims": "keepdim"}
-    kwargs = {spellings.get(name, name): each for name, each in kwargs.items() if name != "out"}
+    kwargs = {
+        spellings.get(name, name): each for name, each in without_out(step.op.reference, kwargs).items()
+    }
     for name in ("input", "self", "A", "tensor", "logits", "x", "a"):
         if not args and name in kwargs:
             args = (kwargs.pop(name),)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from autotest._oracle.rules import draws, duplicates, factors, pooling, spectra,
 from autotest._oracle.rules.residuals import check_factors
 from autotest._oracle.rules.rule import Rule, Support
 
-_FUNCTIONAL = "torch.nn.functional"
+_FUNCTIONAL, _ATEN = "torch.nn.functional", "torch.ops.aten."
 
 
 def _all(names: str, rule: Rule, home: str = "torch") -> dict[str, Rule]:
@@ -137,6 +137,7 @@ RULES: dict[str, Rule] = {
         "empty empty_like empty_strided empty_permuted Tensor.new_empty Tensor.new_empty_strided",
         Rule(uninitialised=True),
     ),
+    "torch.distributed.tensor.empty": Rule(uninitialised=True),
     **_all("Tensor.resize_ Tensor.resize_as_ resize_as_", Rule(undefined=undefined.beyond_input)),
     **_all("as_strided as_strided_", Rule(undefined=undefined.beyond_input, aliases=True)),
     "torch.as_strided_copy": Rule(undefined=undefined.copied_from_beyond),
@@ -159,7 +160,23 @@ _NO_RULE = Rule()
 
 
 def rule_for(op: str) -> Rule:
-    return RULES.get(op, _NO_RULE)
+    return RULES.get(op) or (_of_overload(op) if op.startswith(_ATEN) else _NO_RULE)
+
+
+@cache
+def _of_overload(op: str) -> Rule:
+    """An aten op has the open results of torch's function of its name, whose parameters it shares."""
+    name = op.removeprefix(_ATEN).partition(".")[0]
+    dotted = re.sub("^_?(linalg|special)_", r"\1.", name)
+    names = (_ATEN + name, f"torch.{dotted}", f"torch.Tensor.{name}", f"{_FUNCTIONAL}.{name}")
+    rule = next((RULES[each] for each in names if each in RULES), _NO_RULE)
+    return Rule(
+        rule.compare,
+        rule.nearest,
+        uninitialised=rule.uninitialised,
+        undefined=rule.undefined,
+        aliases=rule.aliases,
+    )
 
 
 def is_open_factor(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,72 @@
+"""Lines that do what a function of `script.py` does, for the plain cases. Most scripts need no other."""
+
+from autotest._program.steps import Place
+from autotest._world import world
+from autotest.placement import mesh_shape
+
+IMPORTS = """\
+from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.utils._pytree import tree_map_only"""
+# The first line of a program that uses `distribute`. Each rank cuts its own shard.
+DISTRIBUTE = "distribute = lambda x, *at: distribute_tensor(x, *at, src_data_rank=None) if sharded else x"
+_WHOLE = "actual.full_tensor() if isinstance(actual, DTensor) else actual"
+
+
+def placed(step: Place, value: str, layout: str, terms: str) -> str | None:
+    """`layout` is the source of the mesh and the placements, and `terms` that of a list."""
+    is_plain = step.value.is_contiguous() and not step.value.is_conj() and step.value.numel()
+    if not is_plain or any(each.stripes > 1 for each in step.layout.sbp):
+        return None
+    if not step.layout.pending:
+        return f"distribute({value}, {layout})"
+    if len(mesh_shape(step.layout.placement)) > 1:
+        return None
+    mesh = layout.partition(",")[0]
+    return f"DTensor.from_local({terms}[{mesh}.get_local_rank()], {layout}) if sharded else {value}"
+
+
+def moved(tensor: str, layout: str) -> str:
+    return f"{tensor}.redistribute({layout}) if sharded else {tensor}.clone()"
+
+
+def gathered(result: str) -> str:
+    return f"tree_map_only(DTensor, DTensor.full_tensor, {result})"
+
+
+def checks(kind: str, is_malformed: bool, atol: float | None) -> list[str]:
+    """Lines that compare the tensor `actual` with `expected`, and its metadata if the fault may be there."""
+    due = "compute_local_shape_and_global_offset(actual.shape, actual.device_mesh, actual.placements)[0]"
+    there = 'assert actual is not None, f"expected {expected}, actual None"'
+    shape = 'assert actual.shape == expected.shape, f"expected shape {expected.shape}, actual {actual.shape}"'
+    dtype = 'assert actual.dtype == expected.dtype, f"expected {expected.dtype}, actual {actual.dtype}"'
+    local = [
+        "if isinstance(actual, DTensor):",
+        f"    got, due = (actual.to_local().shape, actual.to_local().dtype), ({due}, actual.dtype)",
+        '    assert got == due, f"expected local shape and dtype {due}, actual {got}"',
+    ]
+    metadata = {"shape": [shape, *local], "dtype": [dtype, *local], "gradient": [there, shape, dtype, *local]}
+    return [*(metadata.get(kind, [there]) if is_malformed else ()), f"actual = {_WHOLE}", _closeness(atol)]
+
+
+def nest_checks(atol: float | None) -> list[str]:
+    """The same for numbers, and for tuples and lists."""
+    return [f"actual = {gathered('actual')}", _closeness(atol)]
+
+
+def _closeness(atol: float | None) -> str:
+    close = "rtol=0.05, atol=0.05" if atol is None else f"rtol=0, atol={atol:.6g}"
+    options = "equal_nan=True, check_dtype=False" + ", check_device=False" * (world.device != "cpu")
+    message = 'f"\\nexpected {expected}\\nactual   {actual}"'
+    return f"torch.testing.assert_close(actual, expected, {close}, {options}, msg={message})"
+
+
+def replica_checks() -> list[str]:
+    """For a tensor `actual` that all ranks hold."""
+    return [
+        "seen = [None] * dist.get_world_size()",
+        "dist.all_gather_object(seen, str(getattr(actual, 'placements', '')))",
+        "if len(set(seen)) == 1:",
+        f"    dist.all_gather_object(seen, str(({_WHOLE}).tolist()))",
+        'assert len(set(seen)) == 1, f"the ranks differ: expected {seen[0]} on all, actual {seen}"',
+    ]

@@ -1,0 +1,75 @@
+"""`autotest sweep --rules`: one op overload after another, and which rules were exercised."""
+
+from pathlib import Path
+from typing import Any
+
+from autotest._catalog.opinfo import op_db, users_module
+from autotest._cli.sweep import Sweep
+from autotest._explore.rules.subjects import select_rules
+from autotest._findings import Tally
+
+_NAMED = 20  # ops that were not exercised, in the terminal
+
+
+class RuleSweep(Sweep):
+    """The command, as the leader runs it."""
+
+    def choose(self) -> Any:
+        given = self.arguments
+        others = {
+            "--errors": given.errors,
+            "--modules": given.modules,
+            "--reference": given.reference != "torch",
+        }
+        for flag in (flag for flag, is_given in others.items() if is_given):
+            raise ValueError(f"--rules takes no {flag}: it makes calls of aten ops that plain torch accepts")
+        target = given.replay.target if given.replay else given.target
+        self.selection = {"target": target, "patterns": given.ops, "ops_from": given.ops_from}
+        self.subjects = select_rules(**self.selection)
+        op_db()  # before the workers are forked, since importing it takes seconds
+        files = (users_module(each).__file__ for each in given.ops_from)
+        return [len(self.subjects), sorted(Path(each).read_bytes() for each in files if each)]
+
+    def details(self) -> dict[str, Any]:
+        return super().details() | {"rules": True}
+
+    def replay_flags(self) -> list[str]:
+        return ["--rules", *super().replay_flags()]
+
+    def add(self, name: str, tally: Tally) -> None:
+        super().add(name, tally)
+        self.report.data["rules"] = self._account()
+
+    def _account(self) -> dict[str, Any]:
+        names = [self.subjects[at].name for at in self.numbers if self.subjects[at].infos[0].is_registered]
+        tallies = {name: self.tallies.get(name) for name in names}
+        missed = [
+            {"op": name, "why": _why(tally)}
+            for name, tally in tallies.items()
+            if tally is None or not tally.cases["checked"]
+        ]
+        counts = [count for tally in tallies.values() if tally for count in tally.strategies.values()]
+        return {
+            "registered": len(names),
+            "exercised": len(names) - len(missed),
+            "missed": missed,
+            "strategies": {"offered": len(counts), "tried": sum(map(bool, counts))},
+        }
+
+    def closing_lines(self) -> list[str]:
+        account = self.report.data["rules"] = self._account()
+        missed, strategies = account["missed"], account["strategies"]
+        lines = [
+            f"rules: {account['exercised']} of {account['registered']} op overloads were exercised, "
+            f"in {strategies['tried']} of the {strategies['offered']} strategies that they offered",
+            *(f"  not exercised: {each['op']}: {each['why']}" for each in missed[:_NAMED]),
+            *[f"  and {len(missed) - _NAMED} more, which the report names"] * (len(missed) > _NAMED),
+        ]
+        return [*super().closing_lines(), *lines]
+
+
+def _why(tally: Tally | None) -> str:
+    if tally is None:
+        return "the run ended before it"
+    reasons = [why for why, _ in tally.reasons.most_common(1)] + [each.message for each in tally.findings]
+    return next(filter(None, [*reasons, tally.internal_error, tally.stopped]), "no case was checked")

@@ -1,0 +1,126 @@
+"""Make a call of one overload from that of another: in place, with `out=`, with a scalar, or foreach."""
+
+import faulthandler
+import os
+import re
+import signal
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from autotest._catalog.overloads import parameters_of
+from autotest._explore.rules.harvest import Call, plain_copy
+
+_UNCHECKED = r"^aten\.(_(?!_|foreach)|native_)|backward|^(?!aten\.|prims\.)"
+_PATIENCE = 5  # seconds
+_ABSENT: Any = object()
+_PLACES = ("device", "layout", "pin_memory", "generator")
+
+
+def type_of(parameter: Any) -> str:
+    """Such as `Tensor`, `List[int]` or `number`, without `Optional` around it."""
+    return re.sub(r"Optional\[(\w+|\w+\[\w+\])\]", r"\1", str(parameter.real_type).replace("SymInt", "int"))
+
+
+@cache
+def without_outs(op: Any) -> Any:
+    """The overload that returns what this one writes to its `out` arguments; or the op, if it has none."""
+    own = [(each.name, type_of(each)) for each in parameters_of(op) if not each.is_out]
+    if len(own) == len(parameters_of(op)):
+        return op
+    home, name = getattr(torch.ops, op.namespace), op.overloadpacket.__name__
+    packets = [getattr(home, each) for each in (name, f"{name}_functional") if hasattr(home, each)]
+    for other in (getattr(packet, each) for packet in packets for each in packet.overloads()):
+        theirs = parameters_of(other)
+        extra = [each for each in theirs if (each.name, type_of(each)) not in own]
+        if len(theirs) - len(extra) == len(own) and all(e.kwarg_only and not e.is_out for e in extra):
+            return other
+    return None
+
+
+def _as_number(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.reshape(-1)[0].item() if value.numel() else _ABSENT
+
+
+def _converted(value: Any, kind: str, like: torch.dtype) -> Any:
+    is_list = isinstance(value, list | tuple)
+    if value is None:
+        return None
+    if kind == "Tensor" and isinstance(value, int | float):
+        return torch.tensor(value, dtype=like if like.is_floating_point or type(value) is int else None)
+    if kind in ("number", "float"):
+        return _as_number(value)
+    if kind == "List[Tensor]" and isinstance(value, torch.Tensor):
+        return [value, value.clone()]
+    if kind == "List[number]" and not is_list:
+        return _ABSENT if (number := _as_number(value)) is _ABSENT else [number, number]
+    if kind == "List[int]" and type(value) is int:
+        return [value]
+    return value[0] if kind == "int" and is_list and len(value) == 1 else value
+
+
+def fitted(op: Any, call: Call) -> Call | None:
+    """Arguments go by their names if those are all that the op needs, and else by their order."""
+    parameters = [each for each in parameters_of(op) if each.name not in _PLACES]
+    needed = [each.name for each in parameters if not each.has_default_value()]
+    named = call.named
+    if not set(needed) <= set(named):
+        positional = [each.name for each in parameters if not each.kwarg_only]
+        values = [*call.args, *(each for name, each in call.kwargs.items() if name not in positional)]
+        named = dict(zip(positional, values[: max(len(call.args), len(needed))], strict=False)) | call.kwargs
+    first = next((each for each in named.values() if isinstance(each, torch.Tensor)), torch.zeros(()))
+    given = {}
+    for each in parameters:
+        if each.name == "scalars" and type_of(each) == "Tensor":  # foreach's: a number for each list item
+            given[each.name] = torch.tensor([2.0, 0.5])
+        elif each.name in named:
+            given[each.name] = _converted(named[each.name], type_of(each), first.dtype)
+        elif each.name in needed:
+            given[each.name] = None if str(each.type).startswith("Optional") else _ABSENT
+    return None if any(each is _ABSENT for each in given.values()) else arranged(op, given, call.ranges)
+
+
+def arranged(op: Any, given: dict[str, Any], ranges: Any) -> Call:
+    """The call with its arguments by position, as far as they can be."""
+    args, rest = [], dict(given)
+    for each in parameters_of(op):
+        if each.kwarg_only or each.name not in rest:
+            break
+        args.append(rest.pop(each.name))
+    return Call(op, tuple(args), rest, ranges)
+
+
+def runs(call: Call) -> bool:
+    args, kwargs = plain_copy((call.args, call.kwargs))
+    try:
+        call.op(*args, **kwargs)
+    except Exception:
+        return False
+    return True
+
+
+def those_that_run(calls: Sequence[Call]) -> list[Call]:
+    """A low-level kernel may crash on arguments that it does not check, so it is tried in a child process."""
+    if not calls or not re.search(_UNCHECKED, str(calls[0].op)):
+        return list(filter(runs, calls))
+    verdicts = b""
+    while len(verdicts) < len(calls):
+        reading, writing = os.pipe()
+        if not (child := os.fork()):
+            try:
+                faulthandler.disable()
+                torch.set_num_threads(1)
+                for call in calls[len(verdicts) :]:
+                    signal.alarm(_PATIENCE)
+                    os.write(writing, bytes([runs(call)]))
+            finally:
+                os._exit(0)
+        os.close(writing)
+        with open(reading, "rb") as pipe:
+            verdicts += pipe.read() + b"\0"  # the last is for the call that it died in, if any
+        os.waitpid(child, 0)
+    return [call for call, verdict in zip(calls, verdicts, strict=False) if verdict]

@@ -1,0 +1,129 @@
+"""Which cases an overload gets: each strategy that its rule offers, layouts near those, and drawn ones."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autotest import sbp
+from autotest._catalog.overloads import parameters_of
+from autotest._draw.aims import AIMS, WITH_EDGES
+from autotest._draw.choices import Kind, Recipe
+from autotest._draw.layouts import PARTIALS, choices_for_axis
+from autotest._engine.outcome import Outcome
+from autotest._engine.plans import Plan
+from autotest._explore.rules.calling import ASKS, CHANGES, type_changes
+from autotest._explore.rules.samples import RuleSamples
+from autotest._explore.rules.subjects import Overload
+from autotest._explore.samples import Sample
+from autotest._explore.sweep import Track, cost_of
+from autotest._findings import Tally
+
+_DRAWN = 80  # calls that all ops with one rule and one signature share
+_FEWEST, _MOST, _DECOMPOSED = 3, 26, 13  # calls of one op
+_COST_PER_CALL = 20  # in the units of `Target.work`, with all that follows from it
+_AGAIN, _NEAR = 4, 2  # for each call: strategies that have been tried before, and layouts next to one
+_MOST_NEW = 150  # strategies for one call
+
+
+def _roomiest(samples: Sequence[Sample]) -> int:
+    """The sample for which a rule can offer the most: its tensors have dimensions to split."""
+
+    def room(at: int) -> tuple[int, int, int]:
+        sizes = [
+            sum(size > 1 for size in each.shape) * bool(each.numel()) for each in samples[at].tensors.values()
+        ]
+        return sum(min(each, 2) for each in sizes), -abs(max(sizes, default=0) - 3), -at
+
+    return max(range(len(samples)), key=room)
+
+
+class RulePlan:
+    """The cases of one overload. `tally.strategies` counts those of each strategy."""
+
+    def __init__(self, samples: RuleSamples, number: int, tally: Tally, depth: int | None, seed: str) -> None:
+        """`depth` multiplies the usual number of cases. Without one, the plan has no end."""
+        self._samples, self._number, self._tally, self._seed = samples, number, tally, seed
+        info: Overload = samples.subjects[number].infos[0]
+        usual = min(max(_DRAWN // info.alike, _FEWEST), _MOST) if info.is_registered else _DECOMPOSED
+        if any(each.is_out for each in parameters_of(info.op)):  # whose rule is mostly the plain form's
+            usual = max(usual // 4, _FEWEST)
+        self._calls, self._is_endless = usual * (depth or 1), depth is None
+        self._is_common = usual == _FEWEST and depth == 1
+        self._rng, self._cost = random.Random(seed), 0.0
+        self._tried = Counter[tuple[str, int]]()
+
+    def cases(self, dtypes: Sequence[torch.dtype]) -> Plan:
+        shares = self._tracks(dtypes)
+        while tracks := [each for each in shares if self._is_open(each, shares[each])]:
+            track = min(tracks, key=lambda each: each.cases / shares[each])
+            drawn, outcome, asks = track.next_cases(), None, True
+            while True:
+                try:
+                    recipe = drawn.send(outcome)  # type: ignore[arg-type]
+                except StopIteration:
+                    break
+                outcome = yield Recipe(recipe.attempt, recipe.fixed | {ASKS: int(asks)})
+                self._cost += cost_of(outcome)
+                if asks and outcome.counts and outcome.notes and not outcome.faults:
+                    yield from self._following(track, recipe.attempt, outcome)
+                asks &= not outcome.counts
+
+    def _tracks(self, dtypes: Sequence[torch.dtype]) -> dict[Track, float]:
+        """Ops that get few cases start at different kinds of layout, so that their rule meets them all."""
+        shares: dict[Track, float] = {}
+        for order, dtype in enumerate([*dtypes, dtypes[0]]):
+            samples, is_last = self._samples.of(self._number, dtype), order == len(dtypes)
+            if not is_last or any(any(type_changes(each)) for each in samples):
+                track = Track(samples, dtype, False, order, self._seed)
+                track.first_sample, track.repeats_at_once = _roomiest(samples), True
+                track.skipped_aims = self._rng.randrange(AIMS) * (self._calls < AIMS or is_last)
+                track.fixed[CHANGES] = int(is_last)
+                shares[track] = max(self._calls / (4 if order else 1), 1)
+        return shares
+
+    def _is_open(self, track: Track, share: float) -> bool:
+        if self._is_endless or not track.cases:
+            return True
+        return track.cases < share and not track.is_hopeless and self._cost < self._calls * _COST_PER_CALL
+
+    def _following(self, track: Track, attempt: int, outcome: Outcome) -> Plan:
+        """The same call in other layouts. Its other choices stay, so the rule offers the same."""
+        made, told, counts = outcome.choices[0] | {ASKS: 0}, outcome.notes[0], self._tally.strategies
+        for name, _ in told["strategies"]:
+            counts.setdefault(name, 0)
+        # What is right for one dtype may be wrong for another, but only if terms are involved.
+        usable = [
+            ((name, track.number * ("P(" in name)), fixed) for name, fixed in told["strategies"] if fixed
+        ]
+        new = [each for each in usable if not self._tried[each[0]]][:_MOST_NEW]
+        again = sorted((each for each in usable if each not in new), key=lambda each: self._tried[each[0]])
+        for key, fixed in [*new, *again[: _AGAIN * (not self._is_common)]]:
+            self._tried[key] += 1
+            first = yield Recipe(attempt, made | fixed)
+            counts[key[0]] += first.counts
+            self._cost += cost_of(first)
+            if first.is_clean and not first.repeats and self._tried[key] == 1:
+                self._cost += cost_of((yield Recipe(attempt, _with_other_elements(first))))
+        for _ in range(1 if self._is_common else _NEAR) if usable else ():
+            near = self._rng.choice(usable)[1] | self._moved(self._rng.choice(told["operands"]))
+            self._cost += cost_of((yield Recipe(attempt, made | near)))
+
+    def _moved(self, operand: list[Any]) -> dict[str, int]:
+        """Choices for another layout of one argument, which the target then has to move or to refuse."""
+        splits = [sbp.split(dim) for dim in range(min(ndim for _, ndim in operand))]
+        kind = self._rng.choice(
+            [*splits, sbp.broadcast, sbp.partial_sum, sbp.partial_sum, self._rng.choice(PARTIALS)]
+        )
+        return {key: choice for name, _ in operand for key, choice in choices_for_axis(name, 0, kind).items()}
+
+
+def _with_other_elements(outcome: Outcome) -> dict[str, int]:
+    """Bounds, ties and what is not finite, without which a wrong strategy of `isinf` or `max` looks right."""
+    made = outcome.choices[0]
+    styles = [name for name in made if outcome.options[name].kind == Kind.STYLE]
+    seeds = {name: made[name] + 1 for name in made if outcome.options[name].kind == Kind.SEED}
+    special = {name.replace("style", "nonfinite"): 3 for name in styles[:1]} | {"case.nonfinite": 1}
+    return made | seeds | dict.fromkeys(styles, WITH_EDGES) | special
