@@ -85,6 +85,7 @@ class Finding:
     of_model: bool = False  # from `check_model`, whose findings are not shrunk
     has_own_target: bool = False  # the op's name is the reference's, and the target ran other code
     cause: Cause | None = None
+    input_names: list[str] = field(default_factory=list)  # as in `call`
 
     @property
     def layout_class(self) -> str:
@@ -112,6 +113,7 @@ class Finding:
             "known": self.known,
             "message": "\n".join(filter(None, [self.message, self.context and f"in {self.context}"])),
             "inputs": [each.in_report() for each in self.inputs],
+            "input_names": self.input_names,
             "repro": self.repro,
             "replay": self.replay,
             "call": self.call or None,
@@ -130,6 +132,11 @@ class Finding:
 def in_order(findings: Sequence[Finding]) -> list[Finding]:
     """New before known, and silent before loud."""
     return sorted(findings, key=lambda finding: (finding.known, finding.kind not in SILENT_KINDS))
+
+
+def present_name(op: str) -> str:
+    """Some of torch's functions pass a call on to a builtin of their name, which stored files may have."""
+    return op.replace("_VariableFunctionsClass.", "torch.", op.startswith("_VariableFunctionsClass."))
 
 
 def layout_class(keys: set[str]) -> str:

@@ -4,9 +4,13 @@ import contextlib
 import json
 import os
 import shutil
+import time
 
 import pytest
 
+from autotest._report.html import write_html
+
+ENTER, RIGHT, LEFT, DOWN, TAB = "\ue007", "\ue014", "\ue012", "\ue015", "\ue004"  # WebDriver's keys
 _FLAGS = (
     "--headless",
     "--disable-gpu",
@@ -45,3 +49,53 @@ def requests(browser):
     events = (json.loads(each["message"])["message"] for each in browser.get_log("performance"))
     sent = (each["params"] for each in events if each["method"] == "Network.requestWillBeSent")
     return [each["request"]["url"] for each in sent if each["documentURL"].startswith("file:")]
+
+
+class Page:
+    def __init__(self, browser, folder):
+        self.browser, self.path = browser, folder / "report.html"
+
+    def open(self, content=None):
+        if content:
+            write_html(content, self.path)
+        self.browser.get(self.path.as_uri())
+
+    def one(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+    def press(self, key):
+        """Without scrolling to the element first, as `send_keys` would."""
+        pytest.importorskip("selenium.webdriver").ActionChains(self.browser, duration=0).send_keys(
+            key
+        ).perform()
+
+    def texts(self, selector):
+        code = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent.toWellFormed())"
+        return self.browser.execute_script(code, selector)
+
+    def expect(self, selector, texts):
+        deadline = time.monotonic() + 10
+        while self.texts(selector) != texts and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert self.texts(selector) == texts
+
+    def unfold(self):
+        code = "document.querySelectorAll('details').forEach(e => e.open = true)"
+        for _ in range(3):  # scripts lie within findings, and those within causes
+            self.browser.execute_script(code)
+            self.expect("details[open] > summary:only-child", [])
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("profile")) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    page = Page(browser, tmp_path)
+    yield page
+    asked, complaints = requests(browser), browser.get_log("browser")
+    assert {url.partition("#")[0] for url in asked if not url.startswith("data:")} == {page.path.as_uri()}
+    assert complaints == []

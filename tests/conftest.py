@@ -1,8 +1,10 @@
 import pytest
+from browser import browser, page
 from hypothesis import settings
 
 from autotest._plugin.items import is_decorated
 
+__all__ = ["browser", "page"]
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

@@ -77,7 +77,6 @@ def torchs_counterparts() -> dict[str, Counterpart]:
         found[name] = Counterpart(name, ref, conventions.CONVENTIONS.get(name, usual), operands > 0)
     for name in ("relu", "selu", "celu", "prelu", "threshold"):  # which `x.relu()` and `torch.relu` also are
         found[f"torch.{name}"] = found[f"torch.nn.functional.{name}"]
-    found["_VariableFunctionsClass.meshgrid"] = found["torch.meshgrid"]  # as it is called given a list
     return found
 
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from autotest._catalog.extras import EXTRA_OPS
+from autotest._findings import present_name
 from autotest._program.steps import Method
 
 # For each function of the `operator` module: its symbol, and the method that it stands for.
@@ -111,7 +112,7 @@ def op_name(function: Callable[..., Any]) -> str:
         return f"{owner.__name__}.{name}"
     if hasattr(function, "func"):
         return op_name(function.func)
-    return getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+    return present_name(getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2])
 
 
 def reported_name(spelling: str) -> str | None:

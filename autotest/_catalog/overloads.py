@@ -23,7 +23,7 @@ def form_of(name: str) -> str:
 
 
 def parameters_of(op: Any) -> list[Any]:
-    return list(op._schema.arguments) if hasattr(op, "_schema") else []
+    return list(op._schema.arguments) if isinstance(op, torch._ops.OpOverload) else []
 
 
 def defining_module(op: Any) -> ModuleType | None:

@@ -75,12 +75,14 @@ class WatchedCase:
         if wrong := next((each for each in calls if each.flaw not in ignored), None):
             return self._blame(proven, wrong, _of_wrong_call(finding, wrong))
         drawing = {each.call.name: each for each in reversed(calls) if each.flaw is Flaw.DRAW}
-        if len(drawing) == 1 and finding.kind in ("random", "replica"):
+        step = program[blamed] if blamed is not None else None
+        # Only torch's own function is sure to do nothing but call ops, all others of which were right.
+        is_torchs = isinstance(step, Call) and not step.op.custom
+        if is_torchs and len(drawing) == 1 and finding.kind in ("random", "replica"):
             [wrong] = drawing.values()
             return self._blame(proven, wrong, _of_wrong_call(finding, wrong))
         if finding.kind in ("value", "replica") and (view := self._copied_view(calls)):
             return self._blame(proven, view, _of_copied_view(view))
-        step = program[blamed] if blamed is not None else None
         if (
             finding.step != blamed
             and isinstance(step, Call)

@@ -16,7 +16,7 @@ from autotest._adapters import registered_target
 from autotest._catalog.names import reported_name, torch_op_names
 from autotest._disk import write_whole
 from autotest._engine.error_signature import error_signature, without_numbers
-from autotest._findings import KINDS, LAYOUT_KEYS, TRANSFORMERS, Finding, Tally
+from autotest._findings import KINDS, LAYOUT_KEYS, TRANSFORMERS, Finding, Tally, present_name
 from autotest._hints import hint
 from autotest._program.replay import dtype_name
 from autotest._program.steps import TO_GLOBAL
@@ -125,7 +125,7 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         raise ValueError(
             f"versions must be a range such as '>=2.13,<2.14', got {text['versions']!r}"
         ) from None
-    op = text["op"]
+    op = present_name(text["op"])
     # An entry for another version of torch may name an op that this one lacks.
     checkable = (
         op.startswith("torch.")
@@ -138,7 +138,7 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         raise _unknown("op", op, sorted(torch_op_names()))
     return Entry(
         number,
-        text["op"],
+        op,
         text["kind"],
         layouts,
         text["reason"],

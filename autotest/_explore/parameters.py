@@ -93,7 +93,7 @@ def _fits(kind: str, value: Any) -> bool:
 
 
 def schemas_of(name: str, function: Any) -> list[Any]:
-    if hasattr(function, "_schema"):
+    if isinstance(function, torch._ops.OpOverload):
         return [function._schema]
     packet = getattr(torch.ops.aten, name.removeprefix("nn.functional.").replace(".", "_"), None)
     return [getattr(packet, each)._schema for each in packet.overloads()] if packet else []
@@ -102,7 +102,7 @@ def schemas_of(name: str, function: Any) -> list[Any]:
 @cache
 def _signatures(name: str, function: Any) -> list[list[tuple[str, str]]]:
     """For each overload, the name and the ATen type of each positional parameter."""
-    public: Any = None if hasattr(function, "_schema") else torch
+    public: Any = None if isinstance(function, torch._ops.OpOverload) else torch
     for part in name.split("."):
         public = getattr(public, part, None)
     for each in (getattr(function, "reference", function), public):

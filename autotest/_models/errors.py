@@ -77,7 +77,9 @@ class Expected:
     @property
     def allowed(self) -> Size:
         floor = self.size * max(self.usual, epsilon(self.dtype) / 2) if is_inexact(self.dtype) else Size()
-        return (self.noise | floor) * _MARGIN | self.perturbed * _PERTURBED_MARGIN
+        # A few runs tell less about the error of a tensor that has only a few elements to average over.
+        scatter = 1 + 2 / math.sqrt(self.value.numel() or 1)
+        return (self.noise | floor) * _MARGIN | self.perturbed * (_PERTURBED_MARGIN * scatter)
 
     def excess(self, actual: torch.Tensor, factor: float = 1.0) -> float:
         """The error as a multiple of what is allowed, were the tensor `factor` times as large."""

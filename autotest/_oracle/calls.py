@@ -67,7 +67,7 @@ def _examine(case: GatheredCase, index: int, step: Call) -> Problem | None:
             except Malformed as malformed:
                 message = f"{_label(step, key)}: {malformed}"
                 kind, evidence = _kind(step, key, malformed.kind), evidence_of_malformed(malformed.kind, key)
-                return Problem(kind, malformed.ranks, message, evidence=evidence)
+                return Problem(kind, malformed.ranks, message, evidence=evidence, label=_label(step, key))
     rule = rule_for(step.op.name)
     returned = [key for key in diffs if _label(step, key).startswith(THE_RESULT)]
     differing = [key for key in returned if diffs[key].wrong.any()]

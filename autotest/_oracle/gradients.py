@@ -249,7 +249,7 @@ class _Backward:
         key = min(self.malformed, key=lambda each: (isinstance(each, Edge), -self._last_maker(each)))
         error = self.malformed[key]
         problem = Problem("gradient", error.ranks, f"{self._label(key)}: {error}")
-        problem.evidence = evidence_of_malformed(error.kind, key)
+        problem.evidence, problem.label = evidence_of_malformed(error.kind, key), self._label(key)
         return self._blamed(problem, key)
 
     def _last_maker(self, key: Key) -> int:

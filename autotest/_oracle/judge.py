@@ -83,9 +83,16 @@ def judge(case: GatheredCase, steps: int) -> Verdict:
             )
             finding.step = index
             picture = _picture(case, index, problem) if problem.kind in SILENT_KINDS else None
+            picture = (
+                functools.partial(_titled, picture, problem.label) if picture and problem.label else picture
+            )
             verdict.findings.append(Proven(finding, problem.evidence, blamed, case.open_results, picture))
     verdict.unjudged = dict(case.unjudged)
     return verdict
+
+
+def _titled(picture: Callable[[], Picture], title: str) -> Picture:
+    return picture() | {"title": title}
 
 
 def _picture(case: GatheredCase, index: int, problem: Problem) -> Callable[[], Picture] | None:

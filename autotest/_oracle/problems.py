@@ -26,6 +26,7 @@ class Problem:
     blame: int | None = None
     evidence: Evidence = NO_EVIDENCE
     diff: Difference | None = None  # the wrong elements, for a picture
+    label: str = ""  # what the message calls the wrong tensor
 
 
 def problem_in(events: Mapping[int, list[Event]], ranks: Sequence[int]) -> Problem | None:
@@ -98,6 +99,7 @@ def wrong_elements(kind: str, label: str, key: Key, diff: Difference) -> Problem
         message,
         evidence=WrongTensor(key=key, atol=atol, is_tensor=not is_number_key(key)),
         diff=diff,
+        label=label,
     )
 
 

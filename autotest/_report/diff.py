@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
-from autotest._findings import SILENT_KINDS, CallCounts, add_calls
+from autotest._findings import SILENT_KINDS, CallCounts, Cause, add_calls
 from autotest._report.passes import backward_calls, counts_apart, is_in_backward
 from autotest._report.reading import Json, classes_of, sighted_classes
 
@@ -46,6 +46,7 @@ class Change:
     kind: str = ""
     layout: str = ""
     detail: str = ""
+    cause: Cause | None = None
 
 
 @dataclass
@@ -160,14 +161,21 @@ def _come(name: str, was: _Test, now: _Test) -> Iterator[Change]:
         if compared or not shared:
             detail = ("known: " if finding.get("known") else "") + " ".join(finding["message"].split())[:200]
             trend = Trend.BROKE if compared else Trend.APPEARED
-            yield Change(trend, name, finding["op"], finding["kind"], layout, detail)
+            yield Change(trend, name, finding["op"], finding["kind"], layout, detail, _cause(finding))
+
+
+def _cause(finding: Json) -> Cause | None:
+    given = finding.get("cause")
+    return given and Cause(
+        given["id"], given.get("summary") or given.get("op") or "", source=given.get("source")
+    )
 
 
 def _gone(name: str, was: _Test, now: _Test) -> Iterator[Change]:
     for finding, layout, shared in _only_here(was, now):
         trend, detail = _fate(finding, layout, was, now)
         if trend is not Trend.UNSEEN or not shared:
-            yield Change(trend, name, finding["op"], finding["kind"], layout, detail)
+            yield Change(trend, name, finding["op"], finding["kind"], layout, detail, _cause(finding))
 
 
 def _fate(finding: Json, layout: str, was: _Test, now: _Test) -> tuple[Trend, str]:

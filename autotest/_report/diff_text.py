@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autotest._findings import SILENT_KINDS
 from autotest._report.diff import BREAKS, Change, Trend
 from autotest._report.passes import counts_apart
 from autotest._report.reading import Json
@@ -20,11 +21,29 @@ def diff_lines(old: Json, new: Json, changes: Sequence[Change]) -> list[str]:
     for trend in Trend:
         if chosen := [each for each in entries if each.trend is trend]:
             lines += ["", f"{trend.value} ({len(chosen)})"]
-            lines += [line for each in chosen for line in _entry(each, entries[each])]
+            for group in _by_cause(chosen):
+                own = [line for each in group for line in _entry(each, entries[each])]
+                if cause := group[0].cause:
+                    head = f"  cause {cause.id}: {cause.summary}" + f" ({cause.source})" * bool(cause.source)
+                    own = [head, *(f"  {line}" for line in own)]
+                lines += own
     broke, fixed = (sum(each.trend in trends for each in entries) for trends in (BREAKS, [Trend.FIXED]))
     other = len(entries) - broke - fixed
     lines += ["", f"{broke} broke, {fixed} fixed, {other} changed otherwise" if entries else "No change."]
     return [_printable(line) for line in lines]
+
+
+def _by_cause(changes: Sequence[Change]) -> list[list[Change]]:
+    """Silent ones first, and then those that reach furthest. A change without a cause stands alone."""
+    groups: dict[str | int, list[Change]] = {}
+    for at, each in enumerate(changes):
+        groups.setdefault(each.cause.id if each.cause else at, []).append(each)
+
+    def order(group: list[Change]) -> tuple[bool, int]:
+        reach = len({(each.op, each.test) for each in group}) if group[0].cause else 0
+        return group[0].kind not in SILENT_KINDS, -reach
+
+    return sorted(groups.values(), key=order)
 
 
 def _side(name: str, report: Json) -> str:

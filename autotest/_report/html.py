@@ -11,10 +11,12 @@ from typing import Any
 from autotest._disk import write_whole
 from autotest._report.html_data import page_data
 
+_SCRIPTS = ("pictures", "layers", "matrix", "findings", "tests", "summary", "address", "report")
+
 
 def write_html(report: dict[str, Any], path: Path) -> None:
     """`report` is the JSON report's content. The scripts that its findings name go into the page too."""
-    style, script = _asset("report.css"), "".join(map(_asset, ("pictures.js", "layers.js", "report.js")))
+    style, script = _asset("report.css"), "".join(_asset(f"{each}.js") for each in _SCRIPTS)
     # Text from tests reaches the page only as this JSON, in which no "<" is left to end the element.
     data = json.dumps(page_data(report, path.parent), separators=(",", ":")).replace("<", "\\u003c")
     page = Template(_asset("report.html")).substitute(

@@ -15,6 +15,7 @@ from autotest._findings import (
     LAYOUT_KEYS,
     SILENT_KINDS,
     CallCounts,
+    Cause,
     References,
     add_calls,
     add_references,
@@ -22,7 +23,7 @@ from autotest._findings import (
 from autotest._outline import outline
 from autotest._report.layers import coverage_text
 from autotest._report.passes import backward_calls, counts_apart, forward_calls, is_in_backward
-from autotest._report.reading import Json, classes_of, shrunk_class
+from autotest._report.reading import Json, classes_of, shrunk_class, with_present_names
 from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp, broadcast
 
@@ -32,9 +33,12 @@ _SPLIT = re.compile(r"S\((\d+)(?:, stripes=(\d+))?\)")
 
 def page_data(report: Json, folder: Path) -> Json:
     """`folder` is the page's, which a script's path may be relative to."""
-    tests = report["tests"]
+    tests = with_present_names(report)["tests"]
+    versions = [f"{name} {version}" for name, version in report["versions"].items() if name != "autotest"]
     return {
         "facts": _facts(report),
+        "versions": [*versions, f"{report['target']} on {report['world_size']} ranks"],
+        "rules": report.get("rules"),
         "ranks": report["world_size"],
         "complete": report.get("complete") is not False,
         "counted": all("calls" in test for test in tests),
@@ -116,21 +120,39 @@ def _ops(tests: list[Json]) -> list[Json]:
         return "silent" not in results, results.isdisjoint(("silent", "loud")), op.lower()
 
     ops = sorted({**forward, **backward}, key=order)
-    return [{"op": op, "cells": forward.get(op, {}), "backward": backward.get(op, {})} for op in ops]
+    refusals, apart = _refusals(tests), all(map(counts_apart, tests))
+    return [
+        {"op": op, "cells": forward.get(op, {}), "backward": backward.get(op, {})}
+        | {"why": list(refusals.get(op, ())), "counts_apart": apart}
+        for op in ops
+    ]
+
+
+def _refusals(tests: list[Json]) -> dict[str, dict[str, None]]:
+    """By op, the reasons that name it."""
+    found: dict[str, dict[str, None]] = {}
+    for why in (why for test in tests for why in test.get("unchecked_because", {})):
+        found.setdefault(why.partition(": ")[0].removesuffix(" in backward"), {})[why] = None
+    return found
 
 
 def _groups(tests: list[Json], folder: Path) -> list[Json]:
-    groups: dict[tuple[str, str, str], Json] = {}
+    groups: dict[str, Json] = {}
     for test in tests:
         for finding in test["findings"]:
             op, kind, layout = finding["op"], finding["kind"], shrunk_class(finding)
             fresh = {"op": op, "kind": kind, "layout": layout, "result": _result(finding), "known": True}
-            group = groups.setdefault((op, kind, layout), {**fresh, "seen_in": [], "findings": []})
+            cause = (finding.get("cause") or {}).get("id")
+            key = Cause.id_of(op, kind, layout, cause or "")
+            group = groups.setdefault(
+                key, {**fresh, "key": key, "cause": cause, "seen_in": [], "findings": []}
+            )
             group["known"] &= bool(finding.get("known"))
             group["seen_in"] = sorted({*group["seen_in"], *classes_of(finding)})
             inputs = [_input(json.dumps(each)) for each in finding.get("inputs", [])]
-            script = _script(finding, folder)
-            group["findings"].append({**finding, "test": test["id"], "inputs": inputs, **script})
+            more = {"test": test["id"], "inputs": inputs, "in_backward": is_in_backward(finding)}
+            more["place"] = re.sub(r",.*\]$", "]", test["id"]) if test.get("models") else op
+            group["findings"].append({**finding, **more, **_script(finding, folder)})
 
     def order(group: Json) -> tuple[Any, ...]:
         kind = KINDS.index(group["kind"]) if group["kind"] in KINDS else len(KINDS)

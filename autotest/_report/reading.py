@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from autotest._findings import add_calls, present_name
 from autotest._report.json_file import FORMAT
 
 Json = dict[str, Any]
 
 # What readers rely on. A name that ends in "?" may be missing or null, and "*" stands for any name.
-_FINDING = {"kind": str, "op": str, "message": str, "layout_class?": str, "seen_in?": [str]}
+_CAUSE = {"id": str, "summary?": str, "op?": str, "strategy?": str, "source?": str}
+_FINDING = {"kind": str, "op": str, "message": str, "layout_class?": str, "seen_in?": [str], "cause?": _CAUSE}
 _TEST = {
     "id": str,
     "outcome": str,
@@ -47,7 +49,20 @@ def read_report(path: Path) -> Json:
         )
     if flaw := _flaw(report, _REPORT, "report"):
         raise ValueError(f"{path}: not a report of autotest: {flaw}")
-    return report
+    return with_present_names(report)
+
+
+def with_present_names(report: Json) -> Json:
+    """The report with each op under the name that it has in this release."""
+    tests = []
+    for test in report["tests"]:
+        renamed = {"findings": [each | {"op": present_name(each["op"])} for each in test["findings"]]}
+        for field in (each for each in ("calls", "backward_calls") if test.get(each)):
+            counts: Any = renamed.setdefault(field, {})  # type: ignore[arg-type]
+            for op, row in test[field].items():
+                add_calls(counts, {present_name(op): row})
+        tests.append(test | renamed)
+    return report | {"tests": tests}
 
 
 def _flaw(value: Any, form: Any, where: str) -> str | None:

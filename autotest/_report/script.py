@@ -37,6 +37,11 @@ def describe(proven: Proven, excerpts: list[Excerpt], target: Target, test: Call
         finding.call = Source(None, lenient=True).call(function, step.args, step.kwargs)[:300]
     elif isinstance(step, Call):
         finding.call = f"{step.reads[0].key}.to_global(sbp={list(step.op.reference.layout.sbp)})"  # type: ignore[attr-defined]
+    if isinstance(step, Call):
+        names = [
+            [var.key for var in each] for each in (step.reads, dict.fromkeys([*step.reads, *step.changed]))
+        ]
+        finding.input_names = next((each for each in names if len(each) == len(finding.inputs)), [])
     source = Source(sys.modules.get(test.__module__), rules=target.sharding_rules)
     try:
         source.import_unless_torchs(proven.rule_module)

@@ -247,6 +247,8 @@ class Source:
             return name
         if getattr(torch.Tensor, name, None) is thing:
             return f"torch.Tensor.{name}"
+        if inspect.isbuiltin(thing) and getattr(torch._VF, name, None) is thing:
+            return f"torch.{name}" if self.lenient else f"torch._VF.{name}"
         if self.lenient:
             return name
         if isinstance(owner := getattr(thing, "__self__", None), type):

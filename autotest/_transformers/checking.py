@@ -69,7 +69,10 @@ class Check:
     def run(self) -> None:
         def parallelize(model: Any, _: Any) -> Any:
             plan = DistributedConfig(**self.case.distributed(world.size))
-            return _loaded(model, self.link, dtype=self.dtype, distributed_config=plan)
+            parallel = _loaded(model, self.link, dtype=self.dtype, distributed_config=plan)
+            if self.parts > 1:  # as a training script does, so that each batch gets its own random numbers
+                torch.manual_seed(self.seed + self.link.rank)
+            return parallel
 
         training = Training(
             Loss(None),

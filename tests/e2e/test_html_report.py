@@ -1,66 +1,17 @@
 """The HTML report, in a real browser."""
 
 import json
-import time
 
-import pytest
-from browser import chromium, requests
+from browser import DOWN, ENTER, RIGHT, TAB
 from harness import run_pytest
 from reports import RELEASED, entry, finding, report
 
-from autotest._report.html import write_html
-
 HOSTILE = "</script><!-- <script> <img src=x.png onerror=\"document.title='taken'\"> &lt; $data \u2028 é"
-ENTER, RIGHT, DOWN, TAB = "\ue007", "\ue014", "\ue015", "\ue004"  # WebDriver's keys
 MIXED = report(
     entry("abs", finding("torch.abs", "error", "empty"), op="torch.abs", empty={"loud": 1}),
     entry("add", finding(), finding(kind="shape", layout="partial"), even={"silent": 1}, uneven={"right": 3}),
     entry("cos", op="torch.cos", even={"unsupported": 2}),
 )
-
-
-class Page:
-    def __init__(self, browser, folder):
-        self.browser, self.path = browser, folder / "report.html"
-
-    def open(self, content=None):
-        if content:
-            write_html(content, self.path)
-        self.browser.get(self.path.as_uri())
-
-    def one(self, selector):
-        return self.browser.find_element("css selector", selector)
-
-    def texts(self, selector):
-        code = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent.toWellFormed())"
-        return self.browser.execute_script(code, selector)
-
-    def expect(self, selector, texts):
-        deadline = time.monotonic() + 10
-        while self.texts(selector) != texts and time.monotonic() < deadline:
-            time.sleep(0.05)
-        assert self.texts(selector) == texts
-
-    def unfold(self):
-        code = "document.querySelectorAll('details').forEach(e => e.open = true)"
-        for _ in range(2):  # scripts lie within findings
-            self.browser.execute_script(code)
-            self.expect("details[open] > summary:only-child", [])
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with chromium(tmp_path_factory.mktemp("profile")) as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, tmp_path):
-    page = Page(browser, tmp_path)
-    yield page
-    asked, complaints = requests(browser), browser.get_log("browser")
-    assert {url for url in asked if not url.startswith("data:")} == {page.path.as_uri()}
-    assert complaints == []
 
 
 def test_it_lists_the_ops_for_which_torch_stood_in(page):

@@ -6,6 +6,7 @@ import torch
 from autotest._models.activations import Activations
 from autotest._models.blame import origin_in_forward
 from autotest._models.copies import Template
+from autotest._models.errors import Expected
 from autotest._models.layouts import Layouts
 from autotest._models.losses import Loss
 from autotest._models.mesh import Axis, Mesh
@@ -124,3 +125,12 @@ def test_probing_finds_each_element_of_a_transposed_and_padded_weight(dtype):
 )
 def test_probing_takes_no_other_number_for_a_code(plan):
     assert not probed(torch.float32, plan)
+
+
+@pytest.mark.parametrize(
+    ("elements", "error", "is_wrong"), [(4, 3e-6, False), (4, 1e-5, True), (4096, 3e-6, True)]
+)
+def test_only_a_small_tensor_gets_room_for_the_scatter_of_perturbed_runs(elements, error, is_wrong):
+    expected = Expected(torch.ones(elements))
+    expected.perturbed = expected.size * 1e-6
+    assert (expected.excess(torch.full((elements,), 1 + error)) > 1) == is_wrong

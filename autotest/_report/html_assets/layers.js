@@ -24,7 +24,7 @@ function layerTable(layers) {
 }
 
 function drawModels({ found }) {
-  let opened = 0;
+  let unfolded = 0;
   byId("models").replaceChildren(...data.models.flatMap(({ test, model, mesh, layers, coverage }, number) => {
     const shown = layers.filter((layer) => found(`${test}\n${model}\n${layer.name}\n${layer.status}`.toLowerCase()));
     const counts = ["wrong", "not compared"].map((status) => [layers.filter((each) => each.status === status).length, status]);
@@ -33,7 +33,7 @@ function drawModels({ found }) {
     const axes = Object.entries(mesh).map((pair) => pair.join("=")).join(", ");
     const heading = make("h2", {}, `${model} on ${axes}, layer by layer `, make("span", {}, about.join(" · ")));
     const id = `model${number}`;
-    const open = byId(id)?.open ?? (counts[0][0] > 0 && opened++ < 3);
+    const open = counts[0][0] > 0 && unfolded++ < 3;
     return shown.length ? [folded({ id }, heading, () => layerTable(shown), open)] : [];
   }));
 }

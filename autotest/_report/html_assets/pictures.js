@@ -9,6 +9,15 @@ function make(tag, attributes, ...children) {
   return element;
 }
 
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    if (!groups.has(keyOf(item))) groups.set(keyOf(item), []);
+    groups.get(keyOf(item)).push(item);
+  }
+  return groups;
+}
+
 const TINTS = 6;
 const tuple = (numbers) => `(${numbers.join(", ")}${numbers.length === 1 ? "," : ""})`;
 const span = ([start, stop]) => Array.from({ length: stop - start }, (_, at) => start + at);
@@ -27,8 +36,9 @@ function tint(picture, ranks) {
 }
 
 function ownerLabel(picture, ranks) {
-  if (ranks.length > 1 && ranks.length === picture.ranks.length) return isPartial(picture) ? "Σ" : "all";
-  return ranks.length > 3 ? `r${ranks[0]}…` : `r${ranks.join(isPartial(picture) ? "+" : ",")}`;
+  const reduction = picture.sbp.find((each) => each.startsWith("P("))?.slice(2, -1);
+  if (ranks.length > 1 && ranks.length === picture.ranks.length) return reduction === "sum" ? "Σ" : reduction ?? "all";
+  return ranks.length > 3 ? `r${ranks[0]}…` : `r${ranks.join(reduction === "sum" ? "+" : ",")}`;
 }
 
 /** One table for each slice of the last two dimensions. With `only`, it is that rank's own copy. */
