@@ -166,14 +166,8 @@ def hooked(tensor: Any, handed: list[Any]) -> Any:
     """The same tensor. `handed` gets the gradient that the next call hands back to it."""
 
     class Hook(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, source: Any) -> Any:
-            return source.detach()
-
-        @staticmethod
-        def backward(ctx: Any, *gradients: Any) -> Any:
-            handed.append(gradients[0])
-            return gradients[0]
+        forward = staticmethod(lambda _, source: source.detach())
+        backward = staticmethod(lambda _, gradient: (handed.append(gradient), gradient)[1])  # type: ignore
 
     return Hook.apply(tensor)
 

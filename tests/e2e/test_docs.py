@@ -19,6 +19,7 @@ from autotest import __version__
 from autotest._catalog.opinfo import select
 from autotest._cli.main import _parsers
 from autotest._engine.known import read_known
+from autotest._explore.rules.subjects import select_rules
 from autotest._report.reading import read_report
 
 
@@ -173,7 +174,9 @@ def check_command(words, pytest_flags):
         case ["autotest", command, *rest]:
             absent = {name for name in ("oneflow", "paddle") if not find_spec(name)}
             given = _parsers()[command].parse_intermixed_args(["torch" if w in absent else w for w in rest])
-            if getattr(given, "ops", None):
+            if getattr(given, "rules", False):
+                select_rules("dtensor", [each for each in given.ops if not given.ops_from], ())
+            elif getattr(given, "ops", None):
                 select(given.ops, getattr(given, "modules", False))
         case ["python", script, *rest]:
             source = ast.parse((ROOT / script).read_text())

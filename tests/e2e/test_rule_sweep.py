@@ -70,7 +70,7 @@ def test_each_form_of_torchs_ops_is_exercised(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["aten.cumsun"], "the nearest are aten.cumsum.default"),
+        (["aten.cumsun"], "the nearest are aten.cumsum,"),
         (["mylib.*"], "rules of your own need --ops-from"),
         (["--target=torch"], "does not tell its sharding rules"),
         (["--errors"], "--rules takes no --errors"),

@@ -41,10 +41,10 @@ def checks(kind: str, is_malformed: bool, atol: float | None) -> list[str]:
     shape = 'assert actual.shape == expected.shape, f"expected shape {expected.shape}, actual {actual.shape}"'
     dtype = 'assert actual.dtype == expected.dtype, f"expected {expected.dtype}, actual {actual.dtype}"'
     local = [
-        "if isinstance(actual, DTensor):",
-        f"    got, due = (actual.to_local().shape, actual.to_local().dtype), ({due}, actual.dtype)",
-        '    assert got == due, f"expected local shape and dtype {due}, actual {got}"',
+        f"got, due = (actual.to_local().shape, actual.to_local().dtype), ({due}, actual.dtype)",
+        'assert got == due, f"expected local shape and dtype {due}, actual {got}"',
     ]
+    local = ["if isinstance(actual, DTensor):", *(f"    {line}" for line in local)]
     metadata = {"shape": [shape, *local], "dtype": [dtype, *local], "gradient": [there, shape, dtype, *local]}
     return [*(metadata.get(kind, [there]) if is_malformed else ()), f"actual = {_WHOLE}", _closeness(atol)]
 

@@ -1,5 +1,6 @@
 """Which cases an overload gets: each strategy that its rule offers, layouts near those, and drawn ones."""
 
+import itertools
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -110,6 +111,18 @@ class RulePlan:
         for _ in range(1 if self._is_common else _NEAR) if usable else ():
             near = self._rng.choice(usable)[1] | self._moved(self._rng.choice(told["operands"]))
             self._cost += cost_of((yield Recipe(attempt, made | near)))
+
+        if track.number == 0 and track.cases == 1:
+            yield from self._with_empty_shards(attempt, outcome)
+
+    def _with_empty_shards(self, attempt: int, outcome: Outcome) -> Plan:
+        """The smallest sizes, and one operand split although the others are not."""
+        made, operands = outcome.choices[0], outcome.notes[0]["operands"]
+        zeros = (name for name in made if outcome.options[name].kind in (Kind.SIZE, Kind.LAYOUT))
+        smallest = made | dict.fromkeys([*zeros, ASKS], 0)
+        for operand in operands[-1:] if self._is_common else operands:
+            split = (choices_for_axis(name, 0, sbp.split(0)).items() for name, _ in operand)
+            yield Recipe(attempt, smallest | dict(itertools.chain(*split)))
 
     def _moved(self, operand: list[Any]) -> dict[str, int]:
         """Choices for another layout of one argument, which the target then has to move or to refuse."""

@@ -68,7 +68,8 @@ def select_rules(target: str, patterns: Sequence[str], ops_from: Sequence[str]) 
         names = [each.name for each in everything]
         matches = [name for name in names if any(fnmatch.fnmatchcase(s, wanted) for s in _spellings(name))]
         if not matches:
-            nearest = ", ".join(difflib.get_close_matches(wanted[:200], names, 4, 0))
+            packets = {spelling for name in names for spelling in _spellings(name)[1::2]}
+            nearest = ", ".join(difflib.get_close_matches(wanted[:200], packets, 4, 0))
             hint = "; rules of your own need --ops-from" * (not ops_from and not wanted.startswith("aten."))
             raise ValueError(f"no op with a rule matches {pattern[:200]!r}; the nearest are {nearest}{hint}")
         chosen.update(matches)

@@ -41,7 +41,7 @@ def test_inside_a_dual_call():
 
 @autotest(n=8)
 def test_backward():
-    return own_rules.cube(matrix(sbp.split(0)).sin()).cos()
+    return own_rules.cube(matrix(sbp.split(0))).cos()
 
 
 @forward
