@@ -80,9 +80,9 @@ def _is_silently_wrong(sample: Sample, kinds: Kinds) -> bool:
     except (RuntimeError, IndexError, ValueError):
         return False
     is_open = (
-        torch.Tag.nondeterministic_seeded in sample.function.tags
+        torch.Tag.nondeterministic_seeded in getattr(sample.function, "tags", ())
         or rule_for(f"torch.ops.{sample.function}").uninitialised
-    )  # type: ignore[attr-defined]
+    )
     is_off = got.shape == due.shape and not torch.allclose(got.double(), due.double(), 0.01, 0.01, True)
     return (
         len(ranks) == 2

@@ -68,7 +68,7 @@ class Seen:
 
     @classmethod
     def from_json(cls, data: dict[str, Any], large: list[torch.Tensor]) -> "Seen":
-        parts = {
+        parts: dict[str, Any] = {
             "inputs": [piece_from_json(each, large) for each in data["inputs"]],
             "received": [tensor_from_json(each, large) for each in data["received"]],
             "outputs": {key: piece_from_json(each, large) for key, each in data["outputs"].items()},
@@ -133,14 +133,12 @@ class GatheredCall:
             self._accept_other_answers(values, expected, diffs)
         except (TypeError, ValueError):  # that rule is for a function with other parameters
             return None
-        by_key = [{str(key).partition("@")[0]: diff} for key, diff in still_open(diffs).items()]
-        for one in by_key:
-            try:
-                rule_out_rounding(
-                    Reference(self._run, not self.call.name.startswith("aten.")), self._inputs, one
-                )  # type: ignore[arg-type]
-            except Unrepeatable:
-                return None
+        reference = Reference(self._run, custom=not self.call.name.startswith("aten."))
+        try:
+            for key, diff in still_open(diffs).items():
+                rule_out_rounding(reference, self._inputs, {str(key).partition("@")[0]: diff})
+        except Unrepeatable:
+            return None
         return next(map(_flaw_in, still_open(diffs)), None)
 
     def _differences(self, key: str, due: torch.Tensor, strictness: Strictness) -> dict[Key, Difference]:

@@ -57,8 +57,8 @@ class _Script:
         self.proven, self.finding, self.target, self.source = proven, proven.finding, target, source
         self.key, self.is_random = proven.evidence.key, isinstance(proven.evidence, WrongDraw)
         self.meshes: dict[Placement, str] = {}
-        self.custom, self.short = False, getattr(target.script, "SHORT", None)
-        self.distributes = False
+        self.short: Any = getattr(target.script, "SHORT", None)
+        self.custom = self.distributes = False
         self.follows = False  # the plain run takes over the sharded run's open choices
 
     def write(self, excerpts: list[Excerpt]) -> str:

@@ -151,11 +151,9 @@ def _options(strategy: Any, schema: Any, count: int) -> Iterator[list[Placements
         return
     # A foreach op has a strategy for each position in its lists.
     arguments = [each for each in (*schema.args_schema, *schema.kwargs_schema.values()) if _specs(each)]
-    for number in range(max(len(each.strategies) for each in strategy.children)):
-        rows = [
-            _wanted(each.strategies[number % len(each.strategies)], len(arguments))
-            for each in strategy.children
-        ]
+    children: Any = strategy.children
+    for number in range(max(len(each.strategies) for each in children)):
+        rows = [_wanted(each.strategies[number % len(each.strategies)], len(arguments)) for each in children]
         if all(len(row) == len(arguments) for row in rows):
             yield [row[at] for at, each in enumerate(arguments) for row in rows[: len(_specs(each))]]
 

@@ -73,7 +73,7 @@ def fitted(op: Any, call: Call) -> Call | None:
         values = [*call.args, *(each for name, each in call.kwargs.items() if name not in positional)]
         named = dict(zip(positional, values[: max(len(call.args), len(needed))], strict=False)) | call.kwargs
     first = next((each for each in named.values() if isinstance(each, torch.Tensor)), torch.zeros(()))
-    given = {}
+    given: dict[str, Any] = {}
     for each in parameters:
         if each.name == "scalars" and type_of(each) == "Tensor":  # foreach's: a number for each list item
             given[each.name] = torch.tensor([2.0, 0.5])

@@ -83,9 +83,9 @@ class _Listener(TorchDispatchMode):
         self._ranges = ranges
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = plain_copy((tuple(args), kwargs or {}))
+        given, named = plain_copy((tuple(args), kwargs or {}))
         result = func(*args, **(kwargs or {}))
-        self.calls.append(Call(func, *before, self._ranges))
+        self.calls.append(Call(func, given, named, self._ranges))
         return result
 
 
@@ -141,7 +141,7 @@ def _calls_of(sample: Sample) -> list[Call]:
     ]
     (args, kwargs), forward, drawn = sample.holding(copies), _Listener(ranges), dict[bytes, Range]()
     # What a backward op gets besides the gradient belongs together, and so keeps its elements.
-    backward, own = _Listener(drawn), Call(None, *plain_copy((args, kwargs)), ranges)
+    backward, own = _Listener(drawn), Call(None, plain_copy(args), plain_copy(kwargs), ranges)
     with suppress(Exception):  # a few samples are meant to fail, and some ops have no derivative
         with forward:
             result = getattr(sample.function, "reference", sample.function)(*args, **kwargs)
