@@ -11,7 +11,8 @@ from typing import Any
 
 SILENT_KINDS = ("value", "shape", "dtype", "replica", "gradient", "random", "accepted")
 KINDS = (*SILENT_KINDS, "error", "desync", "hang", "crash")
-LAYOUT_KEYS = ("even", "uneven", "empty", "partial", "broadcast")
+STRIPED = "striped"
+LAYOUT_KEYS = ("even", "uneven", "empty", STRIPED, "partial", "broadcast")
 CASE_KEYS = ("checked", "rejected", "unsupported")
 # What can become of the backward pass of a checked case whose inputs need gradients.
 BACKWARD_KEYS = ("checked", "unsupported", "failed", "not_compared")
@@ -85,6 +86,7 @@ class Finding:
     of_model: bool = False  # from `check_model`, whose findings are not shrunk
     has_own_target: bool = False  # the op's name is the reference's, and the target ran other code
     cause: Cause | None = None
+    script_ranks: int | None = None  # that its script needs
     input_names: list[str] = field(default_factory=list)  # as in `call`
 
     @property
@@ -115,6 +117,7 @@ class Finding:
             "inputs": [each.in_report() for each in self.inputs],
             "input_names": self.input_names,
             "repro": self.repro,
+            "repro_ranks": self.script_ranks if self.repro else None,
             "replay": self.replay,
             "call": self.call or None,
             "layout_class": self.layout_class,

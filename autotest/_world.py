@@ -11,6 +11,7 @@ class World:
 
     size: int = 2
     device: str = "cpu"
+    mesh: tuple[int, ...] | None = None  # the sizes of the axes, if the run pins one
     host: str = LOOPBACK  # in a worker: where the others reach rank 0
 
 

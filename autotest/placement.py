@@ -144,8 +144,9 @@ class Layout:
         return None
 
     def classes(self, shape: Sequence[int]) -> set[str]:
-        """Which of even, uneven, empty, partial and broadcast apply to a tensor of this shape."""
+        """Which of even, uneven, empty, striped, partial and broadcast apply to a tensor of this shape."""
         found: set[str] = {sbp.kind for sbp in self.sbp if sbp.kind != "split"}
+        found |= {"striped" for sbp in self.sbp if sbp.stripes > 1}
         if self.fits(shape):
             held = [self.indices(shape, rank) for rank in members(self.placement)]
             for dim in {sbp.dim for sbp in self.sbp if sbp.kind == "split"}:

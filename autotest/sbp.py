@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 __all__ = ["broadcast", "partial_avg", "partial_max", "partial_min", "partial_sum", "split"]
+_MOST_STRIPES = 4096
 
 
 @dataclass(frozen=True, repr=False)
 class Sbp:
-    """Users make the plain forms below. `stripes` and `power` describe what a target's ops return."""
+    """Users make the forms below. `power` describes what a target's ops return."""
 
     kind: Literal["broadcast", "split", "partial"]
     dim: int = 0
@@ -25,11 +26,17 @@ class Sbp:
         return f"P({self.reduction})" if self.power == 1 else f"P(norm {self.power:g})"
 
 
-def split(dim: int) -> Sbp:
-    """Each rank holds one chunk of dimension `dim`, sized as by `torch.chunk`."""
-    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
-        raise TypeError(f"sbp.split: dim must be an integer, got {dim!r}")
-    return Sbp("split", operator.index(dim))
+def split(dim: int, stripes: int = 1) -> Sbp:
+    """Each rank holds one chunk of dimension `dim`, sized as by `torch.chunk`.
+
+    With `stripes`, the dimension is first cut into that many, and each rank holds one chunk of each.
+    """
+    for name, given in (("dim", dim), ("stripes", stripes)):
+        if isinstance(given, bool) or not hasattr(given, "__index__"):
+            raise TypeError(f"sbp.split: {name} must be an integer, got {given!r}")
+    if not 1 <= stripes <= _MOST_STRIPES:
+        raise ValueError(f"sbp.split: stripes must be from 1 to {_MOST_STRIPES}, got {stripes}")
+    return Sbp("split", operator.index(dim), stripes=operator.index(stripes))
 
 
 broadcast = Sbp("broadcast")

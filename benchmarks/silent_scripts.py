@@ -76,7 +76,11 @@ def main(path: str) -> int:
     ]
     odd = 0
     for test, each in findings:
-        how = ending(each["repro"], report["world_size"]) if each["repro"] else "it has no script"
+        how = (
+            ending(each["repro"], each.get("repro_ranks") or report["world_size"])
+            if each["repro"]
+            else "it has no script"
+        )
         raised = re.search(r"raised (\w+)", each["message"])
         due = raised[1] if raised and each["kind"] not in SILENT_KINDS else "AssertionError"
         odd += not how.startswith(due)

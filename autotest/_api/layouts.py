@@ -7,8 +7,8 @@ from typing import Any
 from autotest import sbp
 from autotest._draw.choices import Choices, Kind
 from autotest._draw.generators import Generator, resolve
-from autotest._draw.layouts import PARTIALS, checked_placement, placements
-from autotest._world import world
+from autotest._draw.layouts import PARTIALS, checked_placement
+from autotest._draw.meshes import placements
 from autotest.placement import Placement, mesh_shape
 from autotest.sbp import Sbp
 
@@ -16,8 +16,8 @@ __all__ = ["all_placement", "all_sbp", "random_placement", "random_sbp"]
 
 
 def all_placement() -> list[Placement]:
-    """All ranks in a row, in an N-D mesh where they factor, and some subsets of them."""
-    return list(placements(world.size, world.device))
+    """All ranks in a row, in an N-D mesh where they factor, and in other orders and subsets."""
+    return list(placements())
 
 
 def random_placement() -> Generator:

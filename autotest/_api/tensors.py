@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from autotest._draw.choices import Choices, Kind
-from autotest._draw.generators import NOTHING, SIZE, draw_integer, resolve
+from autotest._draw.generators import NOTHING, SIZE, draw_integer, draw_size, resolve
 from autotest._draw.matrices import STRUCTURES, draw_matrices
 from autotest._draw.values import DTYPES, check_size, draw_values, sometimes_conjugated, value_rng
 from autotest._program.replay import is_inexact
@@ -46,8 +46,8 @@ def _sizes(what: str, name: str, given: Any) -> list[int]:
     return [_count(what, f"{name}[{dim}]", size) for dim, size in enumerate(sizes)]
 
 
-def _size(choices: Choices, name: str, dim: int) -> int:
-    return draw_integer(choices, 1, 9, f"{name}.size{dim}", Kind.SIZE, (name, dim))
+def _size(choices: Choices, name: str, dim: int, may_grow: bool = True) -> int:
+    return draw_size(choices, 8, f"{name}.size{dim}", (name, dim), may_grow)
 
 
 def _shape(choices: Choices, name: str, ndim: Any, dims: list[Any], shape: Any, square: bool) -> list[int]:
@@ -66,9 +66,12 @@ def _shape(choices: Choices, name: str, ndim: Any, dims: list[Any], shape: Any, 
         None if size is None else _count("random_tensor", f"dim{dim}", size)
         for dim, size in enumerate([*dims, *[None] * ndim][:ndim])
     ]
+    wanted = _squared(choices, name, given) if square else given
+    # Only one size grows with the ranks, or the tensor would be huge.
+    free = [dim for dim, size in enumerate(wanted) if size is None]
+    growing = free[choices.attempt % len(free)] if free else None
     return [
-        _size(choices, name, dim) if size is None else size
-        for dim, size in enumerate(_squared(choices, name, given) if square else given)
+        _size(choices, name, dim, dim == growing) if size is None else size for dim, size in enumerate(wanted)
     ]
 
 
@@ -124,6 +127,7 @@ def random_tensor(
     """A drawn tensor with elements in [low, high). Any argument may be a generator.
 
     Left out, `ndim` is 1 to 4, a size is 1 to 8, and the range is [-2, 2), or [-10, 10) for integers.
+    On more than four ranks, one size may be up to twice their number.
     `nonfinite=True` mixes in NaN and infinities. In-place ops on the tensor are legal.
 
     `structure="hermitian"` or `"positive_definite"` gives such matrices in the last two dimensions. `low` and

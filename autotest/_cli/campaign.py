@@ -12,6 +12,7 @@ from typing import Any
 
 from autotest import __version__
 from autotest._cli.checkpoints import Checkpoints
+from autotest._cli.teams import Crew, Teams, most_teams
 from autotest._engine import parsing
 from autotest._engine.joining import CannotJoin, join_ranks
 from autotest._engine.known import add_known, read_known
@@ -30,6 +31,8 @@ from autotest._report.outputs import Outputs
 from autotest._report.terminal import campaign_text, summary_lines
 
 _CANNOT_START, _RANKS_LOST, _UNWRITTEN, _INTERRUPTED = 2, 3, 4, 130
+# The options, besides those with fields of their own in the report, that all shards of one run must share.
+_DECIDING = "ops ops_from names plan cases reference errors rules graph graph_cases modules device".split()  # noqa: SIM905
 
 
 class Campaign(ABC):
@@ -39,19 +42,25 @@ class Campaign(ABC):
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.launch = arguments, detect()
-        self.ranks = parsing.world_size("--", arguments.ranks, self.launch, arguments.replay)
+        self.mesh = parsing.pinned_mesh("--", arguments.mesh, arguments.replay)
+        self.ranks = parsing.world_size("--", arguments.ranks, self.launch, arguments.replay, self.mesh)
+        if self.launch and (arguments.jobs or 1) > 1:
+            raise ValueError(
+                f"--jobs starts its own ranks; under {self.launch.launcher}, use --shard instead"
+            )
         self.known = parsing.known_to_read("--", arguments.known, arguments.write_known)
         self._entries = read_known(self.known) if self.known else []
         inputs = self.choose()
         self.target = arguments.replay.target if arguments.replay else arguments.target
         parsing.check_device(arguments.device, self.target)
         self.tallies: dict[str, Tally] = {}
+        self._places: dict[str, int] = {}
         self.outputs = Outputs()
         self.checkpoints = Checkpoints(arguments.out, self._identity(inputs), self.outputs)
 
     def _identity(self, inputs: Any) -> Any:
         files = [inputs, self.known and self.known.read_bytes()]
-        options = {name: each for name, each in vars(self.arguments).items() if name != "out"}
+        options = {name: each for name, each in vars(self.arguments).items() if name not in ("out", "jobs")}
         return [self.command, options, self.ranks, files, __version__, version("torch"), list(vars(Tally()))]
 
     @abstractmethod
@@ -61,6 +70,10 @@ class Campaign(ABC):
     @abstractmethod
     def zygote(self) -> Zygote:
         """What starts this command's workers."""
+
+    def pieces(self) -> int:
+        """How many teams could have work."""
+        return sys.maxsize
 
     def effort(self) -> dict[str, Any]:
         """The command's own part of `Settings`."""
@@ -91,30 +104,43 @@ class Campaign(ABC):
         return lines
 
     def run(self) -> int:
-        zygote = self.zygote()
+        arguments = self.arguments
+        jobs = (
+            1
+            if self.launch or arguments.replay
+            else arguments.jobs or most_teams(arguments.device, self.ranks)
+        )
+        self.jobs = max(min(jobs, self.pieces()), 1)
+        zygotes = [self.zygote() for _ in range(self.jobs)]  # before any thread starts
         signal.signal(signal.SIGTERM, interrupt)
+        leadings, status = list[Leading](), _RANKS_LOST
         try:
-            leading = join_ranks(self.launch, self.ranks, zygote)
+            for zygote in zygotes:
+                leadings.append(join_ranks(self.launch, self.ranks, zygote))
+            status = self._lead(leadings, [each.folder / "journal" for each in zygotes])
         except CannotJoin as error:
-            return self._fail(str(error), _RANKS_LOST)
-        status = _RANKS_LOST
-        try:
-            status = self._lead(leading, zygote.folder / "journal")
+            for zygote in zygotes[len(leadings) + 1 :]:
+                zygote.close()
+            status = self._fail(str(error), _RANKS_LOST)
         except OSError as error:
             status = self._fail(str(error), _CANNOT_START)
         finally:
-            leading.close(status)
+            for leading in leadings:
+                leading.close(status)
         return status
 
     def _fail(self, why: str, status: int) -> int:
         print(f"autotest {self.command}: error: {why}", file=sys.stderr, flush=True)
         return status
 
-    def _lead(self, leading: Leading, journal: Path) -> int:
+    def _lead(self, leadings: list[Leading], journals: list[Path]) -> int:
         arguments, earlier = self.arguments, self.checkpoints.read()
         fixed = arguments.replay.seed if arguments.replay else earlier[0]["seed"] if earlier else None
         self.seed = parsing.seed(arguments.seed) if fixed is None else fixed
-        about = {"command": self.command, "complete": False, "dtype": arguments.dtype}
+        about = {"command": self.command, "complete": False, "dtype": arguments.dtype, "mesh": self.mesh}
+        if shard := getattr(arguments, "shard", None):
+            options = {name: each for name, each in vars(arguments).items() if name in _DECIDING}
+            about |= {"shard": shard, "options": options}
         self.report = JsonReport(
             arguments.out / "report.json",
             self.seed,
@@ -123,10 +149,17 @@ class Campaign(ABC):
             about=about,
             outputs=self.outputs,
         )
-        self._journal, self._team = journal, Team(leading.leader, "rank", self._plan(leading))
+        plans = (self._plan(each) | {"first_device": at * self.ranks} for at, each in enumerate(leadings))
+        self.teams = Teams(
+            [
+                Crew(each, Team(each.leader, "rank", next(plans)), path)
+                for each, path in zip(leadings, journals, strict=True)
+            ]
+        )
         status = 0
         try:
-            leading.leader.await_hellos()
+            for leading in leadings:
+                leading.leader.await_hellos()
             self.explore(earlier)
             self.report.data["complete"] = True
         except KeyboardInterrupt:
@@ -135,6 +168,7 @@ class Campaign(ABC):
             status = self._fail(str(lost), _RANKS_LOST)
         for number in (signal.SIGINT, signal.SIGTERM):  # a second one must not cut the reports short
             signal.signal(number, signal.SIG_IGN)
+        self._put_in_order()
         self._conclude()
         status = status or int(
             any(not each.known for tally in self.tallies.values() for each in tally.findings)
@@ -160,6 +194,7 @@ class Campaign(ABC):
             "command": self.command,
             "process_group": True,
             "device": arguments.device,
+            "mesh": self.mesh,
             "uncaptured": [],
             "keyboard": None,
             "settings": vars(settings),
@@ -172,16 +207,20 @@ class Campaign(ABC):
     @contextmanager
     def remote(self, job: dict[str, Any], listen: Listener = lambda _: None) -> Iterator[RemoteTest]:
         """The block runs after the job, also when that was interrupted."""
-        test = RemoteTest(self._journal)
+        crew = self.teams.crew
+        test = RemoteTest(crew.journal)
         try:
-            test.run(self._team, job, listen, lambda *_: None)
+            with self.teams.waiting():
+                test.run(crew.team, job, listen, lambda *_: None)
         except (KeyboardInterrupt, RanksLost):
             test.interrupted = True
             yield test
             raise
         yield test
 
-    def add(self, name: str, tally: Tally) -> None:
+    def add(self, name: str, tally: Tally, place: int = 0) -> None:
+        """`place` is that of its piece of work among all. Teams finish them in any order."""
+        self._places[name] = place
         outcome = "xfailed" if tally.findings else "passed" if tally.cases["checked"] else "skipped"
         outcome = (
             outcome if all(each.known for each in tally.findings) and not tally.internal_error else "failed"
@@ -189,6 +228,10 @@ class Campaign(ABC):
         why = next((reason for reason, _ in tally.reasons.most_common(1) if outcome == "skipped"), None)
         self.tallies[name] = tally
         self.report.add(name, outcome, tally, skipped_because=why)
+
+    def _put_in_order(self) -> None:
+        self.tallies = dict(sorted(self.tallies.items(), key=lambda each: self._places[each[0]]))
+        self.report.sort(self._places)
 
     def _conclude(self) -> None:
         complete, lines = self.report.data["complete"], self.closing_lines()

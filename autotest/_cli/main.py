@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from autotest import __version__
-from autotest._cli import diff
+from autotest._cli import diff, merge
 from autotest._engine import parsing
 from autotest._engine.tokens import Token
 from autotest._imports import collector_paused
 
 _USAGE_ERROR = 2
+_MOST_JOBS = 128
 # Each is in the module of its name.
 _CAMPAIGNS = {"sweep": "Sweep", "rules": "RuleSweep", "fuzz": "Fuzz", "models": "Models"}
 _PLANS = ("tp", "ep", "fsdp")
@@ -69,6 +70,7 @@ def _add_ops(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a module, or its file, with your OpInfos or rules; without OP or --rules, only those run",
     )
+    add("--mesh", metavar="AxB", type=_parsed(parsing.mesh), help="every case uses this mesh, such as 2x2")
     add("--target", metavar="NAME", type=_parsed(parsing.target), default="dtensor", help="(default dtensor)")
     _add_shared(parser)
 
@@ -107,6 +109,7 @@ def _add_models(parser: argparse.ArgumentParser) -> None:
         "--shard", metavar="I/N", type=_parsed(_shard), default=(1, 1), help="every Nth plan, from the Ith on"
     )
     add("--target", choices=["dtensor"], default="dtensor", help="(the only one that transformers runs on)")
+    parser.set_defaults(mesh=None)
     _add_shared(parser)
 
 
@@ -117,6 +120,12 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=_parsed(parsing.whole(1)),
         help="how many, without a launcher (default 2)",
+    )
+    add(
+        "--jobs",
+        metavar="N",
+        type=_parsed(parsing.whole(1, _MOST_JOBS)),
+        help="teams of ranks that share the work (default as many as the cores or devices allow)",
     )
     add("--seed", metavar="N|random", type=_parsed(_seed), default="0", help="(default 0)")
     add("--device", metavar="cpu|cuda", type=_parsed(parsing.device), default="cpu", help="(default cpu)")
@@ -145,6 +154,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         "fuzz": "Try short random programs whose intermediate results stay distributed.",
         "models": "Check the parallel plans of Hugging Face transformers on tiny models.",
         "diff": "Say what broke and what got fixed between two reports.",
+        "merge": "Make one report from those of a command's shards.",
     }
     top = argparse.ArgumentParser(
         "autotest", description="Find silently wrong numbers in distributed tensors."
@@ -197,6 +207,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     fuzz.set_defaults(modules=False, dtype=[])
     _add_models(parsers["models"])
     diff.add_arguments(parsers["diff"])
+    merge.add_arguments(parsers["merge"])
     return {"": top, **parsers}
 
 
@@ -209,8 +220,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a finding's text may be more than the terminal can show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if command == "diff":
-            return diff.run(arguments)
+        if command in ("diff", "merge"):
+            return (diff if command == "diff" else merge).run(arguments)
         name = "rules" if getattr(arguments, "rules", False) else command
         with collector_paused():
             module = importlib.import_module(f"autotest._cli.{name}")

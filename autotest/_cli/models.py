@@ -84,7 +84,7 @@ class Models(Campaign):
             ]
             if not self.units:
                 raise ValueError(f"--replay: the token is for {token.test}, which is not among the models")
-        self._listed: tuple[Architecture, _Listing] | None = None
+        self._listed: dict[int, _Listing] = {}  # by the id of the architecture
         self._firsts: dict[str, str] = {}
         return [[each.given for each in models], version(TRANSFORMERS)]
 
@@ -106,21 +106,29 @@ class Models(Campaign):
 
     def explore(self, earlier: list[Any]) -> None:
         self.report.data["versions"][TRANSFORMERS] = version(TRANSFORMERS)
+        remaining = dict(enumerate(self.units))
         for entry in earlier:
-            self._firsts[next(iter(entry["tallies"]))] = entry["plan"]
+            self._firsts[next(iter(entry["tallies"]))] = remaining.pop(entry["unit"])[1]
             for name, tally in entry["tallies"].items():
-                self.add(name, Tally.from_json(tally))
+                self.add(name, Tally.from_json(tally), entry["unit"])
         if earlier:
             print(f"resuming after {len(earlier)} of {len(self.units)} plans", flush=True)
         with Progress(len(self.units), len(earlier), "plans") as progress:
-            for done, (model, plan) in list(enumerate(self.units, 1))[len(earlier) :]:
-                tallies: dict[str, Tally] = {}
-                for name, tally in self._check(model, plan, progress):
-                    self._firsts |= {} if tallies else {name: plan}
-                    tallies[name] = tally
-                    self.add(name, tally)
-                    progress.reached(done, f"{name}: {_line(tally)}", any(map(is_alarming, tally.findings)))
-                self.checkpoints.append({"seed": self.seed, "plan": plan, "tallies": tallies})
+            self.teams.share(remaining, lambda unit: self._check_unit(unit, progress))
+
+    def pieces(self) -> int:
+        return len(self.units)
+
+    def _check_unit(self, unit: int, progress: Progress) -> None:
+        (model, plan), tallies = self.units[unit], dict[str, Tally]()
+        for name, tally in self._check(model, plan, progress):
+            self._firsts |= {} if tallies else {name: plan}
+            tallies[name] = tally
+            self.add(name, tally, unit)
+            progress.reached(
+                len(self._firsts), f"{name}: {_line(tally)}", any(map(is_alarming, tally.findings))
+            )
+        self.checkpoints.append({"seed": self.seed, "unit": unit, "tallies": tallies})
 
     def _check(self, model: Architecture, plan: str, progress: Progress) -> Iterator[tuple[str, Tally]]:
         first = _first_id(model, plan)
@@ -161,7 +169,7 @@ class Models(Campaign):
 
     def _listing(self, model: Architecture) -> _Listing:
         """A user's own config is checked as it is, so none of its options is varied."""
-        if self._listed is None or self._listed[0] is not model:
+        if id(model) not in self._listed:
             told: dict[str, Any] = {}
             varies = model.given is None and self.arguments.cases != 1
             job = {
@@ -177,8 +185,8 @@ class Models(Campaign):
                     reasons=Counter([f"the plain model ended in a {test.fault.kind}: {test.fault.message}"])
                 )
             cases = [ModelCase(**each) for each in told.get("cases", [])]
-            self._listed = model, _Listing(tally, cases, told.get("dropped", []), told.get("lacking", []))
-        return self._listed[1]
+            self._listed[id(model)] = _Listing(tally, cases, told.get("dropped", []), told.get("lacking", []))
+        return self._listed[id(model)]
 
 
 def _first_id(model: Architecture, plan: str) -> str:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from autotest._catalog.opinfo import select
+from autotest._catalog.opinfo import Subject, select
 from autotest._cli.campaign import Campaign
 from autotest._engine.joining import slow_imports
 from autotest._explore import worker
@@ -18,9 +18,12 @@ class OpCampaign(Campaign):
     def choose(self) -> Any:
         given = self.arguments
         self.selection = {"patterns": given.ops, "modules": given.modules, "ops_from": given.ops_from}
-        self.subjects = select(**self.selection)
+        self.subjects = self.chosen()
         homes = {sys.modules[each.home].__file__ for each in self.subjects if each.home}
         return sorted(Path(each).read_bytes() for each in homes if each)
+
+    def chosen(self) -> list[Subject]:
+        return select(**self.selection)
 
     def zygote(self) -> Zygote:
         work = functools.partial(worker.work, subjects=self.subjects)

@@ -36,8 +36,8 @@ class RuleSweep(Sweep):
     def replay_flags(self) -> list[str]:
         return ["--rules", *super().replay_flags()]
 
-    def add(self, name: str, tally: Tally) -> None:
-        super().add(name, tally)
+    def add(self, name: str, tally: Tally, place: int = 0) -> None:
+        super().add(name, tally, place)
         self.report.data["rules"] = self._account()
 
     def _account(self) -> dict[str, Any]:

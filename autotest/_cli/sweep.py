@@ -4,10 +4,12 @@ import argparse
 from typing import Any
 
 from autotest._catalog.error_inputs import has_error_inputs
+from autotest._catalog.opinfo import Subject
 from autotest._cli.ops import OpCampaign
 from autotest._cli.progress import Progress
 from autotest._engine.backends import OFF, find_backend
 from autotest._engine.settings import Settings
+from autotest._explore.redistribution import with_redistribution
 from autotest._findings import Tally
 from autotest._report.terminal import is_alarming, tally_line
 
@@ -44,6 +46,9 @@ class Sweep(OpCampaign):
             if not self.numbers:
                 raise ValueError(f"--replay: the token is for {token.test}, which is not among the ops")
 
+    def chosen(self) -> list[Subject]:
+        return with_redistribution(**self.selection)
+
     def effort(self) -> dict[str, Any]:
         silent, loud = (150, 24) if self.thorough else (30, 4)
         return {
@@ -68,19 +73,26 @@ class Sweep(OpCampaign):
         flags += [f"--{flag}" for flag in ("modules", "errors") if getattr(self.arguments, flag)]
         return flags + ["--reference=numpy"] * (self.arguments.reference == "numpy")
 
+    def pieces(self) -> int:
+        return len(self.numbers)
+
     def explore(self, earlier: list[Any]) -> None:
+        numbers = {self.subjects[at].name: at for at in self.numbers}
         for entry in earlier:
-            self.add(entry["op"], Tally.from_json(entry["tally"]))
+            self.add(entry["op"], Tally.from_json(entry["tally"]), numbers.pop(entry["op"]))
         if earlier:
             print(f"resuming after {len(earlier)} of {len(self.numbers)} ops", flush=True)
         with Progress(len(self.numbers), len(earlier), "ops") as progress:
-            for done, number in list(enumerate(self.numbers, 1))[len(earlier) :]:
-                name = self.subjects[number].name
-                progress.starting(name)
-                with self.remote({"test": name, "subject": number}) as test:
-                    tally = test.tally()
-                    if not test.interrupted:
-                        self.checkpoints.append({"seed": self.seed, "op": name, "tally": tally})
-                    if tally.findings or not test.interrupted:
-                        self.add(name, tally)
-                progress.reached(done, f"{name}: {tally_line(tally)}", any(map(is_alarming, tally.findings)))
+            self.teams.share(numbers.values(), lambda number: self._sweep(number, progress))
+
+    def _sweep(self, number: int, progress: Progress) -> None:
+        name = self.subjects[number].name
+        progress.starting(name)
+        with self.remote({"test": name, "subject": number}) as test:
+            tally = test.tally()
+            if not test.interrupted:
+                self.checkpoints.append({"seed": self.seed, "op": name, "tally": tally})
+            if tally.findings or not test.interrupted:
+                self.add(name, tally, number)
+        line = f"{name}: {tally_line(tally)}"
+        progress.reached(len(self.tallies), line, any(map(is_alarming, tally.findings)))

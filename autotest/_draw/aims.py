@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from enum import Enum
 
 from autotest import sbp
 from autotest.sbp import Sbp
@@ -11,6 +12,13 @@ SPLIT = sbp.split(0)  # stands for a split of any dimension
 # Styles of values, simplest first.
 STYLES = 4
 SMALL_WHOLE_NUMBERS, UNIFORM, TIED_EXTREMES, WITH_EDGES = range(STYLES)
+
+
+class Nesting(Enum):
+    """How a split tensor lies along the other axes of its mesh."""
+
+    SAME_DIM = "split on the same dimension"
+    WITH_PARTIAL = "partial"
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,8 @@ class Aim:
     dim: int | None  # split every tensor on this dimension, so that operands line up
     plain_mesh: bool
     style: int
+    striped: bool = False
+    nesting: Nesting | None = None  # for a mesh with several axes
 
 
 def _partial(kind: Sbp) -> tuple[None, Sbp, tuple[Sbp, ...]]:
@@ -48,6 +58,9 @@ _AIMS: tuple[tuple[str | None, Sbp | None, tuple[Sbp | None, ...]], ...] = (
 
 
 AIMS = len(_AIMS)
+# For each cycle in turn, the aims whose splits are striped, and those that are about two axes together.
+_STRIPED = ((11,), (0, 9), (1, 6), (0, 11))
+_NESTED = {0: Nesting.SAME_DIM, 1: Nesting.SAME_DIM, 6: Nesting.WITH_PARTIAL, 11: Nesting.SAME_DIM}
 
 
 def splits(aim: int) -> bool:
@@ -71,4 +84,6 @@ def aim_for(attempt: int, first_style: int, rng: random.Random) -> Aim:
         dim=dim,
         plain_mesh=attempt < 3,
         style=style,
+        striped=aim in _STRIPED[cycle % len(_STRIPED)],
+        nesting=_NESTED.get(aim),
     )

@@ -20,7 +20,8 @@ class Kind(str, Enum):
 
     SIZE = "size"
     NDIM = "ndim"
-    LAYOUT = "layout"  # the mesh, an sbp, or the order of dimensions in memory
+    MESH = "mesh"
+    LAYOUT = "layout"  # an sbp, its stripes, or the order of dimensions in memory
     SPLIT_DIM = "split dim"
     ARGUMENT = "argument"
     SPECIAL = "special"  # something unusual about a tensor, such as NaN among its elements; 0 leaves it out
@@ -38,6 +39,7 @@ class Choice(NamedTuple):
     values: int  # how many it can take
     tensor: str = ""  # for a tensor's own number of dimensions, sizes and split dimensions
     dim: int = 0  # for such a size
+    axis: int = 0  # of the mesh, for a choice whose name ends with that
 
 
 Owner = tuple[str, int]  # the `tensor` and `dim` of a `Choice`
@@ -56,6 +58,7 @@ class Choices:
     """The choices of one case, made as its body asks for them."""
 
     def __init__(self, seed: str, recipe: Recipe) -> None:
+        self.attempt = recipe.attempt
         self.rng = random.Random(f"{seed}/{recipe.attempt}")
         self.aim: Aim = aim_for(recipe.attempt, zlib.crc32(seed.encode()), self.rng)
         self.made: dict[str, int] = {}
@@ -71,14 +74,20 @@ class Choices:
         return f"{kind}{number}"
 
     def pick(
-        self, name: str, kind: Kind, count: int, draw: Callable[[], int] | None = None, of: Owner = ("", 0)
+        self,
+        name: str,
+        kind: Kind,
+        count: int,
+        draw: Callable[[], int] | None = None,
+        of: Owner = ("", 0),
+        axis: int = 0,
     ) -> int:
         """A number below `count`: the recipe's if it has one, else from `draw`, else any."""
         if name in self._fixed:
             choice = min(self._fixed[name], count - 1)
         else:
             choice = draw() if draw else self.rng.randrange(count)
-        self.made[name], self.options[name] = choice, Choice(kind, count, *of)
+        self.made[name], self.options[name] = choice, Choice(kind, count, *of, axis)
         return choice
 
 

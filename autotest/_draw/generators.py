@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from autotest._draw.aims import Nesting
 from autotest._draw.choices import Choices, Kind, Owner, current_choices
 from autotest._program.tree import map_leaves
 from autotest._world import world
 from autotest.placement import split_class
+
+_FEW_RANKS = 4  # which 8 elements split evenly, and 7 unevenly
 
 __all__ = [
     "constant",
@@ -169,6 +172,22 @@ def _next_choice(choices: Choices, wanted: Any) -> tuple[str, Kind]:
     return (choices.name("size"), Kind.SIZE) if wanted is SIZE else (choices.name("arg"), Kind.ARGUMENT)
 
 
+def draw_size(choices: Choices, most: int, name: str, of: Owner = ("", 0), may_grow: bool = True) -> int:
+    """A size from 1 to `most`. Many ranks split none of those evenly or unevenly, so then it `may_grow`."""
+    larger = [each for each in (world.size, 2 * world.size - 1, 2 * world.size) if each > most]
+    if world.size <= _FEW_RANKS or not may_grow or not larger:
+        return draw_integer(choices, 1, most + 1, name, Kind.SIZE, of)
+    sizes = [*range(1, most + 1), *larger]
+
+    def aimed() -> int:
+        if (aim := choices.aim.sizes) == "empty":
+            return choices.rng.randrange(min(most, world.size - 1))
+        fitting = [at for at, each in enumerate(sizes) if split_class(each, world.size) == aim]
+        return choices.rng.choice(fitting or range(len(sizes)))
+
+    return sizes[choices.pick(name, Kind.SIZE, len(sizes), aimed, of)]
+
+
 def draw_integer(
     choices: Choices, low: float, high: float, name: str, kind: Kind, of: Owner = ("", 0)
 ) -> int:
@@ -186,6 +205,10 @@ def draw_integer(
         return origin + (choice - both) * (1 if above > below else -1)
 
     count = below + above + 1
+    parts = world.size
+    is_nested = choices.aim.nesting is not None and any(parts % each == 0 for each in range(2, parts))
+    if world.mesh and choices.aim.nesting is not Nesting.SAME_DIM:
+        parts, is_nested = max(world.mesh), False
 
     def aimed() -> int:
         # Any positive integer may end up as a size, for instance through `.value()`.
@@ -198,7 +221,10 @@ def draw_integer(
             return int(origin == 0 and count > 1) if first_size or choices.rng.random() < 0.4 else tries[0]
         if kind is not Kind.SIZE and choices.rng.random() < 0.3:
             return tries[0]
-        return next((each for each in tries if split_class(number(each), world.size) == aim), tries[0])
+        fitting = [each for each in tries if split_class(number(each), parts) == aim]
+        if is_nested and aim == "uneven":  # at the outer level or only at the inner one, as 6 is on 2 by 2
+            fitting = [each for each in tries if number(each) > parts and number(each) % parts]
+        return fitting[0] if fitting else tries[0]
 
     return number(choices.pick(name, kind, count, aimed, of))
 

@@ -1,61 +1,23 @@
-"""List, draw and validate placements and layouts."""
+"""Draw layouts, and validate the placements and layouts that a test names."""
 
+import math
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from autotest import sbp
-from autotest._draw.aims import SPLIT
+from autotest._draw.aims import SPLIT, Nesting
 from autotest._draw.choices import Choices, Kind
 from autotest._world import world
 from autotest.placement import Layout, Placement, members, mesh_shape, split_class
 from autotest.sbp import Sbp
 
 PARTIALS = (sbp.partial_sum, sbp.partial_avg, sbp.partial_max, sbp.partial_min)
+_MOST_STRIPES = 32  # that are drawn
 _KINDS = (sbp.broadcast, SPLIT, *PARTIALS)
-
-
-@cache
-def placements(size: int, device: str) -> tuple[Placement, ...]:
-    """All ranks in a row; in two and three axes where they factor; and subsets, some without rank 0."""
-    ranks = np.arange(size)
-    meshes: list[Any] = [ranks]
-    if rows := next((k for k in range(2, size) if size % k == 0), None):
-        meshes.append(ranks.reshape(rows, -1))
-    if size % 4 == 0 and size >= 8:
-        meshes.append(ranks.reshape(2, 2, -1))
-    if size > 2:
-        meshes.append(ranks[:2])
-    if size > 1:
-        meshes.append(ranks[1:])
-    return tuple(Placement(device, mesh) for mesh in meshes)
-
-
-@cache
-def _drawable_placements(size: int, device: str) -> list[Placement]:
-    """Simplest first. One rank alone distributes nothing, so a case is not spent on it."""
-    usable = [each for each in placements(size, device) if len(members(each)) >= min(2, size)]
-    return sorted(
-        usable, key=lambda each: (len(mesh_shape(each)), 0 not in members(each), len(members(each)))
-    )
-
-
-def draw_placement(choices: Choices, axes: int | None = None) -> Placement:
-    """Draw a placement, with that many mesh axes if the world has such a one."""
-    options = _drawable_placements(world.size, world.device)
-    options = [each for each in options if len(mesh_shape(each)) == axes] or options
-    everyone = placements(world.size, world.device)[0]
-
-    def aimed() -> int:
-        if choices.aim.plain_mesh and everyone in options:
-            return options.index(everyone)
-        weights = [5 if len(members(each)) == world.size else 1 for each in options]
-        return choices.rng.choices(range(len(options)), weights)[0]
-
-    return options[choices.pick("mesh", Kind.LAYOUT, len(options), aimed)]
 
 
 def can_hold(kind: Sbp, dtype: torch.dtype) -> bool:
@@ -71,7 +33,11 @@ def _is_drawn(kind: Sbp, dtype: torch.dtype) -> bool:
 
 def is_plain(layout: Layout) -> bool:
     """Whether a user could ask for this layout, unlike some that a target's ops return."""
-    return all(each.stripes == 1 and (each.kind != "partial" or each in PARTIALS) for each in layout.sbp)
+    return all(each.kind != "partial" or each in PARTIALS for each in layout.sbp)
+
+
+def without_stripes(layout: Layout) -> Layout:
+    return replace(layout, sbp=tuple(replace(each, stripes=1) for each in layout.sbp))
 
 
 def draw_layout(
@@ -89,29 +55,48 @@ def draw_layout(
         wanted = aim.lead if choices.name("input") == f"input{aim.leader}" else rng.choice(aim.others)
     allowed = [sbp.broadcast, *([SPLIT] if tensor.ndim else [])]
     allowed += [kind for kind in partials if _is_drawn(kind, tensor.dtype)]
-    chosen: list[Sbp] = []
-    for axis, count in enumerate(mesh_shape(placement)):
+    shape, chosen = mesh_shape(placement), list[Sbp]()
+    # With an axis of size 1 first, it is the next one that decides what the ranks hold.
+    main = next((axis for axis, count in enumerate(shape) if count > 1), 0)
+    nesting = aim.nesting if wanted == SPLIT and sorted(shape)[:-1] > [1] else None
+    for axis, count in enumerate(shape):
 
         def draw_kind(axis: int = axis, allowed: list[Sbp] = allowed) -> int:
-            if wanted in allowed and (axis == 0 or rng.random() < 0.5):
+            if nesting and axis != main and SPLIT in allowed:
+                pending = [each for each in allowed if each in PARTIALS and nesting is Nesting.WITH_PARTIAL]
+                return _KINDS.index(pending[0] if pending else SPLIT)
+            if wanted in allowed and (axis == main or rng.random() < 0.5):
                 return _KINDS.index(wanted)
             return _KINDS.index(
                 rng.choices(allowed, [5 if k == SPLIT else 2 - (k in PARTIALS) for k in allowed])[0]
             )
 
         def draw_dim(axis: int = axis, count: int = count) -> int:
-            dims = [dim for dim, size in enumerate(tensor.shape) if split_class(size, count) == aim.sizes]
+            if nesting is Nesting.SAME_DIM and axis > main and chosen[main].kind == "split":
+                return chosen[main].dim
+            parts = math.prod(shape) if nesting is Nesting.SAME_DIM else count
+            dims = [dim for dim, size in enumerate(tensor.shape) if split_class(size, parts) == aim.sizes]
             dims = dims if aimed and dims else list(range(tensor.ndim))
             return (
-                dims[aim.dim % len(dims)] if aimed and aim.dim is not None and not axis else rng.choice(dims)
+                dims[aim.dim % len(dims)]
+                if aimed and aim.dim is not None and axis == main
+                else rng.choice(dims)
             )
 
-        kind = _KINDS[choices.pick(f"{name}.sbp{axis}", Kind.LAYOUT, len(_KINDS), draw_kind)]
+        kind = _KINDS[choices.pick(f"{name}.sbp{axis}", Kind.LAYOUT, len(_KINDS), draw_kind, axis=axis)]
         if kind not in allowed:
             kind = sbp.broadcast
         elif kind == SPLIT:
+            dim = choices.pick(f"{name}.dim{axis}", Kind.SPLIT_DIM, tensor.ndim, draw_dim, (name, 0), axis)
+            # Under FSDP over tensor parallelism, there is one stripe for each rank of the inner axis.
+            inner = math.prod(shape[axis + 1 :]) if nesting is Nesting.SAME_DIM else 1
+            stripes = _stripes(tensor.shape[dim], count, inner) if aim.striped and axis == main else 1
             kind = sbp.split(
-                choices.pick(f"{name}.dim{axis}", Kind.SPLIT_DIM, tensor.ndim, draw_dim, (name, 0))
+                dim,
+                1
+                + choices.pick(
+                    f"{name}.stripes{axis}", Kind.LAYOUT, _MOST_STRIPES, partial(int, stripes - 1), axis=axis
+                ),
             )
         elif kind in PARTIALS:
             allowed = [each for each in allowed if each not in PARTIALS or each == kind]
@@ -119,10 +104,18 @@ def draw_layout(
     return Layout(placement, tuple(chosen))
 
 
+def _stripes(size: int, count: int, inner: int) -> int:
+    """The fewest that divide the size, as those of views and of FSDP do; or else two."""
+    if inner > 1:
+        return min(inner, _MOST_STRIPES)
+    return next((each for each in range(2, 5) if size % each == 0 and size // each >= count), 2)
+
+
 def choices_for_axis(name: str, axis: int, kind: Sbp) -> dict[str, int]:
     """The choices with which `draw_layout` gives the named tensor this sbp."""
     if kind.kind == "split":
-        return {f"{name}.sbp{axis}": _KINDS.index(SPLIT), f"{name}.dim{axis}": kind.dim}
+        numbers = {"sbp": _KINDS.index(SPLIT), "dim": kind.dim, "stripes": kind.stripes - 1}
+        return {f"{name}.{part}{axis}": number for part, number in numbers.items()}
     return {f"{name}.sbp{axis}": _KINDS.index(kind)}
 
 
@@ -150,16 +143,16 @@ def checked_placement(placement: Any) -> Placement:
 
 
 def as_sbp(given: Any) -> tuple[Sbp, ...]:
-    """One sbp or several, from ours or from torch's `Shard`, `Replicate` and `Partial`."""
+    """One sbp or several, from ours or from torch's `Shard`, `_StridedShard`, `Replicate` and `Partial`."""
 
     def convert(each: Any) -> Sbp:
-        if isinstance(each, Sbp) and (each.stripes, each.power) == (1, 1):
+        if isinstance(each, Sbp) and each.power == 1:
             return each
         kind = type(each).__name__ if hasattr(each, "is_replicate") else None
         if kind == "Replicate":
             return sbp.broadcast
-        if kind == "Shard":
-            return sbp.split(each.dim)
+        if kind in ("Shard", "_StridedShard"):
+            return sbp.split(each.dim, int(getattr(each, "split_factor", 1)))
         if kind == "Partial" and Sbp("partial", reduction=each.reduce_op) in PARTIALS:
             return Sbp("partial", reduction=each.reduce_op)
         raise TypeError(
@@ -186,5 +179,5 @@ def checked_layout(placement: Placement, given: tuple[Sbp, ...], tensor: torch.T
         raise ValueError(f"sbp={list(given)} mixes kinds of partial, whose order of reduction is undefined")
     return Layout(
         placement,
-        tuple(sbp.split(each.dim % tensor.ndim) if each.kind == "split" else each for each in given),
+        tuple(replace(each, dim=each.dim % tensor.ndim) if each.kind == "split" else each for each in given),
     )

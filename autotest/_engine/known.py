@@ -16,7 +16,7 @@ from autotest._adapters import registered_target
 from autotest._catalog.names import reported_name, torch_op_names
 from autotest._disk import write_whole
 from autotest._engine.error_signature import error_signature, without_numbers
-from autotest._findings import KINDS, LAYOUT_KEYS, TRANSFORMERS, Finding, Tally, present_name
+from autotest._findings import KINDS, LAYOUT_KEYS, STRIPED, TRANSFORMERS, Finding, Tally, present_name
 from autotest._hints import hint
 from autotest._program.replay import dtype_name
 from autotest._program.steps import TO_GLOBAL
@@ -63,8 +63,11 @@ class Entry:
         return self.target in (None, target) and self.versions.contains(version, prereleases=True)
 
     def covers(self, layout_class: str) -> bool:
+        """A class that does not name stripes stands for splits with and without them."""
         keys = set(layout_class.split("+"))
-        return any(keys >= each - {"*"} if "*" in each else keys == each for each in self.layouts)
+        return any(
+            keys >= each - {"*"} if "*" in each else each in (keys, keys - {STRIPED}) for each in self.layouts
+        )
 
     def matches(self, finding: Finding, layout_class: str | None = None) -> bool:
         return (

@@ -23,6 +23,7 @@ from autotest._engine.tokens import Token
 from autotest._findings import Finding, add_calls
 from autotest._proxy.patches import patched_torch
 from autotest._ranks.link import Level
+from autotest._world import world
 
 REJECTIONS_PER_CASE = 20
 _HISTORY = 500  # how many cases back a finding's cause may lie
@@ -322,7 +323,14 @@ class _Loop:
         test, settings = self.test, self.test.settings
         graph = settings.graph if COMPILED in recipes[-1].fixed else None
         return Token(
-            test.name, self.invocation, settings.seed, test.link.size, settings.target, cases, graph
+            test.name,
+            self.invocation,
+            settings.seed,
+            test.link.size,
+            settings.target,
+            cases,
+            graph,
+            world.mesh,
         ).encode()
 
 

@@ -1,8 +1,9 @@
 """Options' values from their text, for the pytest plugin and the commands. Each raises `ValueError`."""
 
 import math
+import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from autotest._engine.tokens import Token
 from autotest._ranks.launchers import Launch
 
 _MOST_RANKS = 64  # that are started without a launcher
+_MOST_AXES = 5
 _SHARDED_DEVICES = ("cpu", "cuda")
 
 
@@ -55,8 +57,41 @@ def target(text: str) -> str:
     return find_target(text).name
 
 
-def world_size(prefix: str, given: int | None, launch: Launch | None, replay: Token | None) -> int:
+def mesh(text: str) -> tuple[int, ...]:
+    parts = [each.strip() for each in re.split("[xX\N{MULTIPLICATION SIGN}]", text)]
+    if len(parts) > _MOST_AXES or not all(each.isdecimal() and len(each) < 8 and int(each) for each in parts):
+        raise ValueError(f"must be 1 to {_MOST_AXES} sizes of axes, each from 1 up, as in 4, 2x2 or 2x2x2")
+    return tuple(map(int, parts))
+
+
+def mesh_text(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def pinned_mesh(prefix: str, given: tuple[int, ...] | None, replay: Token | None) -> tuple[int, ...] | None:
+    if replay and given not in (None, replay.mesh):
+        was = f"on the mesh {mesh_text(replay.mesh)}" if replay.mesh else f"without {prefix}mesh"
+        raise ValueError(f"{prefix}replay: the token is from a run {was}")
+    return replay.mesh if replay else given
+
+
+def world_size(
+    prefix: str,
+    given: int | None,
+    launch: Launch | None,
+    replay: Token | None,
+    pinned: tuple[int, ...] | None,
+) -> int:
     """`given` is the option `ranks`, and `prefix` is what the options' names start with."""
+    if pinned:
+        needs = f"{prefix}mesh={mesh_text(pinned)} needs {math.prod(pinned)} ranks"
+        if launch and launch.size != math.prod(pinned):
+            raise ValueError(f"{needs}, but {launch.launcher} has started {launch.size}")
+        if given not in (None, math.prod(pinned)):
+            raise ValueError(f"{needs}, but {prefix}ranks={given}")
+        if not launch and math.prod(pinned) > _MOST_RANKS:
+            raise ValueError(f"{needs}, past the limit of {_MOST_RANKS} without a launcher")
+        given = math.prod(pinned)
     if launch and given not in (None, launch.size):
         raise ValueError(f"{prefix}ranks={given}, but {launch.launcher} has started {launch.size} ranks")
     size = launch.size if launch else given or (replay.world_size if replay else 2)

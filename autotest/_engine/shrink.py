@@ -85,7 +85,28 @@ class Shrinker:
     def simplify_layouts(self) -> None:
         """The smallest mesh; broadcast before split, and split before partial."""
         self._try_cap(Kind.LAYOUT, 0)
+        self.shrink_mesh()
         self._lower_each(self._names(Kind.LAYOUT), lambda old: range(min(old, 3)))
+
+    def shrink_mesh(self) -> None:
+        """A mesh with fewer axes keeps the first ones, so each axis is also tried in the first place."""
+        axes = {self._choices[name].axis for name in self._names(Kind.LAYOUT)}
+        for name in self._names(Kind.MESH):
+            any(
+                self._try([self._from_axis(made, first) | {name: mesh} for made in self.example])
+                for mesh in range(self.example[-1].get(name, 0))
+                for first in sorted(axes | {0})
+            )
+
+    def _from_axis(self, made: Made, first: int) -> Made:
+        """The choices without those of the mesh's axes before `first`."""
+        later = {
+            name: each for name, each in self._choices.items() if name in made and each.axis >= first > 0
+        }
+        renamed = {
+            f"{name.removesuffix(str(e.axis))}{e.axis - first}": made[name] for name, e in later.items()
+        }
+        return made | renamed
 
     def drop_dimensions(self) -> None:
         self._try_cap(Kind.NDIM, 0)

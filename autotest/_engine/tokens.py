@@ -21,6 +21,7 @@ class Token:
     target: str
     cases: list[tuple[int, dict[str, int]]]  # the attempt and the choices of each
     graph: str | None = None  # the run's backend, if the case is compiled
+    mesh: tuple[int, ...] | None = None  # that the run pinned
 
     def encode(self) -> str:
         packed = zlib.compress(json.dumps(astuple(self), separators=(",", ":")).encode(), 9)
@@ -36,16 +37,17 @@ class Token:
             )
         try:
             unpacker = zlib.decompressobj()
-            test, *numbers, target, cases, graph = json.loads(
+            test, invocation, seed, size, target, cases, graph, *pinned = json.loads(
                 unpacker.decompress(base64.urlsafe_b64decode(body + "=="), _LONGEST)
             )
-            invocation, seed, size = map(int, numbers)
+            invocation, seed, size = map(int, (invocation, seed, size))
+            mesh = tuple(map(int, pinned[0])) if pinned and pinned[0] else None
             cases = [
                 (int(attempt), {name: abs(int(each)) for name, each in made.items()})
                 for attempt, made in cases
             ]
             if colon and unpacker.eof and cases and size > 0:
-                return cls(str(test), invocation, seed, size, str(target), cases, graph and str(graph))
+                return cls(str(test), invocation, seed, size, str(target), cases, graph and str(graph), mesh)
         except (ValueError, TypeError, AttributeError, zlib.error):
             pass
         raise ValueError(f"{text[:60]!r} is not a whole replay token; copy it from the failure message")

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from autotest._draw.choices import Kind
-from autotest._draw.generators import draw_integer
+from autotest._draw.generators import draw_size
 from autotest._draw.values import draw_values, sometimes_conjugated
 from autotest._explore.edits import OMITTED, Edit, edits_of, labels_to_ignore, telling_numbers
 from autotest._explore.samples import MOST_ELEMENTS, Sample
@@ -86,11 +86,9 @@ class Variation:
                 if at in self.given and dim is not None and self.given[at].ndim == sample.tensors[at].ndim
             ]
             name, most = f"{self.prefix}size{number}", largest_size(sample, group)
-            sizes[group] = (
-                bound[0]
-                if bound and bound[0]
-                else draw_integer(self.case.choices, 1, most + 1, name, Kind.SIZE)
-            )
+            may_grow = most > group.size and number == self.case.choices.attempt % len(_groups[sample])
+            drawn = partial(draw_size, self.case.choices, most, name, may_grow=may_grow)
+            sizes[group] = bound[0] if bound and bound[0] else drawn()
         self.leaves = with_most_sizes(self.leaves, sizes, self.accepts)
 
     def draw_arguments(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from autotest._adapters import load_target
 from autotest._catalog.counterparts import add_users_refs
 from autotest._catalog.opinfo import Subject, select
 from autotest._engine.loop import run_test
@@ -14,6 +15,7 @@ from autotest._engine.runner import TestRun
 from autotest._engine.settings import Options
 from autotest._explore.jobs import CommandWorker, enter
 from autotest._explore.programs import run_program
+from autotest._explore.redistribution import REDISTRIBUTE, plan_moves, redistribute, with_redistribution
 from autotest._explore.rules.calling import call_overload
 from autotest._explore.rules.planning import RulePlan
 from autotest._explore.rules.samples import RuleSamples, why_no_call
@@ -34,7 +36,8 @@ def work(plan: dict[str, Any], subjects: list[Subject] | None = None) -> None:
     if plan.get("rules"):
         _RuleRank(plan, subjects or select_rules(**plan["selection"])).serve()
     else:
-        _Rank(plan, subjects or select(**plan["selection"])).serve()
+        choose = select if plan["command"] == "fuzz" else with_redistribution
+        _Rank(plan, subjects or choose(**plan["selection"])).serve()
 
 
 class _RuleRank(CommandWorker):
@@ -77,6 +80,10 @@ class _Rank(CommandWorker):
     def _sweep(self, test: TestRun, job: dict[str, Any]) -> None:
         number, samples = job["subject"], self.samples
         wanted = [getattr(torch, name) for name in self.plan["dtypes"]]
+        if samples.subjects[number] == REDISTRIBUTE:
+            has_stripes, seed = load_target(self.settings.target).stripes, f"{self.settings.seed}/{test.name}"
+            moves = plan_moves(wanted or [torch.float32, torch.int64], has_stripes, seed)
+            return self._run(test, redistribute, moves, redistribute)
         dtypes = dtypes_for(samples, number, wanted, with_complex=self.options.reference == "numpy")
         if not dtypes:
             test.tally.reasons[

@@ -39,7 +39,7 @@ class _Waiting:
         self.options = read_options(config, self.launch)
         self.wanted = any_given(config)
         self.errors: list[str] = []
-        world.size, world.device = self.options.ranks, self.options.device
+        world.size, world.device, world.mesh = self.options.ranks, self.options.device, self.options.mesh
         # Only rank 0 reports, if the run does use autotest. So the others hold their output back.
         self.held: tuple[Any, io.StringIO] | None = None
         if self.launch and self.launch.rank and config.pluginmanager.has_plugin("terminalreporter"):

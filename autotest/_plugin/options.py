@@ -13,6 +13,7 @@ from autotest._ranks.launchers import Launch
 
 _OPTIONS = {
     "ranks": ("N", "how many ranks to start when no launcher has (default 2)"),
+    "mesh": ("AxB", "every case uses this mesh, such as 2x2, which implies the number of ranks"),
     "seed": ("N|random", "the seed of all cases (default 0)"),
     "cases": ("N", "cases for each test, instead of its own n"),
     "target": ("NAME", "the framework under test (default dtensor)"),
@@ -67,6 +68,7 @@ class RunOptions:
     """The plugin's options after they have been read and checked."""
 
     ranks: int
+    mesh: tuple[int, ...] | None
     seed: int
     cases: int | None
     target: str
@@ -98,11 +100,13 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
         return read(name, lambda text: base / Path(text).expanduser() if text else None)
 
     replay, given = read("replay", Token.decode), read("ranks", parsing.whole(1))
-    if launch and not config.getoption("autotest_ranks"):
-        given = None  # the ini setting is for runs without a launcher
+    mesh = read("mesh", parsing.mesh)
+    if (launch or mesh) and not config.getoption("autotest_ranks"):
+        given = None  # the ini setting is for runs without a launcher or a mesh
     write_known = config.getoption(_WRITE_KNOWN) or config.getini(_WRITE_KNOWN)
     try:
-        ranks = parsing.world_size("--autotest-", given, launch, replay)
+        mesh = parsing.pinned_mesh("--autotest-", mesh, replay)
+        ranks = parsing.world_size("--autotest-", given, launch, replay, mesh)
         known_to_read = parsing.known_to_read("--autotest-", path("known"), write_known)
     except ValueError as error:
         raise pytest.UsageError(str(error)) from None
@@ -113,6 +117,7 @@ def read_options(config: pytest.Config, launch: Launch | None) -> RunOptions:
     read("device", lambda text: parsing.check_device(parsing.device(text), target))
     return RunOptions(
         ranks=ranks,
+        mesh=mesh,
         seed=replay.seed if replay else seed,
         cases=read("cases", parsing.whole(1)),
         target=target,

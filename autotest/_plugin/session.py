@@ -137,6 +137,8 @@ class Session:
             plan = {
                 "process_group": venue == DECORATED,
                 "device": options.device,
+                "mesh": options.mesh,
+                "first_device": 0,
                 "uncaptured": everyone if config.getoption("capture", "no") == "no" else [self._keyboard()],
                 "keyboard": self._keyboard(),
                 "settings": vars(settings),

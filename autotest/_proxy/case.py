@@ -9,7 +9,7 @@ import torch
 
 from autotest._catalog.names import op_name
 from autotest._draw.choices import Choices
-from autotest._draw.layouts import checked_layout, draw_layout
+from autotest._draw.layouts import checked_layout, draw_layout, without_stripes
 from autotest._program.modules import WithModules
 from autotest._program.steps import TO_GLOBAL, Op, Redistribution
 from autotest._program.tree import map_leaves
@@ -64,8 +64,17 @@ class Case(Scope):
             layout = draw_layout(
                 self.choices, self.choices.name("move"), placement, reference, partials=(), aimed=False
             )
+            layout = layout if self.recorder.target.stripes else without_stripes(layout)
         else:
             layout = checked_layout(placement, given, reference)
+            if (
+                self.recorder.target.shards
+                and not self.recorder.target.stripes
+                and layout != without_stripes(layout)
+            ):
+                raise UsageError(
+                    f"sbp={list(given)}: the target {self.recorder.target.name} has no striped splits"
+                )
         if not self.recorder.target.shards:  # every rank has it already, so nothing moves
             placement = value.placement or placement
             layout = Layout.broadcast(placement)

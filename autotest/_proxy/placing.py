@@ -91,6 +91,8 @@ def _own_piece(recorder: Recorder, step: Place) -> Piece:
     whole, layout, shape = step.value, step.layout, tuple(step.value.shape)
     if layout.pending and not can_hold(layout.pending, whole.dtype):
         raise NotImplementedError(f"{layout.pending} has no meaning for {whole.dtype}")
+    if not recorder.target.stripes and any(each.stripes > 1 for each in layout.sbp):
+        raise NotImplementedError(f"the target {recorder.target.name} has no striped splits")
     if (share := share_of(layout, shape, recorder.link.rank)) is None:
         local = whole.new_empty(0) if recorder.target.shards else whole
     else:

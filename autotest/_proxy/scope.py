@@ -13,10 +13,9 @@ from autotest._draw.layouts import (
     checked_layout,
     checked_placement,
     draw_layout,
-    draw_placement,
     is_plain,
-    placements,
 )
+from autotest._draw.meshes import draw_placement, placements
 from autotest._draw.values import value_rng
 from autotest._proxy.external_tensors import ExternalTensors
 from autotest._proxy.iterators import Iterators
@@ -97,7 +96,7 @@ class Scope:
     def placement(self) -> Placement:
         """The last one that the body named, or else a drawn one."""
         if self._placement is None:
-            everyone = placements(world.size, world.device)[0]
+            everyone = placements()[0]
             self._placement = everyone if self.explicit else draw_placement(self.choices)
         return self._placement
 

@@ -69,6 +69,10 @@ class Leader:
             raise self._lose(message["agent"], message["why"])
         return message
 
+    def interrupt(self) -> None:
+        """From another thread: make the one that hears raise `KeyboardInterrupt`."""
+        self._inbox.put({"what": "interrupted", "agent": 0})
+
     def _lose(self, agent: int, why: str) -> RanksLost:
         self._lost.add(agent)
         ranks = [rank for rank in range(self.size) if self.agent_of(rank) == agent]

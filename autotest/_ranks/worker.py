@@ -39,6 +39,7 @@ def enter(plan: dict[str, Any]) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # as torchrun does
     world.size, world.device, world.host = plan["size"], plan["device"], plan["address"]["host"]
+    world.mesh = tuple(plan["mesh"]) if plan["mesh"] else None
     if plan["rank"] not in plan["uncaptured"]:
         files = WorkerFiles(Path(plan["folder"]), plan["name"])
         for descriptor, kind in ((1, "stdout"), (2, "stderr")):
@@ -103,13 +104,16 @@ class Worker:
         if plan["device"] == "cuda":
             torch.cuda.set_device(
                 device_index(
-                    plan["local_rank"], plan["local_size"], torch.cuda.device_count(), plan["one_gpu_each"]
+                    plan["local_rank"] + plan["first_device"],
+                    plan["local_size"],
+                    torch.cuda.device_count(),
+                    plan["one_gpu_each"],
                 )
             )
             torch.backends.cudnn.allow_tf32 = False  # it is off for matrix products already
             backend = "cpu:gloo,cuda:nccl"
         elif plan["device"] != "cpu":
-            _use_device(plan["device"], plan["local_rank"])
+            _use_device(plan["device"], plan["local_rank"] + plan["first_device"])
         store = dist.PrefixStore(f"{plan['team']}/groups", Address(**plan["address"]).connect())
         dist.init_process_group(backend, store=store, rank=plan["rank"], world_size=plan["size"])
 
@@ -132,4 +136,4 @@ def device_index(local_rank: int, local_size: int, devices: int, one_each: bool)
             f"--autotest-device=cuda needs one GPU for each rank, as NCCL cannot share one, but "
             f"this machine has {devices} for {local_size} ranks. Use fewer ranks, or the CPU."
         )
-    return local_rank
+    return local_rank % devices

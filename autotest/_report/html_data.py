@@ -14,6 +14,7 @@ from autotest._findings import (
     KINDS,
     LAYOUT_KEYS,
     SILENT_KINDS,
+    STRIPED,
     CallCounts,
     Cause,
     References,
@@ -42,7 +43,7 @@ def page_data(report: Json, folder: Path) -> Json:
         "ranks": report["world_size"],
         "complete": report.get("complete") is not False,
         "counted": all("calls" in test for test in tests),
-        "layouts": LAYOUT_KEYS,
+        "layouts": [key for key in LAYOUT_KEYS if key != STRIPED or _has_stripes(tests)],
         "cases": {key: sum(test["cases"].get(key, 0) for test in tests) for key in CASE_KEYS},
         "backward": _backward(tests),
         "compiled": _compiled(tests),
@@ -58,9 +59,16 @@ def page_data(report: Json, folder: Path) -> Json:
     }
 
 
+def _has_stripes(tests: list[Json]) -> bool:
+    called = (name for test in tests for row in (test.get("calls") or {}).values() for name in row)
+    found = (name for test in tests for each in test["findings"] for name in classes_of(each))
+    return any(STRIPED in each for each in (*called, *found))
+
+
 def _facts(report: Json) -> list[list[str]]:
     """The facts about the run as text, since JavaScript would round a long seed."""
     facts = {"target": report["target"], "ranks": report["world_size"], "seed": report["seed"]}
+    facts["mesh"] = "x".join(map(str, report.get("mesh") or ())) or None
     if by_numpy := sum(test.get("reference") == "numpy" for test in report["tests"]):
         facts["reference"] = "NumPy" + f", in {by_numpy} of the tests" * (by_numpy < len(report["tests"]))
     command = report.get("command")

@@ -1,6 +1,7 @@
 """The JSON report's file, and its fields about the whole run. Those of a test are in `_findings.py`."""
 
 import json
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,13 @@ class JsonReport:
         self.data["tests"].append(entry)
         self._lines.append(json.dumps(entry))
         self.write()
+
+    def sort(self, places: Mapping[str, int]) -> None:
+        """Put the tests in the order of their places, by their ids."""
+        pairs = sorted(
+            zip(self.data["tests"], self._lines, strict=True), key=lambda each: places[each[0]["id"]]
+        )
+        self.data["tests"], self._lines = [test for test, _ in pairs], [line for _, line in pairs]
 
     def write(self, is_first: bool = False) -> None:
         """Write the file again. Call this also after changing a top-level field of `data`."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autotest._draw.meshes import ranks_needed
 from autotest._findings import SILENT_KINDS
 from autotest._oracle.evidence import WrongDraw, WrongTensor
 from autotest._oracle.judge import Proven
@@ -71,6 +72,8 @@ class _Script:
                 )
             lines += self._steps({at: program[at] for at in kept if at < len(program)}, last)
         ranks = sorted({rank for placement in self.meshes for rank in members(placement)})
+        needed = max(map(ranks_needed, self.meshes), default=0) if self.short else 0
+        self.finding.script_ranks = needed or world.size
         is_on_all = all(len(members(each)) == world.size for each in self.meshes)
         failure = script_endings.Failure(
             self.source, self.finding, program[kept[-1]], self.follows, self.short, is_on_all
@@ -111,7 +114,8 @@ class _Script:
 
     def _layout(self, layout: Layout) -> str:
         mesh = self.meshes.setdefault(layout.placement, f"mesh{len(self.meshes) or ''}")
-        axes = [self.target.script.sbp_source(each.kind, each.dim, each.reduction) for each in layout.sbp]
+        source = self.target.script.sbp_source
+        axes = [source(e.kind, e.dim, e.reduction, *[e.stripes] * (e.stripes > 1)) for e in layout.sbp]
         return f"{mesh}, [{', '.join(axes)}]"
 
     def _steps(self, steps: dict[int, Step], ends_in_failure: bool) -> list[str]:

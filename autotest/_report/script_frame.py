@@ -10,7 +10,6 @@ from autotest._findings import Finding
 from autotest._report import script_checks
 from autotest._report.script_paths import path_line
 from autotest._report.source import Source
-from autotest._world import world
 from autotest.targets.protocol import Target
 
 _STANDARD_MODULES = """base64 collections.abc enum faulthandler functools importlib itertools math operator os
@@ -41,7 +40,7 @@ def _header(finding: Finding, target: Target) -> list[str]:
     lines = [each.strip() for each in message.splitlines()[:3]]
     about = [
         f"{finding.kind} finding in {finding.op}, on {target.name} {target.version()}. "
-        f"Run: torchrun --nproc_per_node {world.size} <this file>",
+        f"Run: torchrun --nproc_per_node {finding.script_ranks} <this file>",
         "; ".join(filter(None, lines)).replace(":;", ":"),
     ]
     # In a comment, and in ASCII with no "coding", so that no text can turn into code.

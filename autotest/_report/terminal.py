@@ -62,7 +62,14 @@ def finding_text(
     if finding.replay:
         rows.append(("replay", shlex.join([*command, f"{option}={finding.replay}"])))
     if finding.repro:
-        rows.append(("script", shlex.join(["torchrun", "--nproc_per_node", str(size), finding.repro])))
+        rows.append(
+            (
+                "script",
+                shlex.join(
+                    ["torchrun", "--nproc_per_node", str(finding.script_ranks or size), finding.repro]
+                ),
+            )
+        )
     elif finding.no_script:
         rows.append(("no script", finding.no_script))
     details = [f"{name + ':':<9} {text}" for name, text in rows if text]

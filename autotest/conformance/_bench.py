@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from autotest import sbp
-from autotest._draw.layouts import placements
+from autotest._draw.meshes import placements
 from autotest._program.replay import shard
 from autotest._proxy.case import required_case
 from autotest._proxy.running import running
-from autotest._world import world
 from autotest.placement import Layout, Placement, members, mesh_shape
 from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece, as_used
@@ -26,13 +25,13 @@ class Bench:
     def __init__(self) -> None:
         self._recorder = required_case("the conformance suite").recorder
         self.target, self.rank = self._recorder.target, self._recorder.link.rank
-        self.everyone = placements(world.size, world.device)[0]
+        self.everyone = placements()[0]
         self.broadcast = Layout.broadcast(self.everyone)
         self._recorder.prepare(self.everyone)
 
     def layouts(self, kinds: Sequence[Sbp], on: Sequence[Placement] = ()) -> Iterator[Layout]:
         """Each kind along the first mesh axis, by default of every placement."""
-        for placement in on or placements(world.size, world.device):
+        for placement in on or placements():
             self._recorder.prepare(placement)
             rest = (sbp.broadcast,) * (len(mesh_shape(placement)) - 1)
             yield from dict.fromkeys(as_used(self.target, Layout(placement, (kind, *rest))) for kind in kinds)

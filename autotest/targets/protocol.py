@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from autotest import sbp
-from autotest._draw.layouts import PARTIALS
+from autotest._draw.layouts import PARTIALS, without_stripes
 from autotest.placement import Layout, Placement, mesh_shape
 from autotest.sbp import Sbp
 from autotest.targets._rules import ShardingRules
@@ -18,7 +18,7 @@ from autotest.targets.mapping import CallMap
 __all__ = ["Piece", "Target"]
 
 _OPTIONAL = (
-    *("shards", "partials", "empty_shards", "balanced", "calls", "sharding_rules"),
+    *("shards", "partials", "empty_shards", "stripes", "balanced", "calls", "sharding_rules"),
     *("reset", "work", "end_case", "seed", "requires_grad", "gradient", "on_gradient"),
 )
 
@@ -50,6 +50,8 @@ class Target(Protocol):
     """The kinds of partial that it has. No other is drawn."""
     empty_shards: bool = True
     """Whether it can make a tensor with fewer slices than ranks to split among. If not, none is drawn."""
+    stripes: bool = False
+    """Whether it can make a tensor with a striped split. If not, none is drawn."""
     balanced: bool = False
     """Whether shards are sized as by `torch.tensor_split`, rather than `torch.chunk`."""
     calls: CallMap | None = None
@@ -138,7 +140,9 @@ def as_used(target: Target, layout: Layout) -> Layout:
 
 
 def holdable(target: Target, layout: Layout, shape: Sequence[int]) -> Layout:
-    """The layout, with broadcast for each split that leaves a shard empty, if the target has no such."""
+    """A drawn layout without stripes, and with broadcast for empty shards, if the target has no such."""
+    if not target.stripes:
+        layout = without_stripes(layout)
     if target.empty_shards:
         return layout
     sizes, axes = list(shape), list(layout.sbp)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,6 +17,7 @@ from autotest._adapters.dtensor import internals
 from autotest._adapters.dtensor import script as dtensor_script
 from autotest._adapters.dtensor.placements import from_torch, placement_of, to_torch
 from autotest._adapters.dtensor.rules import DTensorRules
+from autotest._draw.meshes import larger_mesh_of
 from autotest._program.replay import copied
 from autotest.placement import Layout, Placement, members
 from autotest.targets._origins import origin_of, unwrapped
@@ -82,6 +84,7 @@ class DTensorTarget:
     """The adapter for DTensor. `Target` describes each member."""
 
     name = "dtensor"
+    stripes = True
     script: ModuleType = dtensor_script
 
     def __init__(self) -> None:
@@ -97,6 +100,12 @@ class DTensorTarget:
 
     def prepare(self, placement: Placement) -> None:
         self._meshes[placement] = DeviceMesh(placement.type, placement.ranks)
+        if larger := larger_mesh_of(placement):
+            ranks, kept = larger
+            names = tuple("xyz"[: np.ndim(ranks)])
+            own = DeviceMesh(placement.type, ranks, mesh_dim_names=names)[tuple(names[at] for at in kept)]
+            if dist.get_rank() in members(placement):  # each other rank has a slice of its own
+                self._meshes[placement] = own
 
     def reset(self) -> None:
         internals.clear_caches()

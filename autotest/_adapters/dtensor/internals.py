@@ -15,6 +15,7 @@ from torch.distributed.tensor.debug import (
     _clear_sharding_prop_cache,
     _get_fast_path_sharding_prop_cache_stats,
 )
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from autotest._program.replay import detached
 from autotest.placement import chunk
@@ -73,6 +74,10 @@ def from_local(
 
 def with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
     return _new(DTensor, local, tensor._spec, requires_grad=False)
+
+
+def striped(dim: int, count: int) -> Any:
+    return _StridedShard(dim, split_factor=count)
 
 
 def stripes(placement: Any) -> int:

@@ -14,7 +14,7 @@ from autotest.sbp import Sbp
 
 def to_torch(each: Sbp) -> Any:
     if each.kind == "split":
-        return Shard(each.dim)
+        return Shard(each.dim) if each.stripes == 1 else internals.striped(each.dim, each.stripes)
     return Partial(each.reduction) if each.kind == "partial" else Replicate()
 
 

@@ -8,19 +8,29 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from autotest._adapters.dtensor import short_forms
+from autotest._draw.meshes import larger_mesh_of
+from autotest.placement import Placement
 
 SHORT = short_forms
 IMPORTS = """\
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor.experimental import implicit_replication"""
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.distributed.tensor.placement_types import _StridedShard"""
 CONSTANTS = "implicit_replication()"  # see `Target.allowing_constants`
 
 
 def mesh_source(device: str, ranks: Any) -> str:
-    return f"DeviceMesh({device!r}, {ranks})"
+    if not (larger := larger_mesh_of(Placement(device, ranks))):
+        return f"DeviceMesh({device!r}, {ranks})"
+    names = tuple("xyz"[: torch.tensor(larger[0]).ndim])
+    return (
+        f"DeviceMesh({device!r}, {larger[0]}, mesh_dim_names={names})[{tuple(names[at] for at in larger[1])}]"
+    )
 
 
-def sbp_source(kind: str, dim: int, reduction: str) -> str:
+def sbp_source(kind: str, dim: int, reduction: str, stripes: int = 1) -> str:
+    if stripes > 1:
+        return f"_StridedShard({dim}, split_factor={stripes})"
     return {"split": f"Shard({dim})", "partial": f"Partial({reduction!r})", "broadcast": "Replicate()"}[kind]
 
 

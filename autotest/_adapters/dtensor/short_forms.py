@@ -16,7 +16,7 @@ _WHOLE = "actual.full_tensor() if isinstance(actual, DTensor) else actual"
 def placed(step: Place, value: str, layout: str, terms: str) -> str | None:
     """`layout` is the source of the mesh and the placements, and `terms` that of a list."""
     is_plain = step.value.is_contiguous() and not step.value.is_conj() and step.value.numel()
-    if not is_plain or any(each.stripes > 1 for each in step.layout.sbp):
+    if not is_plain:
         return None
     if not step.layout.pending:
         return f"distribute({value}, {layout})"

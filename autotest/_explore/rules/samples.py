@@ -7,7 +7,7 @@ import torch
 
 from autotest._catalog.opinfo import Subject
 from autotest._catalog.overloads import family_of, parameters_of
-from autotest._draw.layouts import placements
+from autotest._draw.meshes import placements
 from autotest._draw.seeds import rewinding, seed_everything
 from autotest._explore.rules.fitting import fitted, runs, those_that_run, without_outs
 from autotest._explore.rules.harvest import Call, Harvest, stem_of
@@ -17,7 +17,6 @@ from autotest._explore.samples import Sample, Samples, finished, is_usable
 from autotest._oracle.trace import raw_bytes
 from autotest._program.tree import leaves
 from autotest._proxy.running import running
-from autotest._world import world
 from autotest.targets._rules import ShardingRules
 
 _ENOUGH, _MOST = 4, 120  # calls
@@ -86,7 +85,7 @@ class RuleSamples(Samples):
         return _distinct([*found, *invented(op, dtype, self._offered)])
 
     def _offered(self, call: Call) -> Any:
-        return self.rules.offered(call.op, call.args, call.kwargs, placements(world.size, world.device)[0])
+        return self.rules.offered(call.op, call.args, call.kwargs, placements()[0])
 
 
 def _kinships(op: Any) -> list[Any]:

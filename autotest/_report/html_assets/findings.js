@@ -48,7 +48,7 @@ function scriptPart(finding) {
 }
 
 /** In Markdown. A fence is longer than any run of backticks within it, so that text stays text. */
-function issueText({ kind, op, message, cause, script }) {
+function issueText({ kind, op, message, cause, script, repro_ranks: ranks }) {
   function fenced(text, language = "text") {
     const fence = "`".repeat(Math.max(2, ...(text.match(/`+/g) ?? []).map((run) => run.length)) + 1);
     return `${fence}${language}\n${text.trimEnd()}\n${fence}`;
@@ -58,7 +58,7 @@ function issueText({ kind, op, message, cause, script }) {
     "### What goes wrong",
     fenced(`${kind} finding in ${op}\n${message.replace(/\S*[/\\](site|dist)-packages[/\\]/g, "")}`),
     ...(where ? ["### Cause", fenced(where)] : []),
-    ...(script ? ["### Script", `Run it with \`torchrun --nproc_per_node ${data.ranks} repro.py\`.`, fenced(script, "python")] : []),
+    ...(script ? ["### Script", `Run it with \`torchrun --nproc_per_node ${ranks ?? data.ranks} repro.py\`.`, fenced(script, "python")] : []),
     "### Versions",
     fenced(data.versions.join("\n")),
   ].join("\n\n");
@@ -81,7 +81,7 @@ function findingPart(finding) {
     ["seen in", finding.seen_in?.join(", ")],
     ["known", finding.known && (finding.reason || "yes")],
     ["note", finding.reproduces === false && "it did not fail when its case ran again, so it is not shrunk"],
-    ["run", finding.repro && `torchrun --nproc_per_node ${data.ranks} ${finding.repro}`],
+    ["run", finding.repro && `torchrun --nproc_per_node ${finding.repro_ranks ?? data.ranks} ${finding.repro}`],
   ]);
   const title = finding.picture?.title ?? { gradient: "a gradient" }[finding.kind] ?? "the wrong tensor";
   const name = title.replace(/^(a|the) /, (article) => article[0].toUpperCase() + article.slice(1));

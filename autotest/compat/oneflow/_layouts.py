@@ -78,7 +78,8 @@ class _Pick(Generator):
 
 def _placements(device: str) -> Listing:
     """OneFlow's tests take it for granted that every rank holds a part of each tensor."""
-    whole = (each for each in autotest.all_placement() if len(members(each)) == world.size)
+    whole = (each for each in autotest.all_placement() if list(members(each)) == list(range(world.size)))
+    whole = (each for at, each in enumerate(whole) if not at or min(mesh_shape(each)) > 1)
     return Listing(FlowPlacement(device, each.ranks) for each in whole)
 
 

@@ -1,0 +1,57 @@
+"""`autotest merge REPORT... --out DIR`: one report, page and folder of scripts from those of shards."""
+
+import argparse
+import json
+from pathlib import Path, PureWindowsPath
+
+from autotest._disk import cannot_write, write_whole
+from autotest._findings import SILENT_KINDS
+from autotest._report.merging import merged
+from autotest._report.reading import Json, read_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("reports", metavar="REPORT", nargs="+", type=Path, help="each shard's report.json, or its folder")
+    add("--out", metavar="DIR", type=Path, default=Path("autotest-report"), help="(default autotest-report)")
+
+
+def _take_scripts(report: Json, folder: Path, out: Path) -> None:
+    """A report may come from another machine, so its scripts are looked for beside it."""
+    for finding in (each for test in report["tests"] for each in test["findings"] if each.get("repro")):
+        name = PureWindowsPath(finding["repro"]).name  # which splits at either kind of slash
+        if (script := folder / "scripts" / name).is_file():
+            write_whole(out / "scripts" / name, script.read_bytes())
+            finding["repro"] = str((out / "scripts" / name).resolve())
+        else:
+            print(f"note: {script} is not there, so the merged report keeps its old path")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """1 if there is a new finding, as for the whole run. Raises `ValueError` before it writes anything."""
+    from autotest._report.html import write_html  # with NumPy, which `--help` need not wait for
+
+    paths, out = (
+        [each / "report.json" if each.is_dir() else each for each in arguments.reports],
+        arguments.out,
+    )
+    if len({each.resolve() for each in paths}) < len(paths):
+        raise ValueError("one report is given twice")
+    if (out / "report.json").resolve() in {each.resolve() for each in paths}:
+        raise ValueError(f"--out={out} would overwrite a shard's own report")
+    reports = {str(each): read_report(each) for each in paths}
+    whole = merged(reports)
+    try:
+        for path in paths:
+            _take_scripts(reports[str(path)], path.parent, out)
+        write_whole(out / "report.json", json.dumps(whole) + "\n")
+        write_html(whole, out / "report.html")
+    except OSError as error:
+        raise ValueError(cannot_write(out, error)) from None
+    findings = [each for test in whole["tests"] for each in test["findings"]]
+    new = [each for each in findings if not each.get("known")]
+    silent = sum(each["kind"] in SILENT_KINDS for each in new)
+    print(f"{len(paths)} shards with {len(whole['tests'])} tests")
+    print(f"findings: {len(new)} new, of which {silent} are silent; {len(findings) - len(new)} known")
+    print(f"report: {out / 'report.html'}")
+    return int(any(test["outcome"] == "failed" for test in whole["tests"]))
