@@ -209,6 +209,8 @@ class Tally:
     internal_error: str = ""  # the traceback, if a bug in autotest itself has ended a command's test
     unwritten: list[str] = field(default_factory=list)  # each file that could not be written, with the cause
     shapes_only: int = 0  # checked cases in which no values were compared
+    split_cases: int | None = 0  # checked cases with a distributed input; None if the target has no shards
+    devices: dict[str, Any] = field(default_factory=dict)  # as in the report
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
     target: str = ""
     version: str = "0"
@@ -265,6 +267,7 @@ class Tally:
             "findings": [each.in_report() for each in in_order(self.findings)],
             "unchecked_because": dict(self.reasons.most_common(5)) | values_unchecked,
             "shapes_only": self.shapes_only,
+            "split_cases": self.split_cases,
             "calls": self.calls,
             "backward": {key: backward.cases.get(key, 0) for key in BACKWARD_KEYS},
             "backward_unchecked_because": dict(Counter(backward.reasons).most_common(5)),

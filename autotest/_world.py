@@ -1,6 +1,7 @@
 """The ranks and the device of this run. Known before tests are collected, so layouts can be parameters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 LOOPBACK = "127.0.0.1"
 
@@ -13,6 +14,7 @@ class World:
     device: str = "cpu"
     mesh: tuple[int, ...] | None = None  # the sizes of the axes, if the run pins one
     host: str = LOOPBACK  # in a worker: where the others reach rank 0
+    devices: dict[str, Any] = field(default_factory=dict)  # in a worker: as in the report
 
 
 world = World()

@@ -1,10 +1,11 @@
 import pytest
 from browser import browser, page
 from hypothesis import settings
+from machines import machines
 
 from autotest._plugin.items import is_decorated
 
-__all__ = ["browser", "page"]
+__all__ = ["browser", "machines", "page"]
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from autotest._program.tree import map_leaves
+from autotest._world import world
+
 # The arguments, the keywords, the error's type, and a pattern in its message.
 WrongCall = tuple[tuple[Any, ...], dict[str, Any], type[Exception], str]
 
@@ -28,8 +31,15 @@ def has_error_inputs(info: Any) -> bool:
     return bool(getattr(info, "error_inputs_func", None)) or info.name in EXTRA_ERROR_INPUTS
 
 
+def _on_cpu(leaf: Any) -> Any:
+    return leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf
+
+
 def error_inputs(info: Any) -> Iterator[WrongCall]:
-    for each in info.error_inputs("cpu") if getattr(info, "error_inputs_func", None) else ():
+    """Those for the run's device, where torch leaves out the calls that would break it by an assert."""
+    for each in info.error_inputs(world.device) if getattr(info, "error_inputs_func", None) else ():
         sample = each.sample_input
-        yield (sample.input, *sample.args), dict(sample.kwargs), each.error_type, each.error_regex
+        call = (sample.input, *sample.args), dict(sample.kwargs)
+        args, kwargs = call if world.device == "cpu" else map_leaves(_on_cpu, call)
+        yield args, kwargs, each.error_type, each.error_regex
     yield from EXTRA_ERROR_INPUTS.get(info.name, tuple)()

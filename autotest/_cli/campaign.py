@@ -28,7 +28,9 @@ from autotest._ranks.zygote import Zygote
 from autotest._report.html import write_html
 from autotest._report.json_file import JsonReport
 from autotest._report.outputs import Outputs
+from autotest._report.ranks import unsplit_warning
 from autotest._report.terminal import campaign_text, summary_lines
+from autotest._world import world
 
 _CANNOT_START, _RANKS_LOST, _UNWRITTEN, _INTERRUPTED = 2, 3, 4, 130
 # The options, besides those with fields of their own in the report, that all shards of one run must share.
@@ -53,6 +55,7 @@ class Campaign(ABC):
         inputs = self.choose()
         self.target = arguments.replay.target if arguments.replay else arguments.target
         parsing.check_device(arguments.device, self.target)
+        world.device = arguments.device
         self.tallies: dict[str, Tally] = {}
         self._places: dict[str, int] = {}
         self.outputs = Outputs()
@@ -149,17 +152,9 @@ class Campaign(ABC):
             about=about,
             outputs=self.outputs,
         )
-        plans = (self._plan(each) | {"first_device": at * self.ranks} for at, each in enumerate(leadings))
-        self.teams = Teams(
-            [
-                Crew(each, Team(each.leader, "rank", next(plans)), path)
-                for each, path in zip(leadings, journals, strict=True)
-            ]
-        )
         status = 0
         try:
-            for leading in leadings:
-                leading.leader.await_hellos()
+            self.teams = Teams(list(map(self._crew, range(len(leadings)), leadings, journals)))
             self.explore(earlier)
             self.report.data["complete"] = True
         except KeyboardInterrupt:
@@ -170,15 +165,21 @@ class Campaign(ABC):
             signal.signal(number, signal.SIG_IGN)
         self._put_in_order()
         self._conclude()
-        status = status or int(
-            any(not each.known for tally in self.tallies.values() for each in tally.findings)
-        )
+        status = status or int(self.has_failed())
         for name, tally in self.tallies.items():
             if tally.internal_error:
                 status = self._fail(f"in {name}, {tally.internal_error}", status or 1)
         for error in self.outputs.errors(self.tallies.values()):
             status = self._fail(error, status or _UNWRITTEN)
         return status
+
+    def has_failed(self) -> bool:
+        return any(not each.known for tally in self.tallies.values() for each in tally.findings)
+
+    def _crew(self, number: int, leading: Leading, journal: Path) -> Crew:
+        leading.leader.await_hellos()
+        plan = self._plan(leading) | {"first_device": number * self.ranks}
+        return Crew(leading, Team(leading.leader, "rank", plan), journal)
 
     def _plan(self, leading: Leading) -> dict[str, Any]:
         arguments = self.arguments
@@ -241,6 +242,8 @@ class Campaign(ABC):
         if not complete:
             start = "here" if self.checkpoints.are_saved else "the last point that could be saved"
             print(f"The run did not finish. The same command goes on from {start}.", flush=True)
+        if warning := unsplit_warning(self.tallies.values(), self.ranks):
+            print(f"!!! {warning} !!!", flush=True)
 
     def _write_files(self, complete: bool) -> None:
         arguments, page = self.arguments, self.arguments.out / "report.html"

@@ -17,7 +17,8 @@ from autotest._imports import collector_paused
 _USAGE_ERROR = 2
 _MOST_JOBS = 128
 # Each is in the module of its name.
-_CAMPAIGNS = {"sweep": "Sweep", "rules": "RuleSweep", "fuzz": "Fuzz", "models": "Models"}
+_CAMPAIGNS = {"sweep": "Sweep", "rules": "RuleSweep", "fuzz": "Fuzz", "models": "Models", "doctor": "Doctor"}
+_DEVICES = "cpu, cuda or another accelerator"
 _PLANS = ("tp", "ep", "fsdp")
 _DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 
@@ -113,6 +114,31 @@ def _add_models(parser: argparse.ArgumentParser) -> None:
     _add_shared(parser)
 
 
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--ranks",
+        metavar="N",
+        type=_parsed(parsing.whole(1)),
+        help="how many, without a launcher (default one for each device, and at least 2)",
+    )
+    add(
+        "--device",
+        metavar="TYPE",
+        type=_parsed(parsing.device),
+        help=f"{_DEVICES} (default this machine's accelerator, or else cpu)",
+    )
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=_parsed(parsing.seconds),
+        default=10.0,
+        help="per case, and so how long the planted hang lasts (default 10)",
+    )
+    parser.set_defaults(mesh=None, replay=None, known=None, write_known=False)
+    parser.set_defaults(jobs=1, seed="0", target="dtensor", dtype=[])
+
+
 def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -128,7 +154,13 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         help="teams of ranks that share the work (default as many as the cores or devices allow)",
     )
     add("--seed", metavar="N|random", type=_parsed(_seed), default="0", help="(default 0)")
-    add("--device", metavar="cpu|cuda", type=_parsed(parsing.device), default="cpu", help="(default cpu)")
+    add(
+        "--device",
+        metavar="TYPE",
+        type=_parsed(parsing.device),
+        default="cpu",
+        help=f"{_DEVICES} (default cpu)",
+    )
     add(
         "--timeout",
         metavar="SECONDS",
@@ -155,6 +187,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         "models": "Check the parallel plans of Hugging Face transformers on tiny models.",
         "diff": "Say what broke and what got fixed between two reports.",
         "merge": "Make one report from those of a command's shards.",
+        "doctor": "Show on your launcher and devices that a sound op passes and planted faults are caught.",
     }
     top = argparse.ArgumentParser(
         "autotest", description="Find silently wrong numbers in distributed tensors."
@@ -206,6 +239,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     )
     fuzz.set_defaults(modules=False, dtype=[])
     _add_models(parsers["models"])
+    _add_doctor(parsers["doctor"])
     diff.add_arguments(parsers["diff"])
     merge.add_arguments(parsers["merge"])
     return {"": top, **parsers}

@@ -35,6 +35,7 @@ class CaseFault:
     op: str = ""
     inputs: list[dict[str, Any]] = field(default_factory=list)
     stage: list[str] | None = None  # in a compiled run: the backend's name, and how it was used
+    rejects: bool = False  # a device-side assert, in a call that must raise; that is no finding
 
     @classmethod
     def of(cls, fault: Fault) -> "CaseFault":

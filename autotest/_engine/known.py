@@ -23,7 +23,7 @@ from autotest._program.steps import TO_GLOBAL
 
 FORMAT = 1
 _REQUIRED = ("op", "kind", "layout", "reason")
-_OPTIONAL = ("target", "versions", "message", "backend", "test", "error", "dtype", "cause")
+_OPTIONAL = ("target", "versions", "message", "backend", "test", "error", "dtype", "cause", "intermittent")
 _LISTS = ("layout", "dtype")
 _DTYPES = sorted({dtype_name(each) for each in vars(torch).values() if isinstance(each, torch.dtype)})
 OUTSIDE_CASES = ("test setup", "test call", "test teardown", "test done")  # ops of findings that always fail
@@ -50,6 +50,7 @@ class Entry:
     error: str = ""  # see `error_signature`
     dtypes: frozenset[str] = frozenset()
     cause: str = ""  # its id
+    intermittent: bool = False  # only some seeds or numbers of ranks show it
 
     @property
     def subject(self) -> str:
@@ -97,6 +98,9 @@ def _unknown(what: str, given: Any, options: Sequence[str]) -> ValueError:
 
 
 def _entry(number: int, fields: dict[str, Any]) -> Entry:
+    fields = dict(fields)
+    if not isinstance(intermittent := fields.pop("intermittent", False), bool):
+        raise ValueError(f"intermittent must be true or false, without quotes, got {intermittent!r}")
     for name, given in fields.items():
         if name not in (*_REQUIRED, *_OPTIONAL):
             raise _unknown("key", name, (*_REQUIRED, *_OPTIONAL))
@@ -153,6 +157,7 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
         without_numbers(text.get("error", "")),
         frozenset(dtypes),
         text.get("cause", ""),
+        intermittent,
     )
 
 

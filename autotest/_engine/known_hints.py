@@ -16,7 +16,7 @@ from autotest._findings import BODY, SILENT_KINDS, Tally
 def stale_lines(path: Path, entries: Sequence[Entry], tallies: Mapping[str, Tally]) -> list[str]:
     """Entries that matched nothing, although their op ran in a layout that they cover."""
     lines = []
-    for entry in entries:
+    for entry in (each for each in entries if not each.intermittent):
         relevant = [
             tally
             for test, tally in tallies.items()

@@ -56,6 +56,9 @@ def run_test(
         test.tally.reference = options.reference
         load_counterparts(test.link)
     test.tally.target, test.tally.version = target.name, target.version()
+    test.tally.devices = world.devices
+    if not target.shards:
+        test.tally.split_cases = None
     known = [each for each in test.known if each.applies(target.name, target.version())]
     with patched_torch():
         _Loop(runner, plan or default_plan(), context, known).run()
@@ -114,7 +117,7 @@ class _Loop:
         outcome = self.runner.run(recipes, described=())
         if outcome.compiled:
             self._count_compiled(outcome)
-        self._count(Outcome("checked") if outcome.compiled else outcome)
+        self._count(Outcome("checked", is_split=outcome.is_split) if outcome.compiled else outcome)
         if self.test.stopping.interrupted:
             self._stop("cases", "the replay was stopped early")
         for finding in outcome.findings:

@@ -34,6 +34,7 @@ class Outcome:
     choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the run
     options: dict[str, Choice] = field(default_factory=dict)  # what each of those choices is about
     steps: int = 0
+    is_split: bool = False  # some tensor was split or partial over two or more ranks
     elements: int = 0  # see `Trace.elements`
     repeats: int = 0  # of random ops
     models: list[dict[str, Any]] = field(default_factory=list)
@@ -79,6 +80,8 @@ class Outcome:
         if self.status != "empty":
             tally.cases[self.status] += 1
         tally.cases["unsupported"] += self.refusals
+        if tally.split_cases is not None:
+            tally.split_cases += self.is_split and self.status == "checked"
         tally.caught |= self.caught
         tally.left_out.update(self.left_out)
         for name, each in self.gradients.items():

@@ -13,7 +13,7 @@ from autotest._ranks.launchers import Launch
 
 _MOST_RANKS = 64  # that are started without a launcher
 _MOST_AXES = 5
-_SHARDED_DEVICES = ("cpu", "cuda")
+_USUAL_DEVICES = ("cpu", "cuda")
 
 
 def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -38,7 +38,7 @@ def seconds(text: str) -> float:
 
 
 def device(text: str) -> str:
-    if text in _SHARDED_DEVICES:
+    if text in _USUAL_DEVICES:
         return text
     import torch  # which a run on the usual devices need not wait for
 
@@ -49,8 +49,8 @@ def device(text: str) -> str:
 
 
 def check_device(device: str, target: str) -> None:
-    if device not in _SHARDED_DEVICES and target != "torch":
-        raise ValueError(f"only the target torch runs on {device}, and the run's is {target}")
+    if device not in _USUAL_DEVICES and target not in ("dtensor", "torch"):
+        raise ValueError(f"only the targets dtensor and torch run on {device}, and the run's is {target}")
 
 
 def target(text: str) -> str:

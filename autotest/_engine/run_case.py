@@ -26,12 +26,13 @@ from autotest._oracle.closeness import Strictness
 from autotest._oracle.evidence import WrongRequiresGrad
 from autotest._oracle.judge import Proven, Refusal, Verdict
 from autotest._oracle.trace import Trace
-from autotest._program.steps import Call, Place, Section, Step, needed_steps, step_name
+from autotest._program.steps import Call, Place, Redistribution, Section, Step, needed_steps, step_name
 from autotest._proxy.auto_backward import brief
 from autotest._proxy.case import Case
 from autotest._proxy.recorder import Limits, Recorder
 from autotest._ranks.link import Level, Link
 from autotest._world import world
+from autotest.placement import mesh_shape
 from autotest.targets.protocol import Target
 
 
@@ -109,6 +110,7 @@ def _facts(setup: Setup, case: Case, focus: str | None) -> dict[str, Any]:
         "choices": [case.choices.made],
         "options": case.choices.options,
         "steps": len(program),
+        "is_split": any(map(_distributes, program)) or (bool(case.models) and world.size > 1),
         "elements": trace.elements(),
         "budget_used": setup.link.status.budget_used,
         "input_layouts": input_layouts(program) if setup.compiles else [],
@@ -118,6 +120,14 @@ def _facts(setup: Setup, case: Case, focus: str | None) -> dict[str, Any]:
         "repeats": case.recorder.repeats,
         "related": [needed_steps(program, focused) if focused else []],
     }
+
+
+def _distributes(step: Step) -> bool:
+    source = step.op.reference if isinstance(step, Call) else step
+    if not isinstance(source, Place | Redistribution):
+        return False
+    axes = zip(source.layout.sbp, mesh_shape(source.layout.placement), strict=True)
+    return any(size > 1 and each.kind != "broadcast" for each, size in axes)
 
 
 def _as_data(trace: Trace, hooks: Hooks, watched: WatchedCase | None, verdict: Verdict) -> dict[str, Any]:

@@ -28,6 +28,8 @@ from autotest._proxy.recorder import Limits
 from autotest._ranks.link import Link
 from autotest.targets.protocol import Target
 
+_ASSERTED = "an error's type and message, as the target rejected the call by a device-side assert"
+
 
 @dataclass
 class TestRun:
@@ -145,6 +147,8 @@ class Runner:
             return replace(outcome, status="rejected", reasons=[fatal])
         if len(recipes) == 1 and not cannot_run(faults):
             return None
+        if not (faults := [each for each in faults if not each.rejects]):
+            return replace(outcome, status="unsupported", reasons=[_ASSERTED])
         outcome.findings, outcome.needs = [fault.finding() for fault in faults], [[] for _ in faults]
         outcome.calls, outcome.compiled = count_findings(outcome.findings, {}), any(f.stage for f in faults)
         return outcome
@@ -208,11 +212,12 @@ class Runner:
     ) -> tuple[Outcome, Trace]:
         """Run a case without the steps that have killed its workers, and add the findings for those."""
         faults = [fault for fault in request.faults if fault.stage == request.stage]
+        findings = [fault.finding() for fault in faults if not fault.rejects]
 
         def revise(verdict: Verdict) -> None:
             for proven in verdict.findings if request.stage else ():
                 label_compiled(proven.finding, *request.stage or ())
-            verdict.findings += [Proven(fault.finding()) for fault in faults]
+            verdict.findings += map(Proven, findings)
 
         def describe(proven: Proven, program: list[Step], needs: list[int]) -> None:
             finding, described = proven.finding, request.described
@@ -221,9 +226,10 @@ class Runner:
                 self.test.describe(proven, [*request.earlier, (program, kept)], setup.target, self.function)
                 finding.picture = proven.picture() if proven.picture else None
 
-        hooks = Hooks(revise, describe, bool(faults), request.focus)
+        hooks = Hooks(revise, describe, bool(findings), request.focus)
         limits = avoiding(faults, limits) if faults else limits
         outcome, trace, error = run_case(setup, body, recipe, limits, hooks)
+        outcome.left_out += [_ASSERTED] * (len(findings) < len(faults))
         self.error = self.error if error is None else error
         return outcome, trace
 

@@ -31,6 +31,7 @@ from autotest._models.observations import (
 )
 from autotest._models.training import Training
 from autotest._models.watching import Watcher
+from autotest._program.autocast import reference_autocast
 from autotest._program.replay import overwrite
 from autotest._proxy.running import UsageError
 
@@ -161,7 +162,7 @@ class Pass:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.watcher.watching(members([model], template.modules)))
             if precision.autocast:
-                stack.enter_context(torch.autocast("cpu", precision.autocast))
+                stack.enter_context(reference_autocast(precision.autocast))
             if mode:
                 stack.enter_context(mode)
             yield model

@@ -17,7 +17,7 @@ _OPTIONS = {
     "seed": ("N|random", "the seed of all cases (default 0)"),
     "cases": ("N", "cases for each test, instead of its own n"),
     "target": ("NAME", "the framework under test (default dtensor)"),
-    "device": ("TYPE", "where the target's tensors live: cpu (default), cuda, or for the target torch any"),
+    "device": ("TYPE", "where the target's tensors live: cpu (default), cuda, or another accelerator"),
     "graph": (
         "off|BACKEND",
         "compile a few cases of each test with this torch.compile backend, or none at all",

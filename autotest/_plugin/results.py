@@ -12,6 +12,7 @@ from autotest._plugin.options import RunOptions
 from autotest._report.html import write_html
 from autotest._report.json_file import JsonReport
 from autotest._report.outputs import Outputs
+from autotest._report.ranks import unsplit_warning
 from autotest._report.terminal import headline, summary_lines
 
 
@@ -96,6 +97,11 @@ class Results:
         self._tallies[item.nodeid] = tally
         if self._json:
             self._json.add(item.nodeid, outcome, tally, skipped_because=skipped_because)
+
+    def warn_if_unsplit(self, terminal: Any) -> None:
+        """This comes after pytest's own last line, which is all that many people read."""
+        if warning := unsplit_warning(self._tallies.values(), self.options.ranks):
+            terminal.write_sep("!", warning, red=True, bold=True)
 
     def summarise(self, terminal: Any) -> None:
         options, tallies = self.options, self._tallies

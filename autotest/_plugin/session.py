@@ -241,6 +241,8 @@ class Session:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         yield
         self.status = int(session.exitstatus)
+        if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
+            self.results.warn_if_unsplit(terminal)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         self.results.summarise(terminalreporter)

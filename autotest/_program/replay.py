@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autotest._program.autocast import reference_autocast
 from autotest._program.invocation import Invocation, opened
 from autotest._program.nests import Survey
 from autotest._program.steps import Call, Var
@@ -62,8 +63,7 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
 
 @contextmanager
 def modes_of(step: Call) -> Iterator[None]:
-    cast = step.modes.autocast
-    with torch.set_grad_enabled(step.modes.grad), torch.autocast("cpu", cast, enabled=cast is not None):
+    with torch.set_grad_enabled(step.modes.grad), reference_autocast(step.modes.autocast):
         yield
 
 

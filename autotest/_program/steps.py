@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from autotest._program.autocast import autocast_dtype
 from autotest._program.tree import Container, leaves_of_type
 from autotest.placement import Layout, Placement
 
@@ -85,8 +86,7 @@ class Modes:
 
     @classmethod
     def now(cls) -> "Modes":
-        cast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        return cls(torch.is_grad_enabled(), cast, torch.is_inference_mode_enabled())
+        return cls(torch.is_grad_enabled(), autocast_dtype(), torch.is_inference_mode_enabled())
 
 
 @dataclass(frozen=True)

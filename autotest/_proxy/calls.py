@@ -12,6 +12,7 @@ import torch
 
 from autotest._oracle.evidence import WrongStructure, WrongTensor
 from autotest._oracle.results import RESULT, SCALAR, as_tensor
+from autotest._program.autocast import reference_autocast
 from autotest._program.replay import gradient_of
 from autotest._program.steps import Call, Draw
 from autotest._program.tape import Tape
@@ -62,7 +63,8 @@ class DualCall(CallState, ABC):
 
     def call_reference(self) -> Any:
         args, kwargs = self.reference_arguments()
-        with running(None), self._taping():
+        cast = self.step.modes.autocast
+        with running(None), self._taping(), reference_autocast(cast) if cast else NO_CONTEXT:
             return self.reference_side.run(self, args, kwargs)
 
     def may_keep_state(self) -> bool:

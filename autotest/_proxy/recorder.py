@@ -1,5 +1,6 @@
 """Run the target's side of each step, note what came of it, and keep the ranks in step."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,12 +14,13 @@ from autotest._oracle.closeness import Strictness, identical
 from autotest._oracle.trace import Event, Trace
 from autotest._program.edges import Edges
 from autotest._program.replay import dtype_name, is_inexact
-from autotest._program.steps import Step, Var, step_name
+from autotest._program.steps import Call, Step, Var, step_name
 from autotest._proxy.errors import error_text, is_our_bug, message_of, our_bug_text
 from autotest._proxy.gradient_hooks import GradientHooks
 from autotest._proxy.refusals import is_refusal
 from autotest._proxy.running import InternalError, Stop, UsageError, running
 from autotest._proxy.values import Value, frozen, new_leaf
+from autotest._ranks import devices
 from autotest._ranks.link import Level, Link
 from autotest.placement import Layout, Placement, members
 from autotest.targets._rules import OpCall
@@ -169,10 +171,12 @@ class Recorder:
         try:
             with running(None):
                 result = self._watch(index, action) if self.limits.watch else action()
+            devices.finish_kernels()
         except UsageError:
             raise
         except BaseException as raised:  # a worker has a session of its own, so Ctrl-C never gets here
             error = raised
+            self._leave_a_broken_device(index, error)
         if hung_before:
             status.restart_clock(self.limits.timeout)
         if error is None and self.link.refused is None:
@@ -191,6 +195,14 @@ class Recorder:
             )
             status.update(raised=text)
         return FAILED
+
+    def _leave_a_broken_device(self, index: int, error: BaseException) -> None:
+        """Only a new process can use the device again. The supervisor reports why this one has ended."""
+        if devices.is_broken():
+            step = self.trace.program[index]
+            rejects = isinstance(step, Call) and bool(step.must_raise)
+            self.link.status.update(raised=error_text(error), broke_device=True, rejects=rejects)
+            os._exit(1)
 
     def _watch(self, index: int, action: Callable[[], Any]) -> Any:
         """Only a step's first attempt is watched. Any others repeat a random op."""

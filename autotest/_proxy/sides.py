@@ -69,6 +69,6 @@ class TorchTarget:
 
 
 def target_autocast(call: CallState) -> AbstractContextManager[Any]:
-    """The body's `autocast` is for the CPU, so a target on another device needs one of its own."""
+    """The body's `autocast` may name the CPU, so a target on another device needs one of its own."""
     cast, device = call.step.modes.autocast, call.step.placement.type
     return torch.autocast(device, cast) if cast is not None and device != "cpu" else NO_CONTEXT

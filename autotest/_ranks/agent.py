@@ -53,6 +53,7 @@ class Agent:
         while (order := orders.receive())["do"] != "end":
             if order["do"] == "start":
                 plan = {**order["plan"], "folder": str(self._zygote.folder)}
+                plan["address"]["host"] = self._address.host  # the leader's name, as this machine knows it
                 self._zygote.send(do="start", name=plan["name"], plan=plan)
             elif order["do"] == "kill":
                 self._zygote.send(do="kill", name=order["name"])

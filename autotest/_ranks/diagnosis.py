@@ -24,6 +24,8 @@ _PLUMBING = re.compile(
     r"/(_pytest|pluggy|autotest/(_ranks|_plugin|_engine|_proxy|_api|_adapters|targets))/|"
     r"/(runpy|contextlib)\.py|<frozen runpy|<string>|/bin/pytest|pytest/__main__"
 )
+_IDLE = re.compile(r"/(threading|queue|selectors|thread)\.py")
+_OBSERVER = "_ranks/activity.py"
 _SIGNALS = {int(each): each.name for each in signal.Signals}
 _MOST_FRAMES = 14
 
@@ -52,13 +54,22 @@ def preparation(state: State) -> str:
 
 
 def _frames(dump: str) -> list[str]:
-    """The main thread's, innermost first. faulthandler prints that thread last."""
-    thread = re.split(
+    """The main thread's, innermost first. faulthandler prints that thread last.
+
+    On an accelerator a backward pass has a thread of its own, whose frames then come first.
+    """
+    texts = re.split(
         r"^(?:Current thread|Thread|Stack) .*:$",
         dump.partition("\nExtension modules:")[0],
         flags=re.MULTILINE,
-    )[-1]
-    return [line.strip() for line in thread.splitlines() if line.strip().startswith("File ")]
+    )
+    *others, main = ([line.strip() for line in re.findall(r"(?m)^\s*File .*", each)] for each in texts)
+    if not (main and main[0].endswith(" in _engine_run_backward")):
+        return main
+    working = (
+        each for each in others if each and not _IDLE.search(each[0]) and _OBSERVER not in "".join(each)
+    )
+    return [frame for thread in (*working, main) for frame in thread]
 
 
 def _stack(state: State) -> str:
@@ -92,6 +103,9 @@ def progress(position: dict[str, Any]) -> str:
 
 
 def crash(rank: int, code: int, state: State) -> Fault:
+    if (position := state["position"]).get("broke_device"):
+        headline = f"rank {rank} left its device unusable {place(position)}, so the workers were replaced"
+        return Fault("crash", [rank], f"{headline}\n{position['raised']}", position)
     how = f"exited with status {code}"
     if code < 0:
         how = f"was killed by {_SIGNALS.get(-code, f'signal {-code}')}"

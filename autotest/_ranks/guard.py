@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 from autotest._ranks.link import Link
+from autotest._ranks.staging import through_cpu
+from autotest._world import world
 
 # For each op, the argument whose tensors must be alike on all ranks, and whether their sizes must be.
 COLLECTIVES = {
@@ -33,6 +35,7 @@ COLLECTIVES = {
     "alltoall_base_": ("input", False),
     "barrier": ("", False),
 }
+_POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 _REDUCE_OPS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
@@ -42,30 +45,60 @@ def _describe(tensors: Any, sizes: bool) -> str:
     return str(tensors.dtype).removeprefix("torch.") + (f"[{tensors.numel()}]" if sizes else "")
 
 
+def _meet(name: str, given: dict[str, Any], ranks: list[int], link: Link) -> None:
+    compared, sizes = COLLECTIVES[name]
+    equal_parts = name == "alltoall_base_" and not given["input_split_sizes"]
+    details = [_describe(given[compared], sizes or equal_parts)] if compared else []
+    if "reduce_op" in given:
+        details.append(_REDUCE_OPS[given["reduce_op"].op()])
+    if "root_rank" in given:
+        details.append(f"root {given['root_rank']}")
+    link.before_collective(f"{name.strip('_')}({', '.join(details)}) among ranks {ranks}", ranks)
+
+
+def _is_staged(tensors: Any) -> bool:
+    if isinstance(tensors, list):
+        return any(map(_is_staged, tensors))
+    return isinstance(tensors, torch.Tensor) and tensors.device.type == world.device
+
+
 def _guarded(name: str, link: Link) -> Callable[..., Any]:
     op = getattr(torch.ops.c10d, name).default
-    parameters = [argument.name for argument in op._schema.arguments]
-    compared, sizes = COLLECTIVES[name]
+    parameters, connected = [argument.name for argument in op._schema.arguments], set[Any]()
+
+    def call(keys: Any, args: Any) -> Any:
+        if not (world.devices.get("through_cpu") and _is_staged(list(args[:2]))):
+            return op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args)
+        if name in _POINT_TO_POINT:
+            raise NotImplementedError(f"gloo cannot send tensors on {world.device}; give each rank a device")
+        return through_cpu(op, args)
 
     def kernel(keys: Any, *args: Any) -> Any:
         given = dict(zip(parameters, args, strict=False))
-        ranks = dist.get_process_group_ranks(dist.ProcessGroup.unbox(given["process_group"]))
-        equal_parts = name == "alltoall_base_" and not given["input_split_sizes"]
-        details = [_describe(given[compared], sizes or equal_parts)] if compared else []
-        if "reduce_op" in given:
-            details.append(_REDUCE_OPS[given["reduce_op"].op()])
-        if "root_rank" in given:
-            details.append(f"root {given['root_rank']}")
-        link.before_collective(f"{name.strip('_')}({', '.join(details)}) among ranks {ranks}", ranks)
-        return op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args)
+        group = dist.ProcessGroup.unbox(given["process_group"])
+        if name in COLLECTIVES:
+            _meet(name, given, dist.get_process_group_ranks(group), link)
+        if (route := (group.group_name, given.get("dst", given.get("src")))) in connected:
+            return call(keys, args)
+        # NCCL connects a group's ranks within its first call of each kind, which can take a minute.
+        connected.add(route)
+        link.status.update(connecting=True)
+        try:
+            return call(keys, args)
+        finally:
+            link.status.update(connecting=False)
 
     return kernel
+
+
+def collectives() -> list[str]:
+    """Those that this version of torch has."""
+    return [name for name in COLLECTIVES if hasattr(torch.ops.c10d, name)]
 
 
 def guard_collectives(link: Link) -> torch.library.Library:
     """Install the guard. It lasts as long as the returned object."""
     library = torch.library.Library("c10d", "IMPL")
-    for name in COLLECTIVES:
-        if hasattr(torch.ops.c10d, name):
-            library.impl(name, _guarded(name, link), "BackendSelect", with_keyset=True)
+    for name in (*collectives(), *_POINT_TO_POINT):
+        library.impl(name, _guarded(name, link), "BackendSelect", with_keyset=True)
     return library

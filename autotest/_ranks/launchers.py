@@ -36,6 +36,8 @@ def detect(environ: Mapping[str, str] = os.environ) -> Launch | None:
             continue  # srun sets these too, whichever MPI mpi4py was built for
         if launcher == "slurm" and not _is_srun(environ):
             continue  # a batch script has these too, although it runs only once
+        if launcher == "slurm" and (environ[size] == "1" or _is_typed_in_a_shell(environ)):
+            return None  # as under `srun --pty bash`: no other task runs this command
         if environ.get(OWNER) != signature(environ):
             return Launch(launcher, int(environ[rank]), int(environ[size]))
     return None
@@ -45,6 +47,11 @@ def _is_srun(environ: Mapping[str, str]) -> bool:
     step = environ.get("SLURM_STEP_ID", environ.get("SLURM_STEPID", ""))
     # The steps that Slurm makes for itself, such as salloc's shell, have numbers at the end of the range.
     return int(step) < 2**31 if step.isdigit() else "SLURM_STEP_NUM_TASKS" in environ
+
+
+def _is_typed_in_a_shell(environ: Mapping[str, str]) -> bool:
+    """The tasks of an `srun` that such a shell starts inherit its variables, but not its terminal."""
+    return "SLURM_PTY_PORT" in environ and os.isatty(0) and environ.get("SLURM_TASK_PID") != str(os.getpid())
 
 
 def signature(environ: Mapping[str, str] = os.environ) -> str:

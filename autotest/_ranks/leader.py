@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from autotest._ranks.agent import SILENCE_SECONDS
@@ -97,13 +98,14 @@ class Leader:
                 raise RanksLost(missing, f"rank {missing[0]} did not join within {STARTUP_SECONDS} s")
             if (message := self.hear(1)) and message["what"] == "hello":
                 self.hellos[message["agent"]] = message
+        if all(each["by_loopback"] for each in self.hellos.values()):
+            self.address = replace(self.address, one_machine=True)
 
     def local_place(self, rank: int) -> dict[str, Any]:
         """Where the rank stands among those of its machine."""
         hellos = [self.hellos[self.agent_of(each)] for each in range(self.size)]
         mates = [each for each, hello in enumerate(hellos) if hello["machine"] == hellos[rank]["machine"]]
-        one_gpu_each = len({hellos[each]["gpus"] for each in mates}) == len(mates)
-        return {"local_rank": mates.index(rank), "local_size": len(mates), "one_gpu_each": one_gpu_each}
+        return {"local_rank": mates.index(rank), "local_size": len(mates), "machine": hellos[rank]["machine"]}
 
     def close(self, status: int) -> None:
         """Send the others the exit status, and keep the store open until they have it."""

@@ -1,10 +1,15 @@
 """The store that rank 0's supervisor hosts, and how the other supervisors find it."""
 
+import ipaddress
 import json
 import os
+import secrets
 import socket
 import subprocess
-from dataclasses import dataclass
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +29,12 @@ class Address:
     port: int
     one_machine: bool
 
+    @property
+    def is_loopback(self) -> bool:
+        with suppress(ValueError):
+            return ipaddress.ip_address(self.host).is_loopback
+        return self.host == "localhost"
+
     def connect(self) -> Any:
         store = dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=60))
         store.set_timeout(timedelta(days=20))  # supervisors keep the time; the store just waits
@@ -32,7 +43,9 @@ class Address:
 
 def _serve(host: str, port: int = 0) -> Any:
     """TCPStore would listen on all interfaces, so it gets a socket that is bound already."""
-    listener = socket.create_server((host, port))
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
     port = listener.getsockname()[1]
     return dist.TCPStore(
         host or LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -53,21 +66,39 @@ def _host(one_machine: bool, name: str, port: int = 0) -> tuple[Any, Address]:
 
 
 def _under_torchrun(launch: Launch) -> tuple[Any, Address]:
-    name, port = os.environ.get("MASTER_ADDR", LOOPBACK), int(os.environ["MASTER_PORT"])
-    local = os.environ.get("LOCAL_WORLD_SIZE")
-    one_machine = int(local) == launch.size if local else name in (LOOPBACK, "localhost")
+    """Each rank goes by its own MASTER_ADDR, as some Kubernetes operators give rank 0 alone "localhost"."""
+    name, port = os.environ.get("MASTER_ADDR", "").strip("[]"), int(os.environ["MASTER_PORT"])
+    one_machine = not name or os.environ.get("LOCAL_WORLD_SIZE") == str(launch.size)
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return _at_known_port(launch, one_machine, name, port)
-    agent = dist.TCPStore(name, port, timeout=timedelta(seconds=STARTUP_SECONDS))
-    # One launch may be restarted, or be of a script that starts pytest several times.
-    prefix = f"autotest/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    key = f"{prefix}/run {agent.add(f'{prefix}/runs of {launch.rank}', 1)}"
+    agent = dist.TCPStore(name or LOOPBACK, port, timeout=timedelta(seconds=STARTUP_SECONDS))
     if launch.rank:
-        return None, Address(**json.loads(agent.get(key)))
+        address = _ask(agent, launch.rank)
+        address = address if address.one_machine else replace(address, host=name)
+        address.connect().add(f"arrived {launch.rank}", 1)
+        return None, address
     server, address = _host(one_machine, name)
-    agent.set(key, json.dumps(vars(address)))
-    agent.get(key)  # `set` does not wait, and the connection is about to close
+    threading.Thread(target=_answer, args=(agent, address, launch.size), daemon=True).start()
     return server, address
+
+
+def _ask(agent: Any, rank: int) -> Address:
+    """torchrun's store outlives a restart, which each machine counts by itself, and a script may start
+    pytest several times. So no fixed key can be told from an earlier run's, and each rank makes up its own.
+    """
+    key = f"autotest/answer {secrets.token_hex(16)}"
+    agent.set(f"autotest/question {rank}", key)
+    return Address(**json.loads(agent.get(key)))
+
+
+def _answer(agent: Any, address: Address, size: int) -> None:
+    with suppress(RuntimeError):  # a store is gone, and so the run is over
+        own, waiting = address.connect(), list(range(1, size))
+        while waiting := [rank for rank in waiting if not own.check([f"arrived {rank}"])]:
+            for question in (f"autotest/question {rank}" for rank in waiting):
+                if agent.check([question]):
+                    agent.set(agent.get(question).decode(), json.dumps(vars(address)))
+            time.sleep(0.02)
 
 
 def _at_known_port(launch: Launch, one_machine: bool, name: str, port: int) -> tuple[Any, Address]:

@@ -21,8 +21,8 @@ _INTERRUPTED = 2
 
 def _join(number: int, address: Address, zygote: Zygote, hello: Any) -> tuple[Agent, Any]:
     agent, store = Agent(number, address, zygote), address.connect()
-    machine = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
-    about = {"machine": machine, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "hello": hello}
+    machine = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}".strip()
+    about = {"machine": machine, "by_loopback": address.is_loopback, "hello": hello}
     ToLeader(store, f"supervisor {number}").tell("hello", agent=number, **about)
     return agent, store
 

@@ -68,6 +68,8 @@ class Waits:
         position, phase = state["position"], state["position"].get("phase")
         if max(state["unmoved"], state["elapsed"]) < _LONG_SECONDS:
             return ""
+        if position.get("connecting"):
+            return f"is waiting for the backend to connect a group's ranks ({name_ranks(ranks)})"
         if "run_id" not in position:
             what = _OUTSIDE_CASES.get(phase, "its workers")
         elif state["activity"] & Activity.JUDGING:

@@ -2,7 +2,8 @@
 
 A case has the timeout. When that is over, a step that is under way may still take a whole timeout of its own:
 if it does, the step hangs, and if the workers move on, it is the body that is too slow. Time in which any
-rank traces, compiles or imports counts towards the test's budget instead.
+rank traces, compiles or imports counts towards the test's budget instead. Time in which a backend
+connects the ranks of a new group counts towards neither.
 """
 
 from collections import defaultdict
@@ -18,6 +19,7 @@ _IDLE_SECONDS = 1.5  # how long the peers of a rank that raised may do nothing a
 _UNOBSERVED_SECONDS = 1.5  # after which a worker's own account of its activity is out of date
 # A body whose steps each restart the clock, as those of a @globaltest do, has this much for all of them.
 _BODY_TIMEOUTS, _LEAST_BODY_SECONDS = 10, 30
+_CONNECTING_SECONDS = 180  # for one group; NCCL has been seen to take 55
 _ENDLESS = 2 / 3  # of the budget, for a single compilation, import or choice of layouts in a trace
 
 
@@ -69,6 +71,10 @@ class Watch:
             else:  # no case can be given up here, so past the budget the clock simply runs again
                 self._outside_cases += interval
                 off_the_clock = self._outside_cases < self.budget.seconds
+        off_the_clock |= any(
+            state["position"].get("connecting") and state["unmoved"] < _CONNECTING_SECONDS
+            for state in states.values()
+        )
         if self._was_preparing:  # it went on for some part of this interval
             self._pauses[-1][1] = self._now
         elif off_the_clock:

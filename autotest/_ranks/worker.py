@@ -12,15 +12,19 @@ import torch
 import torch.distributed as dist
 
 from autotest._disk import cannot_write, is_full
+from autotest._ranks import devices
 from autotest._ranks.activity import start_observing
 from autotest._ranks.channel import Channel, ToLeader
 from autotest._ranks.files import WorkerFiles
 from autotest._ranks.guard import guard_collectives
 from autotest._ranks.launchers import OWNER, signature
-from autotest._ranks.link import Link
+from autotest._ranks.link import Level, Link
 from autotest._ranks.status import WorkerStatus
 from autotest._ranks.store import Address
 from autotest._world import world
+
+# NCCL's watchdog sets this key past all prefixes, and the process groups that see it abort.
+_NCCL_ALARM = "exception_dump"
 
 
 def enter(plan: dict[str, Any]) -> None:
@@ -97,43 +101,19 @@ class Worker:
             job = self._jobs.receive()
             self.link.status.begin_job(*job["budget"])
             handle(job)
-            self.tell("done", spent=self.plan["process_group"] and not dist.is_initialized())
+            spent = self.plan["process_group"] and (not dist.is_initialized() or devices.is_broken())
+            self.tell("done", spent=spent)
 
     def _start_process_group(self) -> None:
-        plan, backend = self.plan, "gloo"
-        if plan["device"] == "cuda":
-            torch.cuda.set_device(
-                device_index(
-                    plan["local_rank"] + plan["first_device"],
-                    plan["local_size"],
-                    torch.cuda.device_count(),
-                    plan["one_gpu_each"],
-                )
-            )
-            torch.backends.cudnn.allow_tf32 = False  # it is off for matrix products already
-            backend = "cpu:gloo,cuda:nccl"
-        elif plan["device"] != "cpu":
-            _use_device(plan["device"], plan["local_rank"] + plan["first_device"])
-        store = dist.PrefixStore(f"{plan['team']}/groups", Address(**plan["address"]).connect())
-        dist.init_process_group(backend, store=store, rank=plan["rank"], world_size=plan["size"])
-
-
-def _use_device(kind: str, local_rank: int) -> None:
-    """No collective runs on such a device, so ranks may share one."""
-    module = torch.get_device_module(kind)
-    if not module.is_available():
-        raise RuntimeError(f"--autotest-device={kind}, but torch finds no such device on this machine")
-    if hasattr(module, "set_device"):
-        module.set_device(local_rank % module.device_count())
-
-
-def device_index(local_rank: int, local_size: int, devices: int, one_each: bool) -> int:
-    """`one_each`: the launcher shows every rank a GPU of its own, and no other."""
-    if devices == 1 and one_each:
-        return 0
-    if devices < local_size:
-        raise RuntimeError(
-            f"--autotest-device=cuda needs one GPU for each rank, as NCCL cannot share one, but "
-            f"this machine has {devices} for {local_size} ranks. Use fewer ranks, or the CPU."
+        plan, store = self.plan, Address(**self.plan["address"]).connect()
+        own = devices.claim(plan["device"], plan["local_rank"] + plan["first_device"], plan["machine"])
+        if plan["rank"] == 0:
+            store.delete_key(_NCCL_ALARM)
+        everyone = self.link.exchange(Level.STEP, "the choice of a backend", vars(own))
+        world.devices = devices.connection(plan["device"], [devices.Device(**e) for e in everyone.values()])
+        dist.init_process_group(
+            devices.backend_string(world.devices),
+            store=dist.PrefixStore(f"{plan['team']}/groups", store),
+            rank=plan["rank"],
+            world_size=plan["size"],
         )
-    return local_rank % devices

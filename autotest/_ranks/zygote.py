@@ -26,6 +26,7 @@ from typing import Any, NoReturn
 import psutil
 
 from autotest._imports import collector_paused
+from autotest._world import world
 
 Work = Callable[[dict[str, Any]], None]
 
@@ -48,7 +49,8 @@ class Zygote:
         Threads are counted after the fork, because OpenBLAS stops its own for it.
         """
         torch = sys.modules.get("torch")
-        if sys.platform != "linux" or (torch and torch.cuda.is_initialized()):
+        # Even `torch.cuda.is_available()`, as in a skip mark, leaves a child unable to use the GPU.
+        if sys.platform != "linux" or world.device != "cpu" or (torch and torch.cuda.is_initialized()):
             return None
         self._connection, theirs = Pipe()
         sys.stdout.flush()

@@ -24,6 +24,7 @@ from autotest._findings import (
 from autotest._outline import outline
 from autotest._report.layers import coverage_text
 from autotest._report.passes import backward_calls, counts_apart, forward_calls, is_in_backward
+from autotest._report.ranks import unsplit_text
 from autotest._report.reading import Json, classes_of, shrunk_class, with_present_names
 from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp, broadcast
@@ -42,6 +43,10 @@ def page_data(report: Json, folder: Path) -> Json:
         "rules": report.get("rules"),
         "ranks": report["world_size"],
         "complete": report.get("complete") is not False,
+        "unsplit": unsplit_text(
+            ((test["cases"].get("checked", 0), test.get("split_cases")) for test in tests),
+            report["world_size"],
+        ),
         "counted": all("calls" in test for test in tests),
         "layouts": [key for key in LAYOUT_KEYS if key != STRIPED or _has_stripes(tests)],
         "cases": {key: sum(test["cases"].get(key, 0) for test in tests) for key in CASE_KEYS},
@@ -69,6 +74,11 @@ def _facts(report: Json) -> list[list[str]]:
     """The facts about the run as text, since JavaScript would round a long seed."""
     facts = {"target": report["target"], "ranks": report["world_size"], "seed": report["seed"]}
     facts["mesh"] = "x".join(map(str, report.get("mesh") or ())) or None
+    if (devices := report.get("devices")) and (devices["type"] != "cpu" or devices["shared"]):
+        facts["devices"] = (
+            ", ".join(dict.fromkeys(devices["names"])) + ", shared by ranks" * devices["shared"]
+        )
+        facts["backend"] = devices["backend"]
     if by_numpy := sum(test.get("reference") == "numpy" for test in report["tests"]):
         facts["reference"] = "NumPy" + f", in {by_numpy} of the tests" * (by_numpy < len(report["tests"]))
     command = report.get("command")

@@ -52,6 +52,8 @@ class JsonReport:
         entry = {"id": test, "outcome": outcome, **tally.in_report(), "skipped_because": skipped_because}
         if tally.target and tally.target not in _PARTS_OF_TORCH:
             self.data["versions"][tally.target] = tally.version
+        if tally.devices:
+            self.data["devices"] = tally.devices
         self._targets |= {tally.target} - {""}
         # Models run on torch, whichever target was asked for.
         self.data["target"] = "dtensor" if self._targets == {"dtensor"} else self._asked_for

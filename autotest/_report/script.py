@@ -60,10 +60,13 @@ class _Script:
         self.meshes: dict[Placement, str] = {}
         self.short: Any = getattr(target.script, "SHORT", None)
         self.custom = self.distributes = False
+        self.on_device = False  # the plain run is there too, since each device has its own rules for autocast
         self.follows = False  # the plain run takes over the sharded run's open choices
 
     def write(self, excerpts: list[Excerpt]) -> str:
         lines: list[str] = []
+        steps = (step for program, kept in excerpts for at, step in enumerate(program) if at in kept)
+        self.on_device = world.device != "cpu" and any(map(_casts, steps))
         for number, (program, kept) in enumerate(excerpts):
             last = number == len(excerpts) - 1
             if len(excerpts) > 1:
@@ -85,7 +88,9 @@ class _Script:
         lines = [*([self.short.DISTRIBUTE] if self.distributes else []), *lines, f"return {returned}"]
         if self.custom:
             lines = [f"with {self.target.script.CONSTANTS}:", *_indented(lines)]
-        if not self.target.shards and world.device != "cpu":
+        if self.on_device:
+            lines = [f"with torch.device({world.device!r}):", *_indented(lines)]
+        elif not self.target.shards and world.device != "cpu":
             lines = [f"with torch.device({world.device!r} if sharded else 'cpu'):", *_indented(lines)]
         seeded = ", seed=0" if self.is_random else ""
         main = [f"def program(sharded{seeded}):", *_indented(lines), "", *self._start()]
@@ -96,13 +101,7 @@ class _Script:
         return script_frame.framed(text, self.finding, self.target, self.source)
 
     def _start(self) -> list[str]:
-        lines = ['dist.init_process_group("gloo")']
-        if world.device == "cuda":
-            lines = [
-                'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
-                'dist.init_process_group("cpu:gloo,cuda:nccl")',
-                "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False",
-            ]
+        lines = script_frame.process_group_lines()
         if not self.short:  # DTensor's meshes say so themselves
             lines.append(f"assert dist.get_world_size() >= {world.size}, 'run this on {world.size} ranks'")
         if self.finding.kind in ("hang", "desync"):
@@ -175,6 +174,7 @@ class _Script:
             "" if step.value.is_contiguous() or step.value.ndim < 2 else ".mT.contiguous().mT"
         )
         value += ".conj_physical().conj()" * step.value.is_conj()
+        value += f".to({world.device!r})" * self.on_device
         terms = f"[{', '.join(map(tensor_source, step.terms))}]" if step.layout.pending else ""
         if step.layout.pending and len(step.terms) != step.layout.count_along("partial"):
             raise Unscriptable("a random op gave a pending result, whose terms were not kept")
@@ -217,10 +217,7 @@ class _Script:
             theirs = [self.target.script.SEED.format(seed)] if step.counterpart else []
             lines = [f"torch.manual_seed({seed})", *theirs, *lines]
         if step.modes.autocast:
-            lines = [
-                f"with torch.autocast({world.device!r} if sharded else 'cpu', {step.modes.autocast}):",
-                *_indented(lines),
-            ]
+            lines = [f"with torch.autocast({world.device!r}, {step.modes.autocast}):", *_indented(lines)]
         mode = "inference_mode" if step.modes.inference else "no_grad"
         own = f", {self.target.script.NO_GRAD}" if step.counterpart else ""
         return lines if step.modes.grad else [f"with torch.{mode}(){own}:", *_indented(lines)]
@@ -257,6 +254,13 @@ class _Script:
         if reference is torch.autograd.backward and isinstance(evidence, WrongTensor) and evidence.lost_graph:
             return f"{call} if {variables(args)[0].key}.requires_grad else None"
         return call
+
+
+def _casts(step: Step) -> bool:
+    if not isinstance(step, Call):
+        return False
+    inner = step.op.reference.steps if isinstance(step.op.reference, Graph) else ()
+    return any(each.modes.autocast for each in (step, *inner))
 
 
 def _indented(lines: list[str]) -> list[str]:

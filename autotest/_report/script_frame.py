@@ -7,9 +7,11 @@ from types import ModuleType
 
 from autotest._disk import package_path
 from autotest._findings import Finding
+from autotest._ranks import devices, guard, staging
 from autotest._report import script_checks
 from autotest._report.script_paths import path_line
 from autotest._report.source import Source
+from autotest._world import world
 from autotest.targets.protocol import Target
 
 _STANDARD_MODULES = """base64 collections.abc enum faulthandler functools importlib itertools math operator os
@@ -18,7 +20,7 @@ re sys types zlib"""
 
 def framed(main: str, finding: Finding, target: Target, source: Source) -> str:
     own = [*[path_line(source.roots)] * bool(source.roots), *source.modules.values()]
-    functions = _functions(main, source.definitions, (target.script, script_checks))
+    functions = _functions(main, source.definitions, (target.script, script_checks, staging))
     body = "\n\n".join([*functions, main])
     named = set(re.findall(r"(?<![\w.])(\w+)\.\w", "\n".join([*own, body]))) | (
         {"os"} if source.roots else set()
@@ -33,6 +35,21 @@ def framed(main: str, finding: Finding, target: Target, source: Source) -> str:
         *(_needed(f"{target.script.IMPORTS}\n{short.IMPORTS}", body) if short else [target.script.IMPORTS]),
     ]
     return "\n".join([*_header(finding, target), *imports, *own, "", body, ""])
+
+
+def process_group_lines() -> list[str]:
+    """The lines that set up a rank as the run did."""
+    backend = devices.backend_string(world.devices) if world.devices else "gloo"
+    lines = [f'dist.init_process_group("{backend}")']
+    if world.device == devices.accelerator():
+        lines[:0] = [
+            'index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()',
+            "torch.accelerator.set_device_index(index)",
+            "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False",
+        ]
+    if world.devices.get("through_cpu"):
+        lines.append(f"staged = stage_collectives({guard.collectives()})")
+    return lines
 
 
 def _header(finding: Finding, target: Target) -> list[str]:

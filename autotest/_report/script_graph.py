@@ -47,6 +47,6 @@ def _define(source: Source, graph: Graph, plain: Callable[[Call], str]) -> None:
         raise Unscriptable("the graph has a random op, whose draws differ between the sides")
     if any(isinstance(step.op.reference, WithModules) for step in graph.steps):
         raise Unscriptable("the graph calls a module as a whole, which a script cannot build inside it")
-    lines = graph_lines(graph, plain, f"{world.device!r} if sharded else 'cpu'")
+    lines = graph_lines(graph, plain, repr(world.device))
     head = f"def graph({', '.join(['sharded', *(var.key for var in graph.inputs)])}):"
     source.definitions["graph"] = "\n".join([head, textwrap.indent("\n".join(lines), "    ")])

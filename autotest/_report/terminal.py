@@ -24,6 +24,7 @@ from autotest._findings import (
 )
 from autotest._report.causes import by_cause, group_lines, strategy_text
 from autotest._report.layers import layers_text, summary_of_models
+from autotest._report.ranks import devices_text
 
 _IN_FULL = 8  # findings of a command, beyond which each takes one line
 _NAMED = 20  # ops, in a line of the summary
@@ -214,8 +215,10 @@ def summary_lines(by_test: Mapping[str, Tally], seed: int, size: int) -> list[st
     known = sum(finding.known for finding in findings)
     stopped = sum(bool(each.stopped) for each in tallies)
     targets = ", ".join(sorted({f"{each.target} {each.version}" for each in tallies if each.target}))
+    devices = next((each.devices for each in tallies if each.devices), {})
     return [
         f"{targets + ' on ' if targets else ''}{size} ranks, seed {seed}",
+        *([devices_text(devices)] if devices.get("type", "cpu") != "cpu" or devices.get("shared") else []),
         f"cases: {counts_text(cases, CASE_KEYS)}",
         *_backward_lines(tallies),
         f"layouts of inputs: {counts_text(layouts, LAYOUT_KEYS)}",

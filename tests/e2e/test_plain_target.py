@@ -32,5 +32,6 @@ def test_device_types():
         with pytest.raises(ValueError, match="device type that this torch knows"):
             parsing.device(unknown)
     parsing.check_device("xpu", "torch")
-    with pytest.raises(ValueError, match="only the target torch runs on xpu"):
-        parsing.check_device("xpu", "dtensor")
+    parsing.check_device("xpu", "dtensor")
+    with pytest.raises(ValueError, match="only the targets dtensor and torch run on xpu"):
+        parsing.check_device("xpu", "paddle")

@@ -196,9 +196,9 @@ def test_a_bad_option_is_named(tmp_path, option):
     assert run.status == pytest.ExitCode.USAGE_ERROR and f"--autotest-{option}: " in run.output
 
 
-def test_more_ranks_than_gpus(tmp_path):
+def test_no_gpu(tmp_path):
     run = run_pytest(tmp_path, simple(), "--autotest-device=cuda", env=clean_env(CUDA_VISIBLE_DEVICES=""))
-    assert run.status == 1 and "needs one GPU for each rank" in run.output
+    assert run.status == 1 and "the run's device is cuda, but torch" in run.output
 
 
 INNOCENT = """

@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotest import Placement, all_placement, all_sbp, sbp
-from autotest._draw.layouts import can_hold, placements
+from autotest._draw.layouts import can_hold
+from autotest._draw.meshes import _placements
 from autotest._draw.terms import partial_terms
 from autotest._oracle.assembly import Malformed, assemble
 from autotest._oracle.closeness import Strictness, identical
 from autotest._program.replay import shard
-from autotest.placement import Layout, members
+from autotest.placement import Layout, members, mesh_shape
 from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece
 
@@ -132,13 +133,23 @@ def test_a_large_tensor_is_dealt_into_terms_block_by_block():
     assert all((each != 0).float().mean() > 0.5 for each in terms)
 
 
-def test_four_ranks_have_a_square_and_subsets():
-    assert [each.ranks for each in placements(4, "cpu")] == [
+def test_four_ranks_have_a_square_subsets_axes_of_one_a_permutation_and_a_slice():
+    assert [each.ranks for each in _placements(4, "cpu", None)] == [
         [0, 1, 2, 3],
         [[0, 1], [2, 3]],
         [0, 1],
         [1, 2, 3],
+        [[0, 1, 2, 3]],
+        [[0], [1], [2], [3]],
+        [[0, 2], [1, 3]],
+        [0, 2],
+        [0, 1, 2],
     ]
+
+
+@pytest.mark.parametrize(("size", "shape"), [(6, (2, 3)), (8, (2, 2, 2)), (64, (2, 2, 16))])
+def test_more_ranks_have_more_axes(size, shape):
+    assert shape in map(mesh_shape, _placements(size, "cpu", None))
 
 
 def test_all_sbp():

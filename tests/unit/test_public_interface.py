@@ -45,7 +45,7 @@ MODULES = {
             optimizer=None, before_step=None, steps=1, layouts=None, batches=None, micro_batches=1, step=None,
             parallel_step=None, context_parallel=None, compute_dtype=None)
     """,
-    "autotest.sbp": "split(dim) broadcast partial_sum partial_avg partial_max partial_min",
+    "autotest.sbp": "split(dim, stripes=1) broadcast partial_sum partial_avg partial_max partial_min",
     "autotest.placement": "Placement Layout(placement, sbp, balanced=False)",
     "autotest.targets": "",
     "autotest.targets.protocol": "Target Piece(local, shape, dtype, layout)",
@@ -103,7 +103,7 @@ TARGET = """
     adopt(result, placement) refuses(error)
 """
 TARGET_OPTIONAL = """
-    shards partials empty_shards balanced calls reset() work() end_case() seed(seed)
+    shards partials empty_shards balanced stripes calls sharding_rules reset() work() end_case() seed(seed)
     requires_grad(tensor) gradient(tensor) on_gradient(tensor, report)
 """
 
@@ -111,40 +111,46 @@ ENTRY_POINTS = {("console_scripts", "autotest"), ("pytest11", "autotest")}
 TARGET_GROUP, TARGETS = "autotest.targets", "dtensor torch paddle oneflow"
 # Each is `--autotest-NAME`, and `autotest_NAME` in an ini file.
 PYTEST_OPTIONS = (
-    "ranks seed cases target device graph graph-cases timeout known write-known replay json html pdb"
+    "ranks mesh seed cases target device graph graph-cases timeout known write-known replay json html pdb"
 )
 MARKER = "single_rank"
 SHARED_FLAGS = (
-    "ops --ops-from --ranks --seed --target --device --timeout --known --write-known --replay --out"
+    "ops --ops-from --ranks --jobs --seed --target --device --timeout --known --write-known --replay --out"
 )
 COMMANDS = {
     "": "--version command",
-    "sweep": f"{SHARED_FLAGS} --dtype --cases --reference --errors --graph --graph-cases --modules --shard",
-    "fuzz": f"{SHARED_FLAGS} --time",
+    "sweep": f"""
+        {SHARED_FLAGS} --mesh --dtype --cases --reference --rules --errors --graph --graph-cases --modules
+        --shard
+    """,
+    "fuzz": f"{SHARED_FLAGS} --mesh --time",
     "models": f"{SHARED_FLAGS.replace('ops --ops-from', 'names')} --plan --dtype --cases --shard",
     "diff": "old new",
+    "merge": "reports --out",
+    "doctor": "--ranks --device --timeout",
 }
 
 REPORT_FORMAT = 1
-REPORT = {  # a run adds `complete` at the top, and the commands `command`, `dtype`, `rounds` and `pairs`
+REPORT = {  # a run adds `complete` and `devices` at the top, and the commands add more
     "top": "format seed world_size target versions tests",
     "test": """
         id outcome cases layouts findings unchecked_because skipped_because shapes_only calls models compiled
         not_compiled_because reference with_numpy without_numpy backward backward_unchecked_because
-        backward_calls without_gradient never_compared left_out stopped_because
+        backward_calls without_gradient never_compared left_out stopped_because strategies split_cases
     """,
     "cases": "checked rejected unsupported",
-    "layouts": "even uneven empty partial broadcast",
+    "layouts": "even uneven empty partial broadcast striped",
     "finding": """
         kind op ranks known message inputs repro replay call layout_class seen_in reproduces no_repro_because
-        reason backend picture in_backward cause
+        reason backend picture in_backward cause input_names repro_ranks
     """,
     "input": "shape dtype sbp placement",
     "kinds": "value shape dtype replica gradient random accepted error desync hang crash",
     "calls": "right with_gradient unsupported loud silent",
 }
 KNOWN_FORMAT = 1
-KNOWN_REQUIRED, KNOWN_OPTIONAL = "op kind layout reason", "target versions message backend test error dtype"
+KNOWN_REQUIRED = "op kind layout reason"
+KNOWN_OPTIONAL = "target versions message backend test error dtype cause intermittent"
 
 
 def members(text):

@@ -145,3 +145,13 @@ def test_a_figure_for_the_last_job_is_ignored(tmp_path):
     assert worker.budget_used == 0
     agent.set_budget_used(2, 0.5)
     assert worker.budget_used == 0.5
+
+
+@pytest.mark.parametrize(("connects_for", "hangs_at"), [(55, 60), (1000, 185)])
+def test_connecting_is_off_the_clock_but_not_for_ever(connects_for, hangs_at):
+    def rank(now):
+        seen = state(now, 0 if now < connects_for else connects_for, 5)
+        return seen | {"position": seen["position"] | {"connecting": now < connects_for}}
+
+    fault, when, said = watch(5, rank)
+    assert fault.kind == "hang" and hangs_at - 1 <= when <= hangs_at + 2 and "to connect" in said[0]

@@ -19,6 +19,7 @@ from autotest._adapters.dtensor.placements import from_torch, placement_of, to_t
 from autotest._adapters.dtensor.rules import DTensorRules
 from autotest._draw.meshes import larger_mesh_of
 from autotest._program.replay import copied
+from autotest._world import world
 from autotest.placement import Layout, Placement, members
 from autotest.targets._origins import origin_of, unwrapped
 from autotest.targets.protocol import Piece
@@ -80,6 +81,23 @@ class _Copy(torch.autograd.Function):
 _copy = _Copy.apply  # as it is before a test patches `apply`
 
 
+def _draw_on_all_ranks(device: str) -> None:
+    """A process's first random op broadcasts to all ranks, also if its own mesh has only some of them."""
+    module = torch.get_device_module(device)
+    if hasattr(module, "set_rng_state"):  # by which DTensor decides whether to keep the generators in step
+        state, everyone = module.get_rng_state(), DeviceMesh(device, list(range(dist.get_world_size())))
+        DTensor.from_local(torch.zeros(1, device=device), everyone).uniform_()
+        module.set_rng_state(state)
+
+
+def _in_a_backward_pass(action: Callable[[], None]) -> None:
+    """Each thread has a sharding cache, and an accelerator's backward passes have a thread of their own."""
+    with torch.inference_mode(False):
+        leaf = torch.zeros((), device=world.device, requires_grad=True)
+        leaf.register_hook(lambda _: action())
+        leaf.backward()
+
+
 class DTensorTarget:
     """The adapter for DTensor. `Target` describes each member."""
 
@@ -99,6 +117,8 @@ class DTensorTarget:
         return torch.__version__.partition("+")[0]
 
     def prepare(self, placement: Placement) -> None:
+        if not self._meshes:
+            _draw_on_all_ranks(placement.type)
         self._meshes[placement] = DeviceMesh(placement.type, placement.ranks)
         if larger := larger_mesh_of(placement):
             ranks, kept = larger
@@ -109,6 +129,7 @@ class DTensorTarget:
 
     def reset(self) -> None:
         internals.clear_caches()
+        _in_a_backward_pass(internals.clear_caches)
         self.sharding_rules.forget()
 
     def work(self) -> int:
@@ -182,4 +203,7 @@ class DTensorTarget:
         origin, text = origin_of(error), str(error)
         if origin is None or origin.is_decision_of_torch:
             return bool(_REFUSALS.search(text) or _NATIVE_REFUSALS.search(text))
-        return origin.is_native and isinstance(error, RuntimeError) and bool(_NATIVE_REFUSALS.search(text))
+        is_from_cpp = origin.is_native and isinstance(
+            error, RuntimeError | TypeError
+        )  # NCCL's is a TypeError
+        return is_from_cpp and bool(_NATIVE_REFUSALS.search(text))

@@ -107,6 +107,7 @@ function start() {
   const option = (value, text = value) => make("option", { value }, text);
   byId("facts").append(...definitions(data.facts));
   byId("incomplete").hidden = data.complete;
+  Object.assign(byId("unsplit"), { textContent: data.unsplit, hidden: !data.unsplit });
   byId("uncounted").hidden = data.counted;
   byId("new-label").hidden = !data.groups.some((group) => group.known);
   byId("result").append(...Object.entries(RESULTS).map(([result, { name }]) => option(result, name)));
