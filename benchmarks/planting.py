@@ -190,4 +190,4 @@ class _Site:
             has_it = placement.reduce_op == "avg" or dist.get_rank() == 0  # type: ignore[attr-defined]
             return _like(tensor, (local + change).to(local.dtype) if has_it else local, placement)
         whole = DTensor.from_local(wrong.to(tensor.dtype), tensor.device_mesh, [Replicate()])
-        return whole.redistribute(placements=[placement]) if type(placement) is Shard else whole
+        return whole.redistribute(placements=[placement]) if hasattr(placement, "dim") else whole

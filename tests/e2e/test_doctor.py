@@ -17,7 +17,7 @@ from autotest import *
 def test_drawn():
     return random_tensor(2).to_global().sin()
 
-@autotest(n=2)
+@autotest(n=2, auto_backward=False)
 def test_broadcast():
     return random_tensor(2).to_global(sbp=sbp.broadcast).sin()
 """

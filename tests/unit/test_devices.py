@@ -57,7 +57,8 @@ import torch
 from autotest._ranks.devices import full_precision
 torch.backends.disable_global_flags()  # as importing op_db does
 for _ in range(2):
-    print(torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, torch.backends.cudnn.enabled)
+    cudnn = torch.backends.cudnn
+    print(torch.backends.cuda.matmul.allow_tf32, cudnn.allow_tf32, cudnn.enabled)
     full_precision()
 """
     env = clean_env(TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="1")

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given
@@ -8,9 +9,12 @@ from hypothesis import strategies as st
 import autotest
 from autotest import constant, nothing, oneof, random, random_dtype, random_or_nothing
 from autotest._draw.choices import Choices, Kind, Recipe, drawing_from
-from autotest._draw.generators import NOTHING, draw_integer
+from autotest._draw.generators import NOTHING, draw_integer, draw_size
+from autotest._draw.terms import partial_terms
 from autotest._draw.values import draw_values
 from autotest._proxy.arguments import resolved
+from autotest._world import world
+from autotest.placement import split_class
 
 
 def values(make, cases=200):
@@ -106,3 +110,22 @@ def test_values_have_ties_zeros_bounds_and_odd_strides():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8, 16, 64])
+def test_default_sizes_meet_every_kind_of_shard_on_any_number_of_ranks(monkeypatch, ranks):
+    monkeypatch.setattr(world, "size", ranks)
+    sizes = (draw_size(Choices("seed", Recipe(attempt)), 8, "size") for attempt in range(4))
+    assert {split_class(each, ranks) for each in sizes} == {"even", "uneven", "empty"}
+
+
+@pytest.mark.parametrize(
+    ("reduction", "dtype"),
+    [("sum", torch.float32), ("sum", torch.bfloat16), ("sum", torch.int64), ("avg", torch.float32)],
+)
+def test_terms_stay_real_on_64_ranks(reduction, dtype):
+    value = (torch.arange(-8, 8) * 1.25).to(dtype)
+    terms = torch.stack(partial_terms(value, reduction, 64, np.random.default_rng(0)))
+    total = terms.double().sum(0) / (64 if reduction == "avg" else 1)
+    assert torch.equal(total, value.double())
+    assert (terms != 0).flatten(1).any(1).all() and (terms != value).flatten(1).any(1).all()
