@@ -5,8 +5,10 @@ import shutil
 import pytest
 from harness import CASES, run_command, run_pytest, run_scripts
 
-KINDS = """striped striped_columns striped_over_split uneven_outside uneven_inside split_with_partial axis_of_one
-permuted slice any_split""".split()  # noqa: SIM905
+KINDS = """
+    striped striped_columns striped_over_split uneven_outside uneven_inside split_with_partial axis_of_one
+    permuted slice any_split
+""".split()  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import traceback
 
+import pytest
 import torch as plain
 from torch._subclasses import fake_tensor
 from torch.distributed.tensor import DTensor, _sharding_prop
@@ -48,6 +49,7 @@ def test_sharding_propagation_runs_as_torch_wrote_it():
     assert fake_tensor.traceback is traceback
 
 
+@pytest.mark.skipif(plain.__version__ < "2.12", reason="its views make no stripes")
 @globaltest
 def test_strided_shard():
     x = random_tensor(2, 3, 2 * RANKS).to_global(EVERYONE, sbp.split(1)).view(-1)

@@ -54,7 +54,7 @@ def test_shards_merge_into_the_whole_run(runs, tmp_path):
         ({"seed": 1}, "their seed differs (0 and 1)"),
         ({"shard": [2, 3]}, "their number of shards differs"),
         ({"versions": {"torch": "1.0"}}, "their version of torch differs"),
-        ({"options": {}}, "their ops differs"),
+        ({"options": {}}, "their ops_from differs"),
         ({"complete": False}, "did not finish"),
         ({"shard": None}, "does not say which shard it is"),
     ],

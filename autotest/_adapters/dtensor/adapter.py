@@ -48,6 +48,9 @@ _REFUSALS = re.compile(
             "different meshes",
             "must have the same mesh",
             "on DTensors doesn't support",
+            "with Partial is not supported yet",
+            # Before 2.12, stripes could only stand for the order of two splits of one dimension.
+            *["unable to be interpreted into a corresponding shard_order"] * (torch.__version__ < "2.12"),
         )
     )
 )

@@ -7,11 +7,11 @@ from autotest import autotest, dual, random_tensor
 
 
 @pytest.mark.parametrize("kind", FAULTS)
-@autotest(n=80, auto_backward=False)
+@autotest(auto_backward=False)
 def test_fault(kind):
     return dual(doubled, faulty)(random_tensor(2), kind)
 
 
-@autotest(n=80)
+@autotest
 def test_sound():
     return random_tensor(2).sin()
