@@ -100,7 +100,11 @@ def test_a_models_backward_and_its_nodes_can_be_told_apart():
 
 
 def test_a_compiled_module_is_watched_from_outside():
-    module, seen = plain.nn.Linear(2, 2), []
+    class Doubling(plain.nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    module, seen = Doubling(), []
     assert model_internals.is_compiled(plain.compile(module)) and not model_internals.is_compiled(module)
     module.compile(backend="eager", fullgraph=True)
     note = lambda *_: seen.append(plain.compiler.is_compiling())  # noqa: E731
