@@ -180,6 +180,8 @@ def _check_pieces(pieces: Mapping[int, Piece], strictness: Strictness) -> None:
         raise Malformed("shape", list(pieces), f"declared layout {sbp} does not fit shape {first.shape}")
     if missing := [rank for rank in members(layout.placement) if rank not in pieces]:
         raise Malformed("shape", missing, f"it lies on {layout.placement}, but not all these ranks hold it")
+    if first.dtype.is_complex and layout.pending and layout.pending.reduction in ("max", "min"):
+        raise Malformed("value", list(pieces), f"complex numbers have no order, so {sbp} means nothing")
     due = {rank: tuple(map(len, layout.indices(first.shape, rank))) for rank in members(layout.placement)}
     if wrong := [rank for rank, shape in due.items() if tuple(pieces[rank].local.shape) != shape]:
         raise Malformed(
