@@ -30,6 +30,10 @@ class RuleSweep(Sweep):
         files = (users_module(each).__file__ for each in given.ops_from)
         return [len(self.subjects), sorted(Path(each).read_bytes() for each in files if each)]
 
+    def effort(self) -> dict[str, Any]:
+        """Hundreds of `out=` forms raise one error, and a short search finds its cause too."""
+        return super().effort() | ({} if self.thorough else {"loud_calls": 2})
+
     def details(self) -> dict[str, Any]:
         return super().details() | {"rules": True}
 

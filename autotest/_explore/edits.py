@@ -15,6 +15,7 @@ _LEFT_ALONE = frozenset(
     (
         *("requires_grad", "pin_memory", "non_blocking", "device", "layout", "out", "generator", "implicit"),
         *("assume_unique", "check_errors", "unsafe", "sparse", "sparse_grad", "hermitian", "is_causal"),
+        *("scales", "scales_d", "scales_h", "scales_w"),  # a kernel reads past its input if they do not fit
     )
 )
 

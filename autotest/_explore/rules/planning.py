@@ -10,7 +10,7 @@ import torch
 
 from autotest import sbp
 from autotest._catalog.overloads import parameters_of
-from autotest._draw.aims import AIMS, WITH_EDGES
+from autotest._draw.aims import AIMS, TIED_EXTREMES, WITH_EDGES
 from autotest._draw.choices import Kind, Recipe
 from autotest._draw.layouts import PARTIALS, choices_for_axis
 from autotest._engine.outcome import Outcome
@@ -22,10 +22,11 @@ from autotest._explore.samples import Sample
 from autotest._explore.sweep import Track, cost_of
 from autotest._findings import Tally
 
-_DRAWN = 80  # calls that all ops with one rule and one signature share
+_DRAWN = 66  # calls that all ops with one rule and one signature share
 _FEWEST, _MOST, _DECOMPOSED = 3, 26, 13  # calls of one op
 _COST_PER_CALL = 20  # in the units of `Target.work`, with all that follows from it
-_AGAIN, _NEAR = 4, 2  # for each call: strategies that have been tried before, and layouts next to one
+_AGAIN, _NEAR = 3, 2  # for each call: strategies that have been tried before, and layouts next to one
+_MOST_EMPTY = 16  # samples with a size of zero, which run once as they are
 _MOST_NEW = 150  # strategies for one call
 
 
@@ -71,6 +72,15 @@ class RulePlan:
                 if asks and outcome.counts and outcome.notes and not outcome.faults:
                     yield from self._following(track, recipe.attempt, outcome)
                 asks &= not outcome.counts
+        yield from self._without_elements(next(iter(shares)))
+
+    def _without_elements(self, track: Track) -> Plan:
+        """Drawn cases avoid these samples, which have no wrong elements. But a rule may trip over a zero."""
+        empty = [
+            at for at, each in enumerate(track.samples) if not all(map(torch.numel, each.tensors.values()))
+        ]
+        for at in () if self._is_common else empty[-_MOST_EMPTY:]:
+            yield Recipe(0, track.fixed | {"sample": at, "as_it_is": 1, ASKS: 0})
 
     def _tracks(self, dtypes: Sequence[torch.dtype]) -> dict[Track, float]:
         """Ops that get few cases start at different kinds of layout, so that their rule meets them all."""
@@ -100,10 +110,12 @@ class RulePlan:
             ((name, track.number * ("P(" in name)), fixed) for name, fixed in told["strategies"] if fixed
         ]
         new = [each for each in usable if not self._tried[each[0]]][:_MOST_NEW]
-        again = sorted((each for each in usable if each not in new), key=lambda each: self._tried[each[0]])
+        sharded = (each for each in usable if each not in new and "(" in each[0][0])  # not all broadcast
+        again = sorted(sharded, key=lambda each: self._tried[each[0]])
+        ties = {name: TIED_EXTREMES for name, each in outcome.options.items() if each.kind == Kind.STYLE}
         for key, fixed in [*new, *again[: _AGAIN * (not self._is_common)]]:
             self._tried[key] += 1
-            first = yield Recipe(attempt, made | fixed)
+            first = yield Recipe(attempt, made | fixed | (ties if self._tried[key] > 1 else {}))
             counts[key[0]] += first.counts
             self._cost += cost_of(first)
             if first.is_clean and not first.repeats and self._tried[key] == 1:
