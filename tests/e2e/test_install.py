@@ -25,7 +25,7 @@ LEFT_BEHIND = (
     "autotest/_report/html_assets/report.js~",
     "scratch.py",
 )
-OPTIONAL_MODULES = {"paddle", "oneflow"}
+OPTIONAL_MODULES = {"paddle", "oneflow", "transformers", "huggingface_hub"}
 FOR_TORCHS_OP_DB = {"expecttest", "scipy"}
 
 USERS_TEST = """

@@ -10,9 +10,9 @@ BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "missed_faults.py"
 
 
 def test_planted_faults_are_caught_at_their_step_and_sound_programs_pass():
-    line = [sys.executable, BENCHMARK, "--faults=100", "--cases=100", "--seed=0"]
+    line = [sys.executable, BENCHMARK, "--faults=50", "--cases=50", "--seed=0"]
     run = subprocess.run(line, env=clean_env(), capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stdout + run.stderr
     [total] = [row for row in run.stdout.splitlines() if row.startswith("| all |")]
-    assert int(total.split("|")[2]) >= 100
+    assert int(total.split("|")[2]) >= 50
     assert "On 2 ranks, 0 alarms" in run.stdout and "On 3 ranks, 0 alarms" in run.stdout

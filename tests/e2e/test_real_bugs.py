@@ -81,4 +81,5 @@ def test_a_finding_that_depends_on_an_earlier_call_replays(run):
 def test_an_error_on_an_empty_shard_is_reported_and_survived(run):
     [finding] = [each for each in run.findings("test_argmax") if each["kind"] == "desync"]
     assert finding["ranks"] == [1]
-    assert run.test("test_argmax")["cases"]["checked"] == 50
+    cases = run.test("test_argmax")["cases"]
+    assert cases["checked"] > 40 and cases["checked"] + cases["unsupported"] == 50  # it declines stripes

@@ -53,7 +53,7 @@ FORMS = {
     "aten.linalg_vector_norm.default": "value",
     "torch.distributed.tensor.ones": "value",
 }
-SOUND = "aten.sin.default", "aten.square.default", "aten.mul.Scalar", "aten.empty_like.default"
+SOUND = "aten.sin.default", "aten.square.default", "aten.mul.Scalar", "aten.new_empty.default"
 
 
 @pytest.mark.skipif(not version("torch").startswith("2.13."), reason="the bugs are those of 2.13")

@@ -37,7 +37,7 @@ def test_a_pass_says_how_much_was_compared_and_split(run_on):
     assert model["compared_elements"] == model["trainable_elements"] == model["elements"] == 5216
     assert (model["split_parameters"], model["parameters"]) == (20, 36)
     said = "Lm on tp=2: the gradients of all 5,216 trainable elements were compared; 20 of 36 parameters"
-    assert f"{said} were split (80% of the elements)" in run_on(2).output
+    assert f"{said} were split (82% of the elements)" in run_on(2).output
 
 
 @pytest.mark.parametrize(

@@ -158,3 +158,24 @@ def test_bad_files(tmp_path, message):
 def test_it_needs_no_torch():
     code = "import sys, autotest._cli.diff; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+def test_changes_with_one_cause_are_listed_together(tmp_path, capsys):
+    cause = {
+        "id": "3f9a1c20",
+        "summary": "a wrong rule",
+        "op": "aten.add",
+        "strategy": None,
+        "source": "f.py:1",
+    }
+    ops = {"torch.add": cause, "torch.mul": None, "torch.sub": cause}
+    old = report(*(entry(op, op=op, even=RIGHT) for op in ops))
+    new = report(*(entry(op, finding(op, cause=own), op=op, even=WRONG) for op, own in ops.items()))
+    for name, each in (("old", old), ("new", new)):
+        (tmp_path / name).write_text(json.dumps(each))
+    assert diff.run(argparse.Namespace(old=tmp_path / "old", new=tmp_path / "new")) == 1
+    text = capsys.readouterr().out
+    assert text.count("cause 3f9a1c20: a wrong rule (f.py:1)") == 1
+    assert (
+        text.index("cause 3f9a") < text.index("torch.add") < text.index("torch.sub") < text.index("torch.mul")
+    )

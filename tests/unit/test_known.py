@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from autotest._engine.known import KnownFileError, add_known, read_known
-from autotest._engine.known_hints import hint_lines
+from autotest._engine.known_hints import hint_lines, stale_lines
 from autotest._findings import Finding, Input, Tally
 
 ENTRY = """format = 1
@@ -198,3 +198,19 @@ def test_an_entry_that_can_match_gets_no_hint(tmp_path):
 def test_a_near_miss_of_a_failing_op_gets_a_hint(tmp_path):
     [line] = hints(tmp_path, {"op": "my_swsh"}, findings=[replace(finding("even"), op="my_swish")])
     assert "did you mean 'my_swish'" in line
+
+
+def test_an_entry_from_before_stripes_matches_what_it_matched(tmp_path):
+    [entry] = read(tmp_path, ENTRY)
+    [striped] = read(tmp_path, ENTRY.replace('"even"', '"even+striped"'))
+    assert entry.matches(finding("even", "striped")) and not entry.matches(finding("uneven", "striped"))
+    assert striped.matches(finding("even", "striped")) and not striped.matches(finding("even"))
+
+
+def test_an_intermittent_entry_is_not_pointed_out(tmp_path):
+    tallies = {"it": Tally(calls={"torch.add": {"even": {"right": 1}}}, target="dtensor", version="2.13.0")}
+    assert "entry 1" in stale_lines(tmp_path, read(tmp_path, ENTRY), tallies)[1]
+    [entry] = read(tmp_path, ENTRY + "intermittent = true")
+    assert not stale_lines(tmp_path, [entry], tallies) and entry.matches(finding("even"))
+    with pytest.raises(KnownFileError, match="must be true or false"):
+        read(tmp_path, ENTRY + 'intermittent = "false"')

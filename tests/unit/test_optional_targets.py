@@ -32,8 +32,8 @@ def test_the_judge_learns_how_shards_are_sized():
 )
 def test_a_split_with_an_empty_shard_becomes_broadcast(size, kept):
     layout = Layout(Placement("cpu", [[0, 1], [2, 3]]), (sbp.split(0),) * 2)
-    assert holdable(SimpleNamespace(empty_shards=True), layout, (size,)) == layout
-    axes = holdable(SimpleNamespace(empty_shards=False), layout, (size,)).sbp
+    assert holdable(SimpleNamespace(empty_shards=True, stripes=False), layout, (size,)) == layout
+    axes = holdable(SimpleNamespace(empty_shards=False, stripes=False), layout, (size,)).sbp
     assert axes == tuple(sbp.split(0) if each else sbp.broadcast for each in kept)
 
 
@@ -57,3 +57,9 @@ def test_oneflow_that_a_test_file_has_imported_is_refused(monkeypatch):
     monkeypatch.delitem(sys.modules, "autotest._adapters.oneflow.adapter", raising=False)
     with pytest.raises(ValueError, match="import it inside the functions"):
         find_target("oneflow")
+
+
+def test_a_target_without_stripes_gets_none():
+    layout = Layout(Placement("cpu", [0, 1]), (sbp.split(0, stripes=2),))
+    assert holdable(SimpleNamespace(empty_shards=True, stripes=True), layout, (8,)) == layout
+    assert holdable(SimpleNamespace(empty_shards=True, stripes=False), layout, (8,)).sbp == (sbp.split(0),)

@@ -38,7 +38,8 @@ def test_every_key_is_a_canonical_name():
     for name in RULES:
         if name.startswith("torch.ops."):
             assert op_name(functools.reduce(getattr, name.split(".")[1:], torch)) == name
-    assert [name for name in RULES if name not in torch_op_names() and ".ops." not in name] == []
+    others = [name for name in RULES if name not in torch_op_names() and ".ops." not in name]
+    assert others == ["torch.distributed.tensor.empty"]  # which `sweep --rules` calls by this name
 
 
 @pytest.mark.filterwarnings("ignore")

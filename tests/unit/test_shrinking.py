@@ -92,7 +92,7 @@ def huge_shrunk(least_drawn, least_failing):
             "checked", [], found, choices=[recipes[-1].fixed], elements=elements, needs=[[]] * len(found)
         )
 
-    runner = SimpleNamespace(run=run, test=SimpleNamespace(settings=Settings))
+    runner = SimpleNamespace(run=run, test=SimpleNamespace(settings=Settings), can_explain=lambda _: False)
     minimiser = Minimiser(runner, finding, CHOICES, lambda _: False, lambda _: False)
     _, [recipe] = minimiser.minimise_huge(Recipe(0, {"size0": 10**7 - least_drawn}), 0)
     return least_drawn + recipe.fixed["size0"], tries
