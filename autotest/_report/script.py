@@ -140,7 +140,13 @@ class _Script:
                 if ends_in_failure and isinstance(self.key, Edge) and self.key.step == at:
                     call = self._with_hook(step, self.key.receiver, call)
                 lines += call
-                if ends_in_failure and self.finding.kind in SILENT_KINDS and not self.is_random:
+                is_about_values = not (failing and self.finding.kind in ("shape", "dtype"))
+                if (
+                    ends_in_failure
+                    and is_about_values
+                    and self.finding.kind in SILENT_KINDS
+                    and not self.is_random
+                ):
                     is_open = at in self.proven.open_results
                     following = script_rules.following(self.source, step, failing, backward, is_open)
                     self.follows |= bool(following)

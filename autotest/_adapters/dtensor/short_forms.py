@@ -15,8 +15,8 @@ _WHOLE = "actual.full_tensor() if isinstance(actual, DTensor) else actual"
 
 def placed(step: Place, value: str, layout: str, terms: str) -> str | None:
     """`layout` is the source of the mesh and the placements, and `terms` that of a list."""
-    is_plain = step.value.is_contiguous() and not step.value.is_conj() and step.value.numel()
-    if not is_plain:
+    splits_nothing = not step.value.numel() and any(each.kind == "split" for each in step.layout.sbp)
+    if splits_nothing or not step.value.is_contiguous() or step.value.is_conj():
         return None
     if not step.layout.pending:
         return f"distribute({value}, {layout})"
