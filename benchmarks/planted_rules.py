@@ -5,12 +5,15 @@ python benchmarks/planted_rules.py [SEED]
 
 import itertools
 import json
+import multiprocessing
 import random
 import shutil
 import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +119,16 @@ def _invalid_strategy(op: Any, samples: list[Sample], rules: Any, rng: random.Ra
     return next((each for each in options if _is_silently_wrong(sample, each)), None)
 
 
+def _in_a_child(search: Callable[[], Kinds | None]) -> Kinds | None:
+    """Some kernels crash on pieces that do not fit together."""
+    context = multiprocessing.get_context("fork")
+    answers = context.SimpleQueue()
+    child = context.Process(target=lambda: answers.put(search()))
+    child.start()
+    child.join()
+    return None if answers.empty() else answers.get()
+
+
 def _plan(seed: int) -> tuple[dict[str, list[str]], dict[str, str]]:
     """The strategies to plant, and the source of each one's rule."""
     dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
@@ -125,7 +138,8 @@ def _plan(seed: int) -> tuple[dict[str, list[str]], dict[str, str]]:
     for number in rng.sample(range(len(subjects)), len(subjects)):
         name, op = subjects[number].name, subjects[number].infos[0].op
         own = samples.of(number, torch.float32) or samples.of(number, torch.int64)
-        if (kinds := _invalid_strategy(op, own, rules, rng)) and (rule := rules.rule_of(op)):
+        kinds = _in_a_child(partial(_invalid_strategy, op, own, rules, random.Random(f"{seed}/{name}")))
+        if kinds and (rule := rules.rule_of(op)):
             planted[name], sources[name] = list(map(repr, kinds)), rule.source
         passed_over += kinds is None
         if len(planted) == RULES:
@@ -147,6 +161,7 @@ def _names(cause: Any, op: str, kinds: list[str], source: str) -> bool:
 
 def main(seed: int) -> int:
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
     planted, sources = _plan(seed)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "planted.json").write_text(json.dumps(planted))
