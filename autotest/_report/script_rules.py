@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from autotest._catalog.overloads import parameters_of
 from autotest._oracle.rules import rule_arguments, rule_for
 from autotest._oracle.wrappers import Inner
 from autotest._program.edges import Key
@@ -23,6 +24,8 @@ def compare_ending(source: Source, step: Call) -> list[str]:
     function = step.op.reference
     function = function.func if isinstance(function, functools.partial) else function
     name = f"torch.Tensor.{function.name}" if isinstance(function, Method) else source.value(function)
+    if any(each.is_out for each in parameters_of(function)):  # the rule's arguments have no `out`
+        name = name.rpartition(".")[0]
     return [
         "actual, args, kwargs = gather_all(program(sharded=True))",
         f"expected = {name}(*args, **kwargs)",

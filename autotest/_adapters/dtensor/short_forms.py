@@ -20,10 +20,13 @@ def placed(step: Place, value: str, layout: str, terms: str) -> str | None:
         return None
     if not step.layout.pending:
         return f"distribute({value}, {layout})"
-    if len(mesh_shape(step.layout.placement)) > 1:
+    if any(each.kind == "split" for each in step.layout.sbp):
         return None
-    mesh = layout.partition(",")[0]
-    return f"DTensor.from_local({terms}[{mesh}.get_local_rank()], {layout}) if sharded else {value}"
+    mesh, sizes, index = layout.partition(",")[0], mesh_shape(step.layout.placement), ""
+    for axis in (axis for axis, each in enumerate(step.layout.sbp) if each.kind == "partial"):
+        own = f"{mesh}.get_local_rank({axis if len(sizes) > 1 else ''})"
+        index = f"({index}) * {sizes[axis]} + {own}" if index else own
+    return f"DTensor.from_local({terms}[{index}], {layout}) if sharded else {value}"
 
 
 def moved(tensor: str, layout: str) -> str:
