@@ -210,7 +210,8 @@ def _of_move(
     raises = move is None and finding.kind not in SILENT_KINDS
     steps = " and ".join(sorted({f"{_kind(old)} to {_kind(new)}" for old, new in axes}))
     what = f"{part}the redistribution from {steps}" if steps else f"{part}a redistribution"
-    if not raises and any(old.reduction in ("max", "min") for old, _ in axes):
+    has_stripes = any(each.stripes > 1 for pair in moves for layout in pair for each in layout.sbp)
+    if not (raises or has_stripes) and any(old.reduction in ("max", "min") for old, _ in axes):
         what = f"{part}reducing a pending maximum or minimum"
     summary = f"{what} raises {_error_line(finding)}" if raises else f"{what} changes the tensor"
     strategy = "; ".join(f"({_text(old)}) -> {_text(new)}" for old, new in moves) or None
