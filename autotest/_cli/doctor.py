@@ -64,7 +64,7 @@ class Doctor(Campaign):
 
     def _check(self, number: int) -> None:
         check, began = CHECKS[number], time.monotonic()
-        with self.remote({"test": check.title, "check": number}) as test:
+        with self.remote({"test": f"check {number + 1}", "check": number}) as test:
             tally = test.tally()
         if number == 0 and tally.devices:
             _say(devices_text(tally.devices))

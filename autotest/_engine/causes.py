@@ -138,8 +138,10 @@ def _named(rule: ShardingRule | None, op: str) -> str:
 
 
 def _error_line(finding: Finding) -> str:
-    line = finding.message.partition(f"{finding.error_type}:")[2].partition("\n")[0]
-    return textwrap.shorten(f"{finding.error_type}:{line}", 160, placeholder=" ...")
+    """Sharding propagation wraps a rule's error in a `RuntimeError`, so the one behind that comes first."""
+    own = finding.error_type + ":" + finding.message.partition(f"{finding.error_type}:")[2]
+    line = (finding.message.partition("\n  from ")[2] or own).partition("\n")[0]
+    return textwrap.shorten(line, 160, placeholder=" ...")
 
 
 def _of_wrong_call(finding: Finding, call: GatheredCall) -> Cause:
