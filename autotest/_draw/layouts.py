@@ -11,6 +11,7 @@ import torch
 from autotest import sbp
 from autotest._draw.aims import SPLIT, Nesting
 from autotest._draw.choices import Choices, Kind
+from autotest._draw.meshes import can_nest
 from autotest._world import world
 from autotest.placement import Layout, Placement, members, mesh_shape, split_class
 from autotest.sbp import Sbp
@@ -58,7 +59,7 @@ def draw_layout(
     shape, chosen = mesh_shape(placement), list[Sbp]()
     # With an axis of size 1 first, it is the next one that decides what the ranks hold.
     main = next((axis for axis, count in enumerate(shape) if count > 1), 0)
-    nesting = aim.nesting if wanted == SPLIT and sorted(shape)[:-1] > [1] else None
+    nesting = aim.nesting if wanted == SPLIT and can_nest(placement) else None
     for axis, count in enumerate(shape):
 
         def draw_kind(axis: int = axis, allowed: list[Sbp] = allowed) -> int:

@@ -27,10 +27,18 @@ def _slices(size: int) -> list[tuple[Any, tuple[int, ...], Any]]:
     return [(grid, (0,), grid[:, 0]) if grid.ndim == 2 else (grid, (0, 2), grid[:, 0]) for grid in grids]
 
 
-def larger_mesh_of(placement: Placement) -> tuple[list[Any], tuple[int, ...]] | None:
-    """The ranks of the mesh that this one is a slice of, and the axes of that which it keeps."""
-    found = (each for each in _slices(world.size) if each[2].tolist() == placement.ranks)
-    return next(((grid.tolist(), axes) for grid, axes, _ in found), None)
+def larger_mesh_of(placement: Placement) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]] | None:
+    """The ranks of the mesh that this one is a slice of, the names of its axes, and those that are kept."""
+    for grid, kept, sliced in _slices(world.size):
+        if sliced.tolist() == placement.ranks:
+            names = tuple("xyz"[: grid.ndim])
+            return grid.tolist(), names, tuple(names[at] for at in kept)
+    return None
+
+
+def can_nest(placement: Placement) -> bool:
+    """Whether the mesh has room for a layout that is about two axes together."""
+    return sum(size > 1 for size in mesh_shape(placement)) > 1
 
 
 @cache
@@ -90,9 +98,7 @@ def draw_placement(choices: Choices, axes: int | None = None) -> Placement:
             return options.index(everyone)
         # A case that aims at two axes together must have them.
         needs_axes = choices.aim.nesting is not None
-        weights = [
-            _weight(each) * (1 + 9 * (needs_axes and sorted(mesh_shape(each))[:-1] > [1])) for each in options
-        ]
+        weights = [_weight(each) * (1 + 9 * (needs_axes and can_nest(each))) for each in options]
         return choices.rng.choices(range(len(options)), weights)[0]
 
     return options[choices.pick("mesh", Kind.MESH, len(options), aimed)]

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -124,9 +123,8 @@ class DTensorTarget:
             _draw_on_all_ranks(placement.type)
         self._meshes[placement] = DeviceMesh(placement.type, placement.ranks)
         if larger := larger_mesh_of(placement):
-            ranks, kept = larger
-            names = tuple("xyz"[: np.ndim(ranks)])
-            own = DeviceMesh(placement.type, ranks, mesh_dim_names=names)[tuple(names[at] for at in kept)]
+            ranks, names, kept = larger
+            own = DeviceMesh(placement.type, ranks, mesh_dim_names=names)[kept]
             if dist.get_rank() in members(placement):  # each other rank has a slice of its own
                 self._meshes[placement] = own
 
@@ -206,7 +204,6 @@ class DTensorTarget:
         origin, text = origin_of(error), str(error)
         if origin is None or origin.is_decision_of_torch:
             return bool(_REFUSALS.search(text) or _NATIVE_REFUSALS.search(text))
-        is_from_cpp = origin.is_native and isinstance(
-            error, RuntimeError | TypeError
-        )  # NCCL's is a TypeError
+        # NCCL refuses a dtype with a TypeError.
+        is_from_cpp = origin.is_native and isinstance(error, RuntimeError | TypeError)
         return is_from_cpp and bool(_NATIVE_REFUSALS.search(text))

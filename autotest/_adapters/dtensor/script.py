@@ -22,10 +22,8 @@ CONSTANTS = "implicit_replication()"  # see `Target.allowing_constants`
 def mesh_source(device: str, ranks: Any) -> str:
     if not (larger := larger_mesh_of(Placement(device, ranks))):
         return f"DeviceMesh({device!r}, {ranks})"
-    names = tuple("xyz"[: torch.tensor(larger[0]).ndim])
-    return (
-        f"DeviceMesh({device!r}, {larger[0]}, mesh_dim_names={names})[{tuple(names[at] for at in larger[1])}]"
-    )
+    whole, names, kept = larger
+    return f"DeviceMesh({device!r}, {whole}, mesh_dim_names={names})[{kept}]"
 
 
 def sbp_source(kind: str, dim: int, reduction: str, stripes: int = 1) -> str:
