@@ -232,3 +232,6 @@ def test_only_the_undefined_part_is_left_out():
     assert rule_for("torch.as_strided").undefined(base[:3], base[1::2])[0].tolist() == [1, 0, 1]
     result = torch.linalg.cholesky_ex(T([[[1.0]], [[-math.e]]]))
     assert rule_for("torch.linalg.cholesky_ex").undefined(result)[0].flatten().tolist() == [0, 1]
+    result = torch.ops.aten._linalg_solve_ex(T([[[1.0]], [[0.0]]]), torch.ones(2, 1, 1))
+    solution, *others = rule_for("torch.ops.aten._linalg_solve_ex").undefined(result)
+    assert (solution.flatten().tolist(), others) == ([0, 1], [None] * 3)

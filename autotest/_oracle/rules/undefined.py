@@ -47,6 +47,6 @@ def saved_statistics(result: Any, *args: Any, **kwargs: Any) -> Masks:
 
 def failed_matrices(result: Any, *_: Any, **__: Any) -> Masks:
     """Where `info` reports a failure, the result is whatever the routine had got to."""
-    values, info = result
+    values, *others, info = result  # aten's `_linalg_solve_ex` also gives its factorisation
     failed = (info != 0).view(*info.shape, *[1] * (values.ndim - info.ndim))
-    return [failed.expand(values.shape), None]
+    return [failed.expand(values.shape), *[None] * len(others), None]
