@@ -29,6 +29,7 @@ from autotest._proxy.running import running
 MOST_ELEMENTS = 100_000  # in one tensor of a sample
 _LOW_LEVEL = re.compile(r"^(_[^_]|native_|torch\.)|_backward$")
 Range = tuple[float, float]
+SORTED: Range = (0, 0)  # in place of a range, for a tensor that came out of a sort
 
 
 @dataclass(eq=False)
@@ -42,6 +43,7 @@ class Sample:
     # By position among the leaves, for tensors that are just random. Any other may have a structure that the
     # op relies on, such as being sorted or positive definite, and so keeps its elements.
     ranges: dict[int, Range] = field(default_factory=dict)
+    sorted: set[int] = field(default_factory=set)  # the positions of tensors that have to stay so
     must_raise: tuple[Any, str | None] | None = None  # the error's type, and a pattern in its message
     # By parameter, the numbers that any sample of the op gives it. They are known to be in its domain.
     numbers: dict[str, set[float]] = field(default_factory=dict)
@@ -76,6 +78,17 @@ class Sample:
         structured = {is_inexact(each.dtype) for at, each in self.tensors.items() if at not in self.ranges}
         return len(structured) == 2 or bool(_LOW_LEVEL.search(self.info.name))
 
+    @property
+    def origins(self) -> dict[bytes, Range]:
+        """The ranges of its tensors by their elements, which copies share."""
+        found = self.ranges | dict.fromkeys(self.sorted, SORTED)
+        return {raw_bytes(self.tensors[at]): bounds for at, bounds in found.items()}
+
+    def note_origins(self, origins: dict[bytes, Range]) -> None:
+        found = {at: origins.get(raw_bytes(tensor)) for at, tensor in self.tensors.items()}
+        self.ranges = {at: bounds for at, bounds in found.items() if bounds and bounds != SORTED}
+        self.sorted = {at for at, bounds in found.items() if bounds == SORTED}
+
     def holding(self, others: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with other leaves."""
         return with_leaves(self.arguments, iter(others))
@@ -98,6 +111,8 @@ class _RandomTensors(TorchFunctionMode):
             low, high = fixed or [0, *(numbers or [1])][-2:]
             if low < high and math.isfinite(high - low):
                 self.ranges[raw_bytes(result)] = low, high
+        elif name in ("sort", "msort"):
+            self.ranges[raw_bytes(result if name == "msort" else result[0])] = SORTED
         return result
 
 
@@ -187,8 +202,7 @@ class Samples:
                     )
         samples = list(filter(is_usable, samples))
         for sample in () if self.errors else samples:
-            found = {at: drawn.ranges.get(raw_bytes(tensor)) for at, tensor in sample.tensors.items()}
-            sample.ranges = {at: bounds for at, bounds in found.items() if bounds}
+            sample.note_origins(drawn.ranges)
         return finished(samples)
 
 

@@ -141,4 +141,4 @@ def largest_size(sample: Sample, group: Group) -> int:
     tensors = {at: sample.tensors[at] for at, dim in group.slots if dim is not None}
     most = 8 if max(tensor.ndim for tensor in tensors.values()) < 4 else 5
     structured = any(at not in sample.ranges and is_inexact(each.dtype) for at, each in tensors.items())
-    return min(most, group.size) if structured else most
+    return min(most, group.size) if structured or sample.sorted & tensors.keys() else most

@@ -87,6 +87,15 @@ def test_only_random_tensors_get_new_elements_and_larger_sizes():
     assert [largest_size(definite, each) for each in find_groups(definite, acceptor(definite))] == [5]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_sorted_tensor_stays_sorted(dtype):
+    samples = [each for each in Samples(select(["bucketize"]), 0, 1).of(0, dtype) if each.leaves[1].numel()]
+    assert samples and not any(1 in each.ranges for each in samples)
+    groups = [(each, group) for each in samples for group in find_groups(each, acceptor(each))]
+    growths = {((1, 0) in group.slots, largest_size(each, group) > group.size) for each, group in groups}
+    assert (True, True) not in growths and {(True, False), (False, True)} <= growths
+
+
 def test_arguments_change_come_and_go():
     bare = {edit.where: edit.options for edit in edits_of(sample_of("argmax", (3, 5)))}
     assert bare == {"dim": (0, -1), "keepdim": (True,)}

@@ -134,7 +134,7 @@ class Harvest:
 
 
 def _calls_of(sample: Sample) -> list[Call]:
-    ranges = {raw_bytes(sample.tensors[at]): bounds for at, bounds in sample.ranges.items()}
+    ranges = sample.origins
     copies = [
         x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
         for x in sample.leaves

@@ -14,7 +14,6 @@ from autotest._explore.rules.harvest import Call, Harvest, stem_of
 from autotest._explore.rules.inventing import invented
 from autotest._explore.rules.subjects import Overload
 from autotest._explore.samples import Sample, Samples, finished, is_usable
-from autotest._oracle.trace import raw_bytes
 from autotest._program.tree import leaves
 from autotest._proxy.running import running
 from autotest.targets._rules import ShardingRules
@@ -61,8 +60,7 @@ class RuleSamples(Samples):
             (each, call) for each, call in zip(samples, calls, strict=True) if is_usable(each, has_outs)
         ]
         for sample, call in usable:
-            found = {at: call.ranges.get(raw_bytes(tensor)) for at, tensor in sample.tensors.items()}
-            sample.ranges = {at: bounds for at, bounds in found.items() if bounds}
+            sample.note_origins(call.ranges)
         return finished([sample for sample, _ in usable])
 
     def _calls(self, info: Overload, dtype: torch.dtype) -> list[Call]:
