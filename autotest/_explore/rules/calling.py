@@ -98,11 +98,19 @@ def call_overload(samples: RuleSamples, number: int) -> None:
     args, kwargs = variation.arguments(bool(nonfinite))
     kwargs |= _outs(case, variation, info.op)
     is_factory = subject.name in samples.rules.factories
-    if pick(ASKS, Kind.OPTIONAL, 2, lambda: 0) and not is_factory:
+    if asks := pick(ASKS, Kind.OPTIONAL, 2, lambda: 0) and not is_factory:
         _note_strategies(case, samples, info.op, (args, kwargs))
     # Autograd takes a composite op apart, so only without autograd does it get to its own rule.
     with (
         torch.inference_mode() if not is_factory and info.op._can_decompose() else nullcontext(),
         case.rejecting(),
     ):
-        case.call_torch(info.op, args, kwargs, subject.name if is_factory else None)
+        result = case.call_torch(info.op, args, kwargs, subject.name if is_factory else None)
+    if asks:
+        case.choices.notes[-1]["gives_indices"] = _gives_indices(args, result)
+
+
+def _gives_indices(args: Any, result: Any) -> bool:
+    """Whether it makes int64 out of floats, as ops do that pick or order elements."""
+    given, made = ([each.dtype for each in leaves_of_type(DualTensor, nest)] for nest in (args, result))
+    return torch.int64 in made and any(each.is_floating_point for each in given[:1])

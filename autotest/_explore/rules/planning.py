@@ -26,6 +26,7 @@ _DRAWN = 66  # calls that all ops with one rule and one signature share
 _FEWEST, _MOST, _DECOMPOSED = 3, 26, 13  # calls of one op
 _COST_PER_CALL = 20  # in the units of `Target.work`, with all that follows from it
 _AGAIN, _NEAR = 3, 2  # for each call: strategies that have been tried before, and layouts next to one
+_TIES = 4  # draws for each call that gives indices; in a narrow tensor only one of the two extremes is tied
 _MOST_EMPTY = 16  # samples with a size of zero, which run once as they are
 _MOST_NEW = 150  # strategies for one call
 
@@ -123,9 +124,21 @@ class RulePlan:
         for _ in range(1 if self._is_common else _NEAR) if usable else ():
             near = self._rng.choice(usable)[1] | self._moved(self._rng.choice(told["operands"]))
             self._cost += cost_of((yield Recipe(attempt, made | near)))
-
+        if told.get("gives_indices"):
+            yield from self._with_ties(attempt, made | ties, told["operands"][0][0])
         if track.number == 0 and track.cases == 1:
             yield from self._with_empty_shards(attempt, outcome)
+
+    def _with_ties(self, attempt: int, made: dict[str, int], operand: list[Any]) -> Plan:
+        """Split the last dimension, along which the order of the ranks is not that of the elements.
+
+        The rule need not offer that, since a handler may take the call before it.
+        """
+        name, ndim = operand
+        for more in range(_TIES if ndim and f"{name}.seed" in made else 0):
+            elements = {f"{name}.seed": made[f"{name}.seed"] + more, "case.nonfinite": 0}
+            last = choices_for_axis(name, 0, sbp.split(ndim - 1))
+            self._cost += cost_of((yield Recipe(attempt, made | elements | last)))
 
     def _with_empty_shards(self, attempt: int, outcome: Outcome) -> Plan:
         """The smallest sizes, and one operand split although the others are not."""
