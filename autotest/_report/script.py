@@ -185,8 +185,8 @@ class _Script:
         if step.layout.pending and len(step.terms) != step.layout.count_along("partial"):
             raise Unscriptable("a random op gave a pending result, whose terms were not kept")
         layout = self._layout(step.layout)
-        made = self.short and self.short.placed(step, value, layout, terms)
-        self.distributes |= bool(made) and not terms
+        made = self.short and self.short.placed(step, value, layout, terms, tensor_source)
+        self.distributes |= bool(made) and made.startswith("distribute(")
         made = made or f"place(sharded, {value}, {layout}{terms and f', terms={terms}'})"
         if step.requires_grad:
             made = f"({made}).requires_grad_()" if " if sharded " in made else f"{made}.requires_grad_()"
@@ -208,7 +208,9 @@ class _Script:
             (path, var) for path, var in named if not failing or var.key == self.key or var in step.undefined
         ]
         if isinstance(step.result, Var) and not step.code.entries:
-            lines = [f"{step.result.key} = {call}"]
+            # The target may return another tensor than the argument that it should have written to.
+            is_about_argument = step.result.key == key and step.result in step.reads
+            lines = [call if is_about_argument else f"{step.result.key} = {call}"]
         elif named or (failing and (step.result is not None or step.op.custom)):
             first = f"{step.result.key} = result" if isinstance(step.result, Var) else "result"
             lines = [

@@ -33,7 +33,8 @@ def test_a_finding_shrinks_to_the_smallest_mesh_that_shows_it(run):
     assert (small["inputs"][0]["placement"], small["repro_ranks"]) == ([0, 1], 2)
     assert (nested["inputs"][0]["placement"], nested["repro_ranks"]) == ([[0, 1], [2, 3]], 4)
     assert f"--nproc_per_node 2 {small['repro']}" in run.output and "striped" in nested["layout_class"]
-    others = [run.findings(f"test_fault[{each}]")[0]["repro"] for each in ("slice", "permuted")]
+    kinds = "slice", "permuted", "split_with_partial"
+    others = [run.findings(f"test_fault[{each}]")[0]["repro"] for each in kinds]
     endings = run_scripts([small["repro"]], 2) + run_scripts([nested["repro"], *others], 4)
     assert all("AssertionError" in str(each) for each in endings), endings
 

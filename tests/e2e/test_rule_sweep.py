@@ -4,7 +4,7 @@ import shutil
 from importlib.metadata import version
 
 import pytest
-from harness import CASES, run_command
+from harness import CASES, run_command, run_scripts
 
 from autotest._cli.main import main
 
@@ -65,6 +65,16 @@ def test_each_form_of_torchs_ops_is_exercised(tmp_path):
     assert (account["registered"], account["exercised"]) == (10, 9)
     assert [each["op"] for each in account["missed"]] == ["aten._scaled_mm.default"]
     assert f"not exercised: aten._scaled_mm.default: {account['missed'][0]['why']}" in run.output
+
+
+@pytest.mark.skipif(not version("torch").startswith("2.13."), reason="the bugs are those of 2.13")
+def test_scripts_show_a_lost_write_and_a_tie_that_no_strategy_offers(tmp_path):
+    ops = "prims.copy_to.default", "aten.argmax.default"
+    run = run_command(tmp_path, "sweep", "--rules", *ops, "--cases=100")
+    wrong = [[each["repro"] for each in run.findings(op) if each["kind"] == "value"] for op in ops]
+    assert all(wrong)
+    endings = run_scripts([tmp_path / path for paths in wrong for path in paths])
+    assert all(each and "AssertionError" in each for each in endings)
 
 
 @pytest.mark.parametrize(

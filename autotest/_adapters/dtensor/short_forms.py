@@ -1,8 +1,13 @@
 """Lines that do what a function of `script.py` does, for the plain cases. Most scripts need no other."""
 
+from collections.abc import Callable
+
+from torch import Tensor
+
+from autotest._program.replay import shard
 from autotest._program.steps import Place
 from autotest._world import world
-from autotest.placement import mesh_shape
+from autotest.placement import members, mesh_shape, share_of
 
 IMPORTS = """\
 from torch.distributed.tensor import distribute_tensor
@@ -10,23 +15,39 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from torch.utils._pytree import tree_map_only"""
 # The first line of a program that uses `distribute`. Each rank cuts its own shard.
 DISTRIBUTE = "distribute = lambda x, *at: distribute_tensor(x, *at, src_data_rank=None) if sharded else x"
+_MOST_SPELLED_OUT = 1000  # elements, on all ranks together
 _WHOLE = "actual.full_tensor() if isinstance(actual, DTensor) else actual"
 
 
-def placed(step: Place, value: str, layout: str, terms: str) -> str | None:
+def placed(step: Place, value: str, layout: str, terms: str, source: Callable[[Tensor], str]) -> str | None:
     """`layout` is the source of the mesh and the placements, and `terms` that of a list."""
-    splits_nothing = not step.value.numel() and any(each.kind == "split" for each in step.layout.sbp)
-    if splits_nothing or not step.value.is_contiguous() or step.value.is_conj():
+    is_split = any(each.kind == "split" for each in step.layout.sbp)
+    splits_nothing = is_split and not step.value.numel()
+    if step.value.is_conj():
         return None
+    if splits_nothing or not step.value.is_contiguous() or (step.layout.pending and is_split):
+        return _from_shards(step, value, layout, source)
     if not step.layout.pending:
         return f"distribute({value}, {layout})"
-    if any(each.kind == "split" for each in step.layout.sbp):
-        return None
     mesh, sizes, index = layout.partition(",")[0], mesh_shape(step.layout.placement), ""
     for axis in (axis for axis, each in enumerate(step.layout.sbp) if each.kind == "partial"):
         own = f"{mesh}.get_local_rank({axis if len(sizes) > 1 else ''})"
         index = f"({index}) * {sizes[axis]} + {own}" if index else own
     return f"DTensor.from_local({terms}[{index}], {layout}) if sharded else {value}"
+
+
+def _from_shards(step: Place, value: str, layout: str, source: Callable[[Tensor], str]) -> str | None:
+    """Spells out what each rank holds, if that is little."""
+    shape, ranks = tuple(step.value.shape), members(step.layout.placement)
+    shares = {rank: share for rank in ranks if (share := share_of(step.layout, shape, rank))}
+    if sorted(shares) != list(range(world.size)) or step.value.numel() * len(ranks) > _MOST_SPELLED_OUT:
+        return None
+    wholes = step.terms if step.layout.pending else [step.value]
+    shards = (source(shard(wholes[share.term], share.indices)) for _, share in sorted(shares.items()))
+    order = "" if step.value.is_contiguous() or len(shape) < 2 else ".mT.contiguous().mT"
+    own = f"[{', '.join(shards)}][dist.get_rank()]{order}"
+    whole = f"shape=torch.Size({list(shape)}), stride={step.value.stride()}"
+    return f"DTensor.from_local({own}, {layout}, {whole}) if sharded else {value}"
 
 
 def moved(tensor: str, layout: str) -> str:
