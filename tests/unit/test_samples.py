@@ -6,6 +6,8 @@ import torch
 from autotest._catalog.opinfo import select
 from autotest._cli.main import main
 from autotest._explore.edits import OMITTED, edits_of
+from autotest._explore.rules.fitting import fitted
+from autotest._explore.rules.harvest import Call
 from autotest._explore.samples import Samples
 from autotest._explore.sizes import find_groups, largest_size, with_sizes
 
@@ -94,6 +96,12 @@ def test_a_sorted_tensor_stays_sorted(dtype):
     groups = [(each, group) for each in samples for group in find_groups(each, acceptor(each))]
     growths = {((1, 0) in group.slots, largest_size(each, group) > group.size) for each, group in groups}
     assert (True, True) not in growths and {(True, False), (False, True)} <= growths
+
+
+def test_a_size_is_not_passed_on_as_a_dtype():
+    view, x = torch.ops.aten.view, torch.ones(100)
+    assert fitted(view.dtype, Call(None, (x, 100), {})) is None
+    assert fitted(view.dtype, Call(None, (x, torch.int32), {})).args[1] is torch.int32
 
 
 def test_arguments_change_come_and_go():

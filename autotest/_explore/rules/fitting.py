@@ -16,6 +16,7 @@ from autotest._explore.rules.harvest import Call, plain_copy
 _UNCHECKED = r"^aten\.(_(?!_|foreach)|native_)|backward|^(?!aten\.|prims\.)"
 _PATIENCE = 5  # seconds
 _ABSENT: Any = object()
+_ENUMS = {"ScalarType": torch.dtype, "MemoryFormat": torch.memory_format}
 _PLACES = ("device", "layout", "pin_memory", "generator")
 
 
@@ -52,6 +53,8 @@ def _converted(value: Any, kind: str, like: torch.dtype) -> Any:
         return None
     if kind == "Tensor" and isinstance(value, int | float):
         return torch.tensor(value, dtype=like if like.is_floating_point or type(value) is int else None)
+    if kind in _ENUMS:  # torch takes any integer for one, and reads out of bounds with it
+        return value if isinstance(value, _ENUMS[kind]) else _ABSENT
     if kind in ("number", "float"):
         return _as_number(value)
     if kind == "List[Tensor]" and isinstance(value, torch.Tensor):
