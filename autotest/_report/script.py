@@ -176,16 +176,18 @@ class _Script:
         return [f"before, {name} = {name}, hooked({name}, handed := [])", *call, *after]
 
     def _place(self, step: Place, written: set[Var]) -> list[str]:
-        value = tensor_source(step.value) + (
-            "" if step.value.is_contiguous() or step.value.ndim < 2 else ".mT.contiguous().mT"
-        )
-        value += ".conj_physical().conj()" * step.value.is_conj()
+        order = "" if step.value.is_contiguous() or step.value.ndim < 2 else ".mT.contiguous().mT"
+
+        def laid_out(tensor: torch.Tensor) -> str:
+            return tensor_source(tensor) + order
+
+        value = laid_out(step.value) + ".conj_physical().conj()" * step.value.is_conj()
         value += f".to({world.device!r})" * self.on_device
         terms = f"[{', '.join(map(tensor_source, step.terms))}]" if step.layout.pending else ""
         if step.layout.pending and len(step.terms) != step.layout.count_along("partial"):
             raise Unscriptable("a random op gave a pending result, whose terms were not kept")
         layout = self._layout(step.layout)
-        made = self.short and self.short.placed(step, value, layout, terms, tensor_source)
+        made = self.short and self.short.placed(step, value, layout, terms, laid_out)
         self.distributes |= bool(made) and made.startswith("distribute(")
         made = made or f"place(sharded, {value}, {layout}{terms and f', terms={terms}'})"
         if step.requires_grad:

@@ -20,7 +20,10 @@ _WHOLE = "actual.full_tensor() if isinstance(actual, DTensor) else actual"
 
 
 def placed(step: Place, value: str, layout: str, terms: str, source: Callable[[Tensor], str]) -> str | None:
-    """`layout` is the source of the mesh and the placements, and `terms` that of a list."""
+    """`layout` is the source of the mesh and the placements, and `terms` that of a list.
+
+    `source` writes a shard with the value's order in memory.
+    """
     is_split = any(each.kind == "split" for each in step.layout.sbp)
     splits_nothing = is_split and not step.value.numel()
     if step.value.is_conj():
@@ -44,8 +47,7 @@ def _from_shards(step: Place, value: str, layout: str, source: Callable[[Tensor]
         return None
     wholes = step.terms if step.layout.pending else [step.value]
     shards = (source(shard(wholes[share.term], share.indices)) for _, share in sorted(shares.items()))
-    order = "" if step.value.is_contiguous() or len(shape) < 2 else ".mT.contiguous().mT"
-    own = f"[{', '.join(shards)}][dist.get_rank()]{order}"
+    own = f"[{', '.join(shards)}][dist.get_rank()]"
     whole = f"shape=torch.Size({list(shape)}), stride={step.value.stride()}"
     return f"DTensor.from_local({own}, {layout}, {whole}) if sharded else {value}"
 
