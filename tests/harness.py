@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from forking import Forks
 
 BIN = Path(sys.executable).parent
 CASES = Path(__file__).parent / "e2e" / "cases"
@@ -50,8 +51,17 @@ def command(launcher, ranks, *arguments):
     return [*start, *arguments]
 
 
-def start(arguments, folder, **options):
+_FORKS = Forks(clean_env())
+
+
+def start(arguments, folder, cold=False, **options):
+    """Forked from a server that has imported torch, where that makes no difference; see `forking`.
+
+    `cold` starts a new interpreter. Tests of launchers, signals, imports and the tree of processes need that.
+    """
     options = {"env": clean_env(), "stdin": subprocess.DEVNULL, **options}
+    if not cold and options.keys() == {"env", "stdin"}:
+        arguments, options["env"] = _FORKS.launch(arguments, options["env"])
     return subprocess.Popen(
         arguments, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
@@ -122,8 +132,10 @@ def run_command(folder, *arguments, launcher="plain"):
 
 
 def run_script(path, ranks=2):
+    """In new interpreters, where a script that lacks an import fails."""
     line = [BIN / "torchrun", "--standalone", f"--nproc_per_node={ranks}", path]
-    return finish(start(line, Path(path).parent), Path(path).parent, 120)
+    process = start(line, Path(path).parent, env=clean_env(PYTHON_EXEC=sys.executable))
+    return finish(process, Path(path).parent, 120)
 
 
 def run_scripts(paths, ranks=2):

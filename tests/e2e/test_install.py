@@ -55,7 +55,7 @@ def test_wrong():
 
 def run(folder, *line):
     env = {name: value for name, value in clean_env().items() if name != "PYTHONPATH"}
-    return finish(start(line, folder, env=env), folder, 300)
+    return finish(start(line, folder, env=env, cold=True), folder, 300)
 
 
 def succeed(folder, *line):

@@ -31,7 +31,7 @@ OUTCOMES = {
 def runs(tmp_path_factory):
     arguments = ("--junitxml=junit.xml", "--basetemp=temp", "--cov=.", "--cov-report=json")
     return {
-        each: run_pytest(tmp_path_factory.mktemp(each), "everyday", *arguments, launcher=each)
+        each: run_pytest(tmp_path_factory.mktemp(each), "everyday", *arguments, launcher=each, cold=True)
         for each in LAUNCHERS
     }
 
@@ -212,7 +212,7 @@ def test_it():
 @pytest.mark.parametrize(("launcher", "reports"), [("bare", 1), ("mpiexec", 2)])
 def test_a_project_without_autotest_pays_nothing(tmp_path, launcher, reports):
     write_test(tmp_path, INNOCENT)
-    run = finish(start(command(launcher, 2, "--no-header"), tmp_path), tmp_path)
+    run = finish(start(command(launcher, 2, "--no-header"), tmp_path, cold=True), tmp_path)
     assert run.status == 0, run.output
     assert run.output.count("1 passed") == reports and "autotest" not in run.output
 

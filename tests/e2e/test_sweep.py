@@ -26,7 +26,7 @@ def own(tmp_path_factory):
     """It is interrupted in its third op, and then started again."""
     folder = with_own_ops(tmp_path_factory.mktemp("own"))
     (folder / "hold").touch()
-    process = start([BIN / "autotest", "sweep", *OWN, "--out=."], folder)
+    process = start([BIN / "autotest", "sweep", *OWN, "--out=."], folder, cold=True)
     wait_for(folder / "reached", process)
     process.send_signal(signal.SIGINT)
     interrupted = finish(process, folder, 60)

@@ -1,0 +1,123 @@
+"""Imports slow modules once, and runs each client's program in a fork of itself.
+
+Usage: server.py SOCKET MODULE ...
+
+It ends, with all that it has started, when its standard input closes. Each program has a *keeper*, which
+hands it the client's signals, and the client its exit status.
+"""
+
+import gc
+import importlib.util
+import json
+import os
+import runpy
+import select
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from unittest import mock
+
+import psutil
+
+
+def kill_descendants():
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def serve(path):
+    """Returns only in a new keeper, with the connection to its client."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        listener.listen()
+        print("ready", flush=True)
+        while 0 not in (readable := select.select([0, listener], [], [], 0.1)[0]):
+            if readable:
+                connection, _ = listener.accept()
+                if os.fork() == 0:
+                    return connection
+                connection.close()
+            with suppress(ChildProcessError):
+                os.waitpid(-1, os.WNOHANG)
+    kill_descendants()
+    shutil.rmtree(os.path.dirname(path), ignore_errors=True)
+    os._exit(0)
+
+
+def keep(connection):
+    """Returns only in the program's process, with the client's streams in place and its request."""
+    _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+    with connection, connection.makefile() as messages:
+        request = json.loads(messages.readline())
+        if program := os.fork():
+            for stream in streams:
+                os.close(stream)
+            threading.Thread(target=forward_signals, args=(messages, program)).start()
+            status = os.waitstatus_to_exitcode(os.waitpid(program, 0)[1])
+            with suppress(ConnectionError):
+                connection.sendall(b"%d\n" % status)
+            os._exit(0)
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    return request
+
+
+def forward_signals(messages, program):
+    with suppress(ConnectionError, ProcessLookupError):
+        for number in messages:
+            os.kill(program, int(number))
+    kill_descendants()  # the client was killed
+
+
+def become_new(folder, env):
+    """Undo what this process has from the server, and a new interpreter would not."""
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.path[:1] = [os.path.abspath(entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    importlib.invalidate_caches()
+    tempfile.tempdir = None
+    torch, numpy = sys.modules["torch"], sys.modules["numpy"]
+    # Ranks with one random state would hide a missing seed.
+    torch.default_generator.seed()
+    numpy.random.seed()
+    if "OMP_NUM_THREADS" in env:  # as torchrun sets it
+        torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
+
+
+def run(arguments):
+    sys.orig_argv = [sys.executable, *arguments]
+    if arguments[0] == "-u":  # as torchrun passes it
+        arguments = arguments[1:]
+        sys.stdout.reconfigure(line_buffering=True)
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        sys.path.insert(0, os.path.dirname(os.path.realpath(arguments[0])))
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+def main(path, *modules):
+    gc.disable()
+    # As autotest does: importing op_db would forbid all later changes of `torch.backends` flags.
+    with mock.patch("torch.backends.disable_global_flags"):
+        for module in filter(importlib.util.find_spec, modules):
+            importlib.import_module(module)
+    gc.freeze()  # or each program's collector would walk, and so copy, all of torch
+    gc.enable()
+    request = keep(serve(path))
+    become_new(request["folder"], request["env"])
+    run(request["arguments"])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
