@@ -27,6 +27,7 @@ os.environ["USE_HUB_KERNELS"] = "NO"  # they are remote code
 try:
     from autotest._transformers import worker
     from autotest._transformers.cases import ModelCase, other_loadings
+    from autotest._transformers.load_report import failed_to_load
     from autotest._transformers.names import Architecture, select
 except ImportError as _error:
     raise ValueError(
@@ -139,17 +140,23 @@ class Models(Campaign):
         if not (listing := self._listing(model)).cases:
             yield first, listing.tally
             return
-        for at, case in enumerate(self._cases(model, plan, listing)):
-            progress.starting(case.id)
-            with self.remote({"test": case.id, "case": case}) as test:
-                tally = test.tally()
-            if at == 0:
+        for number, case in enumerate(self._cases(model, plan, listing)):
+            tally = self._tally_of(case, progress)
+            if number == 0:
                 tally.cases["rejected"] += len(listing.dropped)
                 tally.reasons.update(listing.dropped)
                 tally.left_out.update(
-                    f"layers like {each}, of which the tiny model has none" for each in listing.lacking
+                    f"layers like {layer}, of which the tiny model has none" for layer in listing.lacking
                 )
             yield case.id, tally
+            # A checkpoint that does not load must not keep the plan itself from being checked.
+            if any(map(failed_to_load, tally.findings)) and not self.arguments.replay:
+                yield case.converted().id, self._tally_of(case.converted(), progress)
+
+    def _tally_of(self, case: ModelCase, progress: Progress) -> Tally:
+        progress.starting(case.id)
+        with self.remote({"test": case.id, "case": case}) as test:
+            return test.tally()
 
     def _cases(self, model: Architecture, plan: str, listing: _Listing) -> list[ModelCase]:
         origin = f"config={model.origin}" * bool(model.origin)
@@ -164,7 +171,7 @@ class Models(Campaign):
             for each in cases
         ]
         if token := self.arguments.replay:
-            return [each for each in cases if each.id == token.test]
+            return [case for case in (*cases, *map(ModelCase.converted, cases)) if case.id == token.test]
         return cases
 
     def _listing(self, model: Architecture) -> _Listing:

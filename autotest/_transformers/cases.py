@@ -29,6 +29,7 @@ class ModelCase:
     plan: str = ""
     dtype: str = "float32"
     loading: dict[str, Any] = field(default_factory=dict)  # further arguments of `DistributedConfig`
+    original_format: bool = True  # the checkpoint is laid out as on the hub, and is converted while it loads
 
     @property
     def id(self) -> str:
@@ -36,6 +37,10 @@ class ModelCase:
 
     def labelled(self, option: str) -> "ModelCase":
         return replace(self, option=",".join(filter(None, [self.option, option])))
+
+    def converted(self) -> "ModelCase":
+        """The case with a checkpoint that needs no conversion."""
+        return replace(self, original_format=False).labelled("save_original_format=False")
 
     def distributed(self, ranks: int) -> dict[str, Any]:
         """The arguments of `DistributedConfig`. The ranks of a tensor-parallel group share one batch."""

@@ -23,10 +23,10 @@ from autotest._world import world
 LEARNING_RATE = 0.1
 
 
-def _loaded(model: Any, link: Link, **options: Any) -> Any:
+def _loaded(model: Any, case: ModelCase, link: Link, **options: Any) -> Any:
     """The model after a trip through a checkpoint. Only rank 0 saves, and the ranks may share no disk."""
     with tempfile.TemporaryDirectory(prefix="autotest-model-") as folder:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, save_original_format=case.original_format)
         sizes = {each.name: each.stat().st_size for each in Path(folder).iterdir()}
         for name, size in link.exchange(Level.STEP, "the checkpoint", sizes)[0].items():
             path = Path(folder, name)
@@ -54,7 +54,7 @@ class Check:
         self.dtype: torch.dtype = getattr(torch, self.case.dtype)
         model = random_model(self.case.model_type, self.case.settings, self.seed)
         with rejecting("saving and loading the plain model"):
-            self.plain = _loaded(model, self.link, dtype=self.dtype)
+            self.plain = _loaded(model, self.case, self.link, dtype=self.dtype)
         with rejecting("the plain model's backward pass"):
             output = model.train()(**inputs_of(random_ids(model, MICRO_BATCHES, self.seed)))
             output.loss.backward()
@@ -69,7 +69,7 @@ class Check:
     def run(self) -> None:
         def parallelize(model: Any, _: Any) -> Any:
             plan = DistributedConfig(**self.case.distributed(world.size))
-            parallel = _loaded(model, self.link, dtype=self.dtype, distributed_config=plan)
+            parallel = _loaded(model, self.case, self.link, dtype=self.dtype, distributed_config=plan)
             if self.parts > 1:  # as a training script does, so that each batch gets its own random numbers
                 torch.manual_seed(self.seed + self.link.rank)
             return parallel

@@ -23,7 +23,8 @@ _FEWEST, _MOST = 2, 8
 _DEPTH = r"^(num_hidden_layers|n_layers?|num_layers|num_blocks|depth|decoder_layers)$"
 _PERIOD = r"period|interval|pattern$|every_n|_step$|layer_group_size|layers_per|_freq$"
 _FROM_THE_END = r"shared_layers$"
-_POSITION = r"first_k|dense_(layers|blocks)$|window_layers$|layer_.*(index|offset|start|end)"
+_POSITION = r"first_k|dense_(layers|blocks)$|window_layers$|layer_.*(index|offset|start)"
+_END = r"layer_.*end$"  # of a range of layers, which may reach to the last one that is kept
 _POSITIONS = r"layer(s|_ids|_idxs?|_indices)$|_idxs$"
 _STACK = r"^(n|num)_\w*(layers?|blocks)($|_)|_layers$"
 
@@ -97,6 +98,8 @@ def _small_count(name: str, count: int, kept: Sequence[int], depth: int) -> int:
         return len(kept) * count // depth
     if re.search(_FROM_THE_END, name):
         return sum(each >= depth - count for each in kept)
+    if re.search(_END, name):
+        return sum(each < count for each in kept)
     if re.search(_POSITION, name) and count > 0:
         return min(sum(each < count for each in kept), 1 if "offset" in name else len(kept) - (count < depth))
     return min(count, 2) if re.search(f"{_PERIOD}|{_STACK}", name) else count
@@ -130,14 +133,22 @@ def _candidates(config: Any, settings: Settings, stacks: dict[str, list[Hashable
             yield _Cut(range(count), keeps_patterns=True).of(config, settings)
 
 
+def _empty_weights(model: torch.nn.Module) -> set[str]:
+    """The parameters without elements, by their names without the layers' numbers."""
+    return {re.sub(r"\d+", "*", name) for name, weight in model.named_parameters() if not weight.numel()}
+
+
 def shallow(model_type: str, settings: Settings) -> tuple[Settings, list[str]]:
     """The settings with few layers, and the layers whose kind is missing even so. Raises `Rejected`."""
-    whole, config = _stacks(skeleton(model_type, settings)), make_config(model_type, settings)
+    deep, config = skeleton(model_type, settings), make_config(model_type, settings)
+    whole, empty_anyway = _stacks(deep), _empty_weights(deep)
     best: tuple[Settings, list[str]] | None = None
     errors = []
     for candidate in _candidates(config, settings, whole):
         try:
             check_size(bare := skeleton(model_type, candidate))
+            if emptied := _empty_weights(bare) - empty_anyway:
+                raise Rejected(f"with few layers, its parameter {min(emptied)} has no elements")
             lacking = _lacking(whole, _stacks(bare))
             if best is None or len(lacking) < len(best[1]):
                 trial(random_model(model_type, candidate, 0))

@@ -3,6 +3,7 @@
 import pprint
 import re
 import textwrap
+from typing import Any
 
 import torch
 import transformers
@@ -12,6 +13,7 @@ from autotest._transformers.building import LENGTH, MICRO_BATCHES, NOISE, vocabu
 from autotest._transformers.checking import LEARNING_RATE, Check
 from autotest._world import world
 
+_WIDTH = 106
 _START = """\
 # {title}
 # Seen with transformers {transformers} and torch {torch}. Run: torchrun --nproc_per_node {ranks} THIS_FILE
@@ -29,7 +31,7 @@ for weight in model.state_dict().values():
     if weight.is_floating_point():
         weight += {noise} * torch.randn_like(weight)  # zero biases and unit norms would hide faults
 with tempfile.TemporaryDirectory() as folder:
-    model.save_pretrained(folder)
+    model.save_pretrained(folder{saving})
     plain = AutoModelForCausalLM.from_pretrained(folder, dtype={dtype}).train()
     plan = DistributedConfig({distributed})
     parallel = AutoModelForCausalLM.from_pretrained(folder, dtype={dtype}, distributed_config=plan).train()
@@ -76,26 +78,35 @@ def _checks(finding: Finding, check: Check, own: str) -> str:
     return _STEP * (finding.kind != "gradient") + compare + line
 
 
+def dict_source(settings: dict[str, Any]) -> str:
+    """The dict as Python source. `pprint` breaks a long entry, so that a text keeps each of its spaces."""
+    lines: list[str] = []
+    for name, value in settings.items():
+        source = pprint.pformat(value, width=max(_WIDTH - len(name) - 5, 40), compact=True, sort_dicts=False)
+        entry = f"{name!r}: {source},"
+        if lines and len(lines[-1]) + len(entry) < _WIDTH:
+            lines[-1] += f" {entry}"
+        else:
+            lines.append(entry)
+    return "{\n" + textwrap.indent("\n".join(lines), "    ") + "\n}"
+
+
 def script_of(finding: Finding, check: Check) -> str:
     """It exits with an error while the fault is there, and with 0 once it is fixed."""
     case = check.case
-    pairs = (
-        f"{name!r}:\0{pprint.pformat(value, width=10**6, sort_dicts=False)}"
-        for name, value in case.settings.items()
-    )
-    lines = textwrap.wrap(", ".join(pairs), 106, break_long_words=False, break_on_hyphens=False)
-    options = "{\n" + textwrap.indent("\n".join(lines).replace("\0", " "), "    ") + "\n}"
+    options = dict_source(case.settings)
     own = ".chunk(dist.get_world_size())[dist.get_rank()]" * (check.parts > 1)
     start = _START.format(
         title=" ".join(f"{case.id}: {finding.kind} finding in {finding.op}".split()),
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
         ranks=world.size,
-        imports="from math import inf\n" * bool(re.search(r"\binf\b", options)),
+        imports="from math import inf, nan\n" if re.search(r"\b(inf|nan)\b", options) else "",
         options=options,
         seed=check.seed,
         model_type=case.model_type,
         noise=NOISE,
+        saving="" if case.original_format else ", save_original_format=False",
         dtype=check.dtype,
         distributed=", ".join(f"{name}={value!r}" for name, value in case.distributed(world.size).items()),
         vocabulary=vocabulary(check.plain),

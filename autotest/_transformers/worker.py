@@ -18,6 +18,7 @@ from autotest._transformers.building import Rejected
 from autotest._transformers.cases import ModelCase, candidates, trial_of, tried_out
 from autotest._transformers.causes import cause_of, is_refusal
 from autotest._transformers.checking import Check
+from autotest._transformers.load_report import LoadReport
 from autotest._transformers.script import script_of
 from autotest._transformers.shrinking import shrunk
 
@@ -27,13 +28,16 @@ _MOST_GROUPS = 100
 
 def work(plan: dict[str, Any]) -> None:
     enter(plan)
-    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     _Rank(plan).serve()
 
 
 class _Rank(CommandWorker):
     """One worker of `autotest models`."""
+
+    def __init__(self, plan: dict[str, Any]) -> None:
+        super().__init__(plan)
+        self.load_report = LoadReport()
 
     def do(self, test: TestRun, job: dict[str, Any]) -> None:
         entries, test.known = test.known, []  # they go by the version of transformers
@@ -81,6 +85,7 @@ class _Rank(CommandWorker):
             ] += 1
         for finding in tally.findings:
             finding.cause = cause_of(finding, case, check.plain)
+            self.load_report.add_to(finding)
             finding.script, finding.no_script = script_of(finding, check), ""
         if case.splits_batch and check.parts == 1:
             tally.left_out[

@@ -1,5 +1,6 @@
 """`autotest models` without ranks: its names, the tiny models, and the options that it varies."""
 
+import ast
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from autotest._cli.main import main
 from autotest._transformers.building import Rejected, make_config, skeleton
 from autotest._transformers.cases import ModelCase, candidates, trial_of, tried_out
 from autotest._transformers.names import select
+from autotest._transformers.script import dict_source
 from autotest._transformers.shrinking import shrunk
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -44,6 +46,18 @@ def test_every_kind_of_layer_stays():
     dense, sparse = tiny("deepseek_v3").model.layers
     assert not hasattr(dense.mlp, "experts") and hasattr(sparse.mlp, "shared_experts")
     assert len({tuple(type(each) for each in layer.children()) for layer in tiny("jamba").model.layers}) == 3
+
+
+def test_a_range_of_looped_layers_stays():
+    model = tiny("inkling2_loop_text")
+    assert model.config.loop_layer_index_start < model.config.loop_layer_index_end
+    assert all(weight.numel() for weight in model.parameters())
+
+
+def test_a_scripts_options_keep_their_texts():
+    text = "one  'two'\t\"three\" \0\n\n \u2028 " * 30
+    settings = {"a": 1, "prompt": text, "inner": {"b": [text, 2]}, "layers": list(range(99)), "c": None}
+    assert ast.literal_eval(dict_source(settings)) == settings
 
 
 def test_tied_weights_stay_tied():
