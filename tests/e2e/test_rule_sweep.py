@@ -23,7 +23,7 @@ def strategies(run, op):
 def test_a_users_rules_are_swept_without_any_sample(own):
     assert "(S(1), S(0), B) -> P(sum)" in strategies(own, "mylib.affine.default")
     assert strategies(own, "mylib.square.default") == {"(P(max)) -> P(max)"}
-    assert strategies(own, "mylib.scan.default") <= {f"(S({dim})) -> S({dim})" for dim in range(3)} != set()
+    assert set() < strategies(own, "mylib.scan.default") <= {f"(S({dim})) -> S({dim})" for dim in range(3)}
     passed = [each["id"] for each in own.report["tests"] if each["outcome"] == "passed"]
     assert {"mylib.sound_affine.default", "mylib.sound_scan.default"} <= set(passed)
     assert "mylib.scan.default" not in passed

@@ -1,11 +1,15 @@
 """Real architectures under tensor parallelism, FSDP and both."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from harness import run_pytest
 from model_plans import ARCHITECTURES, fsdp, tensor_parallel, tokens
 
 from autotest import check_model, globaltest
 
+TESTS = Path(__file__).parents[1]
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 MODELS = pytest.mark.parametrize("name", ARCHITECTURES)
 
@@ -31,13 +35,7 @@ def test_fsdp_with_checkpoints_and_tied_weights(name, dtype):
     check_model(model, fsdp, tokens(), mesh={"dp": 2}, data_parallel="dp", optimizer=adam, steps=2)
 
 
-@MODELS
-@DTYPES
-@globaltest(min_ranks=4)
-def test_both(name, dtype):
-    def both(model, mesh):
-        tensor_parallel(model, mesh["tp"])
-        fsdp(model, mesh["dp"])
-
-    model = ARCHITECTURES[name]().to(dtype)
-    check_model(model, both, tokens(), mesh={"dp": 2, "tp": 2}, data_parallel="dp", optimizer=adam, steps=2)
+def test_both(tmp_path):
+    """This session may have two ranks, so it starts four of its own."""
+    run = run_pytest(tmp_path, "architectures", "-o", f"pythonpath='{TESTS}'", ranks=4)
+    assert [test["outcome"] for test in run.report["tests"]] == ["passed"] * 4, run.output
