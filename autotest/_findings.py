@@ -26,6 +26,7 @@ BY_NUMPY = "numpy"
 TRANSFORMERS = "transformers"  # the target of `autotest models`, whose version its findings go by
 BODY = "test body"  # the op of a finding that no step is to blame for
 NO_GRADIENT = "no gradient was compared"
+UNJUDGED = "the gradient cannot be judged"
 SHAPES_ONLY = "only shapes were compared, not values"
 
 
@@ -146,6 +147,10 @@ def layout_class(keys: set[str]) -> str:
     return "+".join(key for key in LAYOUT_KEYS if key in keys) or "none"
 
 
+def is_split_class(layout: str) -> bool:
+    return not set(layout.split("+")) <= {"partial", "broadcast", "none"}
+
+
 def count_call(counts: CallCounts, op: str, layout: str, result: str, times: int = 1) -> None:
     cell = counts.setdefault(op, {}).setdefault(layout, {})
     cell[result] = cell.get(result, 0) + times
@@ -206,16 +211,21 @@ class Tally:
     caught: dict[str, str] = field(default_factory=dict)  # by op, a reference's error that the body caught
     left_out: Counter[str] = field(default_factory=Counter)  # parts of calls that cases could not compare
     stopped: str = ""  # why the test ended before it had run all its cases
+    is_unfinished: bool = False  # it lacks cases, for another cause than a finding; `stopped` says which
+    missed: str = ""  # why the checked cases do not cover what the command was asked to try
     internal_error: str = ""  # the traceback, if a bug in autotest itself has ended a command's test
     unwritten: list[str] = field(default_factory=list)  # each file that could not be written, with the cause
     shapes_only: int = 0  # checked cases in which no values were compared
     split_cases: int | None = 0  # checked cases with a distributed input; None if the target has no shards
+    declined_split_cases: int = 0  # unsupported cases with one
     devices: dict[str, Any] = field(default_factory=dict)  # as in the report
     matched: list[int] = field(default_factory=list)  # entries of the known-findings file
     target: str = ""
     version: str = "0"
     compiled: Counter[str] = field(default_factory=Counter)  # cases, by each backend that was asked for
     not_compiled: Counter[str] = field(default_factory=Counter)  # why cases were not
+    # The decorated functions that had a backend and compiled no case, and whether each has `check_graph`.
+    never_compiled: dict[str, bool] = field(default_factory=dict)
     models: list[dict[str, Any]] = field(default_factory=list)  # the tables of `check_model`
     reference: str = "torch"
     references: References = field(default_factory=dict)
@@ -283,6 +293,23 @@ class Tally:
             "with_numpy": {op: row[BY_NUMPY] for op, row in self.references.items() if BY_NUMPY in row},
             "without_numpy": without_numpy(self.references),
             "strategies": self.strategies,
+        }
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """A test's outcome. `why` is empty for a pass, and for a failure that its findings explain."""
+
+    outcome: str  # passed, failed, xfailed or skipped
+    why: str = ""
+    compared: bool = True  # the test says something about the target, even if it was skipped
+
+    def in_report(self) -> dict[str, Any]:
+        return {
+            "outcome": self.outcome,
+            "compared": self.compared,
+            "skipped_because": self.why if self.outcome == "skipped" else None,
+            "failed_because": self.why if self.outcome == "failed" and self.why else None,
         }
 
 

@@ -1,40 +1,43 @@
 """What the commands that run ranks share: the ranks, the reports, and a clean end however the run stops."""
 
 import argparse
+import os
 import signal
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from autotest import __version__
 from autotest._cli.checkpoints import Checkpoints
 from autotest._cli.teams import Crew, Teams, most_teams
 from autotest._engine import parsing
 from autotest._engine.joining import CannotJoin, join_ranks
 from autotest._engine.known import add_known, read_known
 from autotest._engine.known_hints import hint_lines
+from autotest._engine.loaded_code import Fingerprints, is_installed, loaded_code
 from autotest._engine.resume import RemoteTest
 from autotest._engine.settings import Settings
-from autotest._findings import Tally
+from autotest._findings import Cause, Conclusion, Tally
+from autotest._proxy.errors import PACKAGE
 from autotest._ranks.launchers import detect
 from autotest._ranks.leader import RanksLost
 from autotest._ranks.supervisor import Leading, interrupt
 from autotest._ranks.team import Listener, Team
 from autotest._ranks.zygote import Zygote
+from autotest._report.conclusion import conclude
+from autotest._report.exit_status import NOTHING_COMPARED_TEXT, ExitStatus, exit_status
 from autotest._report.html import write_html
 from autotest._report.json_file import JsonReport
 from autotest._report.outputs import Outputs
 from autotest._report.ranks import unsplit_warning
-from autotest._report.terminal import campaign_text, summary_lines
+from autotest._report.terminal import campaign_text, shortfall_lines, summary_lines
 from autotest._world import world
 
-_CANNOT_START, _RANKS_LOST, _UNWRITTEN, _INTERRUPTED = 2, 3, 4, 130
 # The options, besides those with fields of their own in the report, that all shards of one run must share.
 _DECIDING = "ops ops_from names plan cases reference errors rules graph graph_cases modules device".split()  # noqa: SIM905
+_NOT_DECIDING = ("out", "jobs", "resume")  # for the results, so a run may resume with others
 
 
 class Campaign(ABC):
@@ -52,23 +55,30 @@ class Campaign(ABC):
             )
         self.known = parsing.known_to_read("--", arguments.known, arguments.write_known)
         self._entries = read_known(self.known) if self.known else []
+        loaded_code.watch()
+        own_code = loaded_code.news()
         inputs = self.choose()
+        chosen_code = loaded_code.news()
+        # Of the user's modules. Shards may come from other machines, so it leaves their paths out.
+        self._code_id = Cause.id_of(*sorted(found for file, found in chosen_code if _is_users(file)))
         self.target = arguments.replay.target if arguments.replay else arguments.target
         parsing.check_device(arguments.device, self.target)
         world.device = arguments.device
         self.tallies: dict[str, Tally] = {}
+        self.conclusions: dict[str, Conclusion] = {}
         self._places: dict[str, int] = {}
         self.outputs = Outputs()
         self.checkpoints = Checkpoints(arguments.out, self._identity(inputs), self.outputs)
+        self.checkpoints.note_code([*own_code, *chosen_code])
 
     def _identity(self, inputs: Any) -> Any:
         files = [inputs, self.known and self.known.read_bytes()]
-        options = {name: each for name, each in vars(self.arguments).items() if name not in ("out", "jobs")}
-        return [self.command, options, self.ranks, files, __version__, version("torch"), list(vars(Tally()))]
+        options = {name: each for name, each in vars(self.arguments).items() if name not in _NOT_DECIDING}
+        return [self.command, options, self.ranks, files, os.environ.get("PYTHONPATH"), list(vars(Tally()))]
 
     @abstractmethod
     def choose(self) -> Any:
-        """Look up what the command line names. Returns what the results depend on besides the options."""
+        """Look up what the command line names. Returns what else but code the results depend on."""
 
     @abstractmethod
     def zygote(self) -> Zygote:
@@ -96,15 +106,11 @@ class Campaign(ABC):
 
     def closing_lines(self) -> list[str]:
         """The findings and the summary."""
-        lines = [
+        return [
             campaign_text(self.tallies, self.seed, self.ranks, self.replay_command()),
             *summary_lines(self.tallies, self.seed, self.ranks),
+            *shortfall_lines(self.conclusions),
         ]
-        if skipped := [each["id"] for each in self.report.data["tests"] if each["outcome"] == "skipped"]:
-            lines.append(
-                f"nothing was compared for {len(skipped)} of {len(self.tallies)}; the report says why"
-            )
-        return lines
 
     def run(self) -> int:
         arguments = self.arguments
@@ -116,7 +122,7 @@ class Campaign(ABC):
         self.jobs = max(min(jobs, self.pieces()), 1)
         zygotes = [self.zygote() for _ in range(self.jobs)]  # before any thread starts
         signal.signal(signal.SIGTERM, interrupt)
-        leadings, status = list[Leading](), _RANKS_LOST
+        leadings, status = list[Leading](), int(ExitStatus.RANKS_LOST)
         try:
             for zygote in zygotes:
                 leadings.append(join_ranks(self.launch, self.ranks, zygote))
@@ -124,26 +130,26 @@ class Campaign(ABC):
         except CannotJoin as error:
             for zygote in zygotes[len(leadings) + 1 :]:
                 zygote.close()
-            status = self._fail(str(error), _RANKS_LOST)
+            status = self._fail(str(error), ExitStatus.RANKS_LOST)
         except OSError as error:
-            status = self._fail(str(error), _CANNOT_START)
+            status = self._fail(str(error), ExitStatus.USAGE_ERROR)
         finally:
             for leading in leadings:
                 leading.close(status)
-        return status
+        return int(status)
 
     def _fail(self, why: str, status: int) -> int:
         print(f"autotest {self.command}: error: {why}", file=sys.stderr, flush=True)
         return status
 
     def _lead(self, leadings: list[Leading], journals: list[Path]) -> int:
-        arguments, earlier = self.arguments, self.checkpoints.read()
+        arguments, earlier = self.arguments, self.checkpoints.resume(self.arguments.resume)
         fixed = arguments.replay.seed if arguments.replay else earlier[0]["seed"] if earlier else None
         self.seed = parsing.seed(arguments.seed) if fixed is None else fixed
         about = {"command": self.command, "complete": False, "dtype": arguments.dtype, "mesh": self.mesh}
         if shard := getattr(arguments, "shard", None):
             options = {name: each for name, each in vars(arguments).items() if name in _DECIDING}
-            about |= {"shard": shard, "options": options}
+            about |= {"shard": shard, "options": options | {"code": self._code_id}}
         self.report = JsonReport(
             arguments.out / "report.json",
             self.seed,
@@ -158,23 +164,28 @@ class Campaign(ABC):
             self.explore(earlier)
             self.report.data["complete"] = True
         except KeyboardInterrupt:
-            status = _INTERRUPTED
+            status = ExitStatus.INTERRUPTED
         except RanksLost as lost:
-            status = self._fail(str(lost), _RANKS_LOST)
+            status = self._fail(str(lost), ExitStatus.RANKS_LOST)
         for number in (signal.SIGINT, signal.SIGTERM):  # a second one must not cut the reports short
             signal.signal(number, signal.SIG_IGN)
         self._put_in_order()
         self._conclude()
-        status = status or int(self.has_failed())
+        status = status or self.status()
         for name, tally in self.tallies.items():
             if tally.internal_error:
-                status = self._fail(f"in {name}, {tally.internal_error}", status or 1)
+                status = self._fail(f"in {name}, {tally.internal_error}", status)
         for error in self.outputs.errors(self.tallies.values()):
-            status = self._fail(error, status or _UNWRITTEN)
+            status = self._fail(error, status or ExitStatus.UNWRITTEN)
         return status
 
-    def has_failed(self) -> bool:
-        return any(not each.known for tally in self.tallies.values() for each in tally.findings)
+    def status(self) -> ExitStatus:
+        """Of a run that has finished."""
+        return ExitStatus.OK if self._is_empty_shard() else exit_status(self.report.data["tests"])
+
+    def _is_empty_shard(self) -> bool:
+        """Whether the other shards have all the work."""
+        return not self.pieces() and getattr(self.arguments, "shard", (1, 1))[0] > 1
 
     def _crew(self, number: int, leading: Leading, journal: Path) -> Crew:
         leading.leader.await_hellos()
@@ -209,26 +220,30 @@ class Campaign(ABC):
     def remote(self, job: dict[str, Any], listen: Listener = lambda _: None) -> Iterator[RemoteTest]:
         """The block runs after the job, also when that was interrupted."""
         crew = self.teams.crew
-        test = RemoteTest(crew.journal)
+        test = RemoteTest(crew.journal, second_try=True)
+        loaded: Fingerprints = []
+
+        def hear(message: dict[str, Any]) -> None:
+            if message["what"] == "code":
+                loaded.extend(message["files"])
+            else:
+                listen(message)
+
         try:
             with self.teams.waiting():
-                test.run(crew.team, job, listen, lambda *_: None)
+                test.run(crew.team, job, hear, lambda *_: None)
         except (KeyboardInterrupt, RanksLost):
             test.interrupted = True
             yield test
             raise
+        self.checkpoints.note_code(loaded)
         yield test
 
     def add(self, name: str, tally: Tally, place: int = 0) -> None:
         """`place` is that of its piece of work among all. Teams finish them in any order."""
-        self._places[name] = place
-        outcome = "xfailed" if tally.findings else "passed" if tally.cases["checked"] else "skipped"
-        outcome = (
-            outcome if all(each.known for each in tally.findings) and not tally.internal_error else "failed"
-        )
-        why = next((reason for reason, _ in tally.reasons.most_common(1) if outcome == "skipped"), None)
-        self.tallies[name] = tally
-        self.report.add(name, outcome, tally, skipped_because=why)
+        self._places[name], self.tallies[name] = place, tally
+        self.conclusions[name] = conclude(tally, is_generated=True)
+        self.report.add(name, self.conclusions[name], tally)
 
     def _put_in_order(self) -> None:
         self.tallies = dict(sorted(self.tallies.items(), key=lambda each: self._places[each[0]]))
@@ -242,6 +257,10 @@ class Campaign(ABC):
         if not complete:
             start = "here" if self.checkpoints.are_saved else "the last point that could be saved"
             print(f"The run did not finish. The same command goes on from {start}.", flush=True)
+        elif self._is_empty_shard():
+            print("This shard is empty: the shards before it have all the work.", flush=True)
+        elif self.status() == ExitStatus.NOTHING_COMPARED:
+            print(NOTHING_COMPARED_TEXT, flush=True)
         if warning := unsplit_warning(self.tallies.values(), self.ranks):
             print(f"!!! {warning} !!!", flush=True)
 
@@ -265,3 +284,7 @@ class Campaign(ABC):
         command = ["autotest", self.command, *self.replay_flags()]
         command += [f"--device={arguments.device}"] * (arguments.device != "cpu")
         return [*command, f"--out={arguments.out / 'replay'}"]
+
+
+def _is_users(file: str) -> bool:
+    return file.endswith(".py") and not is_installed(file) and not file.startswith(PACKAGE)

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from autotest._report.diff import BREAKS, changes
+from autotest._report.diff import BREAKS, changes, why_not_comparable
 from autotest._report.diff_text import diff_lines
+from autotest._report.exit_status import ExitStatus
 from autotest._report.reading import read_report
 
 
@@ -14,8 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """1 if something broke, else 0. Raises ValueError for a file that is no report."""
+    """Raises ValueError for a file that is no report."""
     old, new = read_report(arguments.old), read_report(arguments.new)
     found = changes(old, new)
     print("\n".join(diff_lines(old, new, found)))
-    return int(any(each.trend in BREAKS for each in found))
+    if any(change.trend in BREAKS for change in found):
+        return ExitStatus.FAILED
+    return ExitStatus.NOTHING_COMPARED if why_not_comparable(old, new) else ExitStatus.OK

@@ -22,6 +22,7 @@ from autotest._findings import Tally, name_ranks
 from autotest._ranks.devices import accelerator
 from autotest._ranks.launchers import detect
 from autotest._ranks.zygote import Zygote
+from autotest._report.exit_status import ExitStatus
 from autotest._report.ranks import devices_text
 from autotest._report.terminal import headline, reasons_text
 
@@ -83,19 +84,21 @@ class Doctor(Campaign):
             wanted = f"a {check.kind} finding on {name_ranks(due[0][1])}" if due else "no finding"
             got = "".join(f"\n{headline(each)}: {each.message}" for each in tally.findings)
             return f"Expected {wanted}, but got{':' + got if got else ' none.'}"
+        if not due and tally.is_unfinished:
+            return f"It {tally.stopped}"
         if not due and not (tally.split_cases and tally.backward.cases.get("checked")):
             return f"Its results and gradients were not compared: {reasons_text(tally)}"
         return ""
 
-    def has_failed(self) -> bool:
-        return self._passed < len(CHECKS)
+    def status(self) -> ExitStatus:
+        return ExitStatus.OK if self._passed == len(CHECKS) else ExitStatus.FAILED
 
     def _fail(self, why: str, status: int) -> int:
         return super()._fail(f"{why}\n{_CANNOT_START}", status)
 
     def _conclude(self) -> None:
         shutil.rmtree(self.arguments.out, ignore_errors=True)
-        verdict = "do not rely on autotest here yet" if self.has_failed() else "autotest works here"
+        verdict = "do not rely on autotest here yet" if self.status() else "autotest works here"
         _say(f"{self._passed} of {len(CHECKS)} checks passed: {verdict}.")
 
 

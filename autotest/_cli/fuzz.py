@@ -2,13 +2,13 @@
 
 import argparse
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotest._cli.ops import OpCampaign
 from autotest._cli.progress import Progress
 from autotest._explore.steering import Coverage
-from autotest._findings import Tally
+from autotest._findings import BODY, Tally
 from autotest._report.terminal import headline, is_alarming, tally_line
 
 _QUIET_SECONDS = 15  # between plain lines that bring no news
@@ -21,6 +21,12 @@ class _Search:
     tally: Tally = field(default_factory=Tally)
     coverage: Coverage = field(default_factory=Coverage)
     rounds: int = 0
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether each further round would end in the same error."""
+        new = {(finding.kind, finding.op) for finding in self.tally.findings if not finding.known}
+        return bool(self.tally.internal_error) or ("error", BODY) in new
 
 
 class Fuzz(OpCampaign):
@@ -56,13 +62,26 @@ class Fuzz(OpCampaign):
             self.report.data["rounds"] = sum(each.rounds for each in self._searches.values())
             self.report.data["pairs"] = max(each.coverage.pairs for each in self._searches.values())
             for name, search in self._searches.items():
-                self.add(name, search.tally)
+                self.add(name, self._final_tally(search))
+
+    def _final_tally(self, search: _Search) -> Tally:
+        """The fuzzer sets out to run for a time, and not for a number of cases. But it must reach the ops."""
+        tally = replace(search.tally, is_unfinished=False)
+        if self.arguments.replay:
+            return tally
+        # Programs also cast and redistribute, and those steps say nothing about the ops.
+        numbers = range(len(self.subjects))
+        if not any(search.coverage.checked_steps(number, "checked") for number in numbers):
+            tally.missed = "none of the ops was part of a checked program"
+        elif tally.declined_split_cases and not any(
+            search.coverage.checked_steps(number, "checked split") for number in numbers
+        ):
+            tally.missed = "none of the ops got a split input in a checked program"
+        return tally
 
     def _search(self, name: str, progress: Progress) -> None:
         search, limit = self._searches[name], self.arguments.time
-        while self._spent < limit and not (
-            (search.rounds and self.arguments.replay) or search.tally.internal_error
-        ):
+        while self._spent < limit and not ((search.rounds and self.arguments.replay) or search.is_stuck):
             before = len(search.tally.findings)
             self._round(name, search)
             search.rounds, self._spent = search.rounds + 1, time.monotonic() - self._start

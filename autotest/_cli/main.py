@@ -13,8 +13,10 @@ from autotest._cli import diff, merge
 from autotest._engine import parsing
 from autotest._engine.tokens import Token
 from autotest._imports import collector_paused
+from autotest._ranks.launchers import detect
+from autotest._report.earlier import EarlierReports
+from autotest._report.exit_status import ExitStatus
 
-_USAGE_ERROR = 2
 _MOST_JOBS = 128
 # Each is in the module of its name.
 _CAMPAIGNS = {"sweep": "Sweep", "rules": "RuleSweep", "fuzz": "Fuzz", "models": "Models", "doctor": "Doctor"}
@@ -135,7 +137,7 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
         default=10.0,
         help="per case, and so how long the planted hang lasts (default 10)",
     )
-    parser.set_defaults(mesh=None, replay=None, known=None, write_known=False)
+    parser.set_defaults(mesh=None, replay=None, known=None, write_known=False, resume=False)
     parser.set_defaults(jobs=1, seed="0", target="dtensor", dtype=[])
 
 
@@ -171,6 +173,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--known", metavar="FILE", type=Path, help="the TOML file of known findings")
     add("--write-known", action="store_true", help="add this run's new findings to that file")
     add("--replay", metavar="TOKEN", type=_parsed(Token.decode), help="run only the case of this token")
+    add("--resume", action="store_true", help="go on with an unfinished run even if its code has changed")
     add(
         "--out",
         metavar="DIR",
@@ -245,6 +248,13 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     return {"": top, **parsers}
 
 
+def _reports_to_come(command: str, arguments: argparse.Namespace) -> list[Path]:
+    launch = detect()
+    if command in ("diff", "merge", "doctor") or (launch and launch.rank):
+        return []
+    return [arguments.out / "report.json", arguments.out / "report.html"]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words, parsers = list(sys.argv[1:] if argv is None else argv), _parsers()
     if not words or not words[0] or words[0] not in parsers:
@@ -253,6 +263,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parsers[command].parse_intermixed_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # a finding's text may be more than the terminal can show
         sys.stdout.reconfigure(errors="backslashreplace")
+    earlier = EarlierReports(_reports_to_come(command, arguments))  # before the seconds of importing torch
     try:
         if command in ("diff", "merge"):
             return (diff if command == "diff" else merge).run(arguments)
@@ -262,7 +273,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         campaign = getattr(module, _CAMPAIGNS[name])(arguments)
     except ValueError as error:
         print(f"autotest {command}: error: {error}", file=sys.stderr)
-        return _USAGE_ERROR
+        earlier.restore()
+        return ExitStatus.USAGE_ERROR
     except KeyboardInterrupt:
-        return 130
-    return campaign.run()
+        return ExitStatus.INTERRUPTED
+    else:
+        return campaign.run()
+    finally:
+        earlier.discard()

@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from autotest._disk import cannot_write, write_whole
 from autotest._findings import SILENT_KINDS
+from autotest._report.exit_status import NOTHING_COMPARED_TEXT, ExitStatus, exit_status
 from autotest._report.merging import merged
 from autotest._report.reading import Json, read_report
 
@@ -28,7 +29,7 @@ def _take_scripts(report: Json, folder: Path, out: Path) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """1 if there is a new finding, as for the whole run. Raises `ValueError` before it writes anything."""
+    """The status is that of the whole run. Raises `ValueError` before it writes anything."""
     from autotest._report.html import write_html  # with NumPy, which `--help` need not wait for
 
     paths, out = (
@@ -54,4 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{len(paths)} shards with {len(whole['tests'])} tests")
     print(f"findings: {len(new)} new, of which {silent} are silent; {len(findings) - len(new)} known")
     print(f"report: {out / 'report.html'}")
-    return int(any(test["outcome"] == "failed" for test in whole["tests"]))
+    for test in whole["tests"]:
+        if why := test.get("failed_because"):
+            print(f"failed: {test['id']}: {why}")
+    if (status := exit_status(whole["tests"])) == ExitStatus.NOTHING_COMPARED:
+        print(NOTHING_COMPARED_TEXT)
+    return status

@@ -11,11 +11,11 @@ from typing import Any
 from autotest._cli.campaign import Campaign
 from autotest._cli.progress import Progress
 from autotest._engine.joining import slow_imports
-from autotest._findings import TRANSFORMERS, Tally
+from autotest._findings import TRANSFORMERS, Conclusion, Tally
 from autotest._ranks.zygote import Zygote
 from autotest._report.audit import audit_lines
 from autotest._report.layers import splits_little
-from autotest._report.terminal import campaign_text, is_alarming, summary_lines, tally_line
+from autotest._report.terminal import campaign_text, is_alarming, shortfall_lines, summary_lines
 
 for _package in (TRANSFORMERS, "accelerate"):
     if importlib.util.find_spec(_package) is None:
@@ -87,7 +87,7 @@ class Models(Campaign):
                 raise ValueError(f"--replay: the token is for {token.test}, which is not among the models")
         self._listed: dict[int, _Listing] = {}  # by the id of the architecture
         self._firsts: dict[str, str] = {}
-        return [[each.given for each in models], version(TRANSFORMERS)]
+        return [(model.model_type, model.given, plan) for model, plan in self.units]
 
     def zygote(self) -> Zygote:
         return Zygote(worker.work, f"{worker.__name__}:work", [*slow_imports([self.target]), *_SLOW_IMPORTS])
@@ -103,7 +103,9 @@ class Models(Campaign):
             {name: replace(each, models=[]) for name, each in self.tallies.items()}, self.seed, self.ranks
         )
         findings = campaign_text(self.tallies, self.seed, self.ranks, self.replay_command())
-        return [findings, head, counts[0], *audit_lines(self.tallies, self._firsts), total]
+        audit = audit_lines(self.tallies, self._firsts)  # which names the skipped tests
+        failed = {test: own for test, own in self.conclusions.items() if own.outcome == "failed"}
+        return [findings, head, counts[0], *audit, *shortfall_lines(failed), total]
 
     def explore(self, earlier: list[Any]) -> None:
         self.report.data["versions"][TRANSFORMERS] = version(TRANSFORMERS)
@@ -127,7 +129,9 @@ class Models(Campaign):
             tallies[name] = tally
             self.add(name, tally, unit)
             progress.reached(
-                len(self._firsts), f"{name}: {_line(tally)}", any(map(is_alarming, tally.findings))
+                len(self._firsts),
+                f"{name}: {_line(tally, self.conclusions[name])}",
+                any(map(is_alarming, tally.findings)),
             )
         self.checkpoints.append({"seed": self.seed, "unit": unit, "tallies": tallies})
 
@@ -200,11 +204,12 @@ def _first_id(model: Architecture, plan: str) -> str:
     return ModelCase(model.model_type, {}, f"config={model.origin}" * bool(model.origin), plan).id
 
 
-def _line(tally: Tally) -> str:
+def _line(tally: Tally, conclusion: Conclusion) -> str:
     if tally.findings:
         return ", ".join(
             f"{'known' if each.known else each.kind} finding in {each.op}" for each in tally.findings
         )
-    if not tally.cases["checked"]:
-        return f"not checked: {next(iter(tally.reasons), tally_line(tally))}"
+    if conclusion.outcome != "passed":
+        why = conclusion.why or "autotest itself failed"
+        return f"{'not checked' if conclusion.outcome == 'skipped' else 'failed'}: {why}"
     return "passed" + ", but the plan splits next to nothing" * any(map(splits_little, tally.models))

@@ -1,8 +1,6 @@
 """What `sweep` and `fuzz` share: the ops that the command line names, and the workers that call them."""
 
 import functools
-import sys
-from pathlib import Path
 from typing import Any
 
 from autotest._catalog.opinfo import Subject, select
@@ -19,8 +17,7 @@ class OpCampaign(Campaign):
         given = self.arguments
         self.selection = {"patterns": given.ops, "modules": given.modules, "ops_from": given.ops_from}
         self.subjects = self.chosen()
-        homes = {sys.modules[each.home].__file__ for each in self.subjects if each.home}
-        return sorted(Path(each).read_bytes() for each in homes if each)
+        return [subject.name for subject in self.subjects]
 
     def chosen(self) -> list[Subject]:
         return select(**self.selection)

@@ -1,9 +1,8 @@
 """`autotest sweep --rules`: one op overload after another, and which rules were exercised."""
 
-from pathlib import Path
 from typing import Any
 
-from autotest._catalog.opinfo import op_db, users_module
+from autotest._catalog.opinfo import op_db
 from autotest._cli.sweep import Sweep
 from autotest._explore.rules.subjects import select_rules
 from autotest._findings import Tally
@@ -27,8 +26,7 @@ class RuleSweep(Sweep):
         self.selection = {"target": target, "patterns": given.ops, "ops_from": given.ops_from}
         self.subjects = select_rules(**self.selection)
         op_db()  # before the workers are forked, since importing it takes seconds
-        files = (users_module(each).__file__ for each in given.ops_from)
-        return [len(self.subjects), sorted(Path(each).read_bytes() for each in files if each)]
+        return [subject.name for subject in self.subjects]
 
     def effort(self) -> dict[str, Any]:
         """Hundreds of `out=` forms raise one error, and a short search finds its cause too."""

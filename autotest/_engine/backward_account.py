@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from autotest._engine.outcome import Outcome
 from autotest._engine.settings import Options
-from autotest._findings import Gradients
+from autotest._findings import UNJUDGED, Gradients
 from autotest._oracle.trace import Trace
 from autotest._program.steps import Call, Place
 
@@ -43,7 +43,7 @@ def account_for_backward(
     elif facts.declined:
         state, why = "unsupported", f"the target declined {facts.declined}"
     elif facts.unjudged:
-        state, why = "not_compared", f"the gradient cannot be judged: {facts.unjudged}"
+        state, why = "not_compared", f"{UNJUDGED}: {facts.unjudged}"
     else:
         state, why = "not_compared", facts.not_run or "the backward pass reached no input"
         outcome.reasons.append(f"backward did not run: {why}")

@@ -106,12 +106,22 @@ class _Loop:
                         break
         finally:
             self.test.helpers_off = False
-        # The fuzzer's tally lasts for all its rounds.
-        self.test.tally.stopped = (
-            self.test.stopping.text(self.test.settings.timeout) or self.test.tally.stopped
-        )
+        self._note_what_is_lacking()
         if error is not None:
             raise error
+
+    def _note_what_is_lacking(self) -> None:
+        tally, stopping, settings = self.test.tally, self.test.stopping, self.test.settings
+        tally.stopped = stopping.text(
+            settings.timeout, "--timeout" if settings.exploring else "--autotest-timeout"
+        )
+        is_explained = any(finding.error_type == ENDLESS for finding in tally.findings)
+        tally.is_unfinished = stopping.lacks_cases and not is_explained
+        tally.never_compiled = {
+            function: progress.asked
+            for function, progress in self.test.compiling.items()
+            if not progress.cases
+        }
 
     def _replay(self, recipes: list[Recipe]) -> None:
         outcome = self.runner.run(recipes, described=())
@@ -156,6 +166,13 @@ class _Loop:
             rejected += outcome.status == "rejected"
         if stopping.interrupted:
             self._stop("cases", self._so_far(counted, n))
+        elif counted >= n:
+            stopping.finished.add(name)
+        elif self.runner.error is None and not self.test.settings.exploring:
+            where = f" of {self.context}" if self.context else ""
+            stopping.by_rejections[name] = (
+                f"stopped after {counted} of {n} cases{where}: {rejected} others were rejected"
+            )
 
     def _so_far(self, counted: int, n: int) -> str:
         cases = f"{counted} of {n} cases" if n < _NO_LIMIT else _cases_text(counted)

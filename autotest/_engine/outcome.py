@@ -82,6 +82,7 @@ class Outcome:
         tally.cases["unsupported"] += self.refusals
         if tally.split_cases is not None:
             tally.split_cases += self.is_split and self.status == "checked"
+            tally.declined_split_cases += self.is_split and self.status == "unsupported"
         tally.caught |= self.caught
         tally.left_out.update(self.left_out)
         for name, each in self.gradients.items():

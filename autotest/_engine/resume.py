@@ -19,8 +19,9 @@ _MOST_REPEATS = 3  # of one fault in a row, beyond which the engine is not getti
 class RemoteTest:
     """One test as the supervisor sees it, across all the workers that it uses up."""
 
-    def __init__(self, journal: Path) -> None:
-        self.journal = journal
+    def __init__(self, journal: Path, second_try: bool = False) -> None:
+        """With `second_try`, the test starts again if a worker dies before the target has had a part."""
+        self.journal, self._has_second_try = journal, second_try
         self.fault: Fault | None = None  # one that ended the test
         self.interrupted = False
         self.lost_seconds = 0.0  # on workers that were replaced
@@ -61,7 +62,9 @@ class RemoteTest:
                 return
             self.lost_seconds += time.monotonic() - started
             places, place = [(each.run_id, each.step) for each in faults], fault.position
-            if "run_id" not in place or places.count((place["run_id"], place.get("step"))) >= _MOST_REPEATS:
+            if self._has_second_try and not faults and self._is_before_the_target(fault):
+                self._has_second_try = False
+            elif "run_id" not in place or places.count((place["run_id"], place.get("step"))) >= _MOST_REPEATS:
                 self.fault = fault
             else:
                 self._lines += before_run(self._new_lines(), place["run_id"])
@@ -69,6 +72,11 @@ class RemoteTest:
                 self._sent.clear()
                 faults.append(CaseFault.of(fault))
             replaced(fault, self.fault is None)
+
+    def _is_before_the_target(self, fault: Fault) -> bool:
+        """Whether a worker died with no case behind it, and outside any or in the reference."""
+        is_outside = "run_id" not in fault.position or fault.position.get("phase") == "reference"
+        return fault.kind == "crash" and is_outside and not self._new_lines()
 
     def _new_lines(self) -> list[str]:
         return [*(read_journal(self.journal) if self.journal.exists() else ()), *self._sent]

@@ -22,6 +22,18 @@ class Stopping:
     # For the user: what the budget has ended, by the kind of work; and what a slow body has, by function.
     by_budget: dict[str, str] = field(default_factory=dict)
     by_slow_body: dict[str, str] = field(default_factory=dict)
+    # By function too. A helper's entry goes if another of its calls gets all its cases.
+    by_rejections: dict[str, str] = field(default_factory=dict)
+    finished: set[str] = field(default_factory=set)
+
+    @property
+    def lacks_cases(self) -> bool:
+        """A slow body is left out, since it is a finding. So is shrinking, which only findings have."""
+        return bool(self.by_budget.keys() - {"shrinking"} or self._rejected)
+
+    @property
+    def _rejected(self) -> list[str]:
+        return [text for function, text in self.by_rejections.items() if function not in self.finished]
 
     @property
     def ends_cases(self) -> bool:
@@ -38,10 +50,11 @@ class Stopping:
             f"tracing and compiling have used {min(self.budget_used, 1):.0%} of the test's budget for them"
         )
 
-    def text(self, timeout: float) -> str:
-        """All that has ended early, and why."""
+    def text(self, timeout: float, option: str) -> str:
+        """All that has ended early, and why. `option` is the one that sets the timeout."""
         parts = [f"{each}: the body ran out of time" for each in self.by_slow_body.values()]
+        parts += self._rejected
         if self.by_budget:
-            advice = f"the budget grows with the timeout, which is {timeout:g} s"
+            advice = f"to give it more time, raise {option}, which is {timeout:g} s"
             parts.append(f"{', and '.join(self.by_budget.values())}: {self.why}; {advice}")
         return "; ".join(parts)

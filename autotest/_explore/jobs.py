@@ -13,6 +13,7 @@ from typing import Any
 from autotest._adapters import load_target
 from autotest._engine.journal import Journal
 from autotest._engine.known import Entry, read_known
+from autotest._engine.loaded_code import loaded_code
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import Settings
 from autotest._engine.tokens import Token
@@ -30,6 +31,7 @@ _M_PERTURB = -6
 
 def enter(plan: dict[str, Any]) -> None:
     worker.enter(plan)
+    loaded_code.watch()
     warnings.simplefilter("ignore")
     if sys.platform == "linux":
         # With odd arguments a kernel may leave its result unwritten. Both sides then get the same NaN.
@@ -79,6 +81,8 @@ class CommandWorker(ABC):
         test.tally.internal_error = max(link.exchange(Level.END, "the end of the job", ours).values())
         if failure and not test.tally.internal_error:
             self._file(test, failure)
+        if loaded := loaded_code.news():
+            self.worker.tell("code", files=loaded)
         if link.rank == 0:
             save_scripts(test.tally, Path(self.plan["scripts"]))
             self.worker.tell("tally", tally=test.tally)

@@ -163,6 +163,20 @@ def _op_samples(info: Any, dtype: torch.dtype, users_own: bool) -> Iterator[Samp
         yield Sample(info, function, fits, ((each.input, *each.args), dict(each.kwargs)))
 
 
+def _try_out(sample: Sample) -> None:
+    """Raises if a user's op does not take its own sample. Its cases would only be rejected, one by one."""
+    for function in filter(None, [sample.function, sample.in_place]):
+        copies = [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in sample.leaves]
+        args, kwargs = sample.holding(copies)
+        try:
+            with running(None), rewinding():
+                function(*args, **kwargs)
+        except Exception as error:
+            # Not every sample fits in place, as when the result has another dtype.
+            if function is sample.function or not isinstance(error, RuntimeError):
+                raise
+
+
 def is_usable(sample: Sample, gets_more: bool = False) -> bool:
     """`gets_more` says that its call will have tensors besides the sample's."""
     tensors = sample.tensors.values()
@@ -203,6 +217,8 @@ class Samples:
         samples = list(filter(is_usable, samples))
         for sample in () if self.errors else samples:
             sample.note_origins(drawn.ranges)
+            if subject.home:
+                _try_out(sample)
         return finished(samples)
 
 

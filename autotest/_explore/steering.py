@@ -28,6 +28,7 @@ class Coverage:
     starts: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by state: programs that reach it
     # By move, counts: "dud" for no result on the target, "pending" for a reduction that it left open,
     # "view" for a view that it made, and "ran" for any result.
+    # In programs that were checked: "checked", and "checked split" if its source was split.
     # Also "cost", the repeats that checking it as a random op took.
     records: dict[str, dict[str, int]] = field(default_factory=dict)
     wrong: dict[str, int] = field(
@@ -37,6 +38,11 @@ class Coverage:
     @property
     def pairs(self) -> int:
         return sum(map(len, self.tried.values()))
+
+    def checked_steps(self, subject: int, sign: str) -> int:
+        """One of the counts in `records`, for an op out of place and in place together."""
+        moves = (move_for(subject, in_place) for in_place in (False, True))
+        return sum(self.records.get(str(move), {}).get(sign, 0) for move in moves)
 
 
 def _is_pending(state: str) -> bool:
@@ -120,6 +126,8 @@ class Steering:
                 record["cost"] = record.get("cost", 0) + note.repeats
             after = note.after or ""
             signs = {"dud": not after, "ran": after, "view": "view" in after and "view" not in note.before}
+            is_checked = bool(note.steps) and outcome.status == "checked"
+            signs |= {"checked": is_checked, "checked split": is_checked and "S" in note.before.split(",")[0]}
             for sign, shown in (signs | {"pending": _is_pending(after)}).items():
                 if shown:
                     record[sign] = record.get(sign, 0) + 1

@@ -13,6 +13,7 @@ from autotest._plugin.items import is_decorated
 from autotest._plugin.options import add_options, any_given, read_options
 from autotest._plugin.pytest_internals import redirect_terminal
 from autotest._ranks.launchers import detect
+from autotest._report.earlier import EarlierReports
 from autotest._world import world
 
 _NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -40,6 +41,7 @@ class _Waiting:
         self.wanted = any_given(config)
         self.errors: list[str] = []
         world.size, world.device, world.mesh = self.options.ranks, self.options.device, self.options.mesh
+        self.earlier = EarlierReports([])
         # Only rank 0 reports, if the run does use autotest. So the others hold their output back.
         self.held: tuple[Any, io.StringIO] | None = None
         if self.launch and self.launch.rank and config.pluginmanager.has_plugin("terminalreporter"):
@@ -71,14 +73,21 @@ class _Waiting:
         files = self.options.json or self.options.html or self.options.replay or self.options.write_known
         if self.config.pluginmanager.has_plugin("dsession") and (files or (self.launch and self.wanted)):
             raise pytest.UsageError(XDIST)
+        if not (self.launch and self.launch.rank) and not self.config.option.collectonly:
+            self.earlier = EarlierReports(filter(None, [self.options.json, self.options.html]))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, Any, Any]:
         """pytest prints the failures after this hook, and not at all if it raises, as its cache may."""
-        if not (run := self.config.pluginmanager.get_plugin(SESSION)):
+        run = self.config.pluginmanager.get_plugin(SESSION)
+        if exitstatus == pytest.ExitCode.USAGE_ERROR:
+            self.earlier.restore()
+        if not run:
+            self.earlier.discard()
             return (yield)
         due = [item.nodeid for item in session.items if is_decorated(item)]
         run.results.finish(due, exitstatus in _NORMAL_ENDS and not self.errors)
+        self.earlier.discard()
         results = []
         try:
             results = yield
@@ -88,6 +97,9 @@ class _Waiting:
             run.results.outputs.fail(error.filename or "pytest's cache, or another plugin's file", error)
         if run.results.errors and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        is_dry_run = self.config.getoption("setuponly", False)
+        if session.exitstatus == pytest.ExitCode.OK and run.results.has_compared_nothing and not is_dry_run:
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
         return results
 
     def pytest_unconfigure(self) -> None:

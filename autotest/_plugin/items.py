@@ -12,6 +12,11 @@ def is_decorated(item: pytest.Item) -> bool:
     return hasattr(getattr(item, "function", None), MARK)
 
 
+def needs_cases(item: pytest.Item) -> bool:
+    """The body of a `@globaltest` need not make any dual call."""
+    return getattr(item.function, MARK) == "@autotest"  # type: ignore[attr-defined]
+
+
 def addresses(items: Sequence[pytest.Item]) -> list[str]:
     """The node ids, numbered where one comes twice. Ranks may have the items in different orders."""
     seen: Counter[str] = Counter()

@@ -15,9 +15,9 @@ ByRank = Mapping[int, Sequence[pytest.TestReport]]
 
 
 def merge(by_rank: ByRank, size: int) -> list[pytest.TestReport]:
-    """A failure on any rank beats a skip, which beats a pass."""
+    """A failure on any rank beats a skip, which beats a pass. After a rerun, the last try counts."""
     own = {
-        rank: [each for each in reports if type(each) is pytest.TestReport]
+        rank: list({each.when: each for each in reports if type(each) is pytest.TestReport}.values())
         for rank, reports in sorted(by_rank.items())
     }
     explained = any(

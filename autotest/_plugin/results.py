@@ -7,13 +7,16 @@ import pytest
 
 from autotest._engine.known import KnownFileError, add_known, read_known
 from autotest._engine.known_hints import hint_lines, stale_lines
-from autotest._findings import Tally
+from autotest._findings import Conclusion, Tally
+from autotest._plugin.items import needs_cases
 from autotest._plugin.options import RunOptions
+from autotest._report.conclusion import conclude
+from autotest._report.exit_status import NOTHING_COMPARED_TEXT, ExitStatus, exit_status
 from autotest._report.html import write_html
 from autotest._report.json_file import JsonReport
 from autotest._report.outputs import Outputs
 from autotest._report.ranks import unsplit_warning
-from autotest._report.terminal import headline, summary_lines
+from autotest._report.terminal import headline, shortfall_lines, summary_lines
 
 
 class Results:
@@ -24,6 +27,8 @@ class Results:
         self.notes: list[str] = []
         self.outputs = Outputs()
         self._tallies: dict[str, Tally] = {}
+        self._conclusions: dict[str, Conclusion] = {}
+        self._has_any_passed = False
         self._json: JsonReport | None = None
         try:
             self._entries = read_known(options.known_to_read) if options.known_to_read else []
@@ -75,28 +80,50 @@ class Results:
                 write_html(self._json.data, path)
 
     def add(self, item: pytest.Item, reports: Sequence[pytest.TestReport], tally: Tally) -> None:
+        """pytest has the last word, since marks, fixtures and the body's own assertions count too."""
+        own = conclude(tally, needs_cases=needs_cases(item))
+        compared = own.compared and bool(tally.findings or tally.cases["checked"])
         skip = next((each for each in reports if each.skipped and type(each) is pytest.TestReport), None)
-        if any(each.failed for each in reports):
-            self._add(item, "failed", tally)
-        elif skip is None or hasattr(skip, "wasxfail"):
-            self._add(item, "passed" if skip is None else "xfailed", tally)
-        else:
+        if failure := next((report for report in reports if report.failed), None):
+            why = own.why if own.outcome == "failed" and own.why in failure.longreprtext else ""
+            conclusion = Conclusion("failed", why, compared)
+        elif hasattr(skip, "wasxfail"):
+            conclusion = Conclusion("xfailed", compared=compared)
+        elif skip:
             why = skip.longrepr[2] if isinstance(skip.longrepr, tuple) else skip.longreprtext
             # A skip within a case carries the engine's note on how to replay it.
-            self._add(item, "skipped", tally, why.removeprefix("Skipped: ").partition("\nautotest: seed")[0])
+            why = why.removeprefix("Skipped: ").partition("\nautotest: seed")[0]
+            conclusion = Conclusion("skipped", why, compared)
+        elif any(report.when == "call" for report in reports):
+            conclusion = Conclusion("passed")
+        else:
+            conclusion = Conclusion("skipped", "only its fixtures were run", compared=False)
+        self._add(item, conclusion, tally)
 
     def add_interrupted(self, item: pytest.Item, tally: Tally) -> None:
         if tally.findings:
-            self._add(item, "failed", tally)
+            self._add(item, Conclusion("failed"), tally)
             self.notes += [
                 f"{item.nodeid} was interrupted, after a {headline(each)}: {each.message}"
                 for each in tally.findings
             ]
 
-    def _add(self, item: pytest.Item, outcome: str, tally: Tally, skipped_because: str | None = None) -> None:
-        self._tallies[item.nodeid] = tally
+    def _add(self, item: pytest.Item, conclusion: Conclusion, tally: Tally) -> None:
+        self._tallies[item.nodeid], self._conclusions[item.nodeid] = tally, conclusion
         if self._json:
-            self._json.add(item.nodeid, outcome, tally, skipped_because=skipped_because)
+            self._json.add(item.nodeid, conclusion, tally)
+
+    def hear(self, report: pytest.TestReport) -> None:
+        self._has_any_passed |= report.when == "call" and report.passed
+
+    @property
+    def has_compared_nothing(self) -> bool:
+        """Undecorated tests that pass make up for decorated ones that never ran, not for declined ones."""
+        has_any_case = any(tally.cases.total() for tally in self._tallies.values())
+        if not self._conclusions or (self._has_any_passed and not has_any_case):
+            return False
+        entries = [conclusion.in_report() for conclusion in self._conclusions.values()]
+        return exit_status(entries) == ExitStatus.NOTHING_COMPARED
 
     def warn_if_unsplit(self, terminal: Any) -> None:
         """This comes after pytest's own last line, which is all that many people read."""
@@ -109,6 +136,14 @@ class Results:
         if not (tallies or self.notes or hints or self.errors):
             return
         lines = [*summary_lines(tallies, options.seed, options.ranks), *self.notes, *hints]
+        # pytest has shown why tests failed, and the tests that a mark has skipped are no news.
+        lines += shortfall_lines(
+            {
+                test: conclusion
+                for test, conclusion in self._conclusions.items()
+                if conclusion.outcome == "skipped" and tallies[test].cases.total()
+            }
+        )
         # With tests left out, the one that shows an entry's bug may be among them.
         if options.known and not terminal.stats.get("deselected"):
             lines += stale_lines(options.known, self._entries, tallies)
@@ -117,3 +152,5 @@ class Results:
             terminal.line(line)
         for error in self.errors:
             terminal.line(f"error: {error}", red=True)
+        if self.has_compared_nothing:
+            terminal.line(NOTHING_COMPARED_TEXT, red=True)

@@ -244,6 +244,9 @@ class Session:
         if terminal := self.config.pluginmanager.get_plugin("terminalreporter"):
             self.results.warn_if_unsplit(terminal)
 
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.results.hear(report)
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         self.results.summarise(terminalreporter)
 

@@ -18,11 +18,10 @@ from autotest._engine.known import read_known
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import Settings
 from autotest._engine.tokens import Token
-from autotest._marks import MARK
 from autotest._plugin import SESSION, WORKER, pytest_internals
-from autotest._plugin.items import addresses, is_decorated, test_name
+from autotest._plugin.items import addresses, is_decorated, needs_cases, test_name
 from autotest._plugin.reports import FOLLOWED, SHARED
-from autotest._plugin.verdicts import TestFailed, conclude, failure_message
+from autotest._plugin.verdicts import TestFailed, end_test, failure_message
 from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
 from autotest._ranks.status import PATIENCE
@@ -58,6 +57,7 @@ class _Rank:
         self.test: TestRun | None = None
         self.verdict: TestFailed | None = None
         self.job: dict[str, Any] = {}
+        self.failure = ""  # of the present decorated test, if its call has failed once
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -95,7 +95,7 @@ class _Rank:
         self.link.status.move(phase=phase, raised=self.link.status.position.get("raised"))
 
     def _do(self, job: dict[str, Any]) -> None:
-        self.job, self.test, self.verdict = job, None, None
+        self.job, self.test, self.verdict, self.failure = job, None, None, ""
         self.link.status.move()
         if job["item"] is None:
             self._enter("teardown")
@@ -121,6 +121,8 @@ class _Rank:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
+        if self.failure:  # a plugin reruns failed tests, but a finding that comes and goes is still one
+            raise TestFailed(self.failure)
         self.link.exchange(Level.CALL, "the call of the test")
         self._enter("call")
         if not is_decorated(item):
@@ -138,14 +140,13 @@ class _Rank:
             [entry for entry in self.known if entry.is_for(item.nodeid)],
             replay,
         )
-        is_loop = getattr(item.function, MARK) == "@autotest"  # type: ignore[attr-defined]
-        with providing(test, lambda: self._conclude(test, is_loop)):
+        with providing(test, lambda: self._conclude(test, item)):
             return (yield)
 
-    def _conclude(self, test: TestRun, has_cases: bool) -> None:
+    def _conclude(self, test: TestRun, item: pytest.Item) -> None:
         __tracebackhide__ = True
         try:
-            conclude(self._finished(test), self.job["command"], has_cases)
+            end_test(self._finished(test), self.job["command"], needs_cases(item))
         except TestFailed as verdict:
             self.verdict = verdict
             raise
@@ -183,6 +184,8 @@ class _Rank:
             and type(report) is pytest.TestReport
         ):
             self._keep_findings(self._finished(self.test), report)
+        if call.when == "call" and self.test and report.failed and type(report) is pytest.TestReport:
+            self.failure = self.failure or report.longreprtext
         return report
 
     def _keep_findings(self, test: TestRun, report: pytest.TestReport) -> None:

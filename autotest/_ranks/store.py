@@ -1,5 +1,6 @@
 """The store that rank 0's supervisor hosts, and how the other supervisors find it."""
 
+import errno
 import ipaddress
 import json
 import os
@@ -19,6 +20,8 @@ from autotest._ranks.launchers import Launch
 from autotest._world import LOOPBACK
 
 STARTUP_SECONDS = 600  # for a rank to import, collect or compile
+_LOCAL_SECONDS = 15  # that rank 0 waits for the others on loopback, before it listens for other machines
+_ARRIVED, _SETTLED = "ranks on loopback", "the store stays"
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Address:
 def _serve(host: str, port: int = 0) -> Any:
     """TCPStore would listen on all interfaces, so it gets a socket that is bound already."""
     both = not host and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -60,8 +63,8 @@ def open_store(launch: Launch | None) -> tuple[Any, Address]:
     return {"torchrun": _under_torchrun, "mpi": _under_mpi, "slurm": _under_slurm}[launch.launcher](launch)
 
 
-def _host(one_machine: bool, name: str, port: int = 0) -> tuple[Any, Address]:
-    server = _serve(LOOPBACK if one_machine else "", port)
+def _host(one_machine: bool, name: str) -> tuple[Any, Address]:
+    server = _serve(LOOPBACK if one_machine else "")
     return server, Address(LOOPBACK if one_machine else name, server.port, one_machine)
 
 
@@ -102,11 +105,56 @@ def _answer(agent: Any, address: Address, size: int) -> None:
 
 
 def _at_known_port(launch: Launch, one_machine: bool, name: str, port: int) -> tuple[Any, Address]:
-    if launch.rank == 0:
-        return _host(one_machine, name, port)
     address = Address(LOOPBACK if one_machine else name, port, one_machine)
-    dist.TCPStore(address.host, port, timeout=timedelta(seconds=STARTUP_SECONDS))  # until rank 0 is there
-    return None, address
+    if launch.rank:
+        _wait_for_store(address)
+        return None, address
+    server = _serve_for_localhost(port, launch.size) if address.host == "localhost" else _serve_at(address)
+    server.set(_SETTLED, "")
+    return server, address
+
+
+def _serve_at(address: Address) -> Any:
+    """On that address alone, if it is a number that this machine has.
+
+    A name may mean another address elsewhere, and a foreign number may be forwarded to this machine.
+    """
+    try:
+        ipaddress.ip_address(address.host)
+        return _serve(address.host, address.port)
+    except ValueError:
+        return _serve("", address.port)
+    except OSError as error:
+        if error.errno != errno.EADDRNOTAVAIL:
+            raise
+        return _serve("", address.port)
+
+
+def _serve_for_localhost(port: int, size: int) -> Any:
+    """Some Kubernetes operators give that name to rank 0 alone. So loopback is enough only if all come."""
+    server, deadline = _serve(LOOPBACK, port), time.monotonic() + _LOCAL_SECONDS
+    while time.monotonic() < deadline:
+        if server.add(_ARRIVED, 0) == size - 1:
+            return server
+        time.sleep(0.02)
+    del server  # which closes it
+    return _serve("", port)
+
+
+def _wait_for_store(address: Address) -> None:
+    """Rank 0 may not be there yet, and may replace its store once."""
+
+    def arrive() -> None:
+        store = dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=STARTUP_SECONDS))
+        store.add(_ARRIVED, 1)
+        store.wait([_SETTLED])
+
+    try:
+        arrive()
+    except dist.DistNetworkError:
+        if not address.is_loopback:
+            raise
+        arrive()
 
 
 def _under_mpi(launch: Launch) -> tuple[Any, Address]:

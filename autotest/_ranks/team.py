@@ -60,6 +60,14 @@ class Team:
         return self._supervise(listen, watch if self._timed else None)
 
     def _start(self) -> None:
+        """A worker that is killed while it starts, as for lack of memory, gets a second try."""
+        fault = self._try_to_start()
+        if fault and fault.kind == "crash":
+            fault = self._try_to_start()
+        if fault:
+            raise RanksLost(fault.ranks, f"the workers did not start: {fault.message}")
+
+    def _try_to_start(self) -> Fault | None:
         leader = self._leader
         self._name = leader.new_team(self._kind)
         self._alive = set(range(leader.size))
@@ -77,8 +85,7 @@ class Team:
             if message["what"] == "unfit":
                 raise RanksLost([message["rank"]], f"rank {message['rank']} cannot start: {message['why']}")
 
-        if fault := self._supervise(listen, None, deadline):
-            raise RanksLost(fault.ranks, f"the workers did not start: {fault.message}")
+        return self._supervise(listen, None, deadline)
 
     def _worker(self, rank: int) -> str:
         return f"{self._name}-{rank}"

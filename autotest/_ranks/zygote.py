@@ -13,7 +13,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 import warnings
@@ -26,6 +25,7 @@ from typing import Any, NoReturn
 import psutil
 
 from autotest._imports import collector_paused
+from autotest._ranks.files import scratch_folder
 from autotest._world import world
 
 Work = Callable[[dict[str, Any]], None]
@@ -38,7 +38,7 @@ class Zygote:
 
     def __init__(self, forked: Work, fresh: str, preload: list[str]) -> None:
         """A worker runs `forked`, or else the function that `fresh` names as "module:name"."""
-        self.folder = Path(tempfile.mkdtemp(prefix="autotest-"))
+        self.folder = scratch_folder()
         self._lock = threading.Lock()
         gc.freeze()  # or the supervisor would take a second to exit, in walks over all that torch has made
         self._wait = self._fork(forked, preload) or self._start_afresh(fresh, preload)

@@ -18,6 +18,7 @@ class Trend(Enum):
     DROPPED = "Was right, now unsupported"
     BACKWARD_DROPPED = "Backward was right, now unsupported"
     BACKWARD_UNSEEN = "Backward was right, now not compared"
+    SKIPPED = "Tests that passed, and are now skipped"
     FIXED = "Fixed"
     REFUSED = "Not fixed: now unsupported"
     MASKED = "Not fixed: now fails in another way"
@@ -33,6 +34,7 @@ BREAKS = (
     Trend.DROPPED,
     Trend.BACKWARD_DROPPED,
     Trend.BACKWARD_UNSEEN,
+    Trend.SKIPPED,
 )
 
 
@@ -60,6 +62,7 @@ class _Test:
     backward_calls: CallCounts = field(default_factory=dict)
     counts_apart: bool = False  # if not, `calls` has a declined backward pass as an unsupported call
     why_no_gradient: str = ""
+    why_skipped: str = ""
     has_models: bool = False
     is_fuzzed: bool = False  # then it is chance which ops take part in a backward pass
 
@@ -113,8 +116,15 @@ def changes(old: Json, new: Json) -> list[Change]:
     found: list[Change] = []
     for name in {**before, **after}:
         was, now = before.get(name, _Test()), after.get(name, _Test())
-        for look in (_come, _gone, _support, _backward, _outcome):
-            found += look(name, was, now)
+        own = [
+            change
+            for look in (_come, _gone, _support, _backward, _outcome)
+            for change in look(name, was, now)
+        ]
+        is_explained = any(change.trend in BREAKS for change in own)
+        if (was.outcome, now.outcome) == ("passed", "skipped") and not is_explained:
+            own.append(Change(Trend.SKIPPED, name, detail=now.why_skipped.partition("\n")[0]))
+        found += own
     trends = list(Trend)
     return sorted(
         found,
@@ -128,6 +138,16 @@ def changes(old: Json, new: Json) -> list[Change]:
     )
 
 
+def why_not_comparable(old: Json, new: Json) -> str:
+    """Why it would mean nothing if no break were found."""
+    if new.get("complete") is False:
+        return "NEW is from a run that did not finish"
+    before, after = ({test["id"] for test in report["tests"] if test["compared"]} for report in (old, new))
+    if not (before and after):
+        return f"{'OLD' if after else 'NEW'} has no test that compared anything"
+    return "" if before & after else "no test compared anything in both runs"
+
+
 def _tests(report: Json) -> dict[str, _Test]:
     """A test that ran twice is one test, which failed if either run did."""
     tests: dict[str, _Test] = {}
@@ -136,6 +156,7 @@ def _tests(report: Json) -> dict[str, _Test]:
         test.outcome = "failed" if test.outcome == "failed" else entry["outcome"]
         test.cases |= {key: test.cases.get(key, 0) + count for key, count in entry["cases"].items()}
         test.findings += entry["findings"]
+        test.why_skipped = entry.get("skipped_because") or ""
         test.has_models |= bool(entry.get("models"))
         if entry.get("calls") is not None:
             test.calls = test.calls or {}

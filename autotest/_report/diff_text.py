@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autotest._findings import SILENT_KINDS
-from autotest._report.diff import BREAKS, Change, Trend
+from autotest._report.diff import BREAKS, Change, Trend, why_not_comparable
 from autotest._report.passes import counts_apart
 from autotest._report.reading import Json
 
@@ -29,7 +29,11 @@ def diff_lines(old: Json, new: Json, changes: Sequence[Change]) -> list[str]:
                 lines += own
     broke, fixed = (sum(each.trend in trends for each in entries) for trends in (BREAKS, [Trend.FIXED]))
     other = len(entries) - broke - fixed
-    lines += ["", f"{broke} broke, {fixed} fixed, {other} changed otherwise" if entries else "No change."]
+    lines += ["", f"{broke} broke, {fixed} fixed, {other} changed otherwise"] if entries else [""]
+    if why := why_not_comparable(old, new):
+        lines.append(f"The runs cannot be compared in full: {why}.")
+    elif not entries:
+        lines.append("No change in the tests that both ran." if _ran(old) - _ran(new) else "No change.")
     return [_printable(line) for line in lines]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotest import __version__
 from autotest._disk import write_whole
-from autotest._findings import Tally
+from autotest._findings import Conclusion, Tally
 from autotest._report.outputs import Outputs
 
 FORMAT = 1
@@ -47,9 +47,9 @@ class JsonReport:
         }
         self.write(is_first=True)
 
-    def add(self, test: str, outcome: str, tally: Tally, *, skipped_because: str | None = None) -> None:
+    def add(self, test: str, conclusion: Conclusion, tally: Tally) -> None:
         """The file is whole after every test, so a run that is killed keeps its results."""
-        entry = {"id": test, "outcome": outcome, **tally.in_report(), "skipped_because": skipped_because}
+        entry = {"id": test, **conclusion.in_report(), **tally.in_report()}
         if tally.target and tally.target not in _PARTS_OF_TORCH:
             self.data["versions"][tally.target] = tally.version
         if tally.devices:

@@ -49,6 +49,9 @@ def read_report(path: Path) -> Json:
         )
     if flaw := _flaw(report, _REPORT, "report"):
         raise ValueError(f"{path}: not a report of autotest: {flaw}")
+    for test in report["tests"]:
+        has_cases = test["outcome"] == "passed" or test["findings"] or test["cases"].get("checked")
+        test.setdefault("compared", bool(has_cases))
     return with_present_names(report)
 
 

@@ -13,6 +13,7 @@ from autotest._findings import (
     NO_GRADIENT,
     SHAPES_ONLY,
     SILENT_KINDS,
+    Conclusion,
     Finding,
     Gradients,
     References,
@@ -27,6 +28,7 @@ from autotest._report.layers import layers_text, summary_of_models
 from autotest._report.ranks import devices_text
 
 _IN_FULL = 8  # findings of a command, beyond which each takes one line
+_LONGEST_REASON = 700
 _NAMED = 20  # ops, in a line of the summary
 
 
@@ -170,6 +172,21 @@ def _gap_lines(tallies: Mapping[str, Tally]) -> list[str]:
     ]
     never += [f"not compared in {test}: {what}" for test, tally in tallies.items() for what in tally.left_out]
     return [f"{NO_GRADIENT} in {len(lacking)} test(s):"] * bool(lacking) + lines + never
+
+
+def shortfall_lines(conclusions: Mapping[str, Conclusion]) -> list[str]:
+    """The tests that compared less than they set out to, each with the reason."""
+    lines = []
+    for outcome in ("skipped", "failed"):
+        own = [
+            f"{outcome}: {test}: {textwrap.shorten(conclusion.why, _LONGEST_REASON)}"
+            for test, conclusion in conclusions.items()
+            if conclusion.outcome == outcome and conclusion.why
+        ]
+        if len(own) > _NAMED:
+            own[_NAMED:] = [f"{outcome}: {len(own) - _NAMED} more, which the report names"]
+        lines += own
+    return lines
 
 
 def reasons_text(tally: Tally) -> str:

@@ -135,7 +135,8 @@ def test_dynamo_turned_off_is_no_pass(tmp_path):
         tmp_path, "backends", *chosen, ranks=1, env=clean_env(TORCHDYNAMO_DISABLE="1"), timeout=300
     )
     assert run.test("test_faithful")["outcome"] == "failed" and "TORCHDYNAMO_DISABLE" in run.output
-    assert run.test("test_left_to_the_run")["compiled"] == {"eager": 0} and "NothingCompiled" in run.output
+    left = run.test("test_left_to_the_run")
+    assert left["compiled"] == {"eager": 0} and "no case was compiled" in left["skipped_because"]
     assert run.test("test_never")["compiled"] == {}
 
 

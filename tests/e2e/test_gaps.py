@@ -55,12 +55,13 @@ def test_nothing_is_missing(run, name, backward):
 )
 def test_a_missing_gradient_is_told_everywhere(run, name, state, why):
     test = run.test(name)
-    assert (test["outcome"], counted(test["cases"])) == ("passed", {"checked": 2})
+    outcome = "skipped" if state == "unsupported" else "passed"
+    assert (test["outcome"], counted(test["cases"])) == (outcome, {"checked": 2})
     assert (counted(test["backward"]), test["without_gradient"]) == ({state: 2}, [name])
     [reason] = test["backward_unchecked_because"]
     assert why in reason
-    assert "no gradient was compared" in warning(run, name)
-    assert why in warning(run, name)
+    told = test["skipped_because"] or warning(run, name)
+    assert "no gradient was compared" in told and why in told
     assert f"  test_gaps.py::{name}: {reason}" in run.output.partition("no gradient was compared in")[2]
 
 
@@ -94,13 +95,14 @@ def test_a_caught_error_is_no_comparison(run, name):
 
 def test_an_op_that_was_always_rejected_is_named(run):
     test = run.test("test_caught_beside_a_compared_call")
-    assert (test["outcome"], list(test["never_compared"])) == ("passed", ["torch.Tensor.view"])
-    assert "torch.Tensor.view was never compared" in warning(run, "test_caught_beside_a_compared_call")
+    assert (test["outcome"], list(test["never_compared"])) == ("skipped", ["torch.Tensor.view"])
+    assert "torch.Tensor.view was never compared" in test["skipped_because"]
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("test_declined_")])
 def test_a_refusal_is_unsupported(run, name):
     assert (counted(run.test(name)["cases"]), run.findings(name)) == ({"unsupported": 1}, [])
+    assert run.test(name)["outcome"] == "skipped"
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("test_error_")])

@@ -49,9 +49,10 @@ def test_a_step_that_hangs_late_is_still_blamed(run):
     assert found(run, "test_late_hang") == [("hang", "sleeping")]
 
 
-def test_a_sound_test_that_uses_its_budget_passes_and_says_so(run):
+def test_a_sound_test_that_uses_its_budget_fails_and_names_the_option(run):
     test = run.test("test_budget_ends_the_cases")
-    assert (test["outcome"], test["findings"]) == ("passed", [])
+    assert (test["outcome"], test["findings"]) == ("failed", [])
+    assert "raise --autotest-timeout, which is 2 s" in test["failed_because"]
     assert test["stopped_because"].startswith(f"stopped after {test['cases']['checked']} of 200 cases")
     assert "budget" in test["stopped_because"] and test["stopped_because"] in run.output
 

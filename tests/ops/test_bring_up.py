@@ -27,7 +27,7 @@ def test_abs(dtype):
     return random_tensor(2, dtype=dtype).abs()
 
 
-@autotest(n=13)
+@autotest(n=13, auto_backward=False)
 def test_constant(dtype):
     """`full_like` and `new_full` run on the target; `torch.full` would only be copied there."""
     x = random_tensor(2, dtype=dtype)

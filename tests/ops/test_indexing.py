@@ -1,5 +1,3 @@
-from marks import has_a_rule_since
-
 from autotest import autotest, random, random_tensor, torch
 
 
@@ -31,7 +29,6 @@ def test_gather():
     return torch.gather(random_tensor(2, rows, columns), 1, indices(columns, rows, random(1, 4)))
 
 
-@has_a_rule_since("2.12")
 @autotest(n=13)
 def test_index_add_in_place():
     size, count = random(1, 9), random(1, 5)

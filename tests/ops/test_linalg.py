@@ -5,7 +5,6 @@ backward starts from the squared sizes of their elements; or return a loss of yo
 """
 
 import pytest
-from marks import has_a_rule_since
 
 from autotest import autotest, oneof, random, random_bool, random_tensor, torch
 
@@ -30,7 +29,6 @@ def test_eigh_with_a_loss():
     return vectors * values.exp().unsqueeze(-2) @ vectors.mH
 
 
-@has_a_rule_since("2.12")
 @autotest(n=8, include_complex=True)
 def test_eig():
     n = random(1, 5)
@@ -47,7 +45,6 @@ def test_qr():
     return torch.linalg.qr(matrices(random(1, 5), random(1, 5)))
 
 
-@has_a_rule_since("2.12")
 @autotest(n=8, include_complex=True)
 def test_cholesky():
     return torch.linalg.cholesky(

@@ -1,5 +1,3 @@
-from marks import has_a_rule_since
-
 from autotest import autotest, random, random_bool, random_tensor, torch
 
 nn = torch.nn
@@ -17,7 +15,6 @@ def test_layer_norm():
     return nn.LayerNorm(features)(random_tensor(2, dim1=features))
 
 
-@has_a_rule_since("2.12")
 @autotest(n=13)
 def test_batch_norm():
     features = random(1, 9)

@@ -15,7 +15,7 @@ def test_max_of_all():
     return random_tensor(random(1, 3), nonfinite=True).max()
 
 
-@autotest(n=20)
+@autotest(n=20, auto_backward=False)
 def test_argmax():
     return random_tensor(2).argmax(dim=oneof(nothing(), 0, 1))
 
@@ -30,7 +30,7 @@ def test_norm_then_sum():
     return random_tensor(2).norm(dim=0).sum()
 
 
-@autotest(n=13)
+@autotest(n=13, auto_backward=False)
 def test_item():
     random_tensor(1).sum().item()
 

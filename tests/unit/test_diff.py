@@ -69,6 +69,7 @@ STORIES = {
         entry("add", finding(seen_in=["even", "empty"]), even=WRONG, empty=WRONG),
         [Trend.BROKE],
     ),
+    "skipped now": (SOUND, entry(outcome="skipped"), [Trend.SKIPPED]),
     "support lost": (SOUND, entry(even=REFUSED), [Trend.DROPPED]),
     "support gained": (entry(even=REFUSED), SOUND, [Trend.GAINED]),
     "fails without a finding": (SOUND, entry(outcome="failed"), [Trend.FAILING]),
@@ -104,6 +105,19 @@ def test_status_and_text(run):
         assert part in text
     assert "\\x1b[2J\\ud800" in text
     assert run(report(BUGGY), report(SOUND))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("new", "says"),
+    [
+        (report(SOUND, complete=False), "NEW is from a run that did not finish"),
+        (report(), "NEW has no test that compared anything"),
+        (report(entry("other", even=RIGHT)), "no test compared anything in both runs"),
+    ],
+)
+def test_runs_that_cannot_be_lined_up(run, new, says):
+    status, text = run(report(SOUND), new)
+    assert status == 5 and says in text.splitlines()[-1] and "No change" not in text
 
 
 def test_a_lost_gradient_fails_the_comparison_and_says_why(run):

@@ -19,7 +19,7 @@ from autotest._adapters import registered_target
 from autotest._cli.main import _parsers
 from autotest._engine import known
 from autotest._engine.settings import INTERNAL, Options
-from autotest._findings import CALL_KEYS, KINDS, Finding, Input, Tally
+from autotest._findings import CALL_KEYS, KINDS, Conclusion, Finding, Input, Tally
 from autotest._plugin import hooks
 from autotest._proxy.tensor import DualTensor
 from autotest._report.json_file import JsonReport
@@ -116,6 +116,7 @@ PYTEST_OPTIONS = (
 MARKER = "single_rank"
 SHARED_FLAGS = (
     "ops --ops-from --ranks --jobs --seed --target --device --timeout --known --write-known --replay --out"
+    " --resume"
 )
 COMMANDS = {
     "": "--version command",
@@ -137,6 +138,7 @@ REPORT = {  # a run adds `complete` and `devices` at the top, and the commands a
         id outcome cases layouts findings unchecked_because skipped_because shapes_only calls models compiled
         not_compiled_because reference with_numpy without_numpy backward backward_unchecked_because
         backward_calls without_gradient never_compared left_out stopped_because strategies split_cases
+        compared failed_because
     """,
     "cases": "checked rejected unsupported",
     "layouts": "even uneven empty partial broadcast striped",
@@ -259,7 +261,9 @@ def test_commands():
 
 def test_the_report(tmp_path):
     found = Finding("value", "torch.add", [0], "wrong", [Input([2], "float32", ["B"], [0, 1], ["broadcast"])])
-    JsonReport(tmp_path / "report.json", 0, 2, "dtensor").add("test", "failed", Tally(findings=[found]))
+    JsonReport(tmp_path / "report.json", 0, 2, "dtensor").add(
+        "test", Conclusion("failed"), Tally(findings=[found])
+    )
     top = json.loads((tmp_path / "report.json").read_text())
     [test] = top["tests"]
     [finding] = test["findings"]

@@ -1,8 +1,13 @@
 import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch.distributed as dist
 
+from autotest._ranks import files, zygote
 from autotest._ranks.channel import Channel
 from autotest._ranks.launchers import OWNER, Launch, detect, signature
 from autotest._ranks.store import open_store
@@ -46,3 +51,26 @@ def test_a_command_typed_in_the_shell_of_several_tasks_is_no_launch(monkeypatch,
     monkeypatch.setattr(os, "isatty", lambda _: True)
     pid = os.getpid() if is_the_task else os.getppid()
     assert detect({**SRUN, "SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(pid)}) == launch
+
+
+@pytest.mark.parametrize(
+    ("name", "address"), [("127.0.0.1", "127.0.0.1"), ("127.0.0.2", "127.0.0.2"), ("localhost", "127.0.0.1")]
+)
+def test_the_store_listens_on_the_address_that_was_set_by_hand(monkeypatch, name, address):
+    with socket.create_server((address, 0)) as probe:
+        port = probe.getsockname()[1]
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": name, "MASTER_PORT": str(port)})
+    with ThreadPoolExecutor(2) as pool:
+        stores = list(pool.map(open_store, [Launch("torchrun", rank, 2) for rank in (0, 1)], timeout=60))
+    listening = [own.laddr for own in psutil.Process().net_connections() if own.status == "LISTEN"]
+    assert [own.ip for own in listening if own.port == port] == [address]
+    assert stores[0][1] == stores[1][1]
+
+
+def test_the_workers_files_go_elsewhere_if_the_temporary_folder_is_full(monkeypatch):
+    monkeypatch.setattr(files.shutil, "disk_usage", lambda at: SimpleNamespace(free=(at == "/dev/shm") << 30))
+    monkeypatch.setattr(zygote.Zygote, "_fork", lambda *_: print)
+    monkeypatch.setattr(zygote.gc, "freeze", lambda: None)
+    folder = zygote.Zygote(print, "", []).folder
+    folder.rmdir()
+    assert str(folder.parent) == "/dev/shm"
