@@ -24,6 +24,7 @@ CallCounts = dict[str, dict[str, dict[str, int]]]  # by op, layout class and one
 References = dict[str, dict[str, int]]
 BY_NUMPY = "numpy"
 TRANSFORMERS = "transformers"  # the target of `autotest models`, whose version its findings go by
+PLANS = ("tp", "ep", "fsdp")  # that `autotest models` knows
 BODY = "test body"  # the op of a finding that no step is to blame for
 NO_GRADIENT = "no gradient was compared"
 UNJUDGED = "the gradient cannot be judged"
@@ -195,20 +196,38 @@ class Gradients:
                 own[key] = own.get(key, 0) + times
 
 
-@dataclass
-class Tally:
-    """Everything that the cases of one test showed."""
+@dataclass(kw_only=True)
+class Comparisons:
+    """What was compared, and what came of it: in one case (`Outcome`), or in all of a test's (`Tally`)."""
 
-    cases: Counter[str] = field(default_factory=Counter)
-    layouts: Counter[str] = field(default_factory=Counter)
-    reasons: Counter[str] = field(default_factory=Counter)  # why cases were not checked
     findings: list[Finding] = field(default_factory=list)
-    # One finding stands for many cases. These are the distinct ones among them, for `add_known`.
-    sightings: dict[str, Finding] = field(default_factory=dict)
+    layouts: Counter[str] = field(default_factory=Counter)
     calls: CallCounts = field(default_factory=dict)
     backward_calls: CallCounts = field(default_factory=dict)  # of calls whose forward was right
     gradients: dict[str, Gradients] = field(default_factory=dict)  # by decorated function
     caught: dict[str, str] = field(default_factory=dict)  # by op, a reference's error that the body caught
+    references: References = field(default_factory=dict)
+    models: list[dict[str, Any]] = field(default_factory=list)  # the tables of `check_model`
+
+    @classmethod
+    def _fields_from_json(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """`data` with the counters, findings and gradients as objects again."""
+        counters = {
+            own.name: Counter(data[own.name]) for own in fields(cls) if own.default_factory is Counter
+        }
+        findings = [Finding.from_json(finding) for finding in data["findings"]]
+        gradients = {function: Gradients(**own) for function, own in data["gradients"].items()}
+        return {**data, **counters, "findings": findings, "gradients": gradients}
+
+
+@dataclass
+class Tally(Comparisons):
+    """Everything that the cases of one test showed."""
+
+    cases: Counter[str] = field(default_factory=Counter)
+    reasons: Counter[str] = field(default_factory=Counter)  # why cases were not checked
+    # One finding stands for many cases. These are the distinct ones among them, for `add_known`.
+    sightings: dict[str, Finding] = field(default_factory=dict)
     left_out: Counter[str] = field(default_factory=Counter)  # parts of calls that cases could not compare
     stopped: str = ""  # why the test ended before it had run all its cases
     is_unfinished: bool = False  # it lacks cases, for another cause than a finding; `stopped` says which
@@ -226,9 +245,7 @@ class Tally:
     not_compiled: Counter[str] = field(default_factory=Counter)  # why cases were not
     # The decorated functions that had a backend and compiled no case, and whether each has `check_graph`.
     never_compiled: dict[str, bool] = field(default_factory=dict)
-    models: list[dict[str, Any]] = field(default_factory=list)  # the tables of `check_model`
     reference: str = "torch"
-    references: References = field(default_factory=dict)
     strategies: dict[str, int] = field(
         default_factory=dict
     )  # cases, by the inputs of each that a rule offered
@@ -258,15 +275,8 @@ class Tally:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Tally":
-        counts = {
-            each.name: Counter(data[each.name]) for each in fields(cls) if each.default_factory is Counter
-        }
-        parts = {
-            "findings": [Finding.from_json(each) for each in data["findings"]],
-            "sightings": {key: Finding.from_json(each) for key, each in data["sightings"].items()},
-            "gradients": {name: Gradients(**each) for name, each in data["gradients"].items()},
-        }
-        return cls(**{**data, **counts, **parts})
+        sightings = {key: Finding.from_json(finding) for key, finding in data["sightings"].items()}
+        return cls(**cls._fields_from_json(data) | {"sightings": sightings})
 
     def in_report(self) -> dict[str, Any]:
         values_unchecked = {SHAPES_ONLY: self.shapes_only} if self.shapes_only else {}

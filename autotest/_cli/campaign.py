@@ -13,7 +13,7 @@ from typing import Any
 from autotest._cli.checkpoints import Checkpoints
 from autotest._cli.teams import Crew, Teams, most_teams
 from autotest._engine import parsing
-from autotest._engine.joining import CannotJoin, join_ranks
+from autotest._engine.joining import CannotJoin, join_ranks, worker_plan
 from autotest._engine.known import add_known, read_known
 from autotest._engine.known_hints import hint_lines
 from autotest._engine.loaded_code import Fingerprints, is_installed, loaded_code
@@ -189,32 +189,22 @@ class Campaign(ABC):
 
     def _crew(self, number: int, leading: Leading, journal: Path) -> Crew:
         leading.leader.await_hellos()
-        plan = self._plan(leading) | {"first_device": number * self.ranks}
-        return Crew(leading, Team(leading.leader, "rank", plan), journal)
-
-    def _plan(self, leading: Leading) -> dict[str, Any]:
         arguments = self.arguments
         settings = Settings(
-            seed=self.seed,
-            target=self.target,
-            timeout=arguments.timeout,
-            one_machine=leading.leader.address.one_machine,
-            exploring=True,
-            **self.effort(),
+            seed=self.seed, target=self.target, timeout=arguments.timeout, exploring=True, **self.effort()
         )
-        return {
-            "command": self.command,
-            "process_group": True,
-            "device": arguments.device,
-            "mesh": self.mesh,
-            "uncaptured": [],
-            "keyboard": None,
-            "settings": vars(settings),
-            "known": self.known and str(self.known),
-            "replay": arguments.replay and arguments.replay.encode(),
-            "scripts": str((arguments.out / "scripts").resolve()),
-            **self.details(),
-        }
+        plan = worker_plan(
+            leading,
+            settings,
+            device=arguments.device,
+            mesh=self.mesh,
+            known=self.known,
+            replay=arguments.replay,
+            scripts=(arguments.out / "scripts").resolve(),
+            first_device=number * self.ranks,
+        )
+        plan |= {"command": self.command, **self.details()}
+        return Crew(leading, Team(leading.leader, "rank", plan), journal)
 
     @contextmanager
     def remote(self, job: dict[str, Any], listen: Listener = lambda _: None) -> Iterator[RemoteTest]:

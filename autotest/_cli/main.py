@@ -12,6 +12,7 @@ from autotest import __version__
 from autotest._cli import diff, merge
 from autotest._engine import parsing
 from autotest._engine.tokens import Token
+from autotest._findings import PLANS
 from autotest._imports import collector_paused
 from autotest._ranks.launchers import detect
 from autotest._report.earlier import EarlierReports
@@ -21,7 +22,6 @@ _MOST_JOBS = 128
 # Each is in the module of its name.
 _CAMPAIGNS = {"sweep": "Sweep", "rules": "RuleSweep", "fuzz": "Fuzz", "models": "Models", "doctor": "Doctor"}
 _DEVICES = "cpu, cuda or another accelerator"
-_PLANS = ("tp", "ep", "fsdp")
 _DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 
 
@@ -58,8 +58,8 @@ def _seed(text: str) -> str:
 
 def _plans(text: str) -> list[str]:
     names = [each.strip().lower() for each in text.split(",")]
-    if not set(names) <= set(_PLANS):
-        raise ValueError(f"choose from {', '.join(_PLANS)}")
+    if not set(names) <= set(PLANS):
+        raise ValueError(f"choose from {', '.join(PLANS)}")
     return names
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from autotest._cli.campaign import Campaign
 from autotest._cli.progress import Progress
 from autotest._engine.joining import slow_imports
-from autotest._findings import TRANSFORMERS, Conclusion, Tally
+from autotest._findings import PLANS, TRANSFORMERS, Conclusion, Tally
 from autotest._ranks.zygote import Zygote
 from autotest._report.audit import audit_lines
 from autotest._report.layers import splits_little
@@ -34,7 +34,6 @@ except ImportError as _error:
         f"this transformers cannot be used ({_error}); run: pip install --upgrade transformers"
     ) from None
 
-_PLANS = ("tp", "ep", "fsdp")
 _DTYPES = ("float32", "float64", "float16", "bfloat16")
 _SLOW_IMPORTS = (
     "transformers.modeling_utils",
@@ -68,7 +67,7 @@ class Models(Campaign):
             raise ValueError(f"--dtype: a model takes {', '.join(_DTYPES)}")
         if self.ranks < 2:
             raise ValueError("a parallel plan needs at least 2 ranks")
-        models, plans = select(given.names), list(dict.fromkeys(given.plan)) or _PLANS
+        models, plans = select(given.names), list(dict.fromkeys(given.plan)) or PLANS
         # A plan that was asked for by name must not go missing without a word.
         units = [
             (each, plan)

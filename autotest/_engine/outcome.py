@@ -7,10 +7,8 @@ from autotest._draw.choices import Choice
 from autotest._engine.error_signature import error_signature
 from autotest._findings import (
     CALL_KEYS,
-    CallCounts,
-    Finding,
+    Comparisons,
     Gradients,
-    References,
     Tally,
     add_calls,
     add_references,
@@ -18,26 +16,18 @@ from autotest._findings import (
 
 
 @dataclass
-class Outcome:
+class Outcome(Comparisons):
     """The result of one run, which is one case, or several in a row of which the last counts."""
 
     status: str  # checked, rejected or unsupported; "empty" if it compared nothing
     reasons: list[str] = field(default_factory=list)  # for all that was not checked
-    findings: list[Finding] = field(default_factory=list)
-    layouts: dict[str, int] = field(default_factory=dict)
-    calls: CallCounts = field(default_factory=dict)
-    backward_calls: CallCounts = field(default_factory=dict)
-    gradients: dict[str, Gradients] = field(default_factory=dict)  # under the decorated function's name
-    caught: dict[str, str] = field(default_factory=dict)  # see `Tally.caught`
     left_out: list[str] = field(default_factory=list)  # see `Case.left_out`
-    references: References = field(default_factory=dict)
     choices: list[dict[str, int]] = field(default_factory=list)  # for each case of the run
     options: dict[str, Choice] = field(default_factory=dict)  # what each of those choices is about
     steps: int = 0
     is_split: bool = False  # some tensor was split or partial over two or more ranks
     elements: int = 0  # see `Trace.elements`
     repeats: int = 0  # of random ops
-    models: list[dict[str, Any]] = field(default_factory=list)
     work: int = 0  # see `Target.work`
     needs: list[list[int]] = field(default_factory=list)  # for each finding, the steps that it depends on
     related: list[list[int]] = field(default_factory=list)  # for each case, what its calls of one op need
@@ -63,12 +53,8 @@ class Outcome:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
-        parts = {
-            "options": {name: Choice(*each) for name, each in data["options"].items()},
-            "findings": [Finding.from_json(each) for each in data["findings"]],
-            "gradients": {name: Gradients(**each) for name, each in data["gradients"].items()},
-        }
-        return cls(**{**data, **parts})
+        options = {name: Choice(*choice) for name, choice in data["options"].items()}
+        return cls(**cls._fields_from_json(data) | {"options": options})
 
     def add_to(self, tally: Tally) -> None:
         """All but the findings, which are shrunk before they are filed."""

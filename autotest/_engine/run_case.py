@@ -3,6 +3,7 @@
 Nothing here knows of crashes, compilers or retries. `runner.py` wraps those around it.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
@@ -182,10 +183,11 @@ def _conclude(
     refusals = [Refusal(**each) for each in judged.get("refusals", ())]
     declined = [each.reason for each in refusals if each.in_backward]
     facts["options"] = {name: Choice._make(each) for name, each in facts["options"].items()}
+    facts["layouts"] = Counter(facts["layouts"])
     outcome = Outcome(
         "checked",
         [each.reason for each in refusals],
-        [Finding.from_json(each) for each in judged.get("findings", ())],
+        findings=[Finding.from_json(each) for each in judged.get("findings", ())],
         calls=counts.calls,
         backward_calls=counts.backward_calls,
         needs=judged.get("needs", []),

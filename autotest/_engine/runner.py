@@ -26,6 +26,7 @@ from autotest._program.memory import reclaim
 from autotest._program.steps import Excerpt, Step
 from autotest._proxy.recorder import Limits
 from autotest._ranks.link import Link
+from autotest._ranks.status import PATIENCE
 from autotest.targets.protocol import Target
 
 _ASSERTED = "an error's type and message, as the target rejected the call by a device-side assert"
@@ -134,7 +135,7 @@ class Runner:
         self.test.elements = outcome.elements
         if self.error is None:
             journal.record(run_id, outcome)
-        status.restart_clock(self.test.settings.timeout * (1 if "run_id" in outer else 10))
+        status.restart_clock(self.test.settings.timeout * (1 if "run_id" in outer else PATIENCE))
         status.move(**outer)
         return outcome
 

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from autotest._engine.backends import OFF, find_backend
-from autotest._engine.joining import CannotJoin, join_ranks, slow_imports
+from autotest._engine.joining import CannotJoin, join_ranks, slow_imports, worker_plan
 from autotest._engine.settings import Settings
 from autotest._marks import TARGET
 from autotest._plugin import XDIST, pytest_internals
@@ -130,21 +130,22 @@ class Session:
                 options.cases,
                 options.target,
                 options.timeout,
-                leader.address.one_machine,
                 graph=options.graph,
                 graph_cases=options.graph_cases,
             )
-            plan = {
-                "process_group": venue == DECORATED,
-                "device": options.device,
-                "mesh": options.mesh,
-                "first_device": 0,
-                "uncaptured": everyone if config.getoption("capture", "no") == "no" else [self._keyboard()],
-                "keyboard": self._keyboard(),
-                "settings": vars(settings),
-                "known": options.known_to_read and str(options.known_to_read),
-                "replay": options.replay and options.replay.encode(),
-                "scripts": str(config.rootpath / ".autotest"),
+            plan = worker_plan(
+                self.leading,
+                settings,
+                device=options.device,
+                mesh=options.mesh,
+                known=options.known_to_read,
+                replay=options.replay,
+                scripts=config.rootpath / ".autotest",
+                process_group=venue == DECORATED,
+                uncaptured=everyone if config.getoption("capture", "no") == "no" else [self._keyboard()],
+                keyboard=self._keyboard(),
+            )
+            plan |= {
                 "base_temp": base_temp and str(base_temp),
                 "arguments": [os.fspath(each) for each in config.invocation_params.args],
                 "folder_of_run": str(config.invocation_params.dir),

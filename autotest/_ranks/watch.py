@@ -13,12 +13,13 @@ from autotest._ranks import diagnosis
 from autotest._ranks.activity import PREPARING, Activity, activity_in
 from autotest._ranks.budget import Budget
 from autotest._ranks.diagnosis import Fault, State
+from autotest._ranks.status import PATIENCE
 from autotest._ranks.waits import Waits
 
 _IDLE_SECONDS = 1.5  # how long the peers of a rank that raised may do nothing at all
 _UNOBSERVED_SECONDS = 1.5  # after which a worker's own account of its activity is out of date
 # A body whose steps each restart the clock, as those of a @globaltest do, has this much for all of them.
-_BODY_TIMEOUTS, _LEAST_BODY_SECONDS = 10, 30
+_BODY_TIMEOUTS, _LEAST_BODY_SECONDS = PATIENCE, 30
 _CONNECTING_SECONDS = 180  # for one group; NCCL has been seen to take 55
 _ENDLESS = 2 / 3  # of the budget, for a single compilation, import or choice of layouts in a trace
 

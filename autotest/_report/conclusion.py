@@ -6,7 +6,7 @@ that fails if its author can mend it, and is skipped with the reason if the targ
 
 from collections import Counter
 
-from autotest._findings import UNJUDGED, Conclusion, Tally, is_split_class
+from autotest._findings import STRIPED, UNJUDGED, Conclusion, Tally, is_split_class
 from autotest._report.terminal import headline, no_gradient_text, reasons_text
 
 _BACKWARD_PASSES = ("torch.autograd.backward", "torch.autograd.grad", "torch.Tensor.backward")
@@ -60,18 +60,28 @@ def _declined_splits(tally: Tally, is_generated: bool) -> str:
 
     An author has chosen each op of a test, so one declined op is enough. A command tries what it can.
     """
-    results: dict[str, set[str]] = {}  # by op, of its calls with a split input
-    for op, row in tally.calls.items():
-        for layout, cell in row.items():
-            if is_split_class(layout) and op not in _BACKWARD_PASSES:
-                results.setdefault(op, set()).update(cell)
+    results = {op: _on_splits(row) for op, row in tally.calls.items() if op not in _BACKWARD_PASSES}
     declined = [op for op, seen in results.items() if seen == {"unsupported"}]
-    if declined and (not is_generated or len(declined) == len(results)):
+    if declined and (not is_generated or len(declined) == sum(map(bool, results.values()))):
+        takes_stripes = any(
+            "right" in cell
+            for op in declined
+            for layout, cell in tally.calls[op].items()
+            if STRIPED in layout
+        )
+        inputs = f"every split input of {', '.join(declined)}{' but striped ones' if takes_stripes else ''}"
         example = next((why for why in tally.reasons if why.startswith(f"{declined[0]}: ")), "")
-        return f"the target declined every split input of {', '.join(declined)}: {example}".removesuffix(": ")
+        return f"the target declined {inputs}: {example}".removesuffix(": ")
     if tally.declined_split_cases and not tally.split_cases:
         return f"the target declined every case with a split or partial input: {_commonest(tally.reasons)}"
     return ""
+
+
+def _on_splits(row: dict[str, dict[str, int]]) -> set[str]:
+    """What became of an op's calls with split inputs. Striped ones are rare, and vouch for no others."""
+    split = [layout for layout in row if is_split_class(layout)]
+    usual = [layout for layout in split if STRIPED not in layout]
+    return {result for layout in usual or split for result in row[layout]}
 
 
 def _missed_part(tally: Tally) -> str:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from autotest._findings import SILENT_KINDS, CallCounts, Cause, add_calls
-from autotest._report.passes import backward_calls, counts_apart, is_in_backward
-from autotest._report.reading import Json, classes_of, sighted_classes
+from autotest._report.reading import Json, classes_of
 
 
 class Trend(Enum):
@@ -80,7 +79,7 @@ class _Test:
     def refusals(self, finding: Json, layout: str, other: "_Test") -> int:
         """How many calls were declined before they could have shown the finding."""
         op = finding["op"]
-        if not is_in_backward(finding):
+        if not finding["in_backward"]:
             return self.cell_as_in(other, op, layout).get("unsupported", 0)
         return sum(each(op, layout).get("unsupported", 0) for each in (self.cell, self.backward_cell))
 
@@ -93,14 +92,12 @@ class _Test:
         return {layout for each in alike for layout in classes_of(each)}
 
     def kinds(self, op: str, layout: str) -> set[str]:
-        return {
-            each["kind"] for each in self.findings if each["op"] == op and layout in sighted_classes(each)
-        }
+        return {each["kind"] for each in self.findings if each["op"] == op and layout in each["seen_in"]}
 
     def right(self, finding: Json, layout: str) -> int:
         """How many calls that could have shown the finding were compared, and right."""
         if not finding["op"].startswith("test ") and (not self.has_models or self.calls):
-            cell = self.backward_cell if is_in_backward(finding) else self.cell
+            cell = self.backward_cell if finding["in_backward"] else self.cell
             return cell(finding["op"], layout).get("right", 0)
         # The test's own code or a model's layer is to blame, so there is no op to look up.
         return self.cases.get("checked", 0) if self.outcome == "passed" else 0
@@ -161,8 +158,8 @@ def _tests(report: Json) -> dict[str, _Test]:
         if entry.get("calls") is not None:
             test.calls = test.calls or {}
             add_calls(test.calls, entry["calls"])
-        add_calls(test.backward_calls, backward_calls(entry))
-        test.counts_apart, test.is_fuzzed = counts_apart(entry), report.get("command") == "fuzz"
+        add_calls(test.backward_calls, entry["backward_calls"])
+        test.counts_apart, test.is_fuzzed = not entry.get("mixes_passes"), report.get("command") == "fuzz"
         test.why_no_gradient = next(iter(entry.get("backward_unchecked_because") or ()), "")
     return tests
 
@@ -171,7 +168,7 @@ def _only_here(test: _Test, other: _Test) -> Iterator[tuple[Json, str, bool]]:
     """Each finding with each class in which the other side lacks it, and whether that has it elsewhere."""
     for finding in test.findings:
         theirs = other.classes(finding)
-        for layout in sighted_classes(finding):
+        for layout in finding["seen_in"]:
             if layout not in theirs:
                 yield finding, layout, bool(theirs & classes_of(finding))
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from autotest._findings import SILENT_KINDS
 from autotest._report.diff import BREAKS, Change, Trend, why_not_comparable
-from autotest._report.passes import counts_apart
 from autotest._report.reading import Json
 
 # Top-level fields that decide which cases run.
@@ -73,12 +72,16 @@ def _cautions(old: Json, new: Json) -> list[str]:
             notes.append(f"{name} is from a run that did not finish")
         if any(test.get("calls") is None for test in report["tests"]):
             notes.append(f"{name} is from a release that did not record which calls it compared")
-        elif not all(map(counts_apart, report["tests"])) and any(map(counts_apart, other["tests"])):
+        elif _mixes_passes(report) and not _mixes_passes(other):
             notes.append(f"{name} is from a release that counted a declined backward as an unsupported call")
         if alone := sorted(_ran(report) - _ran(other)):
             more = f" and {len(alone) - _MOST_NAMED} more" if len(alone) > _MOST_NAMED else ""
             notes.append(f"only {name} ran {', '.join(alone[:_MOST_NAMED])}{more}")
     return notes
+
+
+def _mixes_passes(report: Json) -> bool:
+    return any(test.get("mixes_passes") for test in report["tests"])
 
 
 def _ran(report: Json) -> set[str]:

@@ -23,9 +23,9 @@ from autotest._findings import (
 )
 from autotest._outline import outline
 from autotest._report.layers import coverage_text
-from autotest._report.passes import backward_calls, counts_apart, forward_calls, is_in_backward
+from autotest._report.passes import forward_calls
 from autotest._report.ranks import unsplit_text
-from autotest._report.reading import Json, classes_of, shrunk_class, with_present_names
+from autotest._report.reading import Json, classes_of, upgraded
 from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp, broadcast
 
@@ -35,7 +35,7 @@ _SPLIT = re.compile(r"S\((\d+)(?:, stripes=(\d+))?\)")
 
 def page_data(report: Json, folder: Path) -> Json:
     """`folder` is the page's, which a script's path may be relative to."""
-    tests = with_present_names(report)["tests"]
+    tests = upgraded(report)["tests"]
     versions = [f"{name} {version}" for name, version in report["versions"].items() if name != "autotest"]
     return {
         "facts": _facts(report),
@@ -47,7 +47,7 @@ def page_data(report: Json, folder: Path) -> Json:
             ((test["cases"].get("checked", 0), test.get("split_cases")) for test in tests),
             report["world_size"],
         ),
-        "counted": all("calls" in test for test in tests),
+        "counted": all(test["calls"] is not None for test in tests),
         "layouts": [key for key in LAYOUT_KEYS if key != STRIPED or _has_stripes(tests)],
         "cases": {key: sum(test["cases"].get(key, 0) for test in tests) for key in CASE_KEYS},
         "backward": _backward(tests),
@@ -124,10 +124,10 @@ def _ops(tests: list[Json]) -> list[Json]:
     backward: CallCounts = {}
     for test in tests:
         add_calls(forward, forward_calls(test))
-        add_calls(backward, backward_calls(test))
+        add_calls(backward, test["backward_calls"])
     # A zero marks a finding whose calls were not counted: shrinking led there, or the report has no counts.
     for test, finding in ((each, finding) for each in tests for finding in each["findings"]):
-        counts = backward if counts_apart(test) and is_in_backward(finding) else forward
+        counts = backward if not test.get("mixes_passes") and finding["in_backward"] else forward
         for layout in classes_of(finding):
             counts.setdefault(finding["op"], {}).setdefault(layout, {}).setdefault(_result(finding), 0)
 
@@ -138,7 +138,7 @@ def _ops(tests: list[Json]) -> list[Json]:
         return "silent" not in results, results.isdisjoint(("silent", "loud")), op.lower()
 
     ops = sorted({**forward, **backward}, key=order)
-    refusals, apart = _refusals(tests), all(map(counts_apart, tests))
+    refusals, apart = _refusals(tests), not any(test.get("mixes_passes") for test in tests)
     return [
         {"op": op, "cells": forward.get(op, {}), "backward": backward.get(op, {})}
         | {"why": list(refusals.get(op, ())), "counts_apart": apart}
@@ -158,7 +158,7 @@ def _groups(tests: list[Json], folder: Path) -> list[Json]:
     groups: dict[str, Json] = {}
     for test in tests:
         for finding in test["findings"]:
-            op, kind, layout = finding["op"], finding["kind"], shrunk_class(finding)
+            op, kind, layout = finding["op"], finding["kind"], finding["layout_class"]
             fresh = {"op": op, "kind": kind, "layout": layout, "result": _result(finding), "known": True}
             cause = (finding.get("cause") or {}).get("id")
             key = Cause.id_of(op, kind, layout, cause or "")
@@ -168,7 +168,7 @@ def _groups(tests: list[Json], folder: Path) -> list[Json]:
             group["known"] &= bool(finding.get("known"))
             group["seen_in"] = sorted({*group["seen_in"], *classes_of(finding)})
             inputs = [_input(json.dumps(each)) for each in finding.get("inputs", [])]
-            more = {"test": test["id"], "inputs": inputs, "in_backward": is_in_backward(finding)}
+            more = {"test": test["id"], "inputs": inputs}
             more["place"] = re.sub(r",.*\]$", "]", test["id"]) if test.get("models") else op
             group["findings"].append({**finding, **more, **_script(finding, folder)})
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from autotest._findings import add_calls, present_name
+from autotest._findings import CallCounts, add_calls, count_call, present_name
 from autotest._report.json_file import FORMAT
 
 Json = dict[str, Any]
@@ -49,23 +49,54 @@ def read_report(path: Path) -> Json:
         )
     if flaw := _flaw(report, _REPORT, "report"):
         raise ValueError(f"{path}: not a report of autotest: {flaw}")
-    for test in report["tests"]:
-        has_cases = test["outcome"] == "passed" or test["findings"] or test["cases"].get("checked")
-        test.setdefault("compared", bool(has_cases))
-    return with_present_names(report)
+    return upgraded(report)
 
 
-def with_present_names(report: Json) -> Json:
-    """The report with each op under the name that it has in this release."""
-    tests = []
-    for test in report["tests"]:
-        renamed = {"findings": [each | {"op": present_name(each["op"])} for each in test["findings"]]}
-        for field in (each for each in ("calls", "backward_calls") if test.get(each)):
-            counts: Any = renamed.setdefault(field, {})  # type: ignore[arg-type]
-            for op, row in test[field].items():
-                add_calls(counts, {present_name(op): row})
-        tests.append(test | renamed)
-    return report | {"tests": tests}
+def upgraded(report: Json) -> Json:
+    """The report as this release would have written it, as far as an older one tells.
+
+    Two gaps remain. `calls` is None if they were not counted. And `mixes_passes` marks a test
+    whose `calls` have a declined backward pass as an unsupported call.
+    """
+    return report | {"tests": [_upgraded_test(test) for test in report["tests"]]}
+
+
+def _upgraded_test(test: Json) -> Json:
+    has_cases = test["outcome"] == "passed" or test["findings"] or test["cases"].get("checked")
+    calls = None if test.get("calls") is None else _renamed(test["calls"])
+    new = {"compared": bool(has_cases), **test, "calls": calls}
+    new["findings"] = [_upgraded_finding(finding) for finding in test["findings"]]
+    if test.get("backward_calls") is None:
+        return new | {"backward_calls": _right_backward_calls(calls or {}), "mixes_passes": True}
+    return new | {"backward_calls": _renamed(test["backward_calls"])}
+
+
+def _upgraded_finding(finding: Json) -> Json:
+    """`seen_in` has the classes of the test's own cases. Shrinking may have led to another `layout_class`."""
+    in_backward = finding["kind"] == "gradient" or finding["message"].startswith("in backward")
+    layout = finding.get("layout_class") or "none"
+    return finding | {
+        "op": present_name(finding["op"]),
+        "in_backward": bool(finding.get("in_backward", in_backward)),
+        "layout_class": layout,
+        "seen_in": finding.get("seen_in") or [layout],
+    }
+
+
+def _renamed(calls: CallCounts) -> CallCounts:
+    counts: CallCounts = {}
+    for op, row in calls.items():
+        add_calls(counts, {present_name(op): row})
+    return counts
+
+
+def _right_backward_calls(calls: CallCounts) -> CallCounts:
+    counts: CallCounts = {}
+    for op, row in calls.items():
+        for layout, cell in row.items():
+            if times := cell.get("with_gradient"):
+                count_call(counts, op, layout, "right", times)
+    return counts
 
 
 def _flaw(value: Any, form: Any, where: str) -> str | None:
@@ -85,14 +116,5 @@ def _flaw(value: Any, form: Any, where: str) -> str | None:
     return next(filter(None, (_flaw(*part) for part in parts)), None)
 
 
-def shrunk_class(finding: Json) -> str:
-    return finding.get("layout_class") or "none"
-
-
-def sighted_classes(finding: Json) -> list[str]:
-    """Where the test's own cases showed it. Shrinking may have led to a class that they never had."""
-    return finding.get("seen_in") or [shrunk_class(finding)]
-
-
 def classes_of(finding: Json) -> set[str]:
-    return {shrunk_class(finding), *sighted_classes(finding)}
+    return {finding["layout_class"], *finding["seen_in"]}

@@ -9,8 +9,9 @@ import pytest
 from reports import RELEASED, entry, finding, report
 
 from autotest._cli import diff
-from autotest._report.diff import Trend, changes
-from autotest._report.reading import read_report
+from autotest._report import diff as rules
+from autotest._report.diff import Trend
+from autotest._report.reading import read_report, upgraded
 
 RIGHT, WRONG, REFUSED = {"right": 4}, {"right": 2, "silent": 2}, {"unsupported": 4}
 BUGGY, SOUND = entry("add", finding(), even=WRONG), entry(even=RIGHT)
@@ -75,6 +76,10 @@ STORIES = {
     "fails without a finding": (SOUND, entry(outcome="failed"), [Trend.FAILING]),
     "the body is fixed": (entry("add", finding("test body", "desync", "none")), SOUND, [Trend.FIXED]),
 }
+
+
+def changes(old, new):
+    return rules.changes(upgraded(old), upgraded(new))
 
 
 @pytest.mark.parametrize("story", STORIES)

@@ -89,7 +89,7 @@ def huge_shrunk(least_drawn, least_failing):
         tries.append(elements := least_drawn + recipes[-1].fixed["size0"])
         found = [finding] * (elements >= least_failing)
         return Outcome(
-            "checked", [], found, choices=[recipes[-1].fixed], elements=elements, needs=[[]] * len(found)
+            "checked", findings=found, choices=[recipes[-1].fixed], elements=elements, needs=[[]] * len(found)
         )
 
     runner = SimpleNamespace(run=run, test=SimpleNamespace(settings=Settings), can_explain=lambda _: False)
