@@ -8,6 +8,7 @@ import torch
 
 from autotest._draw.choices import Choices, Kind
 from autotest._draw.generators import NOTHING, SIZE, draw_integer, draw_size, resolve
+from autotest._draw.magnitudes import draw_scale
 from autotest._draw.matrices import STRUCTURES, draw_matrices
 from autotest._draw.values import DTYPES, check_size, draw_values, sometimes_conjugated, value_rng
 from autotest._program.replay import is_inexact
@@ -99,6 +100,15 @@ def _bounds(low: Any, high: Any) -> tuple[Any, Any]:
     return low, high
 
 
+def _scale(case: Case, name: str, dtype: torch.dtype, low: Any, high: Any) -> float:
+    """A bound says which values the test is for, and so does a tolerance of its own, which is absolute."""
+    if low is not None or high is not None or case.recorder.strictness.given:
+        return 1
+    scale = draw_scale(case.choices, name, dtype, case.choices.aim.magnitude)
+    case.recorder.trace.is_scaled |= scale != 1
+    return scale
+
+
 def _finished(case: Case, name: str, values: torch.Tensor, requires_grad: Any) -> DualTensor:
     with with_autograd():
         leaf = values.clone() if values.is_inference() else values
@@ -127,6 +137,7 @@ def random_tensor(
     """A drawn tensor with elements in [low, high). Any argument may be a generator.
 
     Left out, `ndim` is 1 to 4, a size is 1 to 8, and the range is [-2, 2), or [-10, 10) for integers.
+    With neither `low` nor `high`, some cases scale that range to tiny values, and some to 1e4 and more.
     On more than four ranks, one size may be up to twice their number.
     `nonfinite=True` mixes in NaN and infinities. In-place ops on the tensor are legal.
 
@@ -145,13 +156,15 @@ def random_tensor(
     if given is float and case.include_complex and choices.pick("case.complex", Kind.SPECIAL, 2):
         given = complex
     kind, specials = _dtype("random_tensor", given), bool(_given(nonfinite, bool, False))
+    low, high = _bounds(low, high)
+    scale = _scale(case, name, kind, low, high)
     if structure is None:
-        values = draw_values(choices, name, sizes, kind, *_bounds(low, high), specials and is_inexact(kind))
+        values = draw_values(choices, name, sizes, kind, low, high, specials and is_inexact(kind), scale)
     elif specials or not is_inexact(kind):
         got = "nonfinite=True" if specials else f"dtype={kind}"
         raise ValueError(f"random_tensor: {structure=} needs finite floats or complex numbers, got {got}")
     else:
-        values = draw_matrices(choices, name, sizes, kind, structure, *_bounds(low, high))
+        values = draw_matrices(choices, name, sizes, kind, structure, low, high).mul_(scale)
     return _finished(case, name, values, requires_grad)
 
 

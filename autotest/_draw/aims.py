@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum
 
 from autotest import sbp
+from autotest._world import world
+from autotest.placement import split_class
 from autotest.sbp import Sbp
 
 SPLIT = sbp.split(0)  # stands for a split of any dimension
@@ -12,6 +14,10 @@ SPLIT = sbp.split(0)  # stands for a split of any dimension
 # Styles of values, simplest first.
 STYLES = 4
 SMALL_WHOLE_NUMBERS, UNIFORM, TIED_EXTREMES, WITH_EDGES = range(STYLES)
+
+# Magnitudes of values, for tensors whose test names no range.
+MAGNITUDES = 5
+ORDINARY, LARGE, TINY, HUGE, MINUTE = range(MAGNITUDES)
 
 
 class Nesting(Enum):
@@ -34,6 +40,9 @@ class Aim:
     style: int
     striped: bool = False
     nesting: Nesting | None = None  # for a mesh with several axes
+    magnitude: int = ORDINARY
+    # If not 0, the case splits a mesh axis of so many ranks, with sizes for which that `is_hollow`.
+    hollow_on: int = 0
 
 
 def _partial(kind: Sbp) -> tuple[None, Sbp, tuple[Sbp, ...]]:
@@ -61,6 +70,22 @@ AIMS = len(_AIMS)
 # For each cycle in turn, the aims whose splits are striped, and those that are about two axes together.
 _STRIPED = ((11,), (0, 9), (1, 6), (0, 11))
 _NESTED = {0: Nesting.SAME_DIM, 1: Nesting.SAME_DIM, 6: Nesting.WITH_PARTIAL, 11: Nesting.SAME_DIM}
+# For each cycle in turn, the aims whose values are not ordinary.
+_MAGNITUDES = (
+    {6: LARGE, 9: TINY},
+    {0: HUGE, 2: LARGE, 4: MINUTE, 11: HUGE, 12: TINY},
+    {1: LARGE, 4: HUGE, 6: MINUTE, 10: TINY},
+    {0: TINY, 5: LARGE, 7: HUGE, 11: MINUTE},
+)
+# For each cycle in turn, the aims that give way to a hollow split if the ranks are enough. Each has the
+# dimension to split, the layout of the other tensors, and whether it takes only the fewest ranks.
+_HOLLOW: tuple[dict[int, tuple[int, Sbp, bool]], ...] = (
+    {3: (0, SPLIT, False)},
+    {6: (-1, SPLIT, False), 9: (0, sbp.broadcast, True)},
+    {3: (1, sbp.broadcast, False)},
+    {6: (-1, SPLIT, True)},
+)
+_FEWEST_FOR_HOLLOW = 3  # ranks; on two, only a single row leaves a shard empty
 
 
 def splits(aim: int) -> bool:
@@ -76,6 +101,14 @@ def aim_for(attempt: int, first_style: int, rng: random.Random) -> Aim:
     style = (first_style + cycle + aim) % STYLES
     if style == TIED_EXTREMES and attempt:
         dim = -1  # so that the ranks' order is not the elements' order
+    ranks = max(world.mesh) if world.mesh else world.size
+    if ranks >= _FEWEST_FOR_HOLLOW and (hollow := _HOLLOW[cycle % len(_HOLLOW)].get(aim)):
+        dim, other, on_fewest = hollow
+        ranks = _FEWEST_FOR_HOLLOW if on_fewest and not world.mesh else ranks
+        return Aim("empty", SPLIT, (other,), 0, dim, plain_mesh=True, style=style, hollow_on=ranks)
+    magnitude = _MAGNITUDES[cycle % len(_MAGNITUDES)].get(aim, ORDINARY)
+    if magnitude == LARGE:
+        dim = -1  # along which a softmax or a norm has to combine the ranks' results
     return Aim(
         sizes,
         lead,
@@ -86,4 +119,13 @@ def aim_for(attempt: int, first_style: int, rng: random.Random) -> Aim:
         style=style,
         striped=aim in _STRIPED[cycle % len(_STRIPED)],
         nesting=_NESTED.get(aim),
+        magnitude=magnitude,
     )
+
+
+def is_hollow(size: int, ranks: int) -> bool:
+    """Whether a split leaves a shard empty although there are as many rows as ranks, as with 4 rows on 3.
+
+    DTensor replicates a tensor with fewer rows, so only such a split takes an empty shard to a kernel.
+    """
+    return size >= ranks and split_class(size, ranks) == "empty"

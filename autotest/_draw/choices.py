@@ -65,6 +65,7 @@ class Choices:
         self.options: dict[str, Choice] = {}
         self.values: dict[Any, Any] = {}  # each generator's one value for this case
         self.notes: list[Any] = []  # for whatever plans the next case
+        self.is_searching = False  # for a size that the aim needs; see `generators.resolve`
         self._fixed = recipe.fixed
         self._counts: dict[str, int] = {}
 
@@ -89,6 +90,15 @@ class Choices:
             choice = draw() if draw else self.rng.randrange(count)
         self.made[name], self.options[name] = choice, Choice(kind, count, *of, axis)
         return choice
+
+    def first_fitting(self, draw: Callable[[], Any], fits: Callable[[Any], bool], tries: int) -> Any:
+        """Draw until the value fits, or else keep the last one. The others leave no choices behind."""
+        for _ in range(tries - 1):
+            before = dict(self.made), dict(self.options), dict(self.values), dict(self._counts)
+            if fits(value := draw()):
+                return value
+            self.made, self.options, self.values, self._counts = before
+        return draw()
 
 
 # Generators also have a value outside any case, the same on every rank.

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autotest._draw.aims import Nesting
+from autotest._draw.aims import AIMS, Nesting, is_hollow
 from autotest._draw.choices import Choices, Kind, Owner, current_choices
 from autotest._program.tree import map_leaves
 from autotest._world import world
 from autotest.placement import split_class
 
 _FEW_RANKS = 4  # which 8 elements split evenly, and 7 unevenly
+_TRIES_FOR_HOLLOW = 100
 
 __all__ = [
     "constant",
@@ -114,10 +115,27 @@ def resolve(node: Any, hint: Any = None) -> Any:
     choices = current_choices()
     if node not in choices.values:
         wanted = _plainest(hint) if node._type is None or (node._type is int and hint is SIZE) else node._type
-        drawn = node._draw(choices, wanted if wanted is SIZE or _is_drawable(wanted) else None)
+        drawn = _aimed_value(node, choices, wanted if wanted is SIZE or _is_drawable(wanted) else None)
         castable = node._type in (int, float, bool) and isinstance(drawn, numbers.Real)
         choices.values[node] = node._type(drawn) if castable else drawn
     return choices.values[node]
+
+
+def _aimed_value(node: Generator, choices: Choices, wanted: Any) -> Any:
+    """Few sizes make a hollow split. The search is on the whole expression, such as `2 * random(1, 5)`."""
+    ranks = choices.aim.hollow_on
+    if not ranks or choices.is_searching or wanted is not SIZE:
+        return node._draw(choices, wanted)
+
+    def fits(value: Any) -> bool:
+        sizes = value if isinstance(value, list | tuple) else [value]
+        return any(isinstance(size, int) and is_hollow(size, ranks) for size in sizes)
+
+    choices.is_searching = True
+    try:
+        return choices.first_fitting(lambda: node._draw(choices, wanted), fits, _TRIES_FOR_HOLLOW)
+    finally:
+        choices.is_searching = False
 
 
 def _combined(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
@@ -174,18 +192,27 @@ def _next_choice(choices: Choices, wanted: Any) -> tuple[str, Kind]:
 
 def draw_size(choices: Choices, most: int, name: str, of: Owner = ("", 0), may_grow: bool = True) -> int:
     """A size from 1 to `most`. Many ranks split none of those evenly or unevenly, so then it `may_grow`."""
-    larger = [each for each in (world.size, 2 * world.size - 1, 2 * world.size) if each > most]
+    ranks = world.size
+    larger = [size for size in (ranks, ranks + 1, 2 * ranks - 1, 2 * ranks) if size > most]
     if world.size <= _FEW_RANKS or not may_grow or not larger:
         return draw_integer(choices, 1, most + 1, name, Kind.SIZE, of)
     sizes = [*range(1, most + 1), *larger]
 
     def aimed() -> int:
+        if hollow := [size for size in _hollow_sizes(choices) if size in sizes]:
+            return sizes.index(choices.rng.choice(hollow))
         if (aim := choices.aim.sizes) == "empty":
             return choices.rng.randrange(min(most, world.size - 1))
         fitting = [at for at, each in enumerate(sizes) if split_class(each, world.size) == aim]
         return choices.rng.choice(fitting or range(len(sizes)))
 
     return sizes[choices.pick(name, Kind.SIZE, len(sizes), aimed, of)]
+
+
+def _hollow_sizes(choices: Choices) -> list[int]:
+    """Those that the case's aim asks for, if any. None is as large as the square of the number of ranks."""
+    ranks = choices.aim.hollow_on
+    return [size for size in range(ranks, ranks**2) if is_hollow(size, ranks)]
 
 
 def draw_integer(
@@ -216,6 +243,13 @@ def draw_integer(
         aim = choices.aim.sizes
         if aim is None or origin < (0 if kind is Kind.SIZE else 1):
             return tries[0]
+        if choices.aim.hollow_on:
+            hollow = [size for size in _hollow_sizes(choices) if size in span]
+            # A search may need another number, and so may an argument that is no size after all.
+            may_differ = choices.is_searching or (kind is not Kind.SIZE and choices.attempt >= 2 * AIMS)
+            if kind is Kind.NDIM or not hollow or (may_differ and choices.rng.random() < 0.5):
+                return tries[0]
+            return choices.rng.choice(hollow) - origin
         if aim == "empty":
             first_size = name == "size0" or name == "tensor0.size0"
             return int(origin == 0 and count > 1) if first_size or choices.rng.random() < 0.4 else tries[0]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autotest import sbp
-from autotest._draw.aims import SPLIT, Nesting
+from autotest._draw.aims import SPLIT, Nesting, is_hollow
 from autotest._draw.choices import Choices, Kind
 from autotest._draw.meshes import can_nest
 from autotest._world import world
@@ -59,6 +59,8 @@ def draw_layout(
     shape, chosen = mesh_shape(placement), list[Sbp]()
     # With an axis of size 1 first, it is the next one that decides what the ranks hold.
     main = next((axis for axis, count in enumerate(shape) if count > 1), 0)
+    if aim.hollow_on:
+        main = shape.index(max(shape))
     nesting = aim.nesting if wanted == SPLIT and can_nest(placement) else None
     for axis, count in enumerate(shape):
 
@@ -66,6 +68,8 @@ def draw_layout(
             if nesting and axis != main and SPLIT in allowed:
                 pending = [each for each in allowed if each in PARTIALS and nesting is Nesting.WITH_PARTIAL]
                 return _KINDS.index(pending[0] if pending else SPLIT)
+            if aimed and aim.hollow_on and axis != main:  # a second split could leave too few rows
+                return _KINDS.index(sbp.broadcast)
             if wanted in allowed and (axis == main or rng.random() < 0.5):
                 return _KINDS.index(wanted)
             return _KINDS.index(
@@ -77,6 +81,8 @@ def draw_layout(
                 return chosen[main].dim
             parts = math.prod(shape) if nesting is Nesting.SAME_DIM else count
             dims = [dim for dim, size in enumerate(tensor.shape) if split_class(size, parts) == aim.sizes]
+            if aim.hollow_on:
+                dims = [dim for dim in dims if is_hollow(tensor.shape[dim], parts)] or dims
             dims = dims if aimed and dims else list(range(tensor.ndim))
             return (
                 dims[aim.dim % len(dims)]

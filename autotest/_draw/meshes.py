@@ -94,6 +94,9 @@ def draw_placement(choices: Choices, axes: int | None = None) -> Placement:
     everyone = placements()[0]
 
     def aimed() -> int:
+        for number, option in enumerate(options):
+            if mesh_shape(option) == (choices.aim.hollow_on,):
+                return number
         if choices.aim.plain_mesh and everyone in options:
             return options.index(everyone)
         # A case that aims at two axes together must have them.

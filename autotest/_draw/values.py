@@ -12,6 +12,7 @@ from numpy.random.bit_generator import ISeedSequence
 
 from autotest._draw.aims import SMALL_WHOLE_NUMBERS, STYLES, TIED_EXTREMES, WITH_EDGES
 from autotest._draw.choices import Choices, Kind
+from autotest._draw.magnitudes import draw_scale, magnitude_of_gradients
 from autotest._world import world
 
 DTYPES = (
@@ -20,6 +21,7 @@ DTYPES = (
 )
 MAX_ELEMENTS = 2**26
 _SEEDS = 2**20
+_INTEGER_REACH = 10
 
 
 def check_size(what: str, shape: Sequence[int]) -> None:
@@ -50,9 +52,15 @@ def draw_values(
     low: float | None = None,
     high: float | None = None,
     nonfinite: bool = False,
+    scale: float = 1,
 ) -> torch.Tensor:
-    """A tensor with elements in [low, high), and in some cases with its dimensions permuted in memory."""
+    """A tensor with elements in [low, high) times `scale`. Some have their dimensions permuted in memory."""
+    if scale != 1 and not (dtype.is_floating_point or dtype.is_complex):  # so that they are not all even
+        low, high = (bound * scale for bound in _range(low, high, _INTEGER_REACH, -math.inf))
+        scale = 1
     flat = _elements(choices, name, shape, dtype, low, high, nonfinite)
+    if scale != 1:
+        flat.view(np.float64)[:] *= scale
     tensor = _tensor(flat, shape, dtype)
     if len(shape) > 1 and choices.pick(
         f"{name}.strided", Kind.LAYOUT, 2, lambda: int(choices.rng.random() < 0.15)
@@ -65,6 +73,8 @@ def draw_gradient(choices: Choices, name: str, shape: Sequence[int], dtype: torc
     """Draw an output gradient. It has no zeros, each of which would hide a part of the derivative."""
     flat = _elements(choices, name, shape, dtype, None, None, False)
     flat[flat == 0] = 1.5
+    if dtype is not torch.float16:  # in which a product of two scaled numbers is infinite, or zero
+        flat *= draw_scale(choices, name, dtype, magnitude_of_gradients(choices))
     return _tensor(flat, shape, dtype)
 
 
@@ -163,7 +173,7 @@ def _integers(
     style: int,
 ) -> np.ndarray:
     least, most = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    low, high = _range(low, high, 10, least)
+    low, high = _range(low, high, _INTEGER_REACH, least)
     first, last = max(math.ceil(low), least), min(math.ceil(high) - 1, most, 2**63 - 1)
     if first > last:
         raise _no_values(dtype, low, high)

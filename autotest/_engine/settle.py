@@ -79,7 +79,8 @@ def judge_on_rank_0(
     judged = None
     tag = "the examination of a case"
     if rank_traces := gather(link, level, tag, trace.seen, RankTrace.to_json, RankTrace.from_json):
-        case = GatheredCase(trace, rank_traces, recorder.strictness)
+        on_one_rank = recorder.target.on_one_rank if recorder.target.calls is None else None
+        case = GatheredCase(trace, rank_traces, recorder.strictness, on_one_rank)
         try:
             with running(None):  # or the reference's reruns would be steps of a helper's caller
                 verdict = judge(case, min(each.reached for each in endings))

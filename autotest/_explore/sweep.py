@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autotest._draw.aims import AIMS, TIED_EXTREMES, splits
+from autotest._draw.aims import AIMS, HUGE, LARGE, MINUTE, TIED_EXTREMES, TINY, splits
 from autotest._draw.choices import Kind, Recipe
 from autotest._draw.values import DTYPES
 from autotest._engine.outcome import Outcome
@@ -25,6 +25,8 @@ _TRIES = 3  # for one aim, while the reference rejects the case
 _HOPELESS = 6  # cases from the start that the target declines, after which it has no rule for the op
 # Integers go wrong in a pending sum first, so their few cases start there.
 _INTEGER_AIMS = (2, 1, 10, 5, 3, 6, 8, 0, 9, 11, 12, 4, 7)
+# By aim, the magnitudes with which a case is repeated.
+_MAGNITUDES = {0: (LARGE, MINUTE), 1: (HUGE, TINY), 2: (LARGE,), 6: (LARGE,), 11: (HUGE, MINUTE)}
 _INTEGER_CASES = 5
 _IN_PLACE_CASES = 8
 # What an op may cost, in the units of `Target.work`: to start with, and more for each cycle of aims.
@@ -174,6 +176,10 @@ class Track:
                 yield Recipe(
                     attempt, made | {"case.nonfinite": 1, styles[0].replace("style", "nonfinite"): 1}
                 )
+        scalable = [name for name in made if name.startswith("tensor") and name.endswith(".magnitude")]
+        if outcome.is_clean and scalable and not made.get("in_place"):
+            for magnitude in _MAGNITUDES.get(aim, ()):
+                yield Recipe(attempt, made | dict.fromkeys(scalable, magnitude))
         if outcome.is_clean and self.cases % 3 == 2:
             yield from echoes(attempt, outcome, 2)
 

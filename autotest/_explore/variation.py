@@ -8,9 +8,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from autotest._draw.aims import ORDINARY
 from autotest._draw.choices import Kind
 from autotest._draw.generators import draw_size
-from autotest._draw.values import draw_values, sometimes_conjugated
+from autotest._draw.magnitudes import draw_scale
+from autotest._draw.values import draw_values, sometimes_conjugated, whole_range
 from autotest._explore.edits import OMITTED, Edit, edits_of, labels_to_ignore, telling_numbers
 from autotest._explore.samples import MOST_ELEMENTS, Sample
 from autotest._explore.sizes import Group, find_groups, largest_size, with_most_sizes
@@ -20,6 +22,7 @@ from autotest._proxy.case import Case
 from autotest._proxy.running import running
 
 _EDITED = 0.3  # the share of calls with a changed argument
+_NO_RANGE = (-9, 9)  # what torch's `make_tensor` draws from if a sample names none
 _MOST_EDITS = 8  # arguments of one call that may change
 _groups: WeakKeyDictionary[Sample, list[Group]] = WeakKeyDictionary()
 _edits: WeakKeyDictionary[Sample, list[Edit]] = WeakKeyDictionary()
@@ -138,7 +141,13 @@ class Variation:
             if not is_inexact(values.dtype) and values.max() < original.max():  # they may be indices
                 low, high = int(values.min()), int(values.max()) + 1
             special = nonfinite and is_inexact(values.dtype)
-            values = draw_values(self.case.choices, name, values.shape, values.dtype, low, high, special)
+            choices, scale = self.case.choices, 1.0
+            if (low, high) == _NO_RANGE and is_inexact(values.dtype):
+                scale = draw_scale(choices, name, values.dtype, ORDINARY)  # the plan asks for the others
+                self.case.recorder.trace.is_scaled |= scale != 1
+            if scale != 1:
+                low, high = whole_range(None, None)
+            values = draw_values(choices, name, values.shape, values.dtype, low, high, special, scale)
             values = self._with_a_number(at, name, values)
         else:
             values = values.detach().resolve_conj().clone(memory_format=torch.contiguous_format)

@@ -12,6 +12,7 @@ from autotest._oracle.closeness import coarsest, identical
 from autotest._oracle.difference import Difference, attempt
 from autotest._oracle.discontinuities import other_readings
 from autotest._oracle.evidence import RejectedResult, WrongFactors, WrongTensor, evidence_of_malformed
+from autotest._oracle.formulas import accept_own_formula, has_own_formula, with_own_formula
 from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.problems import Problem, show, wrong_elements
 from autotest._oracle.reruns import rerun_step
@@ -90,6 +91,9 @@ def _examine(case: GatheredCase, index: int, step: Call) -> Problem | None:
     diffs = {key: diff for key, diff in diffs.items() if diff.wrong.any()}
     if diffs and step.draw is None:
         case.explain_by_rounding(run, inputs, diffs, [step], index)
+        if case.on_one_rank and has_own_formula(step):
+            formula = functools.partial(rerun_step, with_own_formula(step, case.on_one_rank))
+            accept_own_formula(run, formula, inputs, diffs)
     for key, diff in diffs.items():
         if diff.wrong.any():
             return wrong_elements(

@@ -60,6 +60,10 @@ class WrongRequiresGrad(Evidence):
     """Only one side of a tensor requires a gradient."""
 
 
+class OverwrittenGradient(Evidence):
+    """The backward of the blamed step has written to the gradient that it got."""
+
+
 @dataclass(frozen=True)
 class RejectedResult(Evidence):
     """The op's rule, or the user's `compare`, has rejected the result as a whole."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 
@@ -9,6 +10,8 @@ from autotest._oracle.assembly import Malformed, Whole, assemble, check_declared
 from autotest._oracle.closeness import Strictness
 from autotest._oracle.correlation import correlation
 from autotest._oracle.difference import Difference, Results, Run, Tensors
+from autotest._oracle.extremes import accept_out_of_range, accept_shared_overflow
+from autotest._oracle.formulas import OnOneRank
 from autotest._oracle.graphs import explain_by_graph, graph_among
 from autotest._oracle.results import is_number_key
 from autotest._oracle.rounding import Reference, Unrepeatable, rule_out_rounding
@@ -23,7 +26,14 @@ from autotest.targets.protocol import Piece
 class GatheredCase:
     """All ranks' traces of a case on rank 0, with what the judge has found out about them so far."""
 
-    def __init__(self, trace: Trace, rank_traces: Mapping[int, RankTrace], strictness: Strictness) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        rank_traces: Mapping[int, RankTrace],
+        strictness: Strictness,
+        on_one_rank: OnOneRank | None = None,
+    ) -> None:
+        self.on_one_rank = on_one_rank  # if the target can run the user's code so
         self.trace, self.program = trace, trace.program
         self.rank_traces, self.strictness = rank_traces, strictness
         self.latest: dict[Key, Whole] = {}  # by key, before the step that is being judged
@@ -45,6 +55,12 @@ class GatheredCase:
             yield
         finally:
             self.strictness, self._least_correlation = given, None
+
+    @cached_property
+    def is_extreme(self) -> bool:
+        """Whether a NaN or an infinity may be owed to the tool's choice of values, and not to the test's."""
+        placed = (step.value for step in self.program if isinstance(step, Place))
+        return self.trace.is_scaled and not any(value.isnan().any() for value in placed)
 
     def ranks(self, index: int) -> list[int]:
         """The ranks of the step's placement, which are the only ones that have a say."""
@@ -108,6 +124,10 @@ class GatheredCase:
                 diff.wrong.zero_()
         else:
             explain_by_graph(graph, run, inputs, diffs, by_rounding)
+        if self.is_extreme:
+            accept_out_of_range(diffs)
+            if all(step.op.repeatable for step in steps):
+                accept_shared_overflow(run, inputs, diffs)
         if (least := self._least_correlation) is not None:
             for diff in diffs.values():
                 diff.wrong &= correlation(diff.actual.value, diff.expected) < least

@@ -14,6 +14,8 @@ from autotest._oracle.assembly import Malformed, Whole
 from autotest._oracle.closeness import coarsest, distance, in_blocks
 from autotest._oracle.difference import Difference, Results, Tensors, attempt, still_open
 from autotest._oracle.evidence import WrongTensor, evidence_of_malformed
+from autotest._oracle.extremes import saturated_slopes
+from autotest._oracle.formulas import OnOneRank, accept_own_formula, alone, has_own_formula, with_own_formula
 from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.passes import rerun_pass
 from autotest._oracle.problems import Problem, wrong_elements
@@ -24,6 +26,7 @@ from autotest._program.steps import Call, Place, Var, needed_steps, variables
 from autotest.placement import Layout
 
 _CLEARLY = 8  # times the allowance of its largest element, for a leaf's gradient to show a fault in a script
+_SATURATED = "at large values, the target's formula gives NaN where the slope has vanished"
 
 
 def examine_backward(case: GatheredCase, index: int, step: Call) -> Problem | None:
@@ -51,6 +54,7 @@ class _Backward:
             for var in program[at].writes
             if var.key in case.after[at]
         }
+        self.steps = steps
         self.run = functools.partial(rerun_pass, program, steps, case.faulty)
         self.repeatable = all(call.op.repeatable for call in self.calls.values())
         # For each gradient, by key, the tensor that it is the gradient of.
@@ -157,6 +161,25 @@ class _Backward:
         nearest = self._nearest if any(map(self._rule_of, self.taken)) else None
         inputs = self._inputs(self.taken)
         self.case.explain_by_rounding(self.run, inputs, diffs, list(self.calls.values()), self.index, nearest)
+        if self.case.on_one_rank and self.repeatable and any(map(has_own_formula, self.calls.values())):
+            self._explain_by_formulas(self.case.on_one_rank, inputs, diffs)
+
+    def _explain_by_formulas(
+        self, on_one_rank: OnOneRank, inputs: dict[Hashable, Whole], diffs: dict[Key, Difference]
+    ) -> None:
+        program = [with_own_formula(step, on_one_rank) for step in self.case.program]
+
+        def formula(operands: Tensors) -> Results:
+            # The backward pass needs the target's context too, but its operands stay plain.
+            return on_one_rank(lambda: rerun_pass(program, self.steps, self.case.faulty, operands))()
+
+        accept_own_formula(self.run, formula, inputs, diffs)
+        if not self.case.is_extreme:
+            return
+        for key, diff in saturated_slopes(alone(formula), inputs, diffs).items():
+            if own := [at for at in self._makers(key) if has_own_formula(self.calls[at])]:
+                self.case.unjudged |= dict.fromkeys(own, _SATURATED)
+                diff.wrong.zero_()
 
     def _own(self, taken: dict[Edge, Whole]) -> Results:
         return attempt(self.run, {name: whole.value for name, whole in self._inputs(taken).items()})

@@ -28,6 +28,8 @@ def rerun_pass(program: list[Step], steps: list[int], faulty: Collection[int], i
             given = inputs[index, step.var]
             leaf = given.detach() if _is_unchanged(given, step) else _laid_out(given, step)
             tensors[step.hidden_leaf or step.var] = leaf.requires_grad_(step.requires_grad)
+            for name, setting in step.settings.items():
+                setattr(leaf, name, setting)
             if step.hidden_leaf:
                 tensors[step.var] = leaf.clone()
             written = step.writes

@@ -74,6 +74,7 @@ class Trace:
     seen: RankTrace = field(default_factory=RankTrace)
     skipped: set[int] = field(default_factory=set)  # steps that no rank ran on the target
     tape: Tape | None = None  # of the reference's calls that keep state
+    is_scaled: bool = False  # the tool has made some drawn values large or tiny
 
     def elements(self) -> int:
         """The number of elements in all tensors that were placed or compared, as a measure of the cost."""

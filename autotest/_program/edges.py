@@ -7,6 +7,7 @@ inputs does: the last step whose handover is wrong is the one at fault.
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,6 +75,21 @@ class Edges:
                         seen.add(node)
                         exits = self._follow(step, node, waiting)
                         hooks.enter_context(node.register_hook(_reporter(exits, hand_over)))
+            yield
+
+    @contextmanager
+    def receiving(self, steps: Iterable[int], receive: Callable[[int, Any], None]) -> Iterator[None]:
+        """Call `receive(step, gradient)` with the gradient of each of a step's results, before it is used."""
+
+        def report(step: int, gradients: tuple[Any, ...]) -> None:
+            for gradient in gradients:
+                if gradient is not None:
+                    receive(step, gradient)
+
+        with ExitStack() as hooks:
+            for step in steps:
+                for root in dict.fromkeys(self._roots.get(step, [])):
+                    hooks.enter_context(root.register_prehook(partial(report, step)))
             yield
 
     def _follow(self, step: int, node: Any, waiting: list[Any]) -> dict[int, Edge]:

@@ -111,6 +111,7 @@ class Place:
     requires_grad: bool
     hidden_leaf: Var | None = None  # the leaf that gets the gradient, when `var` must allow in-place ops
     is_gradient: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # of a leaf, such as its `grad_dtype`
 
     @property
     def placement(self) -> Placement:

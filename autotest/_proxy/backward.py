@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from autotest._oracle.evidence import OverwrittenGradient
 from autotest._oracle.rules import rule_for
 from autotest._program.edges import Edge, Edges, HandOver, Key
 from autotest._program.steps import Call, Op, needed_steps, step_name
 from autotest._proxy.gradient_hooks import GradientHooks
+from autotest._proxy.incoming_gradients import IncomingGradients
 from autotest._proxy.recorder import Recorder
 from autotest._proxy.sides import TorchReference
 from autotest._proxy.torch_calls import TorchCall
@@ -43,6 +45,7 @@ class BackwardCall(TorchCall):
         reached = sorted({var.number for at in steps for var in program[at].writes})
         values = [self.recorder.values[number] for number in reached]
         self.reached = [value for value in values if keeps_gradient(value.reference)]
+        self.overwritten_on_reference: list[int] = []
         if self.forward:
             self.recorder.enter_backward_of(self.forward[-1])
 
@@ -73,8 +76,10 @@ class BackwardCall(TorchCall):
         def keep(key: Edge, gradient: torch.Tensor) -> None:
             expected[key] = frozen(gradient)
 
-        with self._watching(self.recorder.reference_edges, lambda _: None, keep):
+        edges, incoming = self.recorder.reference_edges, IncomingGradients(lambda gradient: gradient)
+        with self._watching(edges, lambda _: None, keep), edges.receiving(self.forward, incoming.receive):
             result = super().call_reference()
+        self.overwritten_on_reference = incoming.overwritten()
         self.recorder.trace.expected[self.index] |= expected
         return result
 
@@ -85,8 +90,19 @@ class BackwardCall(TorchCall):
             piece = recorder.read(recorder.target.adopt(gradient, self.step.placement))
             recorder.trace.seen.actual[self.index][key] = piece
 
+        def elements(gradient: Any) -> torch.Tensor:
+            return recorder.target.read(recorder.target.adopt(gradient, self.step.placement)).local
+
+        edges, incoming = recorder.edges, IncomingGradients(elements)
         with (
-            self._watching(recorder.edges, recorder.enter_backward_of, keep),
+            self._watching(edges, recorder.enter_backward_of, keep),
+            edges.receiving(self.forward, incoming.receive)
+            if isinstance(edges, Edges) and recorder.holds(self.index)
+            else NO_CONTEXT,
             recorder.target.allowing_constants() if self.custom else NO_CONTEXT,
         ):
-            return super().call_target(operands)
+            result = super().call_target(operands)
+        if writers := [step for step in incoming.overwritten() if step not in self.overwritten_on_reference]:
+            message = "the call's backward wrote to its incoming gradient, which other calls may share"
+            recorder.note(self.index, "gradient", message, blame=writers[-1], evidence=OverwrittenGradient())
+        return result

@@ -12,7 +12,7 @@ from autotest._oracle.trace import raw_bytes
 from autotest._program.replay import copied, shard
 from autotest._program.steps import Place
 from autotest._proxy.recorder import FAILED, Recorder, describe
-from autotest._proxy.values import Value, frozen, with_autograd
+from autotest._proxy.values import Value, frozen, gradient_settings, with_autograd
 from autotest.placement import Layout, share_of
 from autotest.targets.protocol import Piece
 
@@ -38,10 +38,11 @@ def place(
     terms, snapshot = terms or [whole], whole
     if value.reference.is_conj():
         whole = whole.conj_physical().conj()
-    hidden_leaf = None
+    hidden_leaf, settings = None, gradient_settings(value.reference)
     with with_autograd():
-        if requires_grad and value.name is not None:
+        if requires_grad and value.name is not None and not settings:
             # Autograd forbids writing to a leaf, so a drawn tensor is a copy of a hidden one.
+            # One with a `grad_dtype` is not, as the copy would round its gradient to the tensor's dtype.
             hidden_leaf = value.hidden_leaf = recorder.register(
                 Value(value.reference, value.owner), layout.placement
             )
@@ -56,6 +57,7 @@ def place(
             requires_grad,
             hidden_leaf.var if hidden_leaf else None,
             is_gradient,
+            settings,
         )
         index = recorder.begin(step, [describe(tuple(whole.shape), whole.dtype, layout)])
         if recorder.is_skipped(index, []):
@@ -70,6 +72,8 @@ def _build(recorder: Recorder, index: int, step: Place, value: Value) -> None:
     target, piece = recorder.target, _own_piece(recorder, step)
     given = Piece(copied(piece.local), piece.shape, piece.dtype, piece.layout)
     value.target = target.place(given, step.value.stride(), step.requires_grad)
+    for name, setting in step.settings.items():
+        setattr(value.target, name, setting)
     if value.hidden_leaf:
         value.hidden_leaf.target, value.target = value.target, target.copy(value.target)
         recorder.note_edges(index, value.hidden_leaf)

@@ -252,6 +252,22 @@ def _set_on_leaf(tensor: DualTensor, name: str, given: Any) -> None:
     dispatch(setattr, (hidden_leaf or tensor, name, given), {}, f"torch.Tensor.{name}")
 
 
+def _set_grad_dtype(tensor: DualTensor, dtype: Any) -> None:
+    """A drawn tensor becomes a leaf itself, since a gradient that passed through it would get its dtype."""
+    value = _value(tensor)
+    if value.var is None and value.reference.requires_grad:
+        value.reference.grad_dtype = dtype
+        return
+    if value.hidden_leaf and value.hidden_leaf.reference.grad is None and not _is_used(value):
+        tensor._bind(_value(tensor.detach().requires_grad_()))
+    _set_on_leaf(tensor, "grad_dtype", dtype)
+
+
+def _is_used(value: Value) -> bool:
+    recorder: Any = value.owner
+    return any(value.var in step.reads for step in recorder.trace.program)
+
+
 def side_of(owner: Any, side: str) -> Any:
     """A deep copy of an object, with the tensors of one side in place of its dual ones."""
     return copy.deepcopy(owner, {_SIDE: side})
@@ -323,7 +339,7 @@ def _attribute(name: str) -> Any:
         dispatch(setattr, (tensor, name, given), {}, f"torch.Tensor.{name}")
 
     if name == "grad_dtype":
-        return property(get, lambda tensor, given: _set_on_leaf(tensor, name, given))
+        return property(get, _set_grad_dtype)
     if name in ("real", "imag", "names", "volatile"):
         return property(get, set_on_both)
     # torch's `name` is read-only in some versions only.

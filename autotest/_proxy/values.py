@@ -85,7 +85,17 @@ def address(tensor: torch.Tensor) -> int:
 
 def new_leaf(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     with with_autograd():
-        return copied(detached(tensor if tensor.is_cpu else tensor.cpu())).requires_grad_(requires_grad)
+        leaf = copied(detached(tensor if tensor.is_cpu else tensor.cpu())).requires_grad_(requires_grad)
+    for name, setting in gradient_settings(tensor).items():
+        setattr(leaf, name, setting)
+    return leaf
+
+
+def gradient_settings(tensor: torch.Tensor) -> dict[str, Any]:
+    """The attributes that a copy of a leaf needs to get the same gradient, where they are not the default."""
+    if keeps_gradient(tensor) and tensor.is_leaf and tensor.grad_dtype != tensor.dtype:
+        return {"grad_dtype": tensor.grad_dtype}
+    return {}
 
 
 def with_autograd() -> AbstractContextManager[Any]:

@@ -10,7 +10,7 @@ import torch
 
 from autotest._draw.meshes import ranks_needed
 from autotest._findings import SILENT_KINDS
-from autotest._oracle.evidence import WrongDraw, WrongTensor
+from autotest._oracle.evidence import OverwrittenGradient, WrongDraw, WrongTensor
 from autotest._oracle.judge import Proven
 from autotest._program.edges import Edge
 from autotest._program.graph import Graph
@@ -140,6 +140,10 @@ class _Script:
                 if ends_in_failure and isinstance(self.key, Edge) and self.key.step == at:
                     call = self._with_hook(step, self.key.receiver, call)
                 lines += call
+                is_blamed = ends_in_failure and at == self.proven.blamed
+                if is_blamed and isinstance(self.proven.evidence, OverwrittenGradient):
+                    made = [*variables(step.result), *step.code.entries.values(), *step.changed]
+                    lines.append(f"incoming = incoming_gradients({', '.join(var.key for var in made)})")
                 is_about_values = not (failing and self.finding.kind in ("shape", "dtype"))
                 if (
                     ends_in_failure
@@ -194,7 +198,8 @@ class _Script:
             made = f"({made}).requires_grad_()" if " if sharded " in made else f"{made}.requires_grad_()"
         if step.hidden_leaf and step.var in written:
             return [f"{step.hidden_leaf.key} = {made}", f"{step.var.key} = writable({step.hidden_leaf.key})"]
-        return [" = ".join([*(var.key for var in step.writes), made])]
+        settings = [f"{step.var.key}.{name} = {setting}" for name, setting in step.settings.items()]
+        return [" = ".join([*(var.key for var in step.writes), made]), *settings]
 
     def _call(self, step: Call, failing: bool) -> list[str]:
         key, before = self.key if failing and isinstance(self.key, str) else "", list[str]()

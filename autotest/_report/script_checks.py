@@ -172,6 +172,22 @@ def hooked(tensor: Any, handed: list[Any]) -> Any:
     return Hook.apply(tensor)
 
 
+def incoming_gradients(*results: Any) -> list[Any]:
+    """A list that gets the gradient of each result, with a copy from before the call's backward has run."""
+    incoming = []
+    for result in results:
+        if result.requires_grad:
+            result.register_hook(lambda gradient: incoming.append((gradient, gather(gradient).clone())))  # noqa: F821
+    return incoming
+
+
+def check_unchanged(incoming: list[Any]) -> None:
+    for gradient, expected in incoming:
+        actual = gather(gradient)  # noqa: F821
+        message = f"backward wrote to its incoming gradient: expected {expected}, actual {actual}"
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=message)
+
+
 def gather_all(result: Any) -> Any:
     if isinstance(result, dict):
         return {name: gather_all(each) for name, each in result.items()}

@@ -127,6 +127,10 @@ def _wrong_requires_grad(wrong: kinds.WrongRequiresGrad, failure: Failure) -> En
     return f"requires_grad({failure.value(wrong.key)})", failure.comparing()
 
 
+def _overwritten_gradient(_: kinds.OverwrittenGradient, failure: Failure) -> Ending:
+    return "incoming", ["check_unchanged(program(sharded=True))"]
+
+
 def _rejected_result(rejected: kinds.RejectedResult, failure: Failure) -> Ending:
     source, step = failure.source, failure.step
     if not step.op.compare:
@@ -189,6 +193,7 @@ _ENDINGS: dict[type[Evidence], Callable[[Any, Failure], Ending]] = {
     kinds.UnequalReplicas: _unequal_replicas,
     kinds.WrongStructure: _wrong_structure,
     kinds.WrongRequiresGrad: _wrong_requires_grad,
+    kinds.OverwrittenGradient: _overwritten_gradient,
     kinds.RejectedResult: _rejected_result,
     kinds.WrongFactors: _wrong_factors,
     kinds.UnequalReplicaDraws: _unequal_replica_draws,

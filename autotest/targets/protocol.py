@@ -19,7 +19,7 @@ __all__ = ["Piece", "Target"]
 
 _OPTIONAL = (
     *("shards", "partials", "empty_shards", "stripes", "balanced", "calls", "sharding_rules"),
-    *("reset", "work", "end_case", "seed", "requires_grad", "gradient", "on_gradient"),
+    *("reset", "work", "end_case", "seed", "requires_grad", "gradient", "on_gradient", "on_one_rank"),
 )
 
 
@@ -101,6 +101,13 @@ class Target(Protocol):
 
     def allowing_constants(self) -> AbstractContextManager[Any]:
         """A context in which plain tensors that the user's code makes count as broadcast."""
+
+    def on_one_rank(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Without `calls`: the user's code for the target as a function of whole, plain tensors.
+
+        It must need no other rank. If it raises, the rounding of that code's own formula is not excused.
+        """
+        return function
 
     def adopt(self, result: Any, placement: Placement) -> Any:
         """A call's result as one of the framework's tensors, or None if it is no tensor."""

@@ -10,12 +10,17 @@ import torch
 from autotest import random, random_tensor
 from autotest._draw.choices import Choices, Recipe, drawing_from
 from autotest._draw.terms import partial_terms
+from autotest._oracle.closeness import Strictness
+from autotest._oracle.trace import Trace
 from autotest._proxy.running import running
 
 
 def draw(*args, attempt=0, fixed=(), **options):
     choices = Choices("matrices", Recipe(attempt, dict(fixed)))
-    case = SimpleNamespace(choices=choices, include_complex=False, new_tensor=lambda tensor, _: tensor)
+    recorder = SimpleNamespace(strictness=Strictness(), trace=Trace())
+    case = SimpleNamespace(
+        choices=choices, recorder=recorder, include_complex=False, new_tensor=lambda tensor, _: tensor
+    )
     with drawing_from(choices), running(case):
         return random_tensor(*args, **options).detach(), choices.made
 
@@ -32,7 +37,9 @@ def draw(*args, attempt=0, fixed=(), **options):
 def test_they_have_their_structure(dtype, structure, bounds, low, high):
     repeated = set()
     for attempt in range(30):
-        matrix, _ = draw(attempt=attempt, dtype=dtype, structure=structure, **bounds)
+        matrix, _ = draw(
+            attempt=attempt, fixed={"tensor0.magnitude": 0}, dtype=dtype, structure=structure, **bounds
+        )
         assert matrix.dtype == dtype and torch.equal(matrix, matrix.mH)
         values = torch.linalg.eigvalsh(matrix.to(torch.complex128))
         assert low <= values.min() and values.max() < high

@@ -104,6 +104,7 @@ TARGET = """
 """
 TARGET_OPTIONAL = """
     shards partials empty_shards balanced stripes calls sharding_rules reset() work() end_case() seed(seed)
+    on_one_rank(function)
     requires_grad(tensor) gradient(tensor) on_gradient(tensor, report)
 """
 

@@ -17,7 +17,9 @@ from autotest._adapters.dtensor import script as dtensor_script
 from autotest._adapters.dtensor.placements import from_torch, placement_of, to_torch
 from autotest._adapters.dtensor.rules import DTensorRules
 from autotest._draw.meshes import larger_mesh_of
+from autotest._program.modules import named_tensors, with_tensors
 from autotest._program.replay import copied
+from autotest._program.tree import map_leaves
 from autotest._world import world
 from autotest.placement import Layout, Placement, members
 from autotest.targets._origins import origin_of, unwrapped
@@ -166,6 +168,24 @@ class DTensorTarget:
 
     def allowing_constants(self) -> AbstractContextManager[Any]:
         return implicit_replication()
+
+    def on_one_rank(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The user's code as a function of plain tensors. It gets them on a mesh of this rank alone."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            mesh = internals.mesh_of_this_rank()
+
+            def placed(leaf: Any) -> Any:
+                if isinstance(leaf, torch.nn.Module):
+                    return with_tensors(leaf, map_leaves(placed, named_tensors(leaf)))
+                return DTensor.from_local(leaf, mesh) if isinstance(leaf, torch.Tensor) else leaf
+
+            args, kwargs = map_leaves(placed, (args, kwargs))
+            with internals.replicating_constants():
+                result = function(*args, **kwargs)
+            return map_leaves(lambda leaf: leaf.to_local() if isinstance(leaf, DTensor) else leaf, result)
+
+        return run
 
     def adopt(self, result: Any, placement: Placement) -> DTensor | None:
         if isinstance(result, DTensor):

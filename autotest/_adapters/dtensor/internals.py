@@ -1,6 +1,7 @@
 """The private DTensor APIs for tensors and caches. `tests/e2e/test_private_apis.py` watches them."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.tensor.debug import (
     _clear_sharding_prop_cache,
     _get_fast_path_sharding_prop_cache_stats,
 )
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from autotest._program.replay import detached
@@ -127,3 +129,13 @@ def release_masks(placements: Iterable[Any]) -> None:
     for placement in placements:
         while (buffer := getattr(placement, "mask_buffer", None)) is not None and buffer.refcount:
             buffer.release_mask()
+
+
+def mesh_of_this_rank() -> DeviceMesh:
+    """A mesh on the CPU with no process group, which all ranks would have to make together."""
+    return DeviceMesh("cpu", [torch.distributed.get_rank()], _init_backend=False)
+
+
+def replicating_constants() -> AbstractContextManager[Any]:
+    """`implicit_replication`, which may be nested: torch's own turns it off as the inner one ends."""
+    return nullcontext() if DTensor._op_dispatcher._allow_implicit_replication else implicit_replication()

@@ -66,6 +66,7 @@ def _pools() -> dict[str, Rule]:
 
 
 _BATCH_NORM = Rule(undefined=undefined.saved_statistics)
+_MAY_FAIL = Rule(undefined=undefined.failed_matrices, gradient=undefined.failed_gradient)
 _RRELU = Rule(support=draws.rrelu, slope=draws.rrelu_slope, gradient=draws.rrelu_gradient)
 
 RULES: dict[str, Rule] = {
@@ -149,7 +150,7 @@ RULES: dict[str, Rule] = {
         Rule(undefined=partial(undefined.results_from, 2)),
         "torch.ops.aten",
     ),
-    **_all("cholesky_ex inv_ex solve_ex", Rule(undefined=undefined.failed_matrices), "torch.linalg"),
+    **_all("cholesky_ex inv_ex solve_ex", _MAY_FAIL, "torch.linalg"),
     **_all(
         " ".join(name for name in dir(torch.special) if "_polynomial_" in name),
         Rule(undefined=undefined.at_nonfinite),
@@ -170,6 +171,8 @@ def _of_overload(op: str) -> Rule:
     dotted = re.sub("^_?(linalg|special)_", r"\1.", name)
     names = (_ATEN + name, f"torch.{dotted}", f"torch.Tensor.{name}", f"{_FUNCTIONAL}.{name}")
     rule = next((RULES[each] for each in names if each in RULES), _NO_RULE)
+    if rule is _MAY_FAIL:
+        return rule
     return Rule(
         rule.compare,
         rule.nearest,

@@ -50,3 +50,15 @@ def failed_matrices(result: Any, *_: Any, **__: Any) -> Masks:
     values, *others, info = result  # aten's `_linalg_solve_ex` also gives its factorisation
     failed = (info != 0).view(*info.shape, *[1] * (values.ndim - info.ndim))
     return [failed.expand(values.shape), *[None] * len(others), None]
+
+
+def failed_gradient(
+    actual: torch.Tensor, expected: torch.Tensor, source: torch.Tensor, result: Any, *_: Any, **__: Any
+) -> torch.Tensor:
+    """A matrix whose factorisation failed has no gradient, and nor has a right-hand side that it was for."""
+    values, info = result[0], result[-1]
+    # `solve_ex` may take a batch of vectors, which gives a result with one dimension fewer.
+    own_dims = 1 if source.ndim == 1 or source.ndim == values.ndim == info.ndim + 1 else 2
+    failed = (info != 0).view(*info.shape, *[1] * own_dims)
+    failed = failed.expand(torch.broadcast_shapes(failed.shape, source.shape)).sum_to_size(source.shape) > 0
+    return actual.where(failed, expected)
