@@ -166,7 +166,7 @@ def _op_samples(info: Any, dtype: torch.dtype, users_own: bool) -> Iterator[Samp
 def _try_out(sample: Sample) -> None:
     """Raises if a user's op does not take its own sample. Its cases would only be rejected, one by one."""
     for function in filter(None, [sample.function, sample.in_place]):
-        copies = [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in sample.leaves]
+        copies = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in sample.leaves]
         args, kwargs = sample.holding(copies)
         try:
             with running(None), rewinding():

@@ -25,6 +25,7 @@ from autotest._plugin.verdicts import TestFailed, end_test, failure_message
 from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
 from autotest._ranks.status import PATIENCE
+from autotest._report.conclusion import conclude
 from autotest._report.files import save_scripts
 from autotest._report.script import describe
 
@@ -183,17 +184,21 @@ class _Rank:
             and not isinstance(error, TestFailed)
             and type(report) is pytest.TestReport
         ):
-            self._keep_findings(self._finished(self.test), report)
+            self._keep_failure(self._finished(self.test), item, report)
         if call.when == "call" and self.test and report.failed and type(report) is pytest.TestReport:
             self.failure = self.failure or report.longreprtext
         return report
 
-    def _keep_findings(self, test: TestRun, report: pytest.TestReport) -> None:
+    def _keep_failure(self, test: TestRun, item: pytest.Item, report: pytest.TestReport) -> None:
         """The body raised or skipped, or the test swallowed the verdict. None of that may hide a finding."""
         expected = hasattr(report, "wasxfail") and isinstance(
             self.verdict, TestFailed
         )  # by `expectedFailure`
-        if self.link.rank == 0 and not expected and (text := failure_message(test, self.job["command"])):
+        text = failure_message(test, self.job["command"])
+        if report.passed and not text:  # another decorator may have caught the verdict, or never run the body
+            conclusion = conclude(test.tally, needs_cases=needs_cases(item))
+            text = conclusion.why if conclusion.outcome == "failed" else None
+        if self.link.rank == 0 and not expected and text:
             if report.failed and not hasattr(report, FOLLOWED):
                 text += f"\n\nThe test also raised:\n{report.longreprtext}"
             report.outcome, report.longrepr = "failed", text

@@ -67,6 +67,7 @@ def pytest_runtest_protocol(item, nextitem):
             return True
 """
 WRONG_AT_FIRST = """
+import functools
 import pytest
 from autotest import autotest, dual, random_tensor
 
@@ -80,14 +81,20 @@ def is_first_try():
 @autotest(n=2)
 def test_it(is_first_try):
     return dual(lambda x: x * 2, lambda x: x * (3 if is_first_try else 2))(random_tensor(2))
+
+@lambda test: functools.wraps(test)(lambda: None)
+@autotest
+def test_never_called():
+    return random_tensor(2).sin()
 """
 
 
-def test_reruns_do_not_undo_a_finding(tmp_path):
+def test_neither_reruns_nor_decorators_make_a_pass(tmp_path):
     (tmp_path / "conftest.py").write_text(RERUNS)
     run = run_pytest(tmp_path, WRONG_AT_FIRST)
     assert (run.status, run.test("test_it")["outcome"]) == (1, "failed")
     assert run.findings("test_it")[0]["kind"] == "value" and "value finding in" in run.output
+    assert "nothing was compared" in run.test("test_never_called")["failed_because"]
 
 
 OPS = """

@@ -97,6 +97,13 @@ def test_expert_parallelism_and_fsdp_under_a_launcher(tmp_path):
         assert model["compared_elements"] == model["trainable_elements"] and model["split_parameters"]
 
 
+def test_a_checkpoint_that_does_not_load_is_explained_and_converted(tmp_path):
+    run = run_command(tmp_path, "models", "param2moe", "--plan=tp", "--cases=1")
+    message = run.finding("param2moe[tp]")["message"]
+    assert "q_proj.weight | CONVERSION" in message and "split_with_sizes" in message
+    assert ("gradient", "self_attn.q_norm.weight") in ops(run, "param2moe[tp,save_original_format=False]")
+
+
 def test_without_transformers_the_error_says_how_to_install_it(tmp_path):
     code = "import sys, runpy; sys.modules['transformers'] = None; runpy.run_module('autotest')"
     run = finish(start([sys.executable, "-c", code, "models"], tmp_path), tmp_path)
