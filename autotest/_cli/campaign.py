@@ -59,8 +59,7 @@ class Campaign(ABC):
         own_code = loaded_code.news()
         inputs = self.choose()
         chosen_code = loaded_code.news()
-        # Of the user's modules. Shards may come from other machines, so it leaves their paths out.
-        self._code_id = Cause.id_of(*sorted(found for file, found in chosen_code if _is_users(file)))
+        self._users_code = [(file, found) for file, found in chosen_code if _is_users(file)]
         self.target = arguments.replay.target if arguments.replay else arguments.target
         parsing.check_device(arguments.device, self.target)
         world.device = arguments.device
@@ -74,7 +73,8 @@ class Campaign(ABC):
     def _identity(self, inputs: Any) -> Any:
         files = [inputs, self.known and self.known.read_bytes()]
         options = {name: each for name, each in vars(self.arguments).items() if name not in _NOT_DECIDING}
-        return [self.command, options, self.ranks, files, os.environ.get("PYTHONPATH"), list(vars(Tally()))]
+        packages = [PACKAGE, sys.prefix, os.environ.get("PYTHONPATH")]  # where imports find their code
+        return [self.command, options, self.ranks, files, packages, list(vars(Tally()))]
 
     @abstractmethod
     def choose(self) -> Any:
@@ -143,13 +143,15 @@ class Campaign(ABC):
         return status
 
     def _lead(self, leadings: list[Leading], journals: list[Path]) -> int:
-        arguments, earlier = self.arguments, self.checkpoints.resume(self.arguments.resume)
+        arguments, earlier = self.arguments, self.checkpoints.resume(self._users_code, self.arguments.resume)
         fixed = arguments.replay.seed if arguments.replay else earlier[0]["seed"] if earlier else None
         self.seed = parsing.seed(arguments.seed) if fixed is None else fixed
         about = {"command": self.command, "complete": False, "dtype": arguments.dtype, "mesh": self.mesh}
         if shard := getattr(arguments, "shard", None):
             options = {name: each for name, each in vars(arguments).items() if name in _DECIDING}
-            about |= {"shard": shard, "options": options | {"code": self._code_id}}
+            # Shards may come from other machines, so this leaves the paths out.
+            options["code"] = Cause.id_of(*sorted(found for _, found in self._users_code))
+            about |= {"shard": shard, "options": options}
         self.report = JsonReport(
             arguments.out / "report.json",
             self.seed,

@@ -31,12 +31,15 @@ class Checkpoints:
     def note_code(self, loaded: Fingerprints) -> None:
         self._code.update((file, found) for file, found in loaded)
 
-    def resume(self, despite_changes: bool) -> list[Any]:
-        """The entries to go on from. There are none if the code has changed, unless the user says so."""
+    def resume(self, users_code: Fingerprints, despite_changes: bool) -> list[Any]:
+        """The entries to go on from. There are none if the code has changed, unless the user says so.
+
+        `users_code` is what the command line has loaded now, which may have other files than it had then.
+        """
         entries = list(map(json.loads, read_journal(self._path))) if self._path.exists() else []
         tested = {(file, found) for entry in entries for file, found in entry["code"]}
         changed = [file for file, found in sorted(tested) if fingerprint(file) != found]
-        changed += [file for file, _ in sorted(self._code - tested)]
+        changed += [file for file, found in users_code if (file, found) not in tested]
         if entries and changed and not despite_changes:
             print(
                 f"starting afresh: {package_path(changed[0])} has changed since the unfinished run "

@@ -32,7 +32,7 @@ def test_resuming_needs_the_same_code_or_the_users_word(tmp_path, capsys, save, 
     kernel.write_text("x = 1")
     save(checkpoints(tmp_path, kernel), {"op": "add"})
     kernel.write_text(text) if text else kernel.unlink()
-    assert len(checkpoints(tmp_path).resume(vouched)) == resumes
+    assert len(checkpoints(tmp_path).resume([], vouched)) == resumes
     assert ("kernel.py has changed" in capsys.readouterr().out) != resumes
 
 
@@ -40,7 +40,8 @@ def test_a_module_that_takes_the_place_of_another_is_a_change(tmp_path):
     for name in ("old.py", "new.py"):
         (tmp_path / name).write_text("x = 1")
     checkpoints(tmp_path, tmp_path / "old.py").append({"op": "add"})
-    assert checkpoints(tmp_path, tmp_path / "new.py").resume(False) == []
+    new = str(tmp_path / "new.py")
+    assert checkpoints(tmp_path).resume([(new, fingerprint(new))], False) == []
 
 
 WATCHED = """
