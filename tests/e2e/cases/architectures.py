@@ -3,6 +3,7 @@
 import pytest
 import torch
 from model_plans import ARCHITECTURES, fsdp, tensor_parallel, tokens
+from transformers import LlamaForCausalLM, PhiForCausalLM  # noqa: F401  (once, and not on each rank)
 
 from autotest import check_model, globaltest
 
