@@ -10,8 +10,11 @@ wanted=$({ pwd; cat pyproject.toml "$constraints"; } | cksum)
 [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
 if [ "$(cat "$venv/installed-$extras" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing torch and autotest[$extras] into $venv; the first time, this takes some minutes." >&2
-    "$venv/bin/python" -m pip install --quiet --constraint "$constraints" torch
-    "$venv/bin/python" -m pip install --quiet --constraint "$constraints" --editable ".[$extras]"
+    "$venv/bin/python" -m pip install --quiet --no-compile --constraint "$constraints" torch
+    "$venv/bin/python" -m pip install --quiet --no-compile --constraint "$constraints" --editable ".[$extras]"
+    # pip would compile on one core, and also other projects' tests and hundreds of models that nothing imports.
+    # A few files are for newer Pythons and fail, as they do under pip.
+    "$venv/bin/python" -m compileall -qq -j 0 -x 'site-packages/(.*/tests|transformers/models/.*)/' "$venv/lib" || true
     echo "$wanted" > "$venv/installed-$extras"
 fi
 # shellcheck disable=SC1091

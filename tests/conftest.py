@@ -9,6 +9,9 @@ __all__ = ["browser", "machines", "page"]
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
+# Files are handed out in order, and a long one that came late would leave the other core idle at the end.
+LONGEST = {"test_training.py", "test_transformers_plans.py", "test_rule_sweep.py", "test_time_limits.py"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -16,6 +19,7 @@ def pytest_collection_modifyitems(items):
 
     `launch/test` runs those side by side, and the ones marked `decorated` under torchrun.
     """
+    items.sort(key=lambda item: item.path.name not in LONGEST)
     for item in items:
         if is_decorated(item):
             item.add_marker(pytest.mark.decorated)

@@ -7,6 +7,9 @@ import sys
 import torch.distributed as dist
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+# Only an error's type and text are shown. `torch.manual_seed` formats the whole stack three times, which
+# would be most of the time of a script with thousands of draws.
+sys.tracebacklimit = 1
 dist.init_process_group("gloo")
 dist.init_process_group = dist.destroy_process_group = lambda *args: None
 endings = []
