@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-SILENT_KINDS = ("value", "shape", "dtype", "replica", "gradient", "random", "accepted")
+SILENT_KINDS = ("value", "shape", "dtype", "replica", "gradient", "random", "accepted", "optimizer")
 KINDS = (*SILENT_KINDS, "error", "desync", "hang", "crash")
 STRIPED = "striped"
 LAYOUT_KEYS = ("even", "uneven", "empty", STRIPED, "partial", "broadcast")

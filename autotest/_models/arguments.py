@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 
-from autotest._models.mesh import COPIES, Axis, Mesh, Role
 from autotest._models.training import Training
 from autotest._proxy.running import UsageError
+from autotest._recording.batches import has_sequence, rows_of
+from autotest._recording.capture.values import tensors_in
+from autotest._recording.mesh import COPIES, Axis, Mesh, Place, Role
 from autotest._world import world
+
+MOST_STEPS = 10_000
 
 
 def _require(condition: Any, message: str) -> None:
@@ -24,6 +28,7 @@ def _check_count(name: str, count: Any) -> None:
 def checked_batches(inputs: Any, batches: Any, steps: Any) -> list[Any]:
     """The distinct batches, each of which is used for `steps` steps."""
     _check_count("steps", steps)
+    _require(steps <= MOST_STEPS, f"steps may be at most {MOST_STEPS:,}, got steps={steps:,}")
     _require(inputs is None or batches is None, "give either inputs or batches, not both")
     _require(inputs is not None or batches is not None, "give the model's arguments as inputs, or as batches")
     if batches is not None:
@@ -67,7 +72,8 @@ def checked_mesh(mesh: Any, data_parallel: Any, context_parallel: Any) -> Mesh:
     """Ranks that the mesh leaves over run copies of it."""
     data: Sequence[Any] = data_parallel if isinstance(data_parallel, tuple | list) else [data_parallel]
     named = [("data_parallel", name, Role.DATA) for name in data if name is not None]
-    named += [("context_parallel", context_parallel, Role.CONTEXT)] * (context_parallel is not None)
+    if context_parallel is not None:
+        named.append(("context_parallel", context_parallel, Role.CONTEXT))
     for argument, name, _ in named:
         _require(isinstance(name, str), f"{argument} must name an axis of the mesh, got {name!r}")
     roles = {name: role for _, name, role in named}
@@ -89,5 +95,37 @@ def checked_mesh(mesh: Any, data_parallel: Any, context_parallel: Any) -> Mesh:
         f"mesh={dict(mesh)} needs {ranks} ranks or a multiple, and the run has {world.size}; "
         f"@globaltest(min_ranks={ranks}) skips the test on fewer",
     )
-    copies = [Axis(COPIES, world.size // ranks, Role.COPIES)] * (ranks < world.size)
+    copies = [Axis(COPIES, world.size // ranks, Role.COPIES)] if ranks < world.size else []
     return Mesh([*copies, *(Axis(name, size, roles.get(name, Role.MODEL)) for name, size in mesh.items())])
+
+
+def _sharers(axis: Axis) -> str:
+    if axis.role == Role.MICRO:
+        return f"{axis.size} micro-batches"
+    return f"the {axis.size} ranks of axis {axis.name}"
+
+
+def check_divisible(batch: Any, place: Place) -> None:
+    rows, whose = rows_of(batch), "the batch"
+    for axis, _ in place:
+        if axis.role == Role.CONTEXT:
+            _check_sequences(batch, axis)
+        elif axis.splits_batch and axis.size > 1:
+            if not rows or rows % axis.size:
+                raise UsageError(
+                    f"check_model: {whose} has {rows or 'no'} rows, which {_sharers(axis)} cannot share "
+                    "evenly; the mean of their means would not be the batch's mean"
+                )
+            rows, whose = rows // axis.size, "each rank's part of the batch"
+
+
+def _check_sequences(batch: Any, axis: Axis) -> None:
+    lengths = {path: leaf.shape[1] for path, leaf in tensors_in(batch) if has_sequence(leaf)}
+    if not lengths:
+        raise UsageError(f"check_model: no input has a dimension 1 for axis {axis.name} to split")
+    for path, length in lengths.items():
+        if length % axis.size:
+            raise UsageError(
+                f"check_model: inputs{path} has length {length} on dimension 1, which {_sharers(axis)} "
+                "cannot share evenly; context_parallel needs a length that divides"
+            )

@@ -4,18 +4,14 @@ Each stretch of the user's parallel code is a `Section` of the running case. So 
 in it is reported like any other, under the name of the module that was running.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from autotest._adapters.dtensor.internals import local_tensor
 from autotest._engine.transport import Large, gather
-from autotest._models.observations import Key, Observation
-from autotest._models.probing import Elements
+from autotest._oracle.closeness import identical
 from autotest._oracle.trace import tensor_from_json, tensor_to_json
 from autotest._program.steps import Section
 from autotest._proxy.errors import is_our_bug, our_bug_text
@@ -23,56 +19,40 @@ from autotest._proxy.recorder import FAILED, Recorder
 from autotest._proxy.running import InternalError, UsageError, outside_any_case
 from autotest._ranks.link import Level, OutOfStep
 from autotest._ranks.status import PATIENCE
+from autotest._recording.capture.pieces import LocalPieces
+from autotest._recording.format import Key, Observation
 from autotest._world import world
 from autotest.placement import Placement
 
+_ELEMENTS_AT_ONCE = 1 << 20  # that a rank sends, unless one tensor has more
 _ALONE = (
     "check_model: the plain side runs on rank 0 alone, but its step, loss or before_step {}. "
     "Put what needs other ranks into parallel_step"
 )
 
 
-@dataclass
-class Held:
-    """What this rank has of one tensor: for each call and micro-batch, the terms that add up to its piece."""
+@dataclass(frozen=True)
+class _Offer:
+    """What one rank has of one tensor, as it tells the others. See `LocalPieces`."""
 
-    pieces: list[list[torch.Tensor]]
-    elements: Sequence[Elements] = ()  # for each piece, if only these elements belong to the tensor
-
-    def meshes(self) -> list[list[int] | None]:
-        """For each term, the ranks that it takes to gather it."""
-        terms = (term for piece in self.pieces for term in piece)
-        return [
-            each.device_mesh.mesh.flatten().tolist() if isinstance(each, DTensor) else None for each in terms
-        ]
-
-    def stored(self) -> int:
-        """How many of the tensor's elements are in this rank's memory."""
-        tensors = [piece[0] for piece in self.pieces]
-        local = [(local_tensor(each) if isinstance(each, DTensor) else each).numel() for each in tensors]
-        counts = [len(each.source) for each in self.elements] or [each.numel() for each in tensors]
-        return sum(
-            own * count // max(each.numel(), 1)
-            for own, count, each in zip(local, counts, tensors, strict=True)
-        )
-
-    def gathered(self, is_complete: bool) -> list[torch.Tensor]:
-        """CPU copies of the pieces, and then their positions. DTensors are gathered if `is_complete`."""
-
-        def plain(term: torch.Tensor) -> torch.Tensor:
-            if isinstance(term, DTensor):
-                term = term.full_tensor() if is_complete else term.to_local()
-            return torch.empty(term.shape, dtype=term.dtype).copy_(term.detach())
-
-        pieces = [functools.reduce(torch.add, map(plain, piece)) for piece in self.pieces]
-        if not self.elements:
-            return pieces
-        taken = [piece.flatten()[each.source] for piece, each in zip(pieces, self.elements, strict=True)]
-        return [*taken, *(each.target for each in self.elements)]
+    meshes: list[list[int] | None]
+    elements: int
+    stored: int
+    positions: int  # how many of its pieces have them
 
 
 class Over(Exception):
     """All ranks raise it together, once there is a finding."""
+
+
+def as_ours(action: Callable[[], Any]) -> Any:
+    """Run our own code, so that a bug in it is reported as that."""
+    try:
+        return action()
+    except Exception as error:
+        if is_our_bug(error):
+            raise InternalError(our_bug_text(error)) from error
+        raise
 
 
 class Lockstep:
@@ -82,6 +62,7 @@ class Lockstep:
         self.recorder, self.link = recorder, recorder.link
         self._everyone = Placement(world.device, range(world.size))
         self._section = self._where = ""
+        self.remark = ""  # ends the message of any finding, to say which inputs we have changed
 
     def alive(self, leading: bool = False) -> None:
         """While rank 0 is `leading`, only its clock runs, and the others wait for as long as it gets on."""
@@ -93,6 +74,9 @@ class Lockstep:
         self._where = self._section if name is None else name or title
         self.link.status.restart_clock(self.recorder.limits.timeout * (PATIENCE if name is None else 1))
         self.link.status.update(op=self._where)
+
+    def _with_remark(self, message: str) -> str:
+        return f"{message}\n{self.remark}" if self.remark else message
 
     def share(self, about: str, payload: Any) -> dict[int, Any]:
         return self.link.exchange(Level.STEP, about, payload)
@@ -108,6 +92,7 @@ class Lockstep:
             events = [event for event in recorder.trace.seen.events if event.step == index]
             for event in events:  # a model that the target declines does not run, which is no pass
                 event.kind = "raised" if event.kind == "refused" else event.kind
+                event.message = self._with_remark(event.message)
             raised = any(event.kind == "raised" for event in events)
             places = self.link.exchange(Level.STEP, "where the model stopped", [not raised, self._where])
             recorder.trace.program[index] = Section(
@@ -137,15 +122,7 @@ class Lockstep:
     def comparing(self, name: str, action: Callable[[], Any]) -> Any:
         """Run our own code, which calls the target's collectives. An error in those is the target's."""
 
-        def guarded() -> Any:
-            try:
-                return action()
-            except Exception as error:
-                if is_our_bug(error):
-                    raise InternalError(our_bug_text(error)) from error
-                raise
-
-        return self.in_parallel(name, guarded)
+        return self.in_parallel(name, lambda: as_ours(action))
 
     def on_rank_0(self, action: Callable[[], Any]) -> Any:
         """Run the reference's code. Every rank gets its result, which must fit into JSON."""
@@ -164,56 +141,79 @@ class Lockstep:
             raise failure or UsageError(text)
         return result
 
-    def observe(
-        self, phase: str, step: int, wanted: list[Key], own: dict[Key, Held], with_others: bool = False
-    ) -> Iterator[Observation]:
-        """Yield on rank 0 the tensors that it names in `wanted`, and then if asked all others.
-
-        They travel one at a time, and leave `own`.
-        """
-        listed = [[*key, each.meshes(), each.stored(), len(each.elements)] for key, each in own.items()]
-        replies = self.share(f"the model's {phase}", [wanted, listed])
-        held: dict[Key, dict[int, Any]] = {(name, path): {} for name, path in replies[0][0]}
-        for rank, (_, entries) in replies.items():
+    def observe(self, about: str, own: dict[Key, LocalPieces]) -> dict[Key, Observation]:
+        """Bring the ranks' pieces to rank 0, a few at a time. They leave `own`. The others get nothing."""
+        listed = [
+            [*key, held.meshes(), held.numel(), held.stored(), len(held.elements)]
+            for key, held in own.items()
+        ]
+        offers: dict[Key, dict[int, _Offer]] = {}
+        for rank, entries in self.share(f"the model's {about}", listed).items():
             for name, path, *facts in entries:
-                is_member = all(mesh is None or rank in mesh for mesh in facts[0])
-                if is_member and (with_others or (name, path) in held):
-                    held.setdefault((name, path), {})[rank] = facts
-        for key, ranks in held.items():
+                if all(mesh is None or rank in mesh for mesh in facts[0]):
+                    offers.setdefault((name, path), {})[rank] = _Offer(*facts)
+        observations = {}
+        for keys in _in_groups(offers):
             self.alive(leading=True)
-            if not ranks:
-                yield from [Observation(key, phase, step, {})] * (not self.link.rank)
-                continue
-            # Gathering a DTensor would wait for any rank of its mesh that lacks it.
-            is_complete = all(
-                other in ranks and len(ranks[other][0]) == len(meshes) and ranks[other][0][at] == mesh
-                for meshes, *_ in ranks.values()
-                for at, mesh in enumerate(meshes)
-                for other in mesh or ()
-            )
-            tensors = own.pop(key).gathered(is_complete) if self.link.rank in ranks else []
-            if got := gather(self.link, Level.STEP, f"the pieces of {key}", tensors, _encoded, _decoded):
-                ends = {rank: len(got[rank]) - facts[2] for rank, facts in ranks.items()}
-                yield Observation(
-                    key,
-                    phase,
-                    step,
-                    {rank: got[rank][:end] for rank, end in ends.items()},
-                    is_complete and all(None not in facts[0] for facts in ranks.values()),
-                    {rank: got[rank][end:] for rank, end in ends.items() if ranks[rank][2]},
-                    {rank: facts[1] for rank, facts in ranks.items()},
-                )
+            tensors = [
+                own.pop(key).gathered(_is_complete(offers[key])) if self.link.rank in offers[key] else []
+                for key in keys
+            ]
+            got = gather(self.link, Level.STEP, f"the pieces of {keys[0]}", tensors, _encoded, _decoded)
+            for at, key in enumerate(keys) if got else ():
+                observations[key] = _observation(offers[key], {rank: got[rank][at] for rank in offers[key]})
+        return observations
 
     def report(self, op: str, kind: str, message: str, ranks: list[int]) -> None:
         """File a finding. The caller then raises `Over`."""
         index = self.recorder.begin(Section(op, self._everyone), [])
-        self.recorder.note(index, kind, message, ranks=ranks)
+        self.recorder.note(index, kind, self._with_remark(message), ranks=ranks)
         self.recorder.end(index)
 
 
-def _encoded(tensors: list[torch.Tensor], large: Large) -> list[Any]:
-    return [tensor_to_json(each, large) for each in tensors]
+def _in_groups(offers: dict[Key, dict[int, _Offer]]) -> Iterator[list[Key]]:
+    keys: list[Key] = []
+    elements = 0
+    for key, ranks in offers.items():
+        keys.append(key)
+        elements += max(offer.elements for offer in ranks.values())
+        if elements > _ELEMENTS_AT_ONCE:
+            yield keys
+            keys, elements = [], 0
+    if keys:
+        yield keys
 
 
-def _decoded(data: list[Any], large: Large) -> list[torch.Tensor]:
-    return [tensor_from_json(each, large) for each in data]
+def _is_complete(offers: dict[int, _Offer]) -> bool:
+    """Gathering a DTensor would wait for any rank of its mesh that lacks it."""
+    return all(
+        other in offers
+        and len(offers[other].meshes) == len(offer.meshes)
+        and offers[other].meshes[at] == mesh
+        for offer in offers.values()
+        for at, mesh in enumerate(offer.meshes)
+        for other in mesh or ()
+    )
+
+
+def _observation(offers: dict[int, _Offer], got: dict[int, list[torch.Tensor]]) -> Observation:
+    """Replicas that are the same share one tensor, so that more ranks need no more of rank 0's memory."""
+    first, *_ = got.values()
+    for tensors in list(got.values())[1:]:
+        for at, (tensor, twin) in enumerate(zip(tensors, first, strict=False)):
+            tensors[at] = twin if identical(tensor, twin) else tensor
+    ends = {rank: len(got[rank]) - offer.positions for rank, offer in offers.items()}
+    return Observation(
+        {rank: got[rank][:end] for rank, end in ends.items()},
+        _is_complete(offers) and all(None not in offer.meshes for offer in offers.values()),
+        {rank: got[rank][end:] for rank, end in ends.items() if offers[rank].positions},
+        {rank: offer.stored for rank, offer in offers.items()},
+    )
+
+
+def _encoded(groups: list[list[torch.Tensor]], large: Large) -> list[Any]:
+    return [[tensor_to_json(tensor, large) for tensor in tensors] for tensors in groups]
+
+
+def _decoded(data: list[Any], large: Large) -> list[list[torch.Tensor]]:
+    return [[tensor_from_json(tensor, large) for tensor in tensors] for tensors in data]

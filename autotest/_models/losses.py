@@ -3,29 +3,31 @@
 import numbers
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from autotest._models.batches import tensors_in
-from autotest._models.mesh import Place, Role
-from autotest._program.replay import shard
+from autotest._program.replay import is_inexact
 from autotest._proxy.running import UsageError
-from autotest.placement import chunk
+from autotest._recording.capture.values import tensors_in
+from autotest._recording.mesh import Place, Role
 
 
 def _whole(tensor: Any) -> Any:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _own_loss(output: Any) -> torch.Tensor | None:
+def own_loss(output: Any) -> tuple[str, torch.Tensor] | None:
+    """The loss that the model has computed itself, after its path."""
     if isinstance(output, torch.Tensor):
-        return output if output.ndim == 0 and output.is_floating_point() else None
-    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    return named if isinstance(named, torch.Tensor) else None
+        return ("", output) if output.ndim == 0 and output.is_floating_point() else None
+    is_mapping = isinstance(output, Mapping)
+    named = output.get("loss") if is_mapping else getattr(output, "loss", None)
+    return ("['loss']" if is_mapping else ".loss", named) if isinstance(named, torch.Tensor) else None
 
 
 def checked_loss(loss: Any, rule: str = "the loss must be a tensor with one element") -> torch.Tensor:
@@ -44,43 +46,83 @@ def returned_loss(loss: Any, function: str) -> torch.Tensor | None:
 
 
 @dataclass(frozen=True)
+class Share:
+    """Which part of the plain model's outputs one call has computed."""
+
+    rows: int  # of the batch that it ran on
+    place: Place = field(default_factory=list)
+    shapes: Mapping[str, list[int]] = field(default_factory=dict)  # of the plain model's outputs, by path
+    # On the plain side: by path, over how many parts of the batch the parallel output is a sum.
+    terms: Mapping[str, int] = field(default_factory=dict)
+
+
+class Reach(Enum):
+    """Which of the model's outputs the default loss is made of."""
+
+    ALL = auto()
+    OWN_LOSS = auto()
+    OTHERS = auto()  # all but its own loss
+
+
+@dataclass(frozen=True)
 class Loss:
-    """The user's function; or else the output's own loss; or else its mean under random weights."""
+    """The user's function. Or the output's own loss, plus each other output's mean under random weights."""
 
-    function: Callable[[Any], Any] | None
+    function: Callable[[Any], Any] | None = None
+    reach: Reach = Reach.ALL
 
-    def is_made_up(self, output: Any) -> bool:
-        return not self.function and _own_loss(output) is None
+    def of(self, output: Any, share: Share) -> torch.Tensor:
+        if self.function:
+            return _whole(self.function(output))
+        own_path, own = own_loss(output) or (None, None)
+        total = torch.zeros(()) if own is None or self.reach == Reach.OTHERS else _whole(own)
+        if self.reach == Reach.OWN_LOSS or total.numel() != 1:
+            return total
+        # The ranks' gradients are averaged, unless the model's own loss is a sum over them.
+        convention = 1 if own_path is None else share.terms.get(own_path, 1)
+        for path, tensor in tensors_in(output):
+            if path != own_path and tensor.requires_grad and is_inexact(tensor.dtype) and tensor.numel():
+                mean = _weighted_mean(_whole(tensor), path, share)
+                total = total + mean * (convention / share.terms.get(path, 1))
+        return total
 
-    def of(self, output: Any, shapes: Mapping[str, list[int]], place: Place, rows: int) -> torch.Tensor:
-        """`shapes` has those of the plain model's outputs, by path. The model ran on `rows` rows."""
-        if not self.is_made_up(output):
-            return _whole(self.function(output) if self.function else _own_loss(output))
-        terms = [
-            _weighted_mean(_whole(leaf), path, shapes.get(path, list(leaf.shape)), place, rows)
-            for path, leaf in tensors_in(output)
-            if leaf.is_floating_point() and leaf.numel()
-        ]
-        return sum(terms, torch.zeros(()))
 
-
-def _weighted_mean(local: torch.Tensor, path: str, shape: list[int], place: Place, rows: int) -> torch.Tensor:
+def _weighted_mean(local: torch.Tensor, path: str, share: Share) -> torch.Tensor:
     """Equal weights would hide many a wrong gradient. A rank takes those of the shard that it has."""
+    local = local.real + 2 * local.imag if local.is_complex() else local
+    shape = share.shapes.get(path, list(local.shape))
     # NumPy's generator, since one of torch's would be taken for the model's own draws.
     weights = torch.as_tensor(
         np.random.default_rng(zlib.crc32(path.encode())).standard_normal(shape, np.float32)
     )
-    share = 1 / weights.numel()
-    for axis, index in place if weights.ndim == local.ndim else ():
-        cut = next((dim for dim, size in enumerate(weights.shape) if size != local.shape[dim]), None)
-        if cut is None or axis.size == 1 or axis.role == Role.COPIES:
+    if weights.numel() == 1:
+        weights = torch.ones_like(weights)
+    for cut in (_chunk, torch.tensor_split):
+        own, parts = _own_weights(weights, local.shape, share, cut)
+        if own.shape == local.shape:
+            return (local * own.to(local.device)).sum() * (parts / weights.numel())
+    return local.mean()  # the comparison of the output reports that
+
+
+def _chunk(tensor: torch.Tensor, count: int, dim: int) -> list[torch.Tensor]:
+    """As DTensor cuts: 5 items in 4 chunks are 2, 2, 1, 0."""
+    return [*tensor.chunk(count, dim), *[tensor.narrow(dim, 0, 0)] * count]
+
+
+def _own_weights(
+    weights: torch.Tensor, shape: torch.Size, share: Share, cut: Callable[..., Any]
+) -> tuple[torch.Tensor, int]:
+    """This call's shard of the weights, and the number of parts of the batch whose gradients are averaged."""
+    parts, rows = 1, share.rows
+    for axis, index in share.place if weights.ndim == len(shape) else ():
+        dims = [dim for dim, size in enumerate(weights.shape) if size != shape[dim]]
+        if not dims or axis.size == 1 or axis.role == Role.COPIES:
             continue
-        if axis.role == Role.CONTEXT and cut == 0 and rows and len(weights) % (rows * axis.size) == 0:
+        has_rows = axis.role in (Role.DATA, Role.MICRO)
+        dim = next((dim for dim in dims if has_rows and shape[dim] == rows), dims[0])
+        if axis.role == Role.CONTEXT and dim == 0 and rows and len(weights) % (rows * axis.size) == 0:
             weights = weights.unflatten(0, (rows, axis.size, -1))[:, index].flatten(0, 1)  # flattened tokens
         else:
-            held = [range(size) for size in weights.shape]
-            weights = shard(weights, [*held[:cut], chunk(held[cut], axis.size, index), *held[cut + 1 :]])
-        share *= axis.size if axis.splits_batch else 1  # the parts' gradients will be averaged
-    if weights.shape != local.shape:  # the comparison of the output reports that
-        return local.mean()
-    return (local * weights.to(local.device)).sum() * share
+            weights = cut(weights, axis.size, dim)[index]
+        parts *= axis.size if axis.splits_batch else 1
+    return weights, parts

@@ -1,188 +1,287 @@
-"""Take the plain and the parallel model through their training steps, and compare after each phase.
+"""Take the plain and the parallel model through their training steps, and compare after each stage.
 
 In each step the parallel model runs first, since the plain one follows its masks and its routing.
 """
 
-from collections.abc import Callable
-from dataclasses import asdict
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from autotest._models.batches import call, map_tensors, part_of, rows_of, tensors_in
-from autotest._models.copies import Template, with_own_leaves
-from autotest._models.judging import Judge
-from autotest._models.layouts import Layouts
-from autotest._models.locating import Plan, parallelized
-from autotest._models.lockstep import Held, Lockstep, Over
-from autotest._models.losses import returned_loss
-from autotest._models.mesh import Mesh
-from autotest._models.names import mark_stages
-from autotest._models.observations import BUFFER, EARLY_GRADIENT, GRADIENT, INPUTS, LOSS, PARAMETER, Key
-from autotest._models.plain import Outline, Plain
-from autotest._models.recording import Recording
-from autotest._models.training import Training
-from autotest._models.verdicts import Verdict, Verdicts
+from autotest._compare.assembling.layouts import Layouts
+from autotest._compare.comparison import StageResult, compare
+from autotest._compare.divergence import BEFORE_STEP
+from autotest._compare.rows import Row
+from autotest._models.lockstep import Lockstep, Over, as_ours
+from autotest._models.losses import Share, returned_loss
+from autotest._models.parallel.locating import Locator
+from autotest._models.parallel.model import ParallelModel
+from autotest._models.reference.following import DecisionReplay
+from autotest._models.reference.host import Host
+from autotest._models.reference.model import Outline, Reference
+from autotest._models.summary import Summary
+from autotest._models.template import Template, with_own_leaves
+from autotest._models.training import Training, call
 from autotest._proxy.running import UsageError
+from autotest._recording.batches import part_of, rows_of
+from autotest._recording.capture.names import mark_stages
+from autotest._recording.capture.pieces import LocalPieces, one_term_each
+from autotest._recording.capture.step import StepCapture
+from autotest._recording.capture.values import frozen_results, map_tensors, tensors_in
+from autotest._recording.capture.work import WorkDigest
+from autotest._recording.format import INPUTS, Key, Phase, Recording, Step
+from autotest._recording.mesh import Mesh
+from autotest._recording.storage import settings_from_json
 from autotest._world import world
 
 _NO_BACKWARD = "step has left no gradient in the plain model; it must run backward, and not the optimizer"
 
 
+@dataclass(frozen=True)
+class CheckParts:
+    """What all runs of one check share."""
+
+    ranks: Lockstep
+    mesh: Mesh
+    layouts: Layouts
+    host: Host
+    locator: Locator
+    summary: Summary
+    reports_all: bool = False  # every kind of weight whose own gradient is wrong, and not only the first
+    keeps_tensors: bool = False  # so that the recordings can be saved
+
+
 class ModelRun:
-    """The training loop of `check_model`. Every rank runs it, and any finding ends it on all of them."""
+    """One parallel model and its reference. Every rank runs it, and any finding ends it on all of them."""
 
-    def __init__(
-        self, ranks: Lockstep, template: Template, mesh: Mesh, layouts: Layouts, training: Training
-    ) -> None:
-        self.ranks, self.template, self.training = ranks, template, training
-        self.mesh, self.layouts = mesh, layouts
-        self.title = type(template.model).__name__
-        self.plain = Plain(template, training, ranks.alive)
-        self.judge = Judge(ranks, self.plain, mesh, layouts, self.title)
-        self.verdicts = Verdicts(self.plain, layouts, self.title, self._untied)
-        self._optimizer: Any = None
+    def __init__(self, parts: CheckParts, template: Template, training: Training) -> None:
+        self._parts, self._ranks, self._template, self._training = parts, parts.ranks, template, training
+        self.reference = Reference(parts.host, template, training, self._ranks.alive)
+        self.recording = Recording(template.title, parts.mesh, training.driver)
+        self._results: Iterator[StageResult] = iter(())
+        self._pending: list[StageResult] = []  # the result of the start, until the parallel model is settled
 
-    def report(self, passed: bool) -> dict[str, Any]:
-        """It is whole on rank 0 only."""
-        template = self.template
-        sizes = {
-            name: each.numel() for name, each in template.distinct.items() if name in template.parameters
-        }
+    def _record(self, phase: Phase, own: Callable[[], dict[Key, LocalPieces]]) -> None:
+        observe = partial(self._ranks.observe, phase.name.lower())
+        self.recording.steps[-1].tensors[phase] = self._ranks.comparing(
+            self._template.title, lambda: observe(own())
+        )
+
+    def _next_result(self) -> dict[str, Any]:
+        """On rank 0: compare the stage that both sides have just recorded, and let go of its tensors."""
+        result = self._pending.pop() if self._pending else next(self._results)
+        self._parts.summary.add(result, self.reference.recording)
+        self.reference.go_on_from(result)
+        result.agreed.clear()
+        for recording in (self.reference.recording, self.recording):
+            tensors = recording.steps[result.step].tensors
+            for phase in tensors.keys() & set(result.stage.value):
+                tensors[phase] = copy.deepcopy(tensors[phase]) if self._parts.keeps_tensors else {}
+        remarks = self._parts.locator.remarks
         return {
-            "model": self.title,
-            "mesh": self.mesh.sizes,
-            "passed": passed,
-            "framework": f"torch {torch.__version__.partition('+')[0]}",
-            "trainable_elements": sum(size for name, size in sizes.items() if name in template.trainable),
-            "compared_elements": sum(self.verdicts.compared.values()),
-            "parameters": len(sizes),
-            "split_parameters": len(self.judge.split),
-            "elements": sum(sizes.values()),
-            "split_elements": sum(sizes[name] for name in self.judge.split),
-            "batch_axes": [axis.name for axis in self.mesh.axes if axis.splits_batch and axis.size > 1],
-            "layers": self.verdicts.table(),
+            "findings": [
+                [
+                    found.op,
+                    found.kind,
+                    "\n".join(filter(None, [found.message, remarks.get(found.op)])),
+                    found.ranks,
+                ]
+                for found in result.divergences[: None if self._parts.reports_all else 1]
+            ],
+            "obstacle": result.obstacle,
         }
 
-    def _untied(self, name: str) -> set[str]:
-        return set(self.template.names_of(name)) - self.parallel.ties_of(name) - {name}
-
-    def _decide(self, verdict: Callable[[], Verdict | None]) -> None:
-        if found := self.ranks.on_rank_0(lambda: (each := verdict()) and asdict(each)):
-            for each in [found, *found["others"]] if self.training.reports_all else [found]:
-                self.ranks.report(each["op"], each["kind"], each["message"], each["ranks"])
+    def _end_stage(self) -> None:
+        result = self._ranks.on_rank_0(lambda: as_ours(self._next_result))
+        if result["obstacle"]:
+            raise UsageError(result["obstacle"])
+        for finding in result["findings"]:
+            self._ranks.report(*finding)
+        if result["findings"]:
             raise Over
 
-    def start(self, plan: Plan) -> None:
-        self.ranks.on_rank_0(self.plain.expect_as_given)
-        self.parallel, rows = parallelized(self.ranks, self.judge, self.template, plan)
-        if len(self.parallel.parts) != 1 and not self.training.own_step:
+    def parallelize(self, is_given: bool = True) -> list[Row]:
+        """Make the parallel model. Returns on rank 0 the rows of its weights, which `start` then acts on."""
+        self._ranks.on_rank_0(self.reference.start)
+        self.parallel = self._parts.locator.parallelized(self._template, self._judge_start, is_given)
+        if len(self.parallel.parts) != 1 and not self._training.own_step:
             raise UsageError(
                 "check_model: parallelize has returned a list of modules, which needs a parallel_step"
             )
-        self._decide(lambda: self.verdicts.weights(rows))
-        buffers = self.judge.weights(BUFFER, self.parallel.weights)
-        self._decide(lambda: self.verdicts.weights(buffers))
-        if make := self.training.optimizer:
-            own = [*dict.fromkeys(each for part in self.parallel.parts for each in part.parameters())]
-            self._optimizer = self.ranks.in_parallel("optimizer", lambda: make(iter(own)) if own else None)
+        return [row for result in self._pending for row in result.rows]
 
-    def step(self, batch: Any) -> None:
-        judge, verdicts = self.judge, self.verdicts
-        judge.begin_step(batch)
-        outline = Outline(**self.ranks.on_rank_0(lambda: asdict(self.plain.rehearse(batch))))
-        self._check_outline(outline)
-        recording = Recording(outline.decides, outline.dropouts, partial(self.ranks.inside, self.title))
-        leaves = with_own_leaves(batch, lambda each: each.to(world.device, copy=True))
-        losses: list[torch.Tensor] = []
-        with recording.watcher.watching(self.parallel.members):
-            self.ranks.in_parallel(self.title, self.parallel.zero_grad)
-            rest = self._forward(recording, outline, leaves, losses)
-            judge.follow(recording, outline.decides, batch)
-            outputs = judge.outputs(recording.outputs)
-            self._decide(lambda: verdicts.outputs(outputs))
-            self.ranks.on_rank_0(self.plain.backward)
-            rest()
-        rows = judge.loss(lambda: {(LOSS, ""): Held([[each] for each in losses])} if losses else {})
-        self._decide(lambda: verdicts.loss(rows))
-        self._gradients(recording, outline, leaves)
-        buffers = judge.weights(BUFFER, self.parallel.weights)
-        self._decide(lambda: verdicts.weights(buffers))
-        if outline.trains and self.training.optimizer:
-            self.ranks.on_rank_0(self.plain.step)
-            self.ranks.in_parallel("optimizer", lambda: self._optimizer and self._optimizer.step())
-            parameters = judge.weights(PARAMETER, self.parallel.weights)
-            self._decide(lambda: verdicts.weights(parameters))
+    def _judge_start(self, parallel: ParallelModel) -> list[Row]:
+        self._pending, self.recording.first_names, self.recording.steps = [], parallel.first_names(), [Step()]
+        self._record(Phase.PARAMETER, lambda: parallel.weights(self._template.parameters))
+        self._record(Phase.BUFFER, lambda: parallel.weights(self._template.buffers))
+        self._results = compare(self.reference.recording, self.recording, self.reference, self._parts.layouts)
+        self._ranks.on_rank_0(lambda: self._pending.append(as_ours(partial(next, self._results))))
+        return [row for result in self._pending for row in result.rows if row.phase == Phase.PARAMETER]
 
-    def _check_outline(self, outline: Outline) -> None:
-        if not outline.trains and not all(map(self.layouts.leaves_out, self.template.trainable)):
-            cause = _NO_BACKWARD if self.training.step else "the loss does not depend on any trainable weight"
+    def start(self) -> None:
+        self._end_stage()
+        if self._training.optimizer:
+            self._ranks.in_parallel("optimizer", partial(self.parallel.make_optimizer, self._training))
+
+    def outline(self, batch: Any) -> Outline:
+        outline = Outline.from_json(self._ranks.on_rank_0(lambda: asdict(self.reference.dry_run(batch))))
+        if not outline.trains and not all(map(self._parts.layouts.leaves_out, outline.trainable)):
+            cause = (
+                _NO_BACKWARD if self._training.step else "the loss does not depend on any trainable weight"
+            )
             raise UsageError(
                 f"check_model: {cause}. To check the forward pass alone, "
                 "call model.requires_grad_(False) first"
             )
-        if self.judge.step > 1:
-            return
-        own = [[each.name for each in self.parallel.members], list(self.parallel.extra())]
-        everyone = self.ranks.share("the names of the modules", own).values()
-        present, extra = ({name for each in everyone for name in each[at]} for at in range(2))
-        names = [(name, "") for name in (*self.template.modules, *self.template.tensors, *extra)]
-        self.ranks.on_rank_0(lambda: self.layouts.check_used([*names, *self.plain.rehearsal.watcher.counts]))
-        if self.training.own_step:
-            mark_stages(self.parallel.members, [name for name in outline.layers if name in present])
+        return outline
+
+    def check_layouts(self) -> None:
+        """Each pattern has to match something. Call it after the first `outline`."""
+        everyone = self._ranks.share("the plan's own weights", list(self.parallel.extra())).values()
+        names = [
+            *self._template.modules,
+            *self._template.tensors,
+            *(name for own in everyone for name in own),
+        ]
+        keys = [(name, "") for name in names] + ([(BEFORE_STEP, "")] if self._training.before_step else [])
+        self._ranks.on_rank_0(
+            lambda: self._parts.layouts.check_used([*keys, *self.reference.last_dry_run.keys])
+        )
+
+    def step(
+        self, batch: Any, outline: Outline, optimizes: bool = True, work: WorkDigest | None = None
+    ) -> None:
+        """Take the step that `outline` was last made for. `work` sees what the parallel model computes."""
+        ranks, parallel, title = self._ranks, self.parallel, self._template.title
+        if len(self.recording.steps) == 1 and self._training.own_step:
+            everyone = ranks.share("the names of the modules", [member.name for member in parallel.members])
+            present = {name for names in everyone.values() for name in names}
+            mark_stages(parallel.members, [name for name in outline.layers if name in present])
+        self.recording.steps.append(Step())
+        leaves = with_own_leaves(batch, lambda leaf: leaf.to(world.device, copy=True))
+        ranks.in_parallel(title, parallel.zero_grad)
+        before = ranks.comparing(title, parallel.fingerprints)
+        capture: StepCapture = ranks.comparing(
+            title,
+            lambda: StepCapture(
+                parallel.members, outline.effects, outline.dropouts, partial(ranks.inside, title), work
+            ),
+        )
+        losses: list[torch.Tensor] = []
+        with capture.watching():
+            rest = self._forward(capture, outline, leaves, losses)
+            self._record_forward(capture, outline, batch)
+            self._end_stage()
+            ranks.on_rank_0(self.reference.backward)
+            rest()
+        self._record(Phase.LOSS, lambda: one_term_each({(Phase.LOSS.value, ""): losses} if losses else {}))
+        self._end_stage()
+        self._record_backward(capture, outline, leaves)
+        self._end_stage()
+        ranks.comparing(title, capture.side_effects.finish)
+        self._record(
+            Phase.WRITTEN, lambda: parallel.weights([*outline.written, *parallel.written_since(before)])
+        )
+        self._record(Phase.ATTRIBUTE, lambda: one_term_each(capture.side_effects.attributes()))
+        self._record(Phase.BUFFER, lambda: parallel.weights(outline.buffers))
+        self._end_stage()
+        self._update(outline, bool(optimizes and outline.trains and self._training.optimizer))
+        self._end_stage()
 
     def _forward(
-        self, recording: Recording, outline: Outline, leaves: Any, losses: list[torch.Tensor]
+        self, capture: StepCapture, outline: Outline, leaves: Any, losses: list[torch.Tensor]
     ) -> Callable[[], None]:
         """Run the parallel step as far as its last forward pass, and return the rest of it.
 
         So a wrong output is reported as that, and not as the error that it may cause in the loss.
         """
-        training, model, count = self.training, self.parallel, self.training.micro_batches
+        training, model, count = self._training, self.parallel, self._training.micro_batches
+        places = [self._parts.mesh.place(self._ranks.link.rank, number, count) for number in range(count)]
+        parts = [map_tensors(torch.clone, part_of(leaves, place)) for place in places]
 
         def watched(name: str, action: Callable[..., Any], *args: Any) -> Any:
-            return self.ranks.in_parallel(name, lambda: recording.run(action, *args))
-
-        def part(number: int) -> Any:
-            return map_tensors(
-                torch.clone, part_of(leaves, self.mesh.place(self.ranks.link.rank, number, count))
-            )
+            return self._ranks.in_parallel(name, lambda: capture.run(action, *args))
 
         def finish(number: int, output: Any) -> None:
-            place = self.mesh.place(self.ranks.link.rank, number, count)
-            loss = watched(LOSS, training.loss.of, output, outline.shapes, place, rows_of(part(number)))
-            losses.append(loss.detach().reshape(()) if loss.numel() == 1 else loss.detach())
+            share = Share(rows_of(parts[number]), places[number], outline.shapes)
+            loss = watched(Phase.LOSS.value, training.loss.of, output, share)
+            if training.loss.function:
+                losses.append(loss.detach().reshape(()) if loss.numel() == 1 else loss.detach())
             watched(
                 "backward", lambda: loss.requires_grad and (loss / count if count > 1 else loss).backward()
             )
 
         if own_step := training.own_step:
             name = training.own_step_name
-            loss = watched(name, lambda: returned_loss(own_step(model.returned, part(0)), name))
-            losses.extend([] if loss is None else [loss])
+            if (
+                loss := watched(name, lambda: returned_loss(own_step(model.returned, parts[0]), name))
+            ) is not None:
+                losses.append(loss)
             return lambda: None
+        title = self._template.title
         for number in range(count - 1):
-            finish(number, watched(self.title, call, model.parts[0], part(number)))
-        return partial(finish, count - 1, watched(self.title, call, model.parts[0], part(count - 1)))
+            finish(number, watched(title, call, model.parts[0], parts[number]))
+        return partial(finish, count - 1, watched(title, call, model.parts[0], parts[-1]))
 
-    def _gradients(self, recording: Recording, outline: Outline, leaves: Any) -> None:
+    def _record_forward(self, capture: StepCapture, outline: Outline, batch: Any) -> None:
+        """And run the plain model's forward pass, with the decisions that the parallel one has made."""
+        step, effects = self.recording.steps[-1], capture.side_effects
+        own = [list(capture.watcher.ran), effects.signature, effects.model_calls]
+        ran, signatures, calls = zip(*self._ranks.share("the modules that ran", own).values(), strict=True)
+        step.arguments = next((signature for signature in signatures if signature is not None), None)
+        step.model_calls, replay = max(calls), None
+        if outline.dropouts is not None:
+            self._record(Phase.DRAW, capture.outcomes)
+            self._record(Phase.SCORES, capture.guides)
+        if outline.dropouts is not None and self._ranks.link.rank == 0:
+            replay = DecisionReplay(
+                self._parts.mesh,
+                rows_of(batch),
+                step.tensors[Phase.DRAW],
+                step.tensors[Phase.SCORES],
+                {name for names in ran for name in names},
+                self.reference.last_dry_run.decided,
+            )
+        self._ranks.on_rank_0(lambda: self.reference.forward(replay))
+        self._record(Phase.ARGUMENT, lambda: one_term_each(effects.arguments()))
+        self._record(Phase.OUTPUT, capture.outputs)
+
+    def _record_backward(self, capture: StepCapture, outline: Outline, leaves: Any) -> None:
         """`before_step` may finish the gradients, as by an all-reduce, so they count as it leaves them."""
-        judge, parallel, training = self.judge, self.parallel, self.training
+        parallel, training = self.parallel, self._training
         if training.parallel_step and outline.trains:
-            ran = bool(recording.watcher.gradients) or parallel.has_gradients()
-            if not any(self.ranks.share("the backward pass", ran).values()):
+            ran = bool(capture.watcher.gradients) or parallel.has_gradients()
+            if not any(self._ranks.share("the backward pass", ran).values()):
                 raise UsageError("check_model: parallel_step ran no backward pass on any rank")
-
-        def of_activations() -> dict[Key, Held]:
-            given = {path: leaf.grad for path, leaf in tensors_in(leaves) if leaf.grad is not None}
-            return recording.gradients() | {
-                ("", INPUTS + path): Held([[each]]) for path, each in given.items()
-            }
-
-        activations, early = judge.activation_gradients(of_activations), []
+        given = {
+            ("", INPUTS + path): [leaf.grad] for path, leaf in tensors_in(leaves) if leaf.grad is not None
+        }
+        self._record(Phase.ACTIVATION_GRADIENT, lambda: capture.gradients() | one_term_each(given))
         if outline.trains and (before_step := training.before_step):
-            early = judge.weights(EARLY_GRADIENT, parallel.gradients)
-            self.ranks.in_parallel("before_step", lambda: before_step(parallel.returned))
-        rows = judge.weights(GRADIENT, parallel.gradients)
-        self._decide(lambda: self.verdicts.gradients(activations, early, rows))
+            self._record(Phase.EARLY_GRADIENT, partial(parallel.gradients, outline.trainable))
+            returned = self._ranks.in_parallel(BEFORE_STEP, lambda: before_step(parallel.returned))
+            self._record(
+                Phase.RETURNED,
+                lambda: one_term_each(
+                    {(BEFORE_STEP, path): [value] for path, value in frozen_results(returned)}
+                ),
+            )
+        self._record(Phase.GRADIENT, partial(parallel.gradients, outline.trainable if outline.trains else []))
+
+    def _update(self, outline: Outline, takes_step: bool) -> None:
+        ranks, parallel, step = self._ranks, self.parallel, self.recording.steps[-1]
+        ranks.on_rank_0(partial(self.reference.update, takes_step))
+        if not takes_step:
+            step.tensors[Phase.PARAMETER] = {}
+            return
+        own = ranks.in_parallel("optimizer", parallel.step_optimizer)
+        everyone = ranks.share("the optimizer's settings", own and asdict(own))
+        step.optimizers = {
+            rank: settings_from_json(settings) for rank, settings in everyone.items() if settings
+        }
+        self._record(Phase.OPTIMIZER, parallel.optimizer_state)
+        self._record(Phase.LATE_BUFFER, lambda: parallel.weights(outline.buffers))
+        self._record(Phase.PARAMETER, lambda: parallel.weights(self._template.parameters))

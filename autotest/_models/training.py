@@ -1,14 +1,23 @@
 """What the user does with a model in each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from autotest._models.losses import Loss
+from autotest._proxy.running import UsageError
+from autotest._recording.capture.optimizers import Stepper
+from autotest._recording.format import Driver
 
-Step = Callable[[Any, Any], Any]
+StepFunction = Callable[[Any, Any], Any]
+
+
+def call(model: Any, batch: Any) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return model(batch)
+    return model(**batch) if isinstance(batch, Mapping) else model(*batch)
 
 
 @dataclass(frozen=True)
@@ -19,16 +28,38 @@ class Training:
     optimizer: Callable[[Any], Any] | None = None
     before_step: Callable[[Any], Any] | None = None
     micro_batches: int = 1
-    step: Step | None = None
-    parallel_step: Step | None = None
+    step: StepFunction | None = None
+    parallel_step: StepFunction | None = None
     compute_dtype: torch.dtype | None = None
-    reports_all: bool = False  # every kind of weight whose own gradient is wrong, and not only the first
 
     @property
-    def own_step(self) -> Step | None:
+    def own_step(self) -> StepFunction | None:
         """The user's function that runs the parallel side, if there is one."""
         return self.parallel_step or self.step
 
     @property
+    def driver(self) -> Driver:
+        """Of the parallel side."""
+        if self.parallel_step:
+            return Driver.OWN
+        return Driver.SHARED if self.step else Driver.OURS
+
+    @property
     def own_step_name(self) -> str:
-        return "parallel_step" if self.parallel_step else "step"
+        return self.driver.value
+
+    def stepper(self, parameters: Iterable[torch.Tensor]) -> Stepper:
+        assert self.optimizer is not None
+        made = self.optimizer(iter(parameters))
+        parts = made if isinstance(made, tuple | list) and len(made) == 2 else [made]
+        is_reversed = isinstance(parts[0], torch.optim.lr_scheduler.LRScheduler)
+        if is_reversed or not all(callable(getattr(part, "step", None)) for part in parts):
+            raise UsageError(
+                "check_model: optimizer(parameters) must return an optimizer, or the pair "
+                f"(optimizer, scheduler), got {' '.join(repr(made).split()):.200}"
+            )
+        if isinstance(parts[-1], torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise UsageError(
+                "check_model: a scheduler is stepped without arguments, and ReduceLROnPlateau needs a metric"
+            )
+        return Stepper(*parts)

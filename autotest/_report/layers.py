@@ -43,15 +43,18 @@ def coverage_text(model: Model) -> str:
         return ""
     total, compared = model["trainable_elements"], model["compared_elements"]
     share = f"all {total:,}" if compared == total else f"{compared:,} of {total:,}"
-    parts = [
-        f"the gradients of {share} trainable elements were compared" if total else "no weight is trainable"
-    ]
-    size = model["split_elements"] / max(model["elements"], 1)
-    parts += [f"{model['split_parameters']} of {model['parameters']} parameters were split"]
-    parts[-1] += f" ({size:.0%} of the elements)" * bool(model["split_parameters"])
+    gradients = f"the gradients of {share} trainable elements were compared"
+    if zeros := model.get("zero_elements"):
+        gradients += f", and {zeros:,} were zero on both sides"
+    split = f"{model['split_parameters']} of {model['parameters']} parameters were split"
+    if model["split_parameters"]:
+        split += f" ({model['split_elements'] / model['elements']:.0%} of the elements)"
+    parts = [gradients if total else "no weight is trainable", split]
     if model["batch_axes"]:
-        parts += [f"the batch was split along {' and '.join(model['batch_axes'])}"]
-    return "; ".join(parts + ["the plan splits next to nothing"] * splits_little(model))
+        parts.append(f"the batch was split along {' and '.join(model['batch_axes'])}")
+    if splits_little(model):
+        parts.append("the plan splits next to nothing")
+    return "; ".join([*parts, *model.get("added_inputs", ())])
 
 
 def splits_little(model: Model) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from autotest._models.internals import WatchingMode
+from autotest._recording.capture.internals import WatchingMode
 
 Settings = dict[str, Any]  # the keyword arguments of a config, as JSON holds them
 

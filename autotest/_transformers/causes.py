@@ -6,10 +6,11 @@ from typing import Any
 
 from transformers.distributed.parallel_utils import ALL_PARALLEL_STYLES
 
+from autotest._compare.symptoms import MissingReduction, Scaled, Symptom
 from autotest._disk import package_path
 from autotest._engine.error_signature import error_signature, without_numbers
 from autotest._findings import SILENT_KINDS, Cause, Finding
-from autotest._models.names import in_any_layer
+from autotest._recording.capture.names import in_any_layer
 from autotest._transformers.cases import ModelCase
 
 _REFUSAL = r"divisible|evenly|must divide"
@@ -41,13 +42,11 @@ def _source(style: str | None) -> str | None:
     return f"{package_path(inspect.getfile(kind))}:{inspect.getsourcelines(kind)[1]}"
 
 
-def _symptom(finding: Finding, is_weight: bool) -> str:
-    if "an all-reduce is missing" in finding.message.partition("because of that")[0]:
+def _how_wrong(finding: Finding, symptom: Symptom | None, is_weight: bool) -> str:
+    if isinstance(symptom, MissingReduction):
         return "is one rank's term of a sum"
-    if factor := re.search(
-        r"it is (\S+) times the reference", finding.message.partition("because of that")[0]
-    ):
-        return f"is {factor[1]} times what it should be" if is_weight else "is scaled"
+    if isinstance(symptom, Scaled):
+        return f"is {symptom.rounded} times what it should be" if is_weight else "is scaled"
     return {
         "shape": "has a wrong shape",
         "dtype": "has a wrong dtype",
@@ -55,7 +54,7 @@ def _symptom(finding: Finding, is_weight: bool) -> str:
     }.get(finding.kind, "is wrong")
 
 
-def cause_of(finding: Finding, case: ModelCase, model: Any) -> Cause | None:
+def cause_of(finding: Finding, symptom: Symptom | None, case: ModelCase, model: Any) -> Cause | None:
     """A wrong number goes by the plan's style for its place and by how it is wrong; an error by its text."""
     style = _style(model, case, finding.op)
     if finding.kind in SILENT_KINDS:
@@ -67,7 +66,7 @@ def cause_of(finding: Finding, case: ModelCase, model: Any) -> Cause | None:
         }
         subject = subjects.get((is_weight, finding.kind == "gradient"), "the output of a module")
         place = f"with the style {style}" if style else "for which the plan has no rule"
-        summary = f"{subject} {place} {_symptom(finding, is_weight)}"
+        summary = f"{subject} {place} {_how_wrong(finding, symptom, is_weight)}"
         return Cause(Cause.id_of(summary), summary, None, style, _source(style))
     if not (signature := error_signature(finding)):
         return None

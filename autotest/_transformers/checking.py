@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM, DistributedConfig
 
 from autotest._engine.transport import take_from_rank_0
 from autotest._models.arguments import checked_mesh
-from autotest._models.batches import tensors_in
 from autotest._models.check import run_check
-from autotest._models.losses import Loss
+from autotest._models.losses import Loss, Reach
 from autotest._models.training import Training
 from autotest._ranks.link import Level, Link
+from autotest._recording.capture.values import tensors_in
 from autotest._transformers.building import MICRO_BATCHES, inputs_of, random_ids, random_model, rejecting
 from autotest._transformers.cases import ModelCase
 from autotest._world import world
@@ -75,14 +75,13 @@ class Check:
             return parallel
 
         training = Training(
-            Loss(None),
+            Loss(reach=Reach.OWN_LOSS),  # as in a finding's script
             lambda parameters: torch.optim.SGD(parameters, LEARNING_RATE),
             micro_batches=1 if self.needs_whole_batch else MICRO_BATCHES,
             step=_accumulating if self.needs_whole_batch else None,
-            reports_all=True,
         )
         axis = self.case.plan
         mesh = checked_mesh({axis: world.size}, axis if self.parts > 1 else None, None)
-        run_check(
-            self.plain, parallelize, [inputs_of(random_ids(self.plain, self.rows, self.seed))], mesh, training
-        )
+        batch = inputs_of(random_ids(self.plain, self.rows, self.seed))
+        # All weights have noise already, and a finding's script has to make the same batch.
+        run_check(self.plain, parallelize, [batch], mesh, training, adds_inputs=False, reports_all=True)

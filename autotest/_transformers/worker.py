@@ -5,6 +5,7 @@ from typing import Any
 import torch.distributed as dist
 import transformers
 
+from autotest._compare.symptoms import symptom_from_json
 from autotest._engine.loop import run_test
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import Options
@@ -83,8 +84,9 @@ class _Rank(CommandWorker):
             tally.reasons[
                 f"the plan refuses it: {refusal.message.splitlines()[0].partition('raised ')[2]}"
             ] += 1
+        symptoms = {op: symptom for model in tally.models for op, symptom in model["symptoms"].items()}
         for finding in tally.findings:
-            finding.cause = cause_of(finding, case, check.plain)
+            finding.cause = cause_of(finding, symptom_from_json(symptoms.get(finding.op)), case, check.plain)
             self.load_report.add_to(finding)
             finding.script, finding.no_script = script_of(finding, check), ""
         if case.splits_batch and check.parts == 1:

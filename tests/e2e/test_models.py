@@ -84,6 +84,7 @@ def test_a_rank_that_fails_is_named_with_its_module(run, how, kind):
         ("test_bad_argument[pattern]", "matches layouts['block.*']"),
         ("test_bad_argument[loss]", "got a tensor of shape (3, 6, 24)"),
         ("test_bad_argument[steps]", "steps=0"),
+        ("test_bad_argument[many_steps]", "steps may be at most 10,000"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_finding(run, name, message):

@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor, _sharding_prop
 
 from autotest import all_placement, all_sbp, globaltest, random_tensor, sbp, torch
 from autotest._adapters.dtensor import internals
-from autotest._models import internals as model_internals
 from autotest._ranks.guard import COLLECTIVES
+from autotest._recording.capture import internals as model_internals
 
 EVERYONE = all_placement()[0]
 RANKS = len(EVERYONE.ranks)

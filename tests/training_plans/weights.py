@@ -194,6 +194,7 @@ def renamed_replicas_are_never_averaged(dtype):
 
 def in_another_form(model, mesh):
     """It trains the logarithm of a weight, which no map of elements can undo."""
+    tensor_parallel(model, mesh)
     del model.norm.weight
     model.norm.log_weight = nn.Parameter(torch.zeros_like(model.norm.bias))
     model.norm.register_forward_pre_hook(lambda norm, _: setattr(norm, "weight", norm.log_weight.exp()))

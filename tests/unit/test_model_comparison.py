@@ -1,20 +1,27 @@
-"""The comparison of `check_model`, on observations that no parallel run has made."""
+"""The comparison of `check_model`, on recordings that no parallel run has made."""
+
+import copy
 
 import pytest
 import torch
 
-from autotest._models.activations import Activations
-from autotest._models.blame import origin_in_forward
-from autotest._models.copies import Template
-from autotest._models.errors import Expected
-from autotest._models.layouts import Layouts
+from autotest._compare.comparison import compare
+from autotest._compare.symptoms import MissingReduction, Scaled
+from autotest._compare.thresholds import Expected
 from autotest._models.losses import Loss
-from autotest._models.mesh import Axis, Mesh
-from autotest._models.observations import GRADIENT, OUTPUT, PARAMETER, Observation, Spot
-from autotest._models.plain import Plain
-from autotest._models.probing import Probing
+from autotest._models.parallel.probing import Probing
+from autotest._models.reference.host import Host
+from autotest._models.reference.model import Reference
+from autotest._models.template import Template
 from autotest._models.training import Training
-from autotest._models.weights import Weights
+from autotest._recording.format import Noise, Observation, Phase, Recording, Status, Step
+from autotest._recording.mesh import Axis, Mesh
+
+
+def reference_of(model, **training):
+    template = Template(model)
+    training = Training(Loss(lambda y: y.square().sum()), **training)
+    return Reference(Host(model, template), template, training, lambda: None)
 
 
 class Bench:
@@ -22,31 +29,33 @@ class Bench:
 
     def __init__(self):
         torch.manual_seed(0)
-        self.model, x = torch.nn.Sequential(torch.nn.Linear(4, 6, bias=False)), torch.randn(3, 4)
-        self.plain = Plain(Template(self.model), Training(Loss(lambda y: y.square().sum())), lambda: None)
-        mesh = Mesh([Axis("tp", 2)])
-        self._weights = Weights(mesh, Layouts({}, mesh), self.plain.perturb)
-        self._activations = Activations(mesh, Layouts({}, mesh), (x,), self.plain.perturb)
-        self.plain.expect_as_given()
-        self.weights = self.judge("0.weight", PARAMETER, self.model[0].weight.chunk(2), step=0)
-        self.plain.rehearse((x,))
-        self.plain.forward(None)
-        self.y = self.model(x)
+        self.model, self.x = torch.nn.Sequential(torch.nn.Linear(4, 6, bias=False)), torch.randn(3, 4)
+        self.y = self.model(self.x)
+        self.reference, self.run = reference_of(self.model), Recording("Sequential", Mesh([Axis("tp", 2)]))
+        self._results = compare(self.reference.recording, self.run, self.reference)
+        self.reference.start()
+        self.start = self.stage(
+            {Phase.PARAMETER: {"0.weight": self.model[0].weight.chunk(2)}, Phase.BUFFER: {}}
+        )
 
-    def judge(self, name, phase, pieces, step=1):
-        held = {rank: [each.detach()] for rank, each in enumerate(pieces)}
-        return self.judge_seen(Observation((name, ""), phase, step, held))
+    def stage(self, phases):
+        for phase, tensors in phases.items():
+            self.run.steps[-1].tensors[phase] = {
+                (name, ""): Observation({rank: [piece.detach()] for rank, piece in enumerate(pieces)})
+                for name, pieces in tensors.items()
+            }
+        return next(self._results)
 
-    def judge_seen(self, seen):
-        expected = self.plain.expected[seen.phase][spot := Spot(*seen.key)]
-        if seen.phase == OUTPUT:
-            return self._activations.judge(seen, spot, 1, expected, is_strict=not spot.name)
-        return self._weights.judge(seen, expected)
+    def forward(self, inner, own=None):
+        self.reference.dry_run((self.x,))
+        self.reference.forward(None)
+        self.run.steps.append(Step())
+        return self.stage({Phase.OUTPUT: {"0": inner, "": own or inner}})
 
 
 def test_the_layout_of_a_local_weight_is_worked_out():
-    row = Bench().weights
-    assert (row.status, row.layout) == ("right", "tp: S(0)")
+    [row] = Bench().start.rows
+    assert (row.status, row.layout) == (Status.RIGHT, "tp: S(0)")
 
 
 @pytest.mark.parametrize(
@@ -56,47 +65,81 @@ def test_the_layout_of_a_local_weight_is_worked_out():
         (lambda y: y.split([5, 1], 1), "right", "tp: S(1)", ""),
         (lambda y: [y, y], "right", "tp: B", ""),
         (lambda y: [y * 0.25, y * 0.75], "pending", "tp: P(sum)", "an all-reduce is missing"),
-        (lambda y: (y * 2).chunk(2, 1), "wrong", "tp: S(1)", "2.00 times the reference, the size of axis tp"),
+        (lambda y: (y * 2).chunk(2, 1), "pending", "tp: S(1)", "Sequential makes up for that"),
         (lambda y: [y, y.T], "not compared", "", "do not make (3, 6)"),
         (lambda y: [y], "right", "on rank 0", ""),
         (lambda y: y.flip(0).chunk(2, 1), "right", "tp: S(1), rows in another order", ""),
     ],
 )
-def test_an_output(pieces, status, layout, words):
+def test_an_inner_output_where_the_models_own_is_right(pieces, status, layout, words):
     bench = Bench()
-    row = bench.judge("0", OUTPUT, pieces(bench.y))
-    assert (row.status, row.layout) == (status, layout) and words in row.note
+    result = bench.forward(pieces(bench.y), [bench.y, bench.y])
+    row = result.rows[0]
+    assert (row.status, row.layout, result.divergences) == (status, layout, []) and words in row.explanation
+
+
+def test_a_factor_that_nothing_undoes_is_the_finding():
+    bench = Bench()
+    [found] = bench.forward((bench.y * 2).chunk(2, 1)).divergences
+    assert (found.op, found.kind, type(found.symptom)) == ("0", "value", Scaled)
+    assert "2.00 times the reference, the size of axis tp" in found.message
 
 
 def test_only_the_wrong_replica_is_blamed():
     bench = Bench()
-    row = bench.judge("0", OUTPUT, [bench.y, bench.y + 0.01])
-    assert (row.status, row.kind, row.ranks) == ("wrong", "replica", [1])
+    [found] = bench.forward([bench.y, bench.y + 0.01], [bench.y, bench.y]).divergences
+    assert (found.op, found.kind, found.ranks) == ("0", "replica", [1])
 
 
 def test_a_sum_that_never_came_is_blamed_rather_than_what_followed():
     bench = Bench()
-    rows = [bench.judge(name, OUTPUT, [bench.y * 0.25, bench.y * 0.75]) for name in ("0", "")]
-    assert rows[1].status == "wrong"
-    assert origin_in_forward(rows, rows[1], bench.plain.last.watcher.flow).name == "0"
+    [found] = bench.forward([bench.y * 0.25, bench.y * 0.75]).divergences
+    assert (found.op, found.symptom) == ("0", MissingReduction("sum", ["tp"]))
 
 
 @pytest.mark.parametrize(("order", "status"), [(1, "right"), (-1, "wrong")])
 def test_a_gradient_must_lie_as_its_parameter_does(order, status):
     bench = Bench()
-    bench.plain.backward()
-    bench.y.square().sum().backward()
-    row = bench.judge("0.weight", GRADIENT, bench.model[0].weight.grad.chunk(2)[::order])
+    bench.forward([bench.y, bench.y])
+    bench.reference.backward()
+    bench.stage({Phase.LOSS: {"loss": [loss := bench.y.square().sum(), loss]}})
+    loss.backward()
+    row, *_ = bench.stage({Phase.GRADIENT: {"0.weight": bench.model[0].weight.grad.chunk(2)[::order]}}).rows
     assert (row.status, row.kind) == (status, "gradient")
 
 
-def test_an_observation_can_be_saved_and_compared_later(tmp_path):
-    bench = Bench()
-    seen = Observation(
-        ("0", ""), OUTPUT, 1, {at: [each] for at, each in enumerate(bench.y.detach().chunk(2, 1))}
-    )
-    torch.save(vars(seen), tmp_path / "seen")
-    assert Bench().judge_seen(Observation(**torch.load(tmp_path / "seen"))).status == "right"
+def test_the_plain_side_runs_in_the_users_model_and_leaves_it_as_it_was():
+    model, fired, seen = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)), [], []
+    model[0].bias.requires_grad_(False)
+    model[0].weight.register_hook(fired.append)
+    pending = model(torch.randn(3, 4)).sum()  # a graph of the user's, which must still work afterwards
+    model[1].weight.grad, model.notes = torch.ones(4), []
+    before, memory = copy.deepcopy(model.state_dict()), model[0].weight.data_ptr()
+
+    def step(own, x):
+        own.notes.append(1)
+        own.requires_grad_()(x).square().sum().backward()
+        own.eval()[0].register_forward_hook(lambda *_: fired.append(None))
+        own[0].weight.note = 1
+
+    def optimizer(parameters):
+        seen.append(parameters := list(parameters))
+        return torch.optim.SGD(parameters, 1.0)
+
+    reference = reference_of(model, step=step, optimizer=optimizer)
+    reference.start()
+    reference.dry_run(torch.randn(3, 4))
+    reference.forward(None)
+    reference.backward()
+    reference.update(True)
+    assert all(ours is theirs for own in seen for ours, theirs in zip(own, model.parameters(), strict=True))
+    assert seen and not fired and not model.notes and model.training and not model[0]._forward_hooks
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model[0].weight.data_ptr() == memory and not hasattr(model[0].weight, "note")
+    assert model[0].weight.grad is None and model[1].weight.grad.tolist() == [1] * 4
+    assert not model[0].bias.requires_grad
+    pending.backward()
+    assert len(fired) == 1 and model[0].weight.grad.dtype == torch.float32
 
 
 def probed(dtype, plan):
@@ -131,6 +174,6 @@ def test_probing_takes_no_other_number_for_a_code(plan):
     ("elements", "error", "is_wrong"), [(4, 3e-6, False), (4, 1e-5, True), (4096, 3e-6, True)]
 )
 def test_only_a_small_tensor_gets_room_for_the_scatter_of_perturbed_runs(elements, error, is_wrong):
-    expected = Expected(torch.ones(elements))
-    expected.perturbed = expected.size * 1e-6
+    expected = Expected(torch.ones(elements), Noise(torch.float32))
+    expected.noise.perturbed = expected.size * 1e-6
     assert (expected.excess(torch.full((elements,), 1 + error)) > 1) == is_wrong

@@ -148,7 +148,7 @@ REPORT = {  # a run adds `complete` and `devices` at the top, and the commands a
         reason backend picture in_backward cause input_names repro_ranks
     """,
     "input": "shape dtype sbp placement",
-    "kinds": "value shape dtype replica gradient random accepted error desync hang crash",
+    "kinds": "value shape dtype replica gradient random accepted optimizer error desync hang crash",
     "calls": "right with_gradient unsupported loud silent",
 }
 KNOWN_FORMAT = 1

@@ -259,8 +259,9 @@ def test_uncompared():
     def widen(model, mesh):
         model[0].register_forward_hook(lambda _, __, output: output[None, None])
         model[1].register_forward_pre_hook(lambda _, args: args[0][0, 0])
+        parallelize_module(model[2], mesh, ColwiseParallel())
 
-    check_model(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), widen, (torch.randn(8, 4),))
+    check_model(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), widen, (torch.randn(8, 4),))
 
 
 @pytest.mark.parametrize("how", ["raises", "exits"])
@@ -284,6 +285,7 @@ BAD = {
     "pattern": {"layouts": {"block.*": sbp.broadcast}},
     "loss": {"loss": lambda out: out.logits},
     "steps": {"steps": 0},
+    "many_steps": {"steps": 10**12},
 }
 
 

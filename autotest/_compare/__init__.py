@@ -1,0 +1,1 @@
+"""Compare two recordings, and find the first tensor that diverges. No model runs here, and no rank."""

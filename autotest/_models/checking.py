@@ -1,0 +1,172 @@
+"""The runs of one check: first with the user's weights and batches, and then with those that reveal more."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from autotest._draw.seeds import rewinding
+from autotest._models.losses import Loss, Reach
+from autotest._models.parallel.locating import PlanDeclined
+from autotest._models.reference.model import Outline
+from autotest._models.revealing import (
+    moved_weights,
+    not_carried_over,
+    unused_tokens,
+    with_idle_clipping,
+    with_tokens,
+)
+from autotest._models.run import CheckParts, ModelRun
+from autotest._models.template import Template
+from autotest._models.training import Training
+from autotest._proxy.running import UsageError
+from autotest._recording.capture.work import Lookup, WorkDigest
+from autotest._recording.format import Recording
+
+_NAMED = 3
+
+
+def _listed(names: Collection[str]) -> str:
+    first = ", ".join(list(names)[:_NAMED])
+    return f"{first} and {len(names) - _NAMED} more" if len(names) > _NAMED else first
+
+
+class ModelCheck:
+    """Every rank makes the same calls to it. They raise `Over` at a finding."""
+
+    def __init__(
+        self, parts: CheckParts, template: Template, training: Training, batches: Sequence[Any]
+    ) -> None:
+        self._parts, self._template, self._training, self._batches = parts, template, training, batches
+        self._ranks, self._summary = parts.ranks, parts.summary
+        self._lookups: dict[str, Lookup] = {}
+        self._moved: dict[str, torch.Tensor] = {}  # rank 0's values count
+        self.recordings: list[Recording] = []  # of the first run: the reference's, and the parallel model's
+
+    def run_as_given(self, steps: int) -> None:
+        """Each batch is taken `steps` times."""
+        ranks, mesh, coverage = self._ranks, self._parts.mesh, self._summary.coverage
+        run = ModelRun(self._parts, self._template, self._training)
+        self.recordings = [run.reference.recording, run.recording]
+        with rewinding():
+            run.parallelize()
+            run.start()
+            is_alone = all(size == 1 for size in mesh.sizes.values())
+            is_split = is_alone or mesh.batch_axes or ranks.on_rank_0(lambda: bool(coverage.split))
+            work = None if is_split else WorkDigest()
+            for number, batch in enumerate([*self._batches] * steps):
+                outline = run.outline(batch)
+                if number == 0:
+                    run.check_layouts()
+                    self._lookups = run.reference.last_dry_run.lookups.found if ranks.link.rank == 0 else {}
+                run.step(batch, outline, work=work)
+        if work and len(set(ranks.share("what each rank has computed", work.digest).values())) == 1:
+            raise UsageError(
+                f"check_model: the plan splits nothing. Each rank of the mesh {mesh.sizes} holds all weights "
+                "and computes the same numbers, so no parallelism was checked. See that the plan's names "
+                "match the model's modules. If the ranks are to share the batch, name their axis in "
+                "data_parallel"
+            )
+        if step := ranks.on_rank_0(lambda: coverage.step_without_numbers):
+            raise UsageError(
+                f"check_model: in step {step} no output of the plain model is finite, so none was compared"
+            )
+
+    def run_with_revealing_inputs(self) -> None:
+        """One step with the constant weights moved, and some with the tokens that the batches do not have."""
+        template, training, summary, mesh = self._template, self._training, self._summary, self._parts.mesh
+        places = [
+            mesh.place(rank, number, training.micro_batches)
+            for rank in range(mesh.size)
+            for number in range(training.micro_batches)
+        ]
+
+        def choose() -> list[Any]:
+            self._moved = moved_weights(template, summary.found - summary.changed)
+            dtypes = {training.compute_dtype, *(values.dtype for values in template.values.values())}
+            shrinks = summary.was_rescaled and torch.float16 not in dtypes
+            return [list(self._moved), unused_tokens(self._batches, self._lookups, mesh, places), shrinks]
+
+        names, tokens, shrinks = self._ranks.on_rank_0(choose)
+        self._moved = {name: self._moved.get(name, template.values[name]) for name in names}
+        changes = []
+        if shrinks and training.before_step:
+            training = replace(training, before_step=with_idle_clipping(training.before_step))
+            changes.append("the gradients scaled down ahead of before_step, so that no clipping acts")
+        batches = [
+            (with_tokens(self._batches[0], ids), "token ids that the batches do not have") for ids in tokens
+        ]
+        self._run_with(training, changes, batches)
+
+    def require_coverage(self) -> None:
+        """A check that could not look is no pass. Another loss may still find the fault behind the user's."""
+        coverage, training = self._summary.coverage, self._training
+        gap, is_behind_loss = self._ranks.on_rank_0(lambda: [coverage.gap(), coverage.is_blinded_by_loss])
+        if is_behind_loss and not training.own_step:
+            change = "the outputs under random weights as the loss, since the given one hides the gradients"
+            self._run_with(replace(training, loss=Loss(reach=Reach.OTHERS)), [change], [])
+        if gap:
+            raise UsageError(f"check_model: {gap}")
+
+    def _run_with(self, training: Training, changes: list[str], batches: list[tuple[Any, str]]) -> None:
+        """`changes` say how `training` differs from the user's. Each of `batches` has such a text too."""
+        with rewinding():
+            if (run := self._parallelized(training, is_needed=bool(changes or batches))) is None:
+                return
+            if self._moved:
+                changes = [f"the constant weights moved ({_listed(self._moved)})", *changes]
+            self._note(changes)
+            run.start()
+            first = [(self._batches[0], "")] if changes else []
+            for number, (batch, change) in enumerate([*first, *batches]):
+                if (outline := self._ranks.on_rank_0(partial(self._tried, run, batch))) is not None:
+                    self._note([*changes, change] if change else changes)
+                    run.step(batch, Outline.from_json(outline), optimizes=number == 0)
+        self._ranks.remark = ""
+
+    def _parallelized(self, training: Training, is_needed: bool) -> ModelRun | None:
+        """A run from the moved weights, as far as the plan carries them over."""
+        while self._moved or is_needed:
+            run = ModelRun(self._parts, self._template.with_values(self._moved), training)
+            try:
+                rows = run.parallelize(is_given=not self._moved)
+            except PlanDeclined as error:
+                kept, why = list(self._moved), f"raised {error}"
+            else:
+                find = partial(not_carried_over, rows, run.recording, self._template, self._moved)
+                kept, why = self._ranks.on_rank_0(find), "sets them itself"
+            if not kept:
+                return run
+            self._summary.notes.append(
+                f"the constant weights {_listed(kept)} were not moved, since parallelize {why}"
+            )
+            self._moved = {name: values for name, values in self._moved.items() if name not in kept}
+        return None
+
+    def _tried(self, run: ModelRun, batch: Any) -> dict[str, Any] | None:
+        """On rank 0: the outline, unless the plain model does not take what we have made up."""
+        try:
+            outline = run.reference.dry_run(batch)
+        except Exception as error:
+            self._summary.notes.append(
+                f"an added step was left out, since the plain model raised {error!r:.200}"
+            )
+            return None
+        if not run.reference.last_dry_run.has_finite_gradients:
+            self._summary.notes.append(
+                "an added step was left out, since the plain model's gradients were not finite"
+            )
+            return None
+        return asdict(outline)
+
+    def _note(self, changes: list[str]) -> None:
+        self._ranks.remark = (
+            f"the given weights and batches hide this; it shows with {', and '.join(changes)}"
+            if changes
+            else ""
+        )
+        for change in changes:
+            if (note := f"it also ran with {change}") not in self._summary.notes:
+                self._summary.notes.append(note)

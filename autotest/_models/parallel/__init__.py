@@ -1,0 +1,1 @@
+"""The parallel side of `check_model`, which runs on every rank."""
