@@ -129,3 +129,17 @@ def gathered(tensor, dim, group=None):
 
 def own_part(tensor, dim, group=None):
     return tensor.chunk(dist.get_world_size(group), dim)[dist.get_rank(group)].clone()
+
+
+def split_by_hand(mlp, reduce=summed, going_back=summed, adds_bias=True):
+    """Tensor parallelism with plain slices and collectives."""
+    for layer, name, dim in ((mlp.up, "weight", 0), (mlp.up, "bias", 0), (mlp.down, "weight", 1)):
+        whole = getattr(layer, name)
+        setattr(layer, name, nn.Parameter(own_part(whole.detach(), dim), whole.requires_grad))
+    mlp.up.register_forward_pre_hook(lambda _, args: both_ways(args[0], backward=going_back))
+
+    def down(x):
+        total = both_ways(F.linear(x, mlp.down.weight), reduce)
+        return total + mlp.down.bias if adds_bias else total
+
+    mlp.down.forward = down

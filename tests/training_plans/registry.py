@@ -50,21 +50,21 @@ def runs(ranks, seeds=0):
     ]
 
 
-def _entering(sort, ranks, **expected):
+def _entering(sort, ranks, name="", **expected):
     def register(function):
-        PLANS[function.__name__] = Plan(function, sort, ranks, **expected)
+        PLANS[name or function.__name__] = Plan(function, sort, ranks, **expected)
         return function
 
     return register
 
 
-def right(ranks=2, words=""):
+def right(ranks=2, words="", name=""):
     """`words` must be in the layout or the note of some row."""
-    return _entering("right", ranks, words=words)
+    return _entering("right", ranks, name, words=words)
 
 
-def fault(kind, op, words="", ranks=2):
-    return _entering("fault", ranks, kind=kind, op=op, words=words)
+def fault(kind, op, words="", ranks=2, name=""):
+    return _entering("fault", ranks, name, kind=kind, op=op, words=words)
 
 
 def mistake(words):
