@@ -10,7 +10,7 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 # Files are handed out in order, and a long one that came late would leave the other core idle at the end.
-LONGEST = {"test_training.py", "test_transformers_plans.py", "test_rule_sweep.py", "test_time_limits.py"}
+LONGEST = {"test_sweep", "test_training", "test_transformers_plans", "test_rule_sweep", "test_time_limits"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
 
     `launch/test` runs those side by side, and the ones marked `decorated` under torchrun.
     """
-    items.sort(key=lambda item: item.path.name not in LONGEST)
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
     for item in items:
         if is_decorated(item):
             item.add_marker(pytest.mark.decorated)
