@@ -1,6 +1,6 @@
 """Plant faults in programs from real models and count those that are missed; then count false alarms.
 
-python benchmarks/missed_faults.py [--faults N] [--cases N] [--seed N] [-k PROGRAMS]
+python benchmarks/missed_faults.py [--faults N] [--cases N] [--seed N] [--scaled] [-k PROGRAMS]
 
 Exits 1 if under 99.5% of the faults are caught at their step, or if an unharmed program gives an alarm.
 """
@@ -78,7 +78,9 @@ def main() -> int:
     parser.add_argument("--cases", type=int, default=10_000, help="a quarter of them on three ranks")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("-k", default="", help="pytest's expression, to run only some programs")
+    parser.add_argument("--scaled", action="store_true", help="only the tool's own large and tiny values")
     given = parser.parse_args()
+    os.environ["SCALED"] = "1" if given.scaled else ""
     options = f"--autotest-seed={given.seed}", "-k", given.k
     sound, planted = measure(2, given.cases * 3 // 4, given.faults, *options)
     caught = print_faults(planted) if planted else 1

@@ -16,7 +16,8 @@ from runs import tell
 
 from autotest import globaltest
 from autotest._api import decorators
-from autotest._draw.choices import Recipe
+from autotest._draw.aims import ORDINARY
+from autotest._draw.choices import Choices, Recipe
 from autotest._engine import settle
 from autotest._engine.journal import Journal
 from autotest._engine.outcome import Outcome
@@ -27,6 +28,7 @@ from autotest._proxy.case import Case
 from autotest._proxy.patches import patched
 
 CASES, FAULTS = (int(os.environ[name]) for name in ("CASES", "FAULTS"))  # for each program and dtype
+SCALED = bool(os.environ.get("SCALED"))  # only the cases in which the tool makes values large or tiny
 _TRIES = 4  # at planting a fault of a given kind in one case
 # float16 ends at 65,504, so products of its huge numbers overflow now and then.
 MAGNITUDES = {"float32": (2, 1e-4, 1e5), "bfloat16": (2, 1e-4, 1e5), "float16": (2, 1e-2, 1e2)}
@@ -45,10 +47,10 @@ class Trial:
         self.blamed: list[int | None] = []
 
     def _body(self) -> Any:
-        return PROGRAMS[self.name](Draw(getattr(torch, self.dtype), self.magnitude))
+        return PROGRAMS[self.name](Draw(getattr(torch, self.dtype), self.magnitude, not SCALED))
 
     def run(self, attempt: int, fault: Fault | None = None) -> Outcome:
-        self.magnitude, self.blamed = MAGNITUDES[self.dtype][attempt % 3], []
+        self.magnitude, self.blamed = MAGNITUDES[self.dtype][0 if SCALED else attempt % 3], []
         call, judge = Case.call, settle.judge
 
         def call_with_fault(case: Case, op: Op, args: Any, kwargs: Any) -> Any:
@@ -98,6 +100,9 @@ def test_program(name: str, dtype: str) -> None:
     first = rng.randrange(39) * (CASES < 39)  # a short run still meets every layout and magnitude
     checked, attempt = 0, first
     while (checked < CASES or planted < FAULTS) and attempt < first + 20 * (CASES + FAULTS):
+        if SCALED and Choices("", Recipe(attempt)).aim.magnitude == ORDINARY:
+            attempt += 1
+            continue
         outcome = trial.run(attempt)
         tell("sound", trial.about(attempt, outcome))
         checked += outcome.status == "checked"

@@ -21,9 +21,12 @@ PROGRAMS: dict[str, Callable[["Draw"], Any]] = {}
 class Draw:
     dtype: Any
     magnitude: float
+    names_range: bool = True  # if not, the tool chooses how large the activations are
 
     def activation(self, *shape: int, **options: Any) -> Tensor:
-        options = {"low": -self.magnitude, "high": self.magnitude, "dtype": self.dtype, **options}
+        is_named = self.names_range or "low" in options or "high" in options
+        bounds = {"low": -self.magnitude, "high": self.magnitude} if is_named else {}
+        options = {**bounds, "dtype": self.dtype, **options}
         return random_tensor(shape=shape or (LENGTH, WIDTH), **options)
 
     def weight(self, *shape: int, **options: Any) -> Tensor:

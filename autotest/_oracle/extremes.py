@@ -24,14 +24,15 @@ def accept_out_of_range(diffs: dict[Key, Difference]) -> None:
 
 
 def accept_shared_overflow(run: Run, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]) -> None:
-    """Clear NaN and infinities if the reference overflows inside the step too, if only on one rank's term."""
+    """Clear NaN and infinities that depend on an overflow in the reference, if only on one term."""
     for operands in _readings(inputs):
         if not any((diff.wrong & ~diff.actual.value.isfinite()).any() for diff in diffs.values()):
             return
-        with _Overflows() as overflows:
-            attempt(run, operands)
-        for diff in diffs.values() if overflows.seen else ():
-            diff.wrong &= diff.actual.value.isfinite()
+        with _OverflowsAsNan():
+            results = attempt(run, operands)
+        for key, diff in diffs.items():
+            if key in results and results[key].shape == diff.wrong.shape:
+                diff.wrong &= diff.actual.value.isfinite() | results[key].isfinite()
 
 
 def _readings(inputs: Mapping[Hashable, Whole]) -> Iterator[Tensors]:
@@ -43,21 +44,24 @@ def _readings(inputs: Mapping[Hashable, Whole]) -> Iterator[Tensors]:
             yield values | {key: term}
 
 
-def _has_infinity(node: Any) -> bool:
-    tensors = (leaf for leaf in leaves_of_type(torch.Tensor, node) if leaf.layout is torch.strided)
-    floats = (tensor for tensor in tensors if is_inexact(tensor.dtype) and tensor.itemsize > 1)
-    return any(map(math.isinf, leaves_of_type(float, node))) or any(tensor.isinf().any() for tensor in floats)
+def _with_infinities(node: Any) -> list[torch.Tensor]:
+    dense = (leaf for leaf in leaves_of_type(torch.Tensor, node) if leaf.layout is torch.strided)
+    return [
+        tensor
+        for tensor in dense
+        if is_inexact(tensor.dtype) and tensor.itemsize > 1 and tensor.isinf().any()
+    ]
 
 
-class _Overflows(TorchDispatchMode):
-    """Notices a kernel that makes an infinity. One that only passes it on, as from a mask, does not count."""
-
-    seen = False
+class _OverflowsAsNan(TorchDispatchMode):
+    """Turns each new infinity into NaN, which reaches all that depends on it. That of a mask is not new."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_given = _has_infinity((args, kwargs))
+        given = args, kwargs
+        is_passed_on = _with_infinities(given) or any(map(math.isinf, leaves_of_type(float, given)))
         result = func(*args, **(kwargs or {}))
-        self.seen |= not is_given and "empty" not in func.name() and _has_infinity(result)
+        for tensor in () if is_passed_on or func.is_view else _with_infinities(result):
+            tensor.masked_fill_(tensor.isinf(), math.nan)
         return result
 
 
