@@ -21,7 +21,7 @@ from autotest._compare.symptoms import (
     symptom_of,
     worst_element,
 )
-from autotest._compare.thresholds import Expected, error_between
+from autotest._compare.thresholds import Expected
 from autotest._oracle.closeness import identical
 from autotest._recording.format import Observation, Phase, Status, TensorId
 from autotest._recording.mesh import Axis, Role
@@ -170,7 +170,7 @@ class Activations:
             row.status, row.symptom = doubtful, scaled(factor / self.scale, assembly.grid.axes)
         elif task.is_strict and not task.is_gradient:
             for axis in (axis for axis in summed if axis in pending):
-                if self._is_a_fraction(task, axis, terms := task.terms(arrangement, [axis])):
+                if self._pair.is_a_fraction(row, expected, axis, terms := task.terms(arrangement, [axis])):
                     row.measure(terms, expected, assembly.but([axis], broadcast))
                     row.status = Status.WRONG
                     self._explain(row, terms, expected)
@@ -181,15 +181,6 @@ class Activations:
 
     def _explain(self, row: Row, terms: list[torch.Tensor], expected: Expected) -> None:
         row.note, row.symptom = worst_element(terms, expected), symptom_of(terms, (), expected, self.axes)
-
-    def _is_a_fraction(self, task: _Task, axis: Axis, terms: list[torch.Tensor]) -> bool:
-        """Equal numbers are terms only if the plain model gives as little for a part of the batch."""
-        if not all(identical(terms[0], term) for term in terms):
-            return False
-        part = self._pair.thresholds.on_part([(axis, 0)]).get((task.row.phase, task.row.tensor))
-        if part is None or part.shape != terms[0].shape:
-            return not task.expected.is_count
-        return error_between(part, task.expected.value).norm < error_between(part, terms[0].double()).norm
 
     def _note_order(self, row: Row, arrangement: Arrangement, shape: torch.Size) -> None:
         """Another order may be the fault where such tensors have been in the plain order so far."""

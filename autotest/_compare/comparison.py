@@ -31,7 +31,7 @@ class Stage(Enum):
     LOSS = (Phase.LOSS,)
     BACKWARD = (Phase.ACTIVATION_GRADIENT, Phase.EARLY_GRADIENT, Phase.RETURNED, Phase.GRADIENT)
     STATE = (Phase.WRITTEN, Phase.ATTRIBUTE, Phase.BUFFER)
-    UPDATE = (Phase.OPTIMIZER, Phase.LATE_BUFFER, Phase.PARAMETER)
+    UPDATE = (Phase.OPTIMIZER, Phase.UPDATE, Phase.LATE_BUFFER, Phase.PARAMETER)
 
 
 @dataclass

@@ -8,10 +8,11 @@ import torch
 
 from autotest._compare.assembling.layouts import Layouts
 from autotest._compare.rows import Row
-from autotest._compare.thresholds import Expected, Thresholds
+from autotest._compare.thresholds import Expected, Thresholds, error_between
+from autotest._oracle.closeness import identical
 from autotest._recording.batches import rows_of
 from autotest._recording.format import Driver, Key, Observation, Phase, Recording, Step, TensorId
-from autotest._recording.mesh import Mesh
+from autotest._recording.mesh import Axis, Mesh
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,17 @@ class StepPair:
         """Those that should have a result, and do not. A step of the user's may leave some ranks idle."""
         everyone = range(self.mesh.size) if self.run.driver == Driver.OURS else ()
         return [rank for rank in everyone if rank not in seen.pieces]
+
+    def is_a_fraction(self, row: Row, expected: Expected, axis: Axis, terms: list[torch.Tensor]) -> bool:
+        """Equal numbers are terms only if the plain model gives as little for a part of the batch."""
+        if not all(identical(terms[0], term) for term in terms) or identical(terms[0], expected.value):
+            return False
+        if self.number > 1 and row.phase not in (Phase.OUTPUT, Phase.ARGUMENT, Phase.LOSS):
+            return False  # the plain model's state has the earlier steps' whole batches in it
+        part = self.thresholds.on_part([(axis, 0)]).get((row.phase, row.tensor))
+        if part is None or part.shape != terms[0].shape:
+            return not expected.is_count
+        return error_between(part, expected.value).norm < error_between(part, terms[0].double()).norm
 
     def row(self, phase: Phase, tensor: TensorId, seen: Observation, kind: str = "value") -> Row:
         return Row(tensor, phase, self.number, sorted(seen.pieces) or list(range(self.mesh.size)), kind=kind)

@@ -13,10 +13,12 @@ from autotest._compare.rows import LEFT_OUT, Row
 from autotest._compare.symptoms import MissingReduction, Sums, sums_of, symptom_of, worst_element
 from autotest._compare.thresholds import Expected, error_between
 from autotest._findings import name_ranks
-from autotest._recording.format import Observation, Phase, Status, TensorId
+from autotest._oracle.closeness import epsilon
+from autotest._recording.format import Observation, Phase, Size, Status, TensorId
 from autotest._recording.mesh import Axis, Mesh
 
 NOT_FOUND = "no rank was found to hold it"
+_LEAST_ROOM, _MOST_DEVIATIONS = 0.05, 5  # for the share of a small update that a weight has taken
 _GRADIENTS = (Phase.GRADIENT, Phase.EARLY_GRADIENT)
 _BUFFERS = (Phase.BUFFER, Phase.LATE_BUFFER)
 
@@ -132,7 +134,9 @@ class Weights:
                 options = [home]
                 if row.phase in _BUFFERS and expected.is_count:  # each rank counts its own batch's tokens
                     batch_axes = [axis for axis in home.along("broadcast") if axis.splits_batch]
-                    options.append(home.but(batch_axes, sbps.partial_sum))
+                    terms = home.wholes(cells)
+                    if not any(pair.is_a_fraction(row, expected, axis, terms) for axis in batch_axes):
+                        options.append(home.but(batch_axes, sbps.partial_sum))
                 return [_by_assembly(option, seen) for option in options]
         if row.phase == Phase.OPTIMIZER or (row.phase in _BUFFERS and row.name in pair.expected.changed):
             return [_by_assembly(option, seen) for option in _fitting(pair.mesh, seen, expected, {}, False)]
@@ -179,10 +183,36 @@ class Weights:
             row.symptom = symptom_of(joined.replicas, joined.sums, expected, self.axes)
         else:
             row.status, row.assembled, row.missing = Status.RIGHT, joined.replicas[0], joined.missing
+        if row.status == Status.RIGHT and row.phase == Phase.PARAMETER and not row.missing:
+            _check_small_update(pair, row, joined, expected)
         if row.missing:
             row.note = f"no rank was found to hold {row.missing} of its {expected.value.numel()} elements"
         row.check_dtype(seen.pieces, expected)
         row.kind = "gradient" if row.phase in _GRADIENTS else row.kind
+
+
+def _check_small_update(pair: StepPair, row: Row, joined: _Joined, expected: Expected) -> None:
+    """An update that is within each element's rounding still shows in the direction in which all have moved.
+
+    An optimizer may round it in each op, or once, or so that it is right on average.
+    """
+    if (updates := pair.expected.tensors.get(Phase.UPDATE, {}).get(row.tensor.key)) is None:
+        return
+    precise, own = (update.double() for update in updates.pieces[0])
+    length = Size.of(precise).norm
+
+    def share(update: torch.Tensor) -> float:
+        return float((update * precise).sum()) / length**2
+
+    rounding = Size.of(expected.value.double() * precise).norm * epsilon(expected.noise.dtype) / 2 / length**2
+    room = _LEAST_ROOM + _MOST_DEVIATIONS * rounding
+    right = [1, share(own), 1 + share(expected.value.to(expected.noise.dtype).double() - expected.value)]
+    low, high = min(right), max(right)
+    shares = [1 + share(replica.double() - expected.value) for replica in joined.replicas]
+    if odd := [number for number, taken in enumerate(shares) if not low - room <= taken <= high + room]:
+        row.ranks = sorted(set().union(*map(joined.holders, odd))) or row.ranks
+        kind = "value" if len(odd) == len(shares) else "replica"
+        row.fail(kind, f"it has moved by {shares[odd[0]]:.2f} times the reference's update")
 
 
 def _why_unexpected(phase: Phase, path: str, seen: Observation) -> str:

@@ -15,8 +15,9 @@ from autotest._models.revealing import (
     moved_weights,
     not_carried_over,
     unused_tokens,
+    varied_input,
     with_idle_clipping,
-    with_tokens,
+    with_inputs,
 )
 from autotest._models.run import CheckParts, ModelRun
 from autotest._models.template import Template
@@ -75,7 +76,7 @@ class ModelCheck:
             )
 
     def run_with_revealing_inputs(self) -> None:
-        """One step with the constant weights moved, and some with the tokens that the batches do not have."""
+        """One step with the constant weights moved, and some with inputs that the batches do not have."""
         template, training, summary, mesh = self._template, self._training, self._summary, self._parts.mesh
         places = [
             mesh.place(rank, number, training.micro_batches)
@@ -87,18 +88,19 @@ class ModelCheck:
             self._moved = moved_weights(template, summary.found - summary.changed)
             dtypes = {training.compute_dtype, *(values.dtype for values in template.values.values())}
             shrinks = summary.was_rescaled and torch.float16 not in dtypes
-            return [list(self._moved), unused_tokens(self._batches, self._lookups, mesh, places), shrinks]
+            tokens = unused_tokens(self._batches, self._lookups, mesh, places)
+            added = [(ids, "token ids that the batches do not have") for ids in tokens]
+            if numbers := varied_input(self._batches[0]):
+                added.append((numbers, "random numbers in place of the constant input"))
+            return [list(self._moved), added, shrinks]
 
-        names, tokens, shrinks = self._ranks.on_rank_0(choose)
+        names, added, shrinks = self._ranks.on_rank_0(choose)
         self._moved = {name: self._moved.get(name, template.values[name]) for name in names}
         changes = []
         if shrinks and training.before_step:
             training = replace(training, before_step=with_idle_clipping(training.before_step))
             changes.append("the gradients scaled down ahead of before_step, so that no clipping acts")
-        batches = [
-            (with_tokens(self._batches[0], ids), "token ids that the batches do not have") for ids in tokens
-        ]
-        self._run_with(training, changes, batches)
+        self._run_with(training, changes, [(with_inputs(self._batches[0], new), text) for new, text in added])
 
     def require_coverage(self) -> None:
         """A check that could not look is no pass. Another loss may still find the fault behind the user's."""

@@ -26,7 +26,7 @@ SHRINKING = 2.0**-20  # exact in any dtype but float16, and enough to leave clip
 _LEAST_MOVE, _MOST_MOVE = 0.1, 0.3
 _PADDED_TO = (1, 64, 128)  # a plan may round the rows of each shard up to a multiple of these
 
-Tokens = dict[str, Any]  # by the path of an input, its new elements as nested lists
+NewInputs = dict[str, Any]  # by the path of an input, its new elements as nested lists
 
 
 def _constant_elements(values: torch.Tensor, is_parameter: bool) -> torch.Tensor | None:
@@ -96,13 +96,13 @@ def _are_positions(ids: torch.Tensor) -> bool:
 
 def unused_tokens(
     batches: Sequence[Any], lookups: Mapping[str, Lookup], mesh: Mesh, places: list[Place]
-) -> list[Tokens]:
+) -> list[NewInputs]:
     """Changes to the first batch, so that it uses the rows that none of the batches does.
 
     Each part of the batch gets the same new ids in the same places. So if the model masks some id, the parts
     still have equal numbers of tokens, as a mean of their means needs.
     """
-    found: list[Tokens] = [{} for _ in range(MOST_BATCHES)]
+    found: list[NewInputs] = [{} for _ in range(MOST_BATCHES)]
     inputs, generator = dict(tensors_in(batches[0])), np.random.default_rng(0)
     for path, lookup in {
         path: lookups[path] for path in {id(inputs[p]): p for p in lookups}.values()
@@ -132,12 +132,20 @@ def unused_tokens(
     return [tokens for tokens in found if tokens]
 
 
-def with_tokens(batch: Any, tokens: Tokens) -> Any:
+def varied_input(batch: Any) -> NewInputs:
+    """Random numbers for a first input that is constant. Any other may be a mask or a state."""
+    for path, tensor in tensors_in(batch)[:1]:
+        if tensor.is_floating_point() and tensor.ndim > 1 and len(tensor.unique()) == 1:
+            return {path: np.random.default_rng(0).standard_normal(tuple(tensor.shape)).tolist()}
+    return {}
+
+
+def with_inputs(batch: Any, new: NewInputs) -> Any:
     """Labels that are the very same tensor as the ids change with them."""
     changed = map_tensors(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), batch)
     for path, tensor in tensors_in(changed):
-        if path in tokens:
-            tensor.copy_(torch.tensor(tokens[path]))
+        if path in new:
+            tensor.detach().copy_(torch.tensor(new[path]))
     return changed
 
 

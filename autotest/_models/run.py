@@ -136,6 +136,12 @@ class ModelRun:
                 f"check_model: {cause}. To check the forward pass alone, "
                 "call model.requires_grad_(False) first"
             )
+        for path in outline.iterators:
+            if not self._parts.layouts.leaves_out("", path):
+                raise UsageError(
+                    f"check_model: the model's output{path} is an iterator, which comparing would use up. "
+                    f"Return a list, or leave it unchecked with layouts={{{path!r}: None}}"
+                )
         return outline
 
     def check_layouts(self) -> None:

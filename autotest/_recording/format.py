@@ -31,6 +31,9 @@ class Phase(str, Enum):
     BUFFER = "buffer"
     ATTRIBUTE = "attribute"  # what the step has left on a module
     OPTIMIZER = "optimizer's "  # the path goes on with "state" or "settings"
+    # Of the reference, and only where it is too small to show in the parameter: what the optimizer adds to
+    # it in the higher precision, and then what it adds in the plain model.
+    UPDATE = "update"
     PARAMETER = "parameter"
     LATE_BUFFER = "buffer after the optimizer's step"
 

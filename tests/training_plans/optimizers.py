@@ -90,6 +90,23 @@ def state_is_spoilt_after_the_update(dtype):
     by_side(dtype, adamw(), spoiling)
 
 
+def taking(share):
+    """It takes this share of the last weight's update, which is of the size of one rounding in bfloat16."""
+
+    def make(model):
+        made, weight = adamw()(model), model.module.head.weight
+        before = weight.detach().clone()
+        made.register_step_post_hook(lambda *_: weight.data.lerp_(before, 1 - share) is None or None)
+        return made
+
+    return make
+
+
+@fault("value", "head.weight", "it has moved by")
+def small_update_is_skipped(dtype):
+    by_side(torch.bfloat16, adamw(), taking(0), ddp)
+
+
 def decaying(decays):
     def make(model):
         groups = [
@@ -209,6 +226,7 @@ class WithMasters:
 @right()
 def master_weights_in_the_optimizer(dtype):
     by_side(dtype, adamw(), WithMasters, ddp)
+    by_side(torch.bfloat16, adamw(lr=2e-4), lambda model: WithMasters(model, lr=2e-4), ddp, steps=4)
 
 
 @fault("optimizer", "embed.weight", "betas")

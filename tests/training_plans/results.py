@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from autotest import check_model
 from training_plans.accumulation import ddp, whole_step
@@ -52,6 +53,7 @@ WAYS = {
     "as_an_array": ("Telling", lambda model, notes, size, _: size.float().numpy()),
     "as_a_numpy_number": ("Telling", lambda model, notes, size, _: np.float32(size.sum().item())),
     "in_a_closure": ("Telling", lambda model, notes, size, _: lambda: size),
+    "in_an_exception": ("Telling", lambda model, notes, size, _: ValueError({size})),
     "into_an_argument": ("Telling", lambda model, notes, size, _: notes["sum"].add_(size) is None),
     "under_a_new_key": ("Telling", lambda model, notes, size, _: notes.update(size=size)),
     "in_an_attribute": (
@@ -330,6 +332,42 @@ def fault_that_vanishes_in_the_residual_sum(dtype):
         model.blocks["1"].mlp.down.register_forward_hook(lambda *call: call[2] * 1.25)
 
     check_model(model, plan, batch())
+
+
+@mistake("the model's output[1] is an iterator")
+def result_that_cannot_be_read(dtype):
+    telling(dtype, lambda model, notes, size, _: iter(size))
+
+
+class Counting(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.tensor(0))
+        self.register_buffer("calls", torch.tensor(0))
+        self.stride = 2
+
+    def forward(self, x):
+        self.rows += len(x)
+        self.calls += self.stride
+        return super().forward(x)
+
+
+def counting(dtype, stride):
+    def plan(model, mesh):
+        model.stride = stride
+        fully_shard(model, mesh=mesh)
+
+    check_model(Counting().to(dtype), plan, torch.randn(4, WIDTH, dtype=dtype), steps=3, **DP)
+
+
+@right()
+def equal_counts_of_rows(dtype):
+    counting(dtype, 2)
+
+
+@fault("value", "calls")
+def half_the_count_on_each_rank(dtype):
+    counting(dtype, 1)
 
 
 @mistake("the plan splits nothing")

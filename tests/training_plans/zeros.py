@@ -79,6 +79,24 @@ def running_mean_of_zeros_is_ignored(dtype):
     check_model(model, plan, torch.randn(8, WIDTH, dtype=dtype))
 
 
+def constant_input(dtype, change):
+    def plan(model, mesh):
+        split_by_hand(model)
+        model.up.register_forward_pre_hook(lambda _, args: change(args[0]))
+
+    check_model(Mlp().to(dtype), plan, torch.ones(4, WIDTH, dtype=dtype))
+
+
+@right()
+def input_of_ones(dtype):
+    constant_input(dtype, torch.clone)
+
+
+@fault("value", "up|down", "random numbers in place of the constant input")
+def input_of_ones_is_reversed(dtype):
+    constant_input(dtype, lambda x: x.flip(-1))
+
+
 class RowsOverRanks(nn.Module):
     def __init__(self, table, is_padding_local):
         super().__init__()

@@ -41,10 +41,11 @@ from autotest._recording.format import (
 from autotest._recording.mesh import ONE_RANK, Place
 
 _PERTURBATIONS = 6
+_SMALL_UPDATE = 20  # times the error that its parameter is allowed
 _AFTER_FORWARD = (*Stage.LOSS.value, *Stage.BACKWARD.value, *Stage.STATE.value)
 _GRADIENTS = (Phase.ACTIVATION_GRADIENT, Phase.EARLY_GRADIENT, Phase.GRADIENT)
 _NEVER_WRITTEN_AGAIN = (Phase.GRADIENT, Phase.PARAMETER, Phase.OPTIMIZER)  # until they have been compared
-_RESULTS = (Phase.OUTPUT, Phase.ARGUMENT, Phase.LOSS, Phase.ATTRIBUTE)
+_RESULTS = (Phase.OUTPUT, Phase.ARGUMENT, Phase.LOSS, Phase.ATTRIBUTE, Phase.BUFFER)
 
 P = TypeVar("P", bound=Pass)
 
@@ -73,6 +74,7 @@ class Outline:
     written: list[str]  # the parameters that forward or backward write to
     buffers: list[str]
     effects: KnownEffects
+    iterators: list[str]  # the paths of those in the model's output
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outline":
@@ -150,6 +152,7 @@ class Reference(RecordedThresholds):
             dry.written,
             dry.buffers,
             dry.effects,
+            dry.iterators,
         )
 
     def forward(self, replay: DecisionReplay | None) -> None:
@@ -319,25 +322,39 @@ class Reference(RecordedThresholds):
 
     def update(self, takes_step: bool) -> None:
         """Take the optimizer's step, and record the weights and the optimizer as it leaves them."""
-        expected, self._expected, self._outputs, self._can_widen = self._expected, {}, {}, False
+        gradients = self._gradients_to_step() if takes_step else {}
+        self._expected, self._outputs, self._gradients, self._can_widen = {}, {}, {}, False
         if takes_step:
-            gradients = {
-                name: self._gradients.get(name, expected[Phase.GRADIENT][TensorId(name)].value)
-                if sparse is None
-                else sparse
-                for name, sparse in self._last.trained.items()
-            }
-            del expected
-            self._gradients, before = {}, self._state
+            before, first_name = self._state, self._template.first_name
             self._optimizers[0].step(before, dict(gradients), self._keep)
             self._alive()
             self._state, settings = self._optimizers[1].step(before, gradients, self._measure)
             self._step.optimizers = {0: settings}
-            self._step.changed += [
-                name
-                for name in self._template.buffers
-                if not identical(
-                    *(state.values[self._template.first_name[name]] for state in (before, self._state))
-                )
-            ]
+            for name in self._template.buffers:
+                if not identical(before.values[first_name[name]], self._state.values[first_name[name]]):
+                    self._step.changed.append(name)
+            for tensor, expected in self._expected.get(Phase.PARAMETER, {}).items():
+                name = first_name.get(tensor.name, tensor.name)
+                self._keep_small_update(tensor, expected, before.values[name], self._state.values[name])
         self._publish(Stage.UPDATE.value)
+
+    def _gradients_to_step(self) -> dict[str, torch.Tensor]:
+        """The parallel model's where they were right. A sparse one has to stay sparse."""
+        own = {
+            tensor.name: expected.value for tensor, expected in self._expected.get(Phase.GRADIENT, {}).items()
+        }
+        return {
+            name: self._gradients.get(name, own[name]) if sparse is None else sparse
+            for name, sparse in self._last.trained.items()
+        }
+
+    def _keep_small_update(
+        self, tensor: TensorId, expected: Expected, before: torch.Tensor, after: torch.Tensor
+    ) -> None:
+        """Of the first step only. In a later one, master weights may pay out what they have saved up."""
+        if len(self.recording.steps) > 2 or not before.is_floating_point() or before.shape != after.shape:
+            return
+        if 0 < error_between(before, expected.value).norm < _SMALL_UPDATE * expected.allowed.norm:
+            for number, value in enumerate((expected.value, after)):
+                update = (value.double() - before).to(torch.bfloat16)  # enough for a direction
+                self._keep(Phase.UPDATE, tensor._replace(call=number), update)

@@ -25,8 +25,8 @@ from autotest._recording.capture.decisions import Decision, DecisionMode
 from autotest._recording.capture.internals import in_backward
 from autotest._recording.capture.names import members
 from autotest._recording.capture.side_effects import KnownEffects, SideEffects
-from autotest._recording.capture.values import map_tensors, results_in, tensors_in
-from autotest._recording.capture.watching import Watcher
+from autotest._recording.capture.values import iterators_in, map_tensors, results_in, tensors_in
+from autotest._recording.capture.watching import ModuleCall, Watcher
 from autotest._recording.capture.work import LookupFinder
 from autotest._recording.format import INPUTS, Key, Phase, TensorId
 
@@ -95,6 +95,9 @@ class Pass:
             for number, value in enumerate(values):
                 self._take(phase, TensorId(*key, number), value)
 
+    def _leave(self, running: ModuleCall, output: Any) -> None:
+        self.side_effects.leave(running)
+
     def _modes(self) -> list[AbstractContextManager[Any]]:
         return [DecisionMode(self._follow)] if self._step.replay else []
 
@@ -104,9 +107,7 @@ class Pass:
     ) -> Iterator[None]:
         step, modules = self._step, members([model], self._step.template.modules)
         effects = self.side_effects = SideEffects(modules, step.effects, looks=step.effects is None)
-        self.watcher = Watcher(
-            see, lambda _: step.alive(), effects.enter, lambda call, _: effects.leave(call), with_gradients
-        )
+        self.watcher = Watcher(see, lambda _: step.alive(), effects.enter, self._leave, with_gradients)
         with ExitStack() as stack:
             stack.enter_context(rewinding())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -236,9 +237,16 @@ class DryRun(Pass):
         self.shapes: dict[str, list[int]] = {}  # of the model's outputs
         self.keys: set[Key] = set()  # of all tensors
         self.has_finite_gradients = True
+        self.iterators: list[str] = []
         self.decided: list[tuple[list[str], str]] = []  # the running modules, and the label
         self.dropouts: dict[str, float] = {}
         self.lookups = LookupFinder(dict(tensors_in(self._batch)))
+
+    def _leave(self, running: ModuleCall, output: Any) -> None:
+        super()._leave(running, output)
+        if not running.member.name:
+            self.iterators = iterators_in(output)
+            self.keys.update(("", path) for path in self.iterators)
 
     def _note_tensor(self, phase: Phase, tensor: TensorId, value: torch.Tensor) -> None:
         self.keys.add(tensor.key)

@@ -19,6 +19,11 @@ def tag(model: torch.nn.Module) -> None:
         vars(module)[_TAG] = name
 
 
+def is_tagged(module: torch.nn.Module) -> bool:
+    """Whether it is a module of the plain model or of a copy, or holds one."""
+    return any(_TAG in vars(inner) for inner in module.modules())
+
+
 def joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 

@@ -11,8 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from autotest._adapters.dtensor.internals import frozen_copy, local_tensor
 from autotest._oracle.trace import memory_of
+from autotest._program.iterators import is_iterator
 from autotest._program.nests import LOOK_INSIDE, Copier, Survey
 from autotest._program.parts import looks_like_address
+from autotest._recording.capture.names import is_tagged
 from autotest._recording.format import ABSENT
 
 _NUMBERS = (numbers.Complex, np.bool_)
@@ -46,11 +48,22 @@ def _is_value(node: Any) -> bool:
 
 
 def _is_closed(node: Any) -> bool:
-    return isinstance(node, torch.nn.Module) or (type(node) is list and _is_value(node))
+    if isinstance(node, torch.nn.Module):
+        return is_tagged(node)
+    return type(node) is list and _is_value(node)
+
+
+def _hidden_parts(path: str, leaf: Any) -> dict[str, Any]:
+    """What is in the containers that a survey takes as a whole."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
+        return {path: tuple(leaf.flat)}
+    if isinstance(leaf, set | frozenset) and len(leaf) == 1 and not _is_value(leaf):  # more have no order
+        return {path: tuple(leaf)}
+    return {f"{path}.args": leaf.args} if isinstance(leaf, BaseException) else {}
 
 
 def values_under(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors, arrays, numbers and texts inside the roots, by path. Modules are not opened."""
+    """The tensors, arrays, numbers and texts in the roots, by path. The model's modules stay closed."""
     survey = Survey(roots, whole=_is_closed)
     # A `ModelOutput` has each item as an attribute too, and frameworks leave their own marks on tensors.
     twins = {
@@ -61,11 +74,21 @@ def values_under(roots: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(key, str)
     }
     marks = tuple(f"{path}._" for path, leaf in survey.leaves.items() if isinstance(leaf, torch.Tensor))
-    return {
-        path: leaf
-        for path, leaf in survey.leaves.items()
-        if _is_value(leaf) and path not in twins and not path.startswith(marks)
-    }
+    found = {}
+    for path, leaf in survey.leaves.items():
+        if path in twins or path.startswith(marks):
+            continue
+        if _is_value(leaf):
+            found[path] = leaf
+        elif hidden := _hidden_parts(path, leaf):
+            found |= values_under(hidden)
+    return found
+
+
+def iterators_in(root: Any) -> list[str]:
+    """The paths of those, whose items cannot be looked at without taking them."""
+    leaves = Survey({"": root}, closures=False, whole=_is_closed).leaves
+    return [path for path, leaf in leaves.items() if is_iterator(leaf)]
 
 
 def as_tensor(value: Any) -> torch.Tensor:
