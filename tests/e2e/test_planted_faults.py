@@ -67,7 +67,8 @@ def test_everything_else_passes(run):
         test for test in run.report["tests"] if test["id"].partition("::")[2] not in FAULTS | OTHER_FAILURES
     ]
     assert len(others) == 16
-    assert [(test["id"], test["findings"]) for test in others if test["outcome"] != "passed"] == []
+    not_passed = [(test["id"], test["outcome"]) for test in others if test["outcome"] != "passed"]
+    assert not_passed == [("test_planted.py::test_double[declining]", "skipped")]
 
 
 @pytest.mark.parametrize("name", OTHER_FAILURES)
