@@ -6,7 +6,7 @@ pytest imports this package in every project that has it installed, so the names
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from autotest._imports import collector_paused
+from autotest._core.imports import collector_paused
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from autotest._world import world
+from autotest._core.world import world
 from autotest.sbp import Sbp, broadcast, partial_avg, partial_sum
 
 __all__ = ["Layout", "Placement"]

@@ -10,7 +10,7 @@ import pytest
 from autotest import autotest, choice_tensor, random, random_tensor, torch
 from autotest._draw.aims import UNIFORM
 from autotest._draw.choices import Choices, Kind, Recipe
-from autotest._engine import loop, plans
+from autotest._engine.search import loop, plans
 
 F = torch.nn.functional
 MOST_CASES = 100

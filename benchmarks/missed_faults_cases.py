@@ -18,9 +18,9 @@ from autotest import globaltest
 from autotest._api import decorators
 from autotest._draw.aims import ORDINARY
 from autotest._draw.choices import Choices, Recipe
-from autotest._engine import settle
-from autotest._engine.journal import Journal
+from autotest._engine.case import settle
 from autotest._engine.outcome import Outcome
+from autotest._engine.recovery.journal import Journal
 from autotest._engine.runner import Runner
 from autotest._engine.settings import Options
 from autotest._program.steps import Call, Op

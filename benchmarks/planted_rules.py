@@ -24,15 +24,15 @@ import torch.distributed as dist
 from autotest import sbp
 from autotest._adapters.dtensor.registries import HANDLERS
 from autotest._catalog.overloads import parameters_of, written_tensors
+from autotest._core.objects.tree import leaves_of_type
+from autotest._core.world import world
 from autotest._draw.layouts import PARTIALS, can_hold
 from autotest._draw.terms import partial_terms
 from autotest._explore.rules.samples import RuleSamples
 from autotest._explore.rules.subjects import rules_of, select_rules
 from autotest._explore.samples import Sample
-from autotest._oracle.assembly import reduced
 from autotest._oracle.rules import rule_for
-from autotest._program.tree import leaves_of_type
-from autotest._world import world
+from autotest._oracle.tensors.assembly import reduced
 from autotest.placement import Placement
 from autotest.sbp import Sbp
 

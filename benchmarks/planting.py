@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from autotest._adapters import load_target
 from autotest._adapters.dtensor.internals import frozen_copy
+from autotest._core.objects.tree import leaves_of_type, map_leaves
 from autotest._program.steps import Op
-from autotest._program.tree import leaves_of_type, map_leaves
 
 KINDS = ("scale", "one element", "swapped shards", "missing reduction", "NaN")
 _CANDIDATES = 6  # elements whose size is worked out, of those that a fault moves furthest

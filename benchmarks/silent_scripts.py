@@ -19,7 +19,7 @@ from typing import Any
 import torch._dynamo
 import torch.distributed.tensor  # once, before the forks
 
-from autotest._findings import KINDS, SILENT_KINDS
+from autotest._core.findings import KINDS, SILENT_KINDS
 
 _PATIENCE = 180
 

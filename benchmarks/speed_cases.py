@@ -22,7 +22,7 @@ from autotest._adapters.dtensor.placements import to_torch
 from autotest._program.steps import Place
 from autotest._proxy.case import required_case
 from autotest._proxy.patches import patched
-from autotest._proxy.running import outside_any_case
+from autotest._proxy.tensors.running import outside_any_case
 from autotest._ranks.guard import guard_collectives
 
 ROUNDS = int(os.environ.get("ROUNDS", 25))

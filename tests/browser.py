@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from autotest._report.html import write_html
+from autotest._report.html.page import write_html
 
 ENTER, RIGHT, LEFT, DOWN, TAB = "\ue007", "\ue014", "\ue012", "\ue015", "\ue004"  # WebDriver's keys
 _FLAGS = (

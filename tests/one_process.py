@@ -5,20 +5,20 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
-from autotest._engine.journal import Journal
-from autotest._engine.loop import run_test
+from autotest._core.world import world
+from autotest._engine.recovery.journal import Journal
 from autotest._engine.runner import TestRun
+from autotest._engine.search.loop import run_test
 from autotest._engine.settings import Options, Settings
-from autotest._oracle.closeness import Strictness
+from autotest._oracle.evidence.trace import RankTrace, Trace
 from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.judge import judge
-from autotest._oracle.trace import RankTrace, Trace
+from autotest._oracle.tensors.closeness import Strictness
 from autotest._program.replay import shard
 from autotest._program.steps import Call, Modes, Op, Place, Var
 from autotest._ranks.link import Link
 from autotest._ranks.status import WorkerStatus
-from autotest._report.script import describe
-from autotest._world import world
+from autotest._report.scripts.script import describe
 from autotest.placement import Layout, Placement
 from autotest.targets.protocol import Piece
 

@@ -4,10 +4,10 @@ import inspect
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from autotest._program.nests import Survey
-from autotest._proxy.objects import DualObject
-from autotest._proxy.running import UsageError
-from autotest._proxy.tensor import DualTensor
+from autotest._core.objects.nests import Survey
+from autotest._proxy.calls.objects import DualObject
+from autotest._proxy.tensors.running import UsageError
+from autotest._proxy.tensors.tensor import DualTensor
 
 _WHY = "it is not a plain function, and a generator or coroutine would never run its body"
 _DEFERRED = (CoroutineType, AsyncGeneratorType, GeneratorType)

@@ -11,15 +11,15 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, overload
 
 from autotest._api.bodies import check_function, checked_result
+from autotest._core.marks import MARK, TARGET
+from autotest._core.world import world
 from autotest._draw.seeds import rewinding
-from autotest._engine.loop import run_test
 from autotest._engine.runner import TestRun
+from autotest._engine.search.loop import run_test
 from autotest._engine.settings import INTERNAL, Options
-from autotest._marks import MARK, TARGET
 from autotest._proxy.case import required_case, running_case
-from autotest._proxy.errors import is_expected
-from autotest._proxy.running import UsageError
-from autotest._world import world
+from autotest._proxy.target.errors import is_expected
+from autotest._proxy.tensors.running import UsageError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -13,8 +13,8 @@ from autotest._draw.matrices import STRUCTURES, draw_matrices
 from autotest._draw.values import DTYPES, check_size, draw_values, sometimes_conjugated, value_rng
 from autotest._program.replay import is_inexact
 from autotest._proxy.case import Case, required_case
-from autotest._proxy.tensor import DualTensor
-from autotest._proxy.values import with_autograd
+from autotest._proxy.tensors.tensor import DualTensor
+from autotest._proxy.tensors.values import with_autograd
 
 __all__ = ["choice_tensor", "random_tensor"]
 

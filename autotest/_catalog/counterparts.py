@@ -18,9 +18,9 @@ from autotest._catalog import conventions
 from autotest._catalog.conventions import Ref, Unfit
 from autotest._catalog.names import method_name, op_name, torch_path
 from autotest._catalog.opinfo import op_db, operands_of
+from autotest._core.objects.tree import leaves, map_leaves, with_leaves
 from autotest._program.replay import is_inexact
 from autotest._program.steps import Method, Op
-from autotest._program.tree import leaves, map_leaves, with_leaves
 
 _NONE = "it has no counterpart"
 _HALVES = (torch.float16, torch.bfloat16, torch.complex32)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from autotest._program.tree import map_leaves
-from autotest._world import world
+from autotest._core.objects.tree import map_leaves
+from autotest._core.world import world
 
 # The arguments, the keywords, the error's type, and a pattern in its message.
 WrongCall = tuple[tuple[Any, ...], dict[str, Any], type[Exception], str]

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from autotest._catalog.extras import EXTRA_OPS
-from autotest._findings import present_name
+from autotest._core.findings import present_name
 from autotest._program.steps import Method
 
 # For each function of the `operator` module: its symbol, and the method that it stands for.

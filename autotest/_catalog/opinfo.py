@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from autotest._imports import collector_paused
+from autotest._core.imports import collector_paused
 
 
 @dataclass(frozen=True)

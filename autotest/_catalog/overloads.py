@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autotest._program.tree import leaves
+from autotest._core.objects.tree import leaves
 
 _FORMS = {"foreach": r"\._(amp_)?foreach_|\._fused_adam", "in place": r"[^_]_\.", "out": r"\.\w*[oO]ut\w*$"}
 

@@ -12,15 +12,16 @@ from typing import Any
 
 from autotest._cli.checkpoints import Checkpoints
 from autotest._cli.teams import Crew, Teams, most_teams
+from autotest._core.findings import Cause, Conclusion, Tally
+from autotest._core.world import world
 from autotest._engine import parsing
 from autotest._engine.joining import CannotJoin, join_ranks, worker_plan
-from autotest._engine.known import add_known, read_known
-from autotest._engine.known_hints import hint_lines
-from autotest._engine.loaded_code import Fingerprints, is_installed, loaded_code
-from autotest._engine.resume import RemoteTest
+from autotest._engine.known.entries import add_known, read_known
+from autotest._engine.known.hints import hint_lines
+from autotest._engine.recovery.loaded_code import Fingerprints, is_installed, loaded_code
+from autotest._engine.recovery.resume import RemoteTest
 from autotest._engine.settings import Settings
-from autotest._findings import Cause, Conclusion, Tally
-from autotest._proxy.errors import PACKAGE
+from autotest._proxy.target.errors import PACKAGE
 from autotest._ranks.launchers import detect
 from autotest._ranks.leader import RanksLost
 from autotest._ranks.supervisor import Leading, interrupt
@@ -28,12 +29,11 @@ from autotest._ranks.team import Listener, Team
 from autotest._ranks.zygote import Zygote
 from autotest._report.conclusion import conclude
 from autotest._report.exit_status import NOTHING_COMPARED_TEXT, ExitStatus, exit_status
-from autotest._report.html import write_html
-from autotest._report.json_file import JsonReport
-from autotest._report.outputs import Outputs
-from autotest._report.ranks import unsplit_warning
-from autotest._report.terminal import campaign_text, shortfall_lines, summary_lines
-from autotest._world import world
+from autotest._report.html.page import write_html
+from autotest._report.stored.json_file import JsonReport
+from autotest._report.stored.outputs import Outputs
+from autotest._report.text.ranks import unsplit_warning
+from autotest._report.text.terminal import campaign_text, shortfall_lines, summary_lines
 
 # The options, besides those with fields of their own in the report, that all shards of one run must share.
 _DECIDING = "ops ops_from names plan cases reference errors rules graph graph_cases modules device".split()  # noqa: SIM905

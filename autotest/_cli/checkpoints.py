@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from autotest._disk import package_path, write_whole
-from autotest._engine.journal import read_journal
-from autotest._engine.loaded_code import Fingerprints, fingerprint
-from autotest._report.outputs import Outputs
+from autotest._core.disk import package_path, write_whole
+from autotest._engine.recovery.journal import read_journal
+from autotest._engine.recovery.loaded_code import Fingerprints, fingerprint
+from autotest._report.stored.outputs import Outputs
 
 
 class Checkpoints:

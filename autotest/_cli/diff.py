@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from autotest._report.diff import BREAKS, changes, why_not_comparable
-from autotest._report.diff_text import diff_lines
 from autotest._report.exit_status import ExitStatus
-from autotest._report.reading import read_report
+from autotest._report.stored.diff import BREAKS, changes, why_not_comparable
+from autotest._report.stored.reading import read_report
+from autotest._report.text.diff import diff_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,16 +15,16 @@ import torch
 
 from autotest import __version__
 from autotest._cli.campaign import Campaign
+from autotest._core.findings import Tally, name_ranks
 from autotest._engine.joining import slow_imports
 from autotest._explore import doctor
 from autotest._explore.doctor import CHECKS, Check
-from autotest._findings import Tally, name_ranks
 from autotest._ranks.devices import accelerator
 from autotest._ranks.launchers import detect
 from autotest._ranks.zygote import Zygote
 from autotest._report.exit_status import ExitStatus
-from autotest._report.ranks import devices_text
-from autotest._report.terminal import headline, reasons_text
+from autotest._report.text.ranks import devices_text
+from autotest._report.text.terminal import headline, reasons_text
 
 _CANNOT_START = (
     "What to do: check that every rank runs the same command with the same torch, that torch was built for "

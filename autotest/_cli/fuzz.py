@@ -7,9 +7,9 @@ from typing import Any
 
 from autotest._cli.ops import OpCampaign
 from autotest._cli.progress import Progress
+from autotest._core.findings import BODY, Tally
 from autotest._explore.steering import Coverage
-from autotest._findings import BODY, Tally
-from autotest._report.terminal import headline, is_alarming, tally_line
+from autotest._report.text.terminal import headline, is_alarming, tally_line
 
 _QUIET_SECONDS = 15  # between plain lines that bring no news
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from autotest import __version__
 from autotest._cli import diff, merge
+from autotest._core.findings import PLANS
+from autotest._core.imports import collector_paused
 from autotest._engine import parsing
 from autotest._engine.tokens import Token
-from autotest._findings import PLANS
-from autotest._imports import collector_paused
 from autotest._ranks.launchers import detect
-from autotest._report.earlier import EarlierReports
 from autotest._report.exit_status import ExitStatus
+from autotest._report.stored.earlier import EarlierReports
 
 _MOST_JOBS = 128
 # Each is in the module of its name.

@@ -4,11 +4,11 @@ import argparse
 import json
 from pathlib import Path, PureWindowsPath
 
-from autotest._disk import cannot_write, write_whole
-from autotest._findings import SILENT_KINDS
+from autotest._core.disk import cannot_write, write_whole
+from autotest._core.findings import SILENT_KINDS
 from autotest._report.exit_status import NOTHING_COMPARED_TEXT, ExitStatus, exit_status
-from autotest._report.merging import merged
-from autotest._report.reading import Json, read_report
+from autotest._report.stored.merging import merged
+from autotest._report.stored.reading import Json, read_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def _take_scripts(report: Json, folder: Path, out: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """The status is that of the whole run. Raises `ValueError` before it writes anything."""
-    from autotest._report.html import write_html  # with NumPy, which `--help` need not wait for
+    from autotest._report.html.page import write_html  # with NumPy, which `--help` need not wait for
 
     paths, out = (
         [each / "report.json" if each.is_dir() else each for each in arguments.reports],

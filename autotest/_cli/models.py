@@ -10,12 +10,12 @@ from typing import Any
 
 from autotest._cli.campaign import Campaign
 from autotest._cli.progress import Progress
+from autotest._core.findings import PLANS, TRANSFORMERS, Conclusion, Tally
 from autotest._engine.joining import slow_imports
-from autotest._findings import PLANS, TRANSFORMERS, Conclusion, Tally
 from autotest._ranks.zygote import Zygote
-from autotest._report.audit import audit_lines
-from autotest._report.layers import splits_little
-from autotest._report.terminal import campaign_text, is_alarming, shortfall_lines, summary_lines
+from autotest._report.text.audit import audit_lines
+from autotest._report.text.layers import splits_little
+from autotest._report.text.terminal import campaign_text, is_alarming, shortfall_lines, summary_lines
 
 for _package in (TRANSFORMERS, "accelerate"):
     if importlib.util.find_spec(_package) is None:
@@ -25,10 +25,10 @@ for _package in (TRANSFORMERS, "accelerate"):
         )
 os.environ["USE_HUB_KERNELS"] = "NO"  # they are remote code
 try:
-    from autotest._transformers import worker
-    from autotest._transformers.cases import ModelCase, other_loadings
-    from autotest._transformers.load_report import failed_to_load
-    from autotest._transformers.names import Architecture, select
+    from autotest._models.transformers import worker
+    from autotest._models.transformers.cases import ModelCase, other_loadings
+    from autotest._models.transformers.load_report import failed_to_load
+    from autotest._models.transformers.names import Architecture, select
 except ImportError as _error:
     raise ValueError(
         f"this transformers cannot be used ({_error}); run: pip install --upgrade transformers"

@@ -4,8 +4,8 @@ from typing import Any
 
 from autotest._catalog.opinfo import op_db
 from autotest._cli.sweep import Sweep
+from autotest._core.findings import Tally
 from autotest._explore.rules.subjects import select_rules
-from autotest._findings import Tally
 
 _NAMED = 20  # ops that were not exercised, in the terminal
 

@@ -7,11 +7,11 @@ from autotest._catalog.error_inputs import has_error_inputs
 from autotest._catalog.opinfo import Subject
 from autotest._cli.ops import OpCampaign
 from autotest._cli.progress import Progress
-from autotest._engine.backends import OFF, find_backend
+from autotest._core.findings import Tally
+from autotest._engine.compile.backends import OFF, find_backend
 from autotest._engine.settings import Settings
 from autotest._explore.redistribution import with_redistribution
-from autotest._findings import Tally
-from autotest._report.terminal import is_alarming, tally_line
+from autotest._report.text.terminal import is_alarming, tally_line
 
 _FEW = 40  # ops, up to which each gets more cases and a longer search for its smallest findings
 _DEPTH = 6

@@ -22,7 +22,7 @@ from autotest._compare.symptoms import (
     worst_element,
 )
 from autotest._compare.thresholds import Expected
-from autotest._oracle.closeness import identical
+from autotest._oracle.tensors.closeness import identical
 from autotest._recording.format import Observation, Phase, Status, TensorId
 from autotest._recording.mesh import Axis, Role
 from autotest.sbp import broadcast, partial_sum

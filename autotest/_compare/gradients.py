@@ -11,7 +11,7 @@ from autotest._compare.results import Results
 from autotest._compare.rows import Row
 from autotest._compare.symptoms import MissingReduction, scaled
 from autotest._compare.weights import Weights
-from autotest._findings import name_ranks
+from autotest._core.findings import name_ranks
 from autotest._recording.capture.names import in_any_layer
 from autotest._recording.format import INPUTS, Driver, Flow, Phase, Status, TensorId
 

@@ -9,7 +9,7 @@ import torch
 from autotest._compare.assembling.layouts import Layouts
 from autotest._compare.rows import Row
 from autotest._compare.thresholds import Expected, Thresholds, error_between
-from autotest._oracle.closeness import identical
+from autotest._oracle.tensors.closeness import identical
 from autotest._recording.batches import rows_of
 from autotest._recording.format import Driver, Key, Observation, Phase, Recording, Step, TensorId
 from autotest._recording.mesh import Axis, Mesh

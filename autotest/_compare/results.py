@@ -14,7 +14,7 @@ from autotest._compare.activations import Activations, Demand
 from autotest._compare.pairing import StepPair
 from autotest._compare.rows import LEFT_OUT, Row
 from autotest._compare.thresholds import Expected
-from autotest._findings import name_ranks
+from autotest._core.findings import name_ranks
 from autotest._program.replay import is_inexact
 from autotest._recording.format import (
     Driver,

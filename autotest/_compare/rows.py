@@ -9,7 +9,7 @@ import torch
 
 from autotest._compare.symptoms import Symptom, symptom_to_json
 from autotest._compare.thresholds import Expected, error_between
-from autotest._oracle.closeness import identical, is_half
+from autotest._oracle.tensors.closeness import identical, is_half
 from autotest._program.replay import dtype_name
 from autotest._recording.format import Phase, Pieces, Status, TensorId
 

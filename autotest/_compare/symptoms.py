@@ -11,8 +11,8 @@ import torch
 from autotest import sbp as sbps
 from autotest._compare.assembling.assemblies import Assembly
 from autotest._compare.thresholds import Expected, error_between
-from autotest._oracle.closeness import distance, identical
-from autotest._oracle.problems import show
+from autotest._oracle.evidence.problems import show
+from autotest._oracle.tensors.closeness import distance, identical
 from autotest._recording.batches import part_of
 from autotest._recording.mesh import Axis, Grid, Role
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from autotest._oracle.closeness import epsilon, same_elements
+from autotest._oracle.tensors.closeness import epsilon, same_elements
 from autotest._program.replay import is_inexact
 from autotest._recording.format import Noise, Phase, Recording, Size, TensorId
 from autotest._recording.mesh import Place

@@ -12,8 +12,8 @@ from autotest._compare.pairing import StepPair
 from autotest._compare.rows import LEFT_OUT, Row
 from autotest._compare.symptoms import MissingReduction, Sums, sums_of, symptom_of, worst_element
 from autotest._compare.thresholds import Expected, error_between
-from autotest._findings import name_ranks
-from autotest._oracle.closeness import epsilon
+from autotest._core.findings import name_ranks
+from autotest._oracle.tensors.closeness import epsilon
 from autotest._recording.format import Observation, Phase, Size, Status, TensorId
 from autotest._recording.mesh import Axis, Mesh
 

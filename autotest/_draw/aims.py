@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from autotest import sbp
-from autotest._world import world
+from autotest._core.world import world
 from autotest.placement import split_class
 from autotest.sbp import Sbp
 

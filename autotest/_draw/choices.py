@@ -16,7 +16,7 @@ from autotest._draw.aims import Aim, aim_for
 
 
 class Kind(str, Enum):
-    """What a choice decides. The shrinker has a pass for each kind but the last; see `_engine/shrink.py`."""
+    """What a choice decides. The shrinker has a pass for each kind but the last."""
 
     SIZE = "size"
     NDIM = "ndim"

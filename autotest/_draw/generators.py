@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from autotest._core.objects.tree import map_leaves
+from autotest._core.world import world
 from autotest._draw.aims import AIMS, Nesting, is_hollow
 from autotest._draw.choices import Choices, Kind, Owner, current_choices
-from autotest._program.tree import map_leaves
-from autotest._world import world
 from autotest.placement import split_class
 
 _FEW_RANKS = 4  # which 8 elements split evenly, and 7 unevenly

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from autotest import sbp
+from autotest._core.world import world
 from autotest._draw.aims import SPLIT, Nesting, is_hollow
 from autotest._draw.choices import Choices, Kind
 from autotest._draw.meshes import can_nest
-from autotest._world import world
 from autotest.placement import Layout, Placement, members, mesh_shape, split_class
 from autotest.sbp import Sbp
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from autotest._core.world import world
 from autotest._draw.choices import Choices, Kind
-from autotest._world import world
 from autotest.placement import Placement, members, mesh_shape
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from numpy.random.bit_generator import ISeedSequence
 
+from autotest._core.world import world
 from autotest._draw.aims import SMALL_WHOLE_NUMBERS, STYLES, TIED_EXTREMES, WITH_EDGES
 from autotest._draw.choices import Choices, Kind
 from autotest._draw.magnitudes import draw_scale, magnitude_of_gradients
-from autotest._world import world
 
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),

@@ -2,7 +2,7 @@
 
 import re
 
-from autotest._findings import Finding
+from autotest._core.findings import Finding
 
 _NUMBER = re.compile(r"(?<![\w.])(?:0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)(?:(?=x\d)(?:x\d+)+|\b)")
 _LAYOUT = re.compile(r"\b(?:Shard|_StridedShard|Replicate|Partial|_?[SP])\([^()]*\)")

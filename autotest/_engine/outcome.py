@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autotest._draw.choices import Choice
-from autotest._engine.error_signature import error_signature
-from autotest._findings import (
+from autotest._core.findings import (
     CALL_KEYS,
     Comparisons,
     Gradients,
@@ -13,6 +11,8 @@ from autotest._findings import (
     add_calls,
     add_references,
 )
+from autotest._draw.choices import Choice
+from autotest._engine.error_signature import error_signature
 
 
 @dataclass

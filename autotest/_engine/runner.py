@@ -6,25 +6,31 @@ from functools import cached_property
 from typing import Any
 
 from autotest._adapters import load_target
+from autotest._core.findings import BODY, Finding, Tally
 from autotest._draw.choices import Recipe
-from autotest._engine.backends import Backend, NotCompiled, backend_name, chosen_backend, compiling
-from autotest._engine.compiled_case import CompiledCase
-from autotest._engine.compiling import COMPILED, Compiling, run_stages
-from autotest._engine.counting import count_findings
-from autotest._engine.faults import CaseFault, avoiding, cannot_run, fatal_to_reference, label_compiled
-from autotest._engine.journal import Journal
-from autotest._engine.known import Entry
+from autotest._engine.case.counting import count_findings
+from autotest._engine.case.run import Hooks, Setup, run_case
+from autotest._engine.compile.backends import Backend, NotCompiled, backend_name, chosen_backend, compiling
+from autotest._engine.compile.bodies import CompiledCase
+from autotest._engine.compile.cases import COMPILED, Compiling, run_stages
+from autotest._engine.known.entries import Entry
 from autotest._engine.outcome import Outcome
-from autotest._engine.run_case import Hooks, Setup, run_case
+from autotest._engine.recovery.faults import (
+    CaseFault,
+    avoiding,
+    cannot_run,
+    fatal_to_reference,
+    label_compiled,
+)
+from autotest._engine.recovery.journal import Journal
+from autotest._engine.recovery.stopping import Stopping
 from autotest._engine.settings import Options, Settings
-from autotest._engine.stopping import Stopping
 from autotest._engine.tokens import Token
-from autotest._findings import BODY, Finding, Tally
+from autotest._oracle.evidence.trace import Trace
 from autotest._oracle.judge import Proven, Verdict
-from autotest._oracle.trace import Trace
 from autotest._program.memory import reclaim
 from autotest._program.steps import Excerpt, Step
-from autotest._proxy.recorder import Limits
+from autotest._proxy.target.recorder import Limits
 from autotest._ranks.link import Link
 from autotest._ranks.status import PATIENCE
 from autotest.targets.protocol import Target

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotest._adapters import find_target
-from autotest._engine.backends import Backend, find_backend
+from autotest._engine.compile.backends import Backend, find_backend
 
 INTERNAL = "internal"
 

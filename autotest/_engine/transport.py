@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from autotest._oracle.trace import memory_of
+from autotest._oracle.evidence.trace import memory_of
 from autotest._ranks.link import Level, Link
 
 T = TypeVar("T")

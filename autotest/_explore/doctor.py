@@ -14,14 +14,14 @@ from torch.distributed.tensor import DTensor
 
 from autotest import sbp
 from autotest._api.tensors import random_tensor
+from autotest._core.world import world
 from autotest._draw.meshes import placements
-from autotest._engine.known import Entry
-from autotest._engine.loop import run_test
+from autotest._engine.known.entries import Entry
 from autotest._engine.runner import TestRun
+from autotest._engine.search.loop import run_test
 from autotest._engine.settings import Options
 from autotest._explore.jobs import CommandWorker, enter
 from autotest._proxy.custom import dual
-from autotest._world import world
 
 _CASES = 4  # of the sound program
 _ERROR = 1.001  # the factor by which a planted value is wrong

@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from autotest._adapters import load_target
-from autotest._engine.journal import Journal
-from autotest._engine.known import Entry, read_known
-from autotest._engine.loaded_code import loaded_code
+from autotest._core.findings import BODY, Finding, Tally
+from autotest._engine.known.entries import Entry, read_known
+from autotest._engine.recovery.journal import Journal
+from autotest._engine.recovery.loaded_code import loaded_code
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import Settings
 from autotest._engine.tokens import Token
-from autotest._findings import BODY, Finding, Tally
-from autotest._proxy.errors import is_our_bug, our_bug_text
-from autotest._proxy.running import InternalError
+from autotest._proxy.target.errors import is_our_bug, our_bug_text
+from autotest._proxy.tensors.running import InternalError
 from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
 from autotest._ranks.status import PATIENCE
-from autotest._report.files import save_scripts
-from autotest._report.script import describe
+from autotest._report.scripts.files import save_scripts
+from autotest._report.scripts.script import describe
 
 _M_PERTURB = -6
 

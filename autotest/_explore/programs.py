@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from autotest._api.tensors import random_tensor
+from autotest._core.objects.tree import leaves
 from autotest._draw.choices import Kind
 from autotest._draw.generators import oneof, random
 from autotest._draw.values import DTYPES
 from autotest._explore.samples import Sample, Samples
 from autotest._explore.variation import Variation
 from autotest._program.replay import is_inexact
-from autotest._program.tree import leaves
 from autotest._proxy.case import Case, required_case
-from autotest._proxy.tensor import DualTensor
-from autotest._proxy.values import address
+from autotest._proxy.tensors.tensor import DualTensor
+from autotest._proxy.tensors.values import address
 from autotest.placement import Layout
 
 SLOTS = 12

@@ -8,14 +8,14 @@ from typing import Any
 from autotest import sbp
 from autotest._api.tensors import random_tensor
 from autotest._catalog.opinfo import Subject, select
+from autotest._core.world import world
 from autotest._draw.aims import AIMS
 from autotest._draw.choices import Kind, Recipe
 from autotest._draw.layouts import PARTIALS, choices_for_axis
 from autotest._draw.meshes import drawable_placements
 from autotest._draw.values import DTYPES
-from autotest._engine.plans import Plan
+from autotest._engine.search.plans import Plan
 from autotest._proxy.case import required_case
-from autotest._world import world
 from autotest.placement import Placement, members, mesh_shape
 from autotest.sbp import Sbp
 

@@ -14,17 +14,17 @@ from torch.overrides import TorchFunctionMode
 from autotest._catalog.error_inputs import error_inputs
 from autotest._catalog.names import torch_path
 from autotest._catalog.opinfo import Subject, is_module
+from autotest._core.objects.tree import leaves, with_leaves
 from autotest._draw.choices import Kind
 from autotest._draw.seeds import rewinding, seed_everything
 from autotest._draw.values import DTYPES
 from autotest._explore.parameters import parameter_at
-from autotest._oracle.trace import raw_bytes
+from autotest._oracle.evidence.trace import raw_bytes
 from autotest._program.replay import is_inexact
-from autotest._program.tree import leaves, with_leaves
 from autotest._proxy.case import running_case
 from autotest._proxy.custom import dual
 from autotest._proxy.modules import make_dual
-from autotest._proxy.running import running
+from autotest._proxy.tensors.running import running
 
 MOST_ELEMENTS = 100_000  # in one tensor of a sample
 _LOW_LEVEL = re.compile(r"^(_[^_]|native_|torch\.)|_backward$")

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotest._catalog.opinfo import Subject
+from autotest._core.findings import SILENT_KINDS
 from autotest._draw.choices import Recipe
 from autotest._engine.outcome import Outcome
-from autotest._engine.plans import Plan
+from autotest._engine.search.plans import Plan
 from autotest._explore.programs import CAST, FIRST_OP, REDISTRIBUTE, SLOTS, Note, move_for
-from autotest._findings import SILENT_KINDS
 
 _KEPT = 4  # programs for each state
 _FRESH = 0.35  # the share of programs that start from nothing

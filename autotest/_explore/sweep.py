@@ -12,12 +12,12 @@ from autotest._draw.aims import AIMS, HUGE, LARGE, MINUTE, TIED_EXTREMES, TINY, 
 from autotest._draw.choices import Kind, Recipe
 from autotest._draw.values import DTYPES
 from autotest._engine.outcome import Outcome
-from autotest._engine.plans import Plan, echoes
+from autotest._engine.search.plans import Plan, echoes
 from autotest._explore.samples import Sample, Samples, supports
 from autotest._explore.variation import Variation
 from autotest._program.replay import is_inexact
 from autotest._proxy.case import Case, required_case
-from autotest._proxy.errors import is_expected
+from autotest._proxy.target.errors import is_expected
 
 _MOST_CYCLES = 3  # through all aims, for an op whose samples have many different arguments
 _CANDIDATES = 48  # samples that are considered for one case

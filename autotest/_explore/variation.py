@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from autotest._core.objects.tree import leaves as leaves_of
 from autotest._draw.aims import ORDINARY
 from autotest._draw.choices import Kind
 from autotest._draw.generators import draw_size
@@ -17,9 +18,8 @@ from autotest._explore.edits import OMITTED, Edit, edits_of, labels_to_ignore, t
 from autotest._explore.samples import MOST_ELEMENTS, Sample
 from autotest._explore.sizes import Group, find_groups, largest_size, with_most_sizes
 from autotest._program.replay import is_inexact
-from autotest._program.tree import leaves as leaves_of
 from autotest._proxy.case import Case
-from autotest._proxy.running import running
+from autotest._proxy.tensors.running import running
 
 _EDITED = 0.3  # the share of calls with a changed argument
 _NO_RANGE = (-9, 9)  # what torch's `make_tensor` draws from if a sample names none

@@ -9,9 +9,10 @@ import torch
 from autotest._adapters import load_target
 from autotest._catalog.counterparts import add_users_refs
 from autotest._catalog.opinfo import Subject, select
-from autotest._engine.loop import run_test
-from autotest._engine.plans import Plan
+from autotest._core.findings import Tally
 from autotest._engine.runner import TestRun
+from autotest._engine.search.loop import run_test
+from autotest._engine.search.plans import Plan
 from autotest._engine.settings import Options
 from autotest._explore.jobs import CommandWorker, enter
 from autotest._explore.programs import run_program
@@ -23,7 +24,6 @@ from autotest._explore.rules.subjects import rules_of, select_rules
 from autotest._explore.samples import Samples
 from autotest._explore.steering import Coverage, Steering
 from autotest._explore.sweep import call_sample, dtypes_for, plan_cases
-from autotest._findings import Tally
 from autotest._program.replay import dtype_name
 
 ROUND = 26  # programs, between which the fuzzer looks at the clock

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from autotest._core.world import world
 from autotest._models.training import Training
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import has_sequence, rows_of
 from autotest._recording.capture.values import tensors_in
 from autotest._recording.mesh import COPIES, Axis, Mesh, Place, Role
-from autotest._world import world
 
 MOST_STEPS = 10_000
 

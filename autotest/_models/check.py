@@ -11,6 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autotest._compare.assembling.layouts import Layouts
+from autotest._core.world import world
 from autotest._models.arguments import check_divisible, check_training, checked_batches, checked_mesh
 from autotest._models.checking import ModelCheck
 from autotest._models.lockstep import Lockstep, Over
@@ -23,10 +24,9 @@ from autotest._models.summary import Summary
 from autotest._models.template import Template, batches_of_rank_0
 from autotest._models.training import Training
 from autotest._proxy.case import required_case
-from autotest._proxy.running import outside_any_case
+from autotest._proxy.tensors.running import outside_any_case
 from autotest._recording.mesh import Axis, Mesh, Role
 from autotest._recording.storage import save
-from autotest._world import world
 
 __all__ = ["check_model"]
 

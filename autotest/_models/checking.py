@@ -22,7 +22,7 @@ from autotest._models.revealing import (
 from autotest._models.run import CheckParts, ModelRun
 from autotest._models.template import Template
 from autotest._models.training import Training
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._recording.capture.work import Lookup, WorkDigest
 from autotest._recording.format import Recording
 

@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
+from autotest._core.world import world
 from autotest._engine.transport import Large, gather
-from autotest._oracle.closeness import identical
-from autotest._oracle.trace import tensor_from_json, tensor_to_json
+from autotest._oracle.evidence.trace import tensor_from_json, tensor_to_json
+from autotest._oracle.tensors.closeness import identical
 from autotest._program.steps import Section
-from autotest._proxy.errors import is_our_bug, our_bug_text
-from autotest._proxy.recorder import FAILED, Recorder
-from autotest._proxy.running import InternalError, UsageError, outside_any_case
+from autotest._proxy.target.errors import is_our_bug, our_bug_text
+from autotest._proxy.target.recorder import FAILED, Recorder
+from autotest._proxy.tensors.running import InternalError, UsageError, outside_any_case
 from autotest._ranks.link import Level, OutOfStep
 from autotest._ranks.status import PATIENCE
 from autotest._recording.capture.pieces import LocalPieces
 from autotest._recording.format import Key, Observation
-from autotest._world import world
 from autotest.placement import Placement
 
 _ELEMENTS_AT_ONCE = 1 << 20  # that a rank sends, unless one tensor has more

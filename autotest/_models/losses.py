@@ -12,7 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from autotest._program.replay import is_inexact
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._recording.capture.values import tensors_in
 from autotest._recording.mesh import Place, Role
 

@@ -15,6 +15,7 @@ from autotest._compare.assembling.layouts import Layouts
 from autotest._compare.comparison import StageResult, compare
 from autotest._compare.divergence import BEFORE_STEP
 from autotest._compare.rows import Row
+from autotest._core.world import world
 from autotest._models.lockstep import Lockstep, Over, as_ours
 from autotest._models.losses import Share, returned_loss
 from autotest._models.parallel.locating import Locator
@@ -25,7 +26,7 @@ from autotest._models.reference.model import Outline, Reference
 from autotest._models.summary import Summary
 from autotest._models.template import Template, with_own_leaves
 from autotest._models.training import Training, call
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import part_of, rows_of
 from autotest._recording.capture.names import mark_stages
 from autotest._recording.capture.pieces import LocalPieces, one_term_each
@@ -35,7 +36,6 @@ from autotest._recording.capture.work import WorkDigest
 from autotest._recording.format import INPUTS, Key, Phase, Recording, Step
 from autotest._recording.mesh import Mesh
 from autotest._recording.storage import settings_from_json
-from autotest._world import world
 
 _NO_BACKWARD = "step has left no gradient in the plain model; it must run backward, and not the optimizer"
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from autotest._core.objects.modules import named_tensors, own_attributes, with_tensors
+from autotest._core.objects.parts import attributes_of
 from autotest._engine.transport import take_from_rank_0
-from autotest._program.modules import named_tensors, own_attributes, with_tensors
-from autotest._program.parts import attributes_of
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._ranks.link import Level, Link
 from autotest._recording.capture.names import tag
 from autotest._recording.capture.values import map_tensors, tensors_in

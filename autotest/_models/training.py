@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from autotest._models.losses import Loss
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._recording.capture.optimizers import Stepper
 from autotest._recording.format import Driver
 

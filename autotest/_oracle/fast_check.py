@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from autotest._oracle.assembly import reduced, size_of_terms
-from autotest._oracle.closeness import Strictness, differing, identical
-from autotest._oracle.results import is_number_key
-from autotest._oracle.trace import Trace, raw_bytes, tensor_from_json, tensor_to_json
+from autotest._oracle.evidence.trace import Trace, raw_bytes, tensor_from_json, tensor_to_json
+from autotest._oracle.tensors.assembly import reduced, size_of_terms
+from autotest._oracle.tensors.closeness import Strictness, differing, identical
+from autotest._oracle.tensors.results import is_number_key
 from autotest._program.replay import shard
 from autotest._program.steps import Call
 from autotest.placement import members, share_of

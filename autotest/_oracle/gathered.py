@@ -6,17 +6,17 @@ from functools import cached_property
 
 import torch
 
-from autotest._oracle.assembly import Malformed, Whole, assemble, check_declared
-from autotest._oracle.closeness import Strictness
-from autotest._oracle.correlation import correlation
-from autotest._oracle.difference import Difference, Results, Run, Tensors
-from autotest._oracle.extremes import accept_out_of_range, accept_shared_overflow
-from autotest._oracle.formulas import OnOneRank
-from autotest._oracle.graphs import explain_by_graph, graph_among
-from autotest._oracle.results import is_number_key
-from autotest._oracle.rounding import Reference, Unrepeatable, rule_out_rounding
-from autotest._oracle.stateful import Counterparts, explain_by_new_tape, explain_by_tape
-from autotest._oracle.trace import RankTrace, Trace
+from autotest._oracle.evidence.trace import RankTrace, Trace
+from autotest._oracle.rounding.allowance import Reference, Unrepeatable, rule_out_rounding
+from autotest._oracle.rounding.extremes import accept_out_of_range, accept_shared_overflow
+from autotest._oracle.rounding.formulas import OnOneRank
+from autotest._oracle.rounding.graphs import explain_by_graph, graph_among
+from autotest._oracle.rounding.stateful import Counterparts, explain_by_new_tape, explain_by_tape
+from autotest._oracle.tensors.assembly import Malformed, Whole, assemble, check_declared
+from autotest._oracle.tensors.closeness import Strictness
+from autotest._oracle.tensors.correlation import correlation
+from autotest._oracle.tensors.difference import Difference, Results, Run, Tensors
+from autotest._oracle.tensors.results import is_number_key
 from autotest._program.edges import Key
 from autotest._program.steps import Call, Place, Var
 from autotest.placement import members

@@ -8,16 +8,16 @@ import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from autotest._findings import SILENT_KINDS, Finding, Input
-from autotest._oracle.assembly import Malformed
-from autotest._oracle.calls import examine_call, reference_rejects
-from autotest._oracle.correlation import correlation
-from autotest._oracle.evidence import NO_EVIDENCE, Evidence, WrongRequiresGrad, evidence_of_malformed
+from autotest._core.findings import SILENT_KINDS, Finding, Input
+from autotest._oracle.backward.gradients import examine_backward
+from autotest._oracle.evidence.kinds import NO_EVIDENCE, Evidence, WrongRequiresGrad, evidence_of_malformed
+from autotest._oracle.evidence.picture import Picture, picture_of_difference, picture_of_pieces
+from autotest._oracle.evidence.problems import Problem, poor_correlation, problem_in
+from autotest._oracle.forward.calls import examine_call, reference_rejects
 from autotest._oracle.gathered import GatheredCase
-from autotest._oracle.gradients import examine_backward
-from autotest._oracle.picture import Picture, picture_of_difference, picture_of_pieces
-from autotest._oracle.problems import Problem, poor_correlation, problem_in
-from autotest._oracle.results import is_number_key
+from autotest._oracle.tensors.assembly import Malformed
+from autotest._oracle.tensors.correlation import correlation
+from autotest._oracle.tensors.results import is_number_key
 from autotest._program.steps import Call, Place, Section, step_name, variables
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import pytest
 
-from autotest._disk import is_full
+from autotest._core.disk import is_full
+from autotest._core.world import world
 from autotest._plugin import SESSION, WORKER, XDIST
 from autotest._plugin.items import is_decorated
 from autotest._plugin.options import add_options, any_given, read_options
 from autotest._plugin.pytest_internals import redirect_terminal
 from autotest._ranks.launchers import detect
-from autotest._report.earlier import EarlierReports
-from autotest._world import world
+from autotest._report.stored.earlier import EarlierReports
 
 _NORMAL_ENDS = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import pytest
 
-from autotest._marks import MARK
+from autotest._core.marks import MARK
 
 
 def is_decorated(item: pytest.Item) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 
 import pytest
 
-from autotest._engine.resume import RemoteTest
+from autotest._engine.recovery.resume import RemoteTest
 from autotest._plugin.reports import PHASES, failure, merge
 from autotest._ranks.diagnosis import Fault
 from autotest._ranks.team import Team
-from autotest._report.terminal import headline
+from autotest._report.text.terminal import headline
 
 
 class RemoteItem(RemoteTest):

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from autotest._findings import name_ranks
+from autotest._core.findings import name_ranks
 
 PHASES = ("setup", "call", "teardown")
 FOLLOWED = "autotest_followed"  # on a report: this rank failed only because another one had left

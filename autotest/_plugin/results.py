@@ -5,18 +5,18 @@ from typing import Any
 
 import pytest
 
-from autotest._engine.known import KnownFileError, add_known, read_known
-from autotest._engine.known_hints import hint_lines, stale_lines
-from autotest._findings import Conclusion, Tally
+from autotest._core.findings import Conclusion, Tally
+from autotest._engine.known.entries import KnownFileError, add_known, read_known
+from autotest._engine.known.hints import hint_lines, stale_lines
 from autotest._plugin.items import needs_cases
 from autotest._plugin.options import RunOptions
 from autotest._report.conclusion import conclude
 from autotest._report.exit_status import NOTHING_COMPARED_TEXT, ExitStatus, exit_status
-from autotest._report.html import write_html
-from autotest._report.json_file import JsonReport
-from autotest._report.outputs import Outputs
-from autotest._report.ranks import unsplit_warning
-from autotest._report.terminal import headline, shortfall_lines, summary_lines
+from autotest._report.html.page import write_html
+from autotest._report.stored.json_file import JsonReport
+from autotest._report.stored.outputs import Outputs
+from autotest._report.text.ranks import unsplit_warning
+from autotest._report.text.terminal import headline, shortfall_lines, summary_lines
 
 
 class Results:

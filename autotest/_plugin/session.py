@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
-from autotest._engine.backends import OFF, find_backend
+from autotest._core.marks import TARGET
+from autotest._engine.compile.backends import OFF, find_backend
 from autotest._engine.joining import CannotJoin, join_ranks, slow_imports, worker_plan
 from autotest._engine.settings import Settings
-from autotest._marks import TARGET
 from autotest._plugin import XDIST, pytest_internals
 from autotest._plugin.items import addresses, difference, is_decorated, test_name
 from autotest._plugin.options import RunOptions

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import pytest
 
+from autotest._core.findings import Tally
 from autotest._engine.runner import TestRun
-from autotest._findings import Tally
 from autotest._report.conclusion import conclude
-from autotest._report.terminal import backward_text, failure_text, no_gradient_text, reasons_text
+from autotest._report.text.terminal import backward_text, failure_text, no_gradient_text, reasons_text
 
 
 class TestFailed(AssertionError):

@@ -13,8 +13,8 @@ import pytest
 
 from autotest._api.decorators import providing
 from autotest._draw.seeds import seed_everything
-from autotest._engine.journal import Journal
-from autotest._engine.known import read_known
+from autotest._engine.known.entries import read_known
+from autotest._engine.recovery.journal import Journal
 from autotest._engine.runner import TestRun
 from autotest._engine.settings import Settings
 from autotest._engine.tokens import Token
@@ -26,8 +26,8 @@ from autotest._ranks import worker
 from autotest._ranks.link import Level, OutOfStep
 from autotest._ranks.status import PATIENCE
 from autotest._report.conclusion import conclude
-from autotest._report.files import save_scripts
-from autotest._report.script import describe
+from autotest._report.scripts.files import save_scripts
+from autotest._report.scripts.script import describe
 
 
 def forked(session: pytest.Session, plan: dict[str, Any]) -> None:

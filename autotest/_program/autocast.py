@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autotest._world import world
+from autotest._core.world import world
 
 _replaced: list[str] = []  # the device whose rules are in force, if any
 

@@ -29,7 +29,7 @@ class Edge:
         return Var(self.number)
 
 
-# What a result is filed under: an edge, a variable's key such as "x3", or a path; see `_oracle/results.py`.
+# What a result is filed under: an edge, a key such as "x3", or a path; see `_oracle/tensors/results.py`.
 Key = str | Edge
 HandOver = Callable[[Edge, Any], Any]
 

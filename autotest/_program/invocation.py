@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from autotest._program.modules import ModuleState, holding, own_attributes, with_tensors
-from autotest._program.nests import LOOK_INSIDE, Copier, Survey, with_iterators_read
-from autotest._program.parts import Form, fill, form_of
+from autotest._core.objects.modules import ModuleState, holding, own_attributes, with_tensors
+from autotest._core.objects.nests import LOOK_INSIDE, Copier, Survey, with_iterators_read
+from autotest._core.objects.parts import Form, fill, form_of
+from autotest._core.objects.tree import Container
 from autotest._program.steps import Call, Var
-from autotest._program.tree import Container
 
 REMOVED = " what was"  # starts the path of a container that the call took out of its arguments
 

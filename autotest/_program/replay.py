@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from autotest._core.objects.nests import Survey
+from autotest._core.objects.tree import Container, leaves, map_leaves
 from autotest._program.autocast import reference_autocast
 from autotest._program.invocation import Invocation, opened
-from autotest._program.nests import Survey
 from autotest._program.steps import Call, Var
-from autotest._program.tree import Container, leaves, map_leaves
 
 
 def dtype_name(dtype: torch.dtype) -> str:

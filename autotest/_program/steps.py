@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from autotest._core.objects.tree import Container, leaves_of_type
 from autotest._program.autocast import autocast_dtype
-from autotest._program.tree import Container, leaves_of_type
 from autotest.placement import Layout, Placement
 
 TO_GLOBAL = "to_global"

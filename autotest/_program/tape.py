@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from autotest._core.objects.tree import leaves_of_type, map_leaves
 from autotest._program.replay import copied
-from autotest._program.tree import leaves_of_type, map_leaves
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from autotest._draw.layouts import PARTIALS, draw_layout
 from autotest._draw.values import draw_gradient, value_rng
 from autotest._oracle.rules import is_open_factor, rule_for
 from autotest._program.steps import Call, Var
-from autotest._proxy.backward import BACKWARD
+from autotest._proxy.calls.backward import BACKWARD
 from autotest._proxy.case import Case
-from autotest._proxy.placing import place
-from autotest._proxy.returned import returned_tensors
-from autotest._proxy.tensor import DualTensor
-from autotest._proxy.values import Value
+from autotest._proxy.target.placing import place
+from autotest._proxy.tensors.tensor import DualTensor
+from autotest._proxy.tensors.values import Value
+from autotest._proxy.user_code.returned import returned_tensors
 from autotest.placement import Placement
 from autotest.targets.protocol import as_used, holdable
 

@@ -8,25 +8,25 @@ from typing import Any, cast
 import torch
 
 from autotest._catalog.names import op_name
+from autotest._core.objects.modules import WithModules
+from autotest._core.objects.tree import map_leaves
 from autotest._draw.choices import Choices
 from autotest._draw.layouts import checked_layout, draw_layout, without_stripes
-from autotest._program.modules import WithModules
 from autotest._program.steps import TO_GLOBAL, Op, Redistribution
-from autotest._program.tree import map_leaves
-from autotest._proxy.arguments import resolved
-from autotest._proxy.backward import BACKWARD, BackwardCall
-from autotest._proxy.calls import DualCall
-from autotest._proxy.custom_calls import CustomCall
-from autotest._proxy.error_parity import demand_error
-from autotest._proxy.errors import is_expected
-from autotest._proxy.given import Given
-from autotest._proxy.recorder import Recorder
-from autotest._proxy.running import UsageError, dispatcher, required_dispatcher
-from autotest._proxy.scope import Scope
-from autotest._proxy.sides import REFERENCES, TorchReference
-from autotest._proxy.tensor import DualTensor
-from autotest._proxy.torch_calls import TorchCall
-from autotest._proxy.values import Pair, Value, new_leaf
+from autotest._proxy.calls.backward import BACKWARD, BackwardCall
+from autotest._proxy.calls.dual_call import DualCall
+from autotest._proxy.calls.error_parity import demand_error
+from autotest._proxy.calls.scope import Scope
+from autotest._proxy.calls.sides import REFERENCES, TorchReference
+from autotest._proxy.calls.torch_calls import TorchCall
+from autotest._proxy.target.errors import is_expected
+from autotest._proxy.target.recorder import Recorder
+from autotest._proxy.tensors.arguments import resolved
+from autotest._proxy.tensors.running import UsageError, dispatcher, required_dispatcher
+from autotest._proxy.tensors.tensor import DualTensor
+from autotest._proxy.tensors.values import Pair, Value, new_leaf
+from autotest._proxy.user_code.call import CustomCall
+from autotest._proxy.user_code.given import Given
 from autotest.placement import Layout
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autotest._catalog.names import op_name
-from autotest._program.modules import (
+from autotest._core.objects.modules import (
     SHARED,
     TARGETS_OWN,
     call_first,
@@ -17,15 +17,15 @@ from autotest._program.modules import (
     plain_attributes,
     with_tensors,
 )
-from autotest._program.nests import LOOK_INSIDE, Copier
+from autotest._core.objects.nests import LOOK_INSIDE, Copier
 from autotest._program.steps import Op
-from autotest._proxy.arguments import resolved
+from autotest._proxy.calls.objects import DualObject, call_custom
 from autotest._proxy.case import running_case
-from autotest._proxy.module_state import module_state
 from autotest._proxy.modules import DualModule, make_dual, mix_in
 from autotest._proxy.namespace import unproxied
-from autotest._proxy.objects import DualObject, call_custom
-from autotest._proxy.tensor import DualTensor, dual_copy, one_side
+from autotest._proxy.tensors.arguments import resolved
+from autotest._proxy.tensors.tensor import DualTensor, dual_copy, one_side
+from autotest._proxy.user_code.module_state import module_state
 
 __all__ = ["dual"]
 

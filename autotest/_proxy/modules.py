@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from autotest import sbp as sbps
-from autotest._program.modules import named_tensors, with_tensors
-from autotest._program.tree import map_leaves
-from autotest._proxy.arguments import resolved
+from autotest._core.objects.modules import named_tensors, with_tensors
+from autotest._core.objects.tree import map_leaves
 from autotest._proxy.case import required_case, running_case
-from autotest._proxy.tensor import DualTensor, dual_copy, one_side, side_of
+from autotest._proxy.tensors.arguments import resolved
+from autotest._proxy.tensors.tensor import DualTensor, dual_copy, one_side, side_of
 
 
 class DualModule(torch.nn.Module):

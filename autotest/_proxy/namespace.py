@@ -8,13 +8,13 @@ import torch as plain_torch
 
 from autotest._catalog.extras import EXTRA_OPS
 from autotest._catalog.names import op_name
+from autotest._core.objects.tree import leaves, map_leaves
 from autotest._draw.values import check_size
 from autotest._oracle.rules import rule_for
-from autotest._program.tree import leaves, map_leaves
-from autotest._proxy.arguments import resolved
 from autotest._proxy.case import running_case
 from autotest._proxy.modules import construct
-from autotest._proxy.tensor import on_reference
+from autotest._proxy.tensors.arguments import resolved
+from autotest._proxy.tensors.tensor import on_reference
 
 __all__ = ["torch"]
 

@@ -10,7 +10,7 @@ from autotest._draw.generators import resolve
 from autotest._proxy.case import running_case
 from autotest._proxy.custom import dual
 from autotest._proxy.modules import make_dual
-from autotest._proxy.tensor import DualTensor
+from autotest._proxy.tensors.tensor import DualTensor
 
 _apply = vars(torch.autograd.Function)["apply"]
 _train, _to = torch.nn.Module.train, torch.nn.Module.to

@@ -13,7 +13,7 @@ from enum import IntFlag
 from time import monotonic, sleep  # by name, since a test may replace the functions of `time`
 from types import FrameType
 
-from autotest._imports import collector_paused
+from autotest._core.imports import collector_paused
 from autotest._ranks.status import WorkerStatus
 
 _LOOK_SECONDS = 0.2

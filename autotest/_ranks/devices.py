@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autotest._world import world
+from autotest._core.world import world
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotest._findings import name_ranks
+from autotest._core.findings import name_ranks
 from autotest._ranks.activity import PREPARING, Activity
 
 State = dict[str, Any]  # a reading of a worker's status, with the process's CPU time and stack

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotest._disk import cannot_write, is_full
+from autotest._core.disk import cannot_write, is_full
 
 _MOST_BYTES = 1 << 20
 _ROOM = 16 << 20  # bytes; enough for the status files of the most ranks that one machine runs

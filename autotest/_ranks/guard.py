@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autotest._core.world import world
 from autotest._ranks.link import Link
 from autotest._ranks.staging import through_cpu
-from autotest._world import world
 
 # For each op, the argument whose tensors must be alike on all ranks, and whether their sizes must be.
 COLLECTIVES = {

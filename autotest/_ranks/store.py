@@ -16,8 +16,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from autotest._core.world import LOOPBACK
 from autotest._ranks.launchers import Launch
-from autotest._world import LOOPBACK
 
 STARTUP_SECONDS = 600  # for a rank to import, collect or compile
 _LOCAL_SECONDS = 15  # that rank 0 waits for the others on loopback, before it listens for other machines

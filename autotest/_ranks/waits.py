@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from autotest._findings import name_ranks
+from autotest._core.findings import name_ranks
 from autotest._ranks import diagnosis
 from autotest._ranks.activity import PREPARING, Activity
 from autotest._ranks.budget import Budget

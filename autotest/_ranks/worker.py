@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autotest._disk import cannot_write, is_full
+from autotest._core.disk import cannot_write, is_full
+from autotest._core.world import world
 from autotest._ranks import devices
 from autotest._ranks.activity import start_observing
 from autotest._ranks.channel import Channel, ToLeader
@@ -21,7 +22,6 @@ from autotest._ranks.launchers import OWNER, signature
 from autotest._ranks.link import Level, Link
 from autotest._ranks.status import WorkerStatus
 from autotest._ranks.store import Address
-from autotest._world import world
 
 # NCCL's watchdog sets this key past all prefixes, and the process groups that see it abort.
 _NCCL_ALARM = "exception_dump"

@@ -24,9 +24,9 @@ from typing import Any, NoReturn
 
 import psutil
 
-from autotest._imports import collector_paused
+from autotest._core.imports import collector_paused
+from autotest._core.world import world
 from autotest._ranks.files import scratch_folder
-from autotest._world import world
 
 Work = Callable[[dict[str, Any]], None]
 

@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from autotest._disk import write_whole
+from autotest._core.disk import write_whole
 from autotest._program.replay import dtype_name
 from autotest._recording.format import (
     Driver,

@@ -6,8 +6,8 @@ that fails if its author can mend it, and is skipped with the reason if the targ
 
 from collections import Counter
 
-from autotest._findings import STRIPED, UNJUDGED, Conclusion, Tally, is_split_class
-from autotest._report.terminal import headline, no_gradient_text, reasons_text
+from autotest._core.findings import STRIPED, UNJUDGED, Conclusion, Tally, is_split_class
+from autotest._report.text.terminal import headline, no_gradient_text, reasons_text
 
 _BACKWARD_PASSES = ("torch.autograd.backward", "torch.autograd.grad", "torch.Tensor.backward")
 

@@ -9,7 +9,7 @@ from autotest import sbp
 from autotest._draw.meshes import placements
 from autotest._program.replay import shard
 from autotest._proxy.case import required_case
-from autotest._proxy.running import running
+from autotest._proxy.tensors.running import running
 from autotest.placement import Layout, Placement, members, mesh_shape
 from autotest.sbp import Sbp
 from autotest.targets.protocol import Piece, as_used

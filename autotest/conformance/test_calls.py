@@ -13,7 +13,7 @@ from autotest import sbp
 from autotest._api.decorators import globaltest
 from autotest._api.tensors import random_tensor
 from autotest._catalog.names import torch_op_names
-from autotest._world import world
+from autotest._core.world import world
 from autotest.conformance._bench import Bench, numbered
 from autotest.targets import _conditions as conditions
 from autotest.targets.mapping import parameters

@@ -6,8 +6,8 @@ import torch
 
 from autotest import sbp
 from autotest._api.decorators import globaltest
-from autotest._proxy.running import running
-from autotest._world import world
+from autotest._core.world import world
+from autotest._proxy.tensors.running import running
 from autotest.conformance._bench import Bench, numbered
 
 _NAMES = (

@@ -7,8 +7,8 @@ from packaging.version import Version
 from autotest import sbp
 from autotest._adapters import load_target
 from autotest._api.decorators import globaltest
+from autotest._core.world import world
 from autotest._draw.layouts import PARTIALS
-from autotest._world import world
 from autotest.conformance._bench import Bench, numbered
 from autotest.targets.protocol import holdable
 

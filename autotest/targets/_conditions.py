@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from autotest._program.tree import leaves
+from autotest._core.objects.tree import leaves
 
 
 def _tensors(given: Any) -> list[torch.Tensor]:

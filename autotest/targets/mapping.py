@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from autotest._catalog.names import op_name
+from autotest._core.objects.tree import leaves, map_leaves
 from autotest._program.steps import Method
-from autotest._program.tree import leaves, map_leaves
 from autotest.targets import _conditions as conditions
 
 __all__ = ["CallMap", "entries", "merged"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from autotest import Placement, sbp
-from autotest._world import world
+from autotest._core.world import world
 from autotest.compat.oneflow import *
 
 SIZE_ON_IMPORT = random(2, 100).to(int)

@@ -7,9 +7,9 @@ import pytest
 from harness import clean_env, run_command, run_pytest, run_scripts
 
 from autotest import autotest
-from autotest._engine.backends import chosen_backend
-from autotest._engine.known import add_known, read_known
-from autotest._findings import Finding, Tally
+from autotest._core.findings import Finding, Tally
+from autotest._engine.compile.backends import chosen_backend
+from autotest._engine.known.entries import add_known, read_known
 
 WRONG = {
     "test_wrong_forward": ("value", "torch.exp"),

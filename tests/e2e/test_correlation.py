@@ -6,7 +6,7 @@ import torch
 from harness import run_pytest, run_scripts
 
 from autotest import autotest
-from autotest._oracle.correlation import correlation
+from autotest._oracle.tensors.correlation import correlation
 
 NAN, INF = math.nan, math.inf
 

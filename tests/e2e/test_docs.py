@@ -18,9 +18,9 @@ from pages import BLOCKS, FAILURES, PAGES, ROOT, anchors, first_finding, prose, 
 from autotest import __version__
 from autotest._catalog.opinfo import select
 from autotest._cli.main import _parsers
-from autotest._engine.known import read_known
+from autotest._engine.known.entries import read_known
 from autotest._explore.rules.subjects import select_rules
-from autotest._report.reading import read_report
+from autotest._report.stored.reading import read_report
 
 
 def written_in(language):

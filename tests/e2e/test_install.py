@@ -22,7 +22,7 @@ LEFT_BEHIND = (
     "autotest/__pycache__/sbp.cpython-311.pyc",
     "autotest/sbp.py.orig",
     "autotest/conformance/.autotest/repro_add.py",
-    "autotest/_report/html_assets/report.js~",
+    "autotest/_report/html/assets/report.js~",
     "scratch.py",
 )
 OPTIONAL_MODULES = {"paddle", "oneflow", "transformers", "huggingface_hub"}

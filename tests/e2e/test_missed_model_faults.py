@@ -1,4 +1,4 @@
-"""A sample of `benchmarks/model_missed_faults.py`: the planted faults are caught, and the sound plans pass."""
+"""A sample of `benchmarks/model_missed_faults.py`: planted faults are caught, and sound plans pass."""
 
 import json
 from pathlib import Path

@@ -7,7 +7,7 @@ import pytest
 from one_process import run_here
 
 from autotest import random_tensor
-from autotest._findings import UNJUDGED, Finding, Gradients, Tally
+from autotest._core.findings import UNJUDGED, Finding, Gradients, Tally
 from autotest._report.conclusion import conclude
 from autotest._report.exit_status import exit_status
 

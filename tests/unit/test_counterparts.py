@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from autotest._catalog.conventions import Unfit
 from autotest._catalog.counterparts import call_with_numpy, counterpart_of
 from autotest._catalog.names import op_name
+from autotest._core.objects.tree import map_leaves
 from autotest._program.steps import Method, Op
-from autotest._program.tree import map_leaves
 
 X = torch.tensor([[0.5, -1.0, 2.0], [1.5, 0.0, -0.25]])
 N = torch.tensor([[7, -7, 2], [3, 0, -4]])

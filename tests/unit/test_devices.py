@@ -10,13 +10,13 @@ import torch.distributed as dist
 from harness import clean_env
 
 from autotest._catalog.error_inputs import error_inputs
+from autotest._core.world import world
 from autotest._program.autocast import reference_autocast
 from autotest._program.steps import Modes
 from autotest._ranks import devices
 from autotest._ranks.devices import Device
-from autotest._report.ranks import devices_text
-from autotest._report.script_frame import process_group_lines
-from autotest._world import world
+from autotest._report.scripts.frame import process_group_lines
+from autotest._report.text.ranks import devices_text
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import pytest
 from reports import RELEASED, entry, finding, report
 
 from autotest._cli import diff
-from autotest._report import diff as rules
-from autotest._report.diff import Trend
-from autotest._report.reading import read_report, upgraded
+from autotest._report.stored import diff as rules
+from autotest._report.stored.diff import Trend
+from autotest._report.stored.reading import read_report, upgraded
 
 RIGHT, WRONG, REFUSED = {"right": 4}, {"right": 2, "silent": 2}, {"unsupported": 4}
 BUGGY, SOUND = entry("add", finding(), even=WRONG), entry(even=RIGHT)

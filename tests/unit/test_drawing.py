@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 import autotest
 from autotest import constant, nothing, oneof, random, random_dtype, random_or_nothing
+from autotest._core.world import world
 from autotest._draw.choices import Choices, Kind, Recipe, drawing_from
 from autotest._draw.generators import NOTHING, draw_integer, draw_size
 from autotest._draw.terms import partial_terms
 from autotest._draw.values import draw_values
-from autotest._proxy.arguments import resolved
-from autotest._world import world
+from autotest._proxy.tensors.arguments import resolved
 from autotest.placement import split_class
 
 

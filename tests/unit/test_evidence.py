@@ -2,8 +2,8 @@
 
 import pytest
 
-from autotest._oracle import evidence
-from autotest._report.script_endings import _ENDINGS
+from autotest._oracle.evidence import kinds as evidence
+from autotest._report.scripts.endings import _ENDINGS
 
 KINDS = [
     each
@@ -14,4 +14,4 @@ KINDS = [
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_kind_has_an_ending(kind):
-    assert kind in _ENDINGS, f"add {kind.__name__} to the table in _report/script_endings.py"
+    assert kind in _ENDINGS, f"add {kind.__name__} to the table in _report/scripts/endings.py"

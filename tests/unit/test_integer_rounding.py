@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from autotest._oracle.assembly import Whole
-from autotest._oracle.closeness import Strictness
-from autotest._oracle.difference import Difference
-from autotest._oracle.rounding import Reference, rule_out_rounding
+from autotest._oracle.rounding.allowance import Reference, rule_out_rounding
+from autotest._oracle.tensors.assembly import Whole
+from autotest._oracle.tensors.closeness import Strictness
+from autotest._oracle.tensors.difference import Difference
 from autotest.placement import Layout, Placement
 
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from autotest._engine.known import KnownFileError, add_known, read_known
-from autotest._engine.known_hints import hint_lines, stale_lines
-from autotest._findings import Finding, Input, Tally
+from autotest._core.findings import Finding, Input, Tally
+from autotest._engine.known.entries import KnownFileError, add_known, read_known
+from autotest._engine.known.hints import hint_lines, stale_lines
 
 ENTRY = """format = 1
 

@@ -10,8 +10,8 @@ from autotest import Placement, all_placement, all_sbp, sbp
 from autotest._draw.layouts import can_hold
 from autotest._draw.meshes import _placements
 from autotest._draw.terms import partial_terms
-from autotest._oracle.assembly import Malformed, assemble
-from autotest._oracle.closeness import Strictness, identical
+from autotest._oracle.tensors.assembly import Malformed, assemble
+from autotest._oracle.tensors.closeness import Strictness, identical
 from autotest._program.replay import shard
 from autotest.placement import Layout, members, mesh_shape
 from autotest.sbp import Sbp

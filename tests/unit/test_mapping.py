@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from autotest._program.steps import Method, Var
-from autotest._report.source import Source
+from autotest._report.scripts.source import Source
 from autotest.targets.arrays import from_array, to_array
 from autotest.targets.mapping import CallMap, entries, merged
 

@@ -10,9 +10,9 @@ import torch
 from autotest import random, random_tensor
 from autotest._draw.choices import Choices, Recipe, drawing_from
 from autotest._draw.terms import partial_terms
-from autotest._oracle.closeness import Strictness
-from autotest._oracle.trace import Trace
-from autotest._proxy.running import running
+from autotest._oracle.evidence.trace import Trace
+from autotest._oracle.tensors.closeness import Strictness
+from autotest._proxy.tensors.running import running
 
 
 def draw(*args, attempt=0, fixed=(), **options):

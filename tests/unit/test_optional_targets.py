@@ -8,7 +8,7 @@ import torch
 
 from autotest import Placement, sbp
 from autotest._adapters import find_target
-from autotest._oracle.trace import piece_from_json, piece_to_json
+from autotest._oracle.evidence.trace import piece_from_json, piece_to_json
 from autotest.placement import Layout, balanced_chunk
 from autotest.targets._conditions import lacks_only, untied
 from autotest.targets.protocol import Piece, holdable

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from one_process import judged
 
 from autotest import sbp
-from autotest._oracle.assembly import assemble
-from autotest._oracle.closeness import Strictness
-from autotest._oracle.evidence import Evidence, UnequalReplicas, WrongRequiresGrad, WrongTensor
-from autotest._oracle.trace import Event
+from autotest._oracle.evidence.kinds import Evidence, UnequalReplicas, WrongRequiresGrad, WrongTensor
+from autotest._oracle.evidence.trace import Event
+from autotest._oracle.tensors.assembly import assemble
+from autotest._oracle.tensors.closeness import Strictness
 from autotest._program.replay import shard
 from autotest.placement import Layout, Placement
 from autotest.sbp import Sbp

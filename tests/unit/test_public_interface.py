@@ -17,12 +17,12 @@ import torch
 import autotest
 from autotest._adapters import registered_target
 from autotest._cli.main import _parsers
-from autotest._engine import known
+from autotest._core.findings import CALL_KEYS, KINDS, Conclusion, Finding, Input, Tally
+from autotest._engine.known import entries as known
 from autotest._engine.settings import INTERNAL, Options
-from autotest._findings import CALL_KEYS, KINDS, Conclusion, Finding, Input, Tally
 from autotest._plugin import hooks
-from autotest._proxy.tensor import DualTensor
-from autotest._report.json_file import JsonReport
+from autotest._proxy.tensors.tensor import DualTensor
+from autotest._report.stored.json_file import JsonReport
 from autotest.targets.protocol import with_defaults
 
 # Each module without an underscore, with its `__all__`. A name with brackets is called so.

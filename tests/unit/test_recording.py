@@ -6,12 +6,12 @@ import pytest
 from one_process import run_here
 
 from autotest import dual, random_tensor, sbp, torch
-from autotest._engine import settle
+from autotest._engine.case import settle
 from autotest._program.edges import Edge
 from autotest._program.steps import step_name
 from autotest._proxy.case import required_case
-from autotest._proxy.recorder import Recorder
-from autotest._proxy.running import InternalError
+from autotest._proxy.target.recorder import Recorder
+from autotest._proxy.tensors.running import InternalError
 
 
 def trace_of(body):

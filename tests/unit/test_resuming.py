@@ -10,10 +10,10 @@ from reports import entry, report
 
 from autotest._cli import main as cli
 from autotest._cli.checkpoints import Checkpoints
-from autotest._engine.loaded_code import fingerprint
-from autotest._engine.resume import RemoteTest
+from autotest._engine.recovery.loaded_code import fingerprint
+from autotest._engine.recovery.resume import RemoteTest
 from autotest._ranks.diagnosis import Fault
-from autotest._report.outputs import Outputs
+from autotest._report.stored.outputs import Outputs
 
 
 def checkpoints(folder, *files):
@@ -47,7 +47,7 @@ def test_a_module_that_takes_the_place_of_another_is_a_change(tmp_path):
 WATCHED = """
 import json, pathlib, runpy
 import before
-from autotest._engine.loaded_code import loaded_code
+from autotest._engine.recovery.loaded_code import loaded_code
 loaded_code.watch()
 import after, _decimal
 runpy.run_path("script.py")

@@ -6,10 +6,10 @@ from one_process import run_here
 
 from autotest import dual, oneof, random, random_tensor, sbp
 from autotest._api.tensors import _shape
+from autotest._core.world import world
 from autotest._draw.choices import Choices, Recipe, drawing_from
 from autotest._draw.layouts import draw_layout
 from autotest._draw.meshes import draw_placement
-from autotest._world import world
 from autotest.compat import oneflow
 from autotest.placement import mesh_shape
 

@@ -5,15 +5,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotest._core.findings import Finding
 from autotest._draw.choices import Choice, Choices, Kind, Recipe
 from autotest._draw.matrices import draw_matrices
 from autotest._draw.values import sometimes_conjugated
-from autotest._engine.minimise import HUGE, Minimiser
 from autotest._engine.outcome import Outcome
+from autotest._engine.search.minimise import HUGE, Minimiser
+from autotest._engine.search.shrink import Exhausted, Shrinker
 from autotest._engine.settings import Settings
-from autotest._engine.shrink import Exhausted, Shrinker
 from autotest._engine.tokens import Token
-from autotest._findings import Finding
 
 START = {
     "mesh": 2,

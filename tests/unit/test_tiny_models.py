@@ -7,11 +7,11 @@ import pytest
 import transformers
 
 from autotest._cli.main import main
-from autotest._transformers.building import Rejected, make_config, skeleton
-from autotest._transformers.cases import ModelCase, candidates, trial_of, tried_out
-from autotest._transformers.names import select
-from autotest._transformers.script import dict_source
-from autotest._transformers.shrinking import shrunk
+from autotest._models.transformers.building import Rejected, make_config, skeleton
+from autotest._models.transformers.cases import ModelCase, candidates, trial_of, tried_out
+from autotest._models.transformers.names import select
+from autotest._models.transformers.script import dict_source
+from autotest._models.transformers.shrinking import shrunk
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

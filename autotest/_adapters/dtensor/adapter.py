@@ -16,11 +16,11 @@ from autotest._adapters.dtensor import internals
 from autotest._adapters.dtensor import script as dtensor_script
 from autotest._adapters.dtensor.placements import from_torch, placement_of, to_torch
 from autotest._adapters.dtensor.rules import DTensorRules
+from autotest._core.objects.modules import named_tensors, with_tensors
+from autotest._core.objects.tree import map_leaves
+from autotest._core.world import world
 from autotest._draw.meshes import larger_mesh_of
-from autotest._program.modules import named_tensors, with_tensors
 from autotest._program.replay import copied
-from autotest._program.tree import map_leaves
-from autotest._world import world
 from autotest.placement import Layout, Placement, members
 from autotest.targets._origins import origin_of, unwrapped
 from autotest.targets.protocol import Piece

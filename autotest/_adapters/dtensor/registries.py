@@ -11,7 +11,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
 
-from autotest._disk import package_path
+from autotest._core.disk import package_path
 from autotest.targets._rules import ShardingRule
 
 DISPATCHER: Any = DTensor._op_dispatcher

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from autotest._adapters.dtensor import factories, internals, propagation, registries
 from autotest._catalog.overloads import written_tensors
-from autotest._program.tree import leaves_of_type, map_leaves
+from autotest._core.objects.tree import leaves_of_type, map_leaves
 from autotest.placement import Layout, Placement
 from autotest.targets._origins import unwrapped
 from autotest.targets._rules import Decision, Function, OpCall, ShardingRule

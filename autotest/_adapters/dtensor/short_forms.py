@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from autotest._core.world import world
 from autotest._program.replay import shard
 from autotest._program.steps import Place
-from autotest._world import world
 from autotest.placement import members, mesh_shape, share_of
 
 IMPORTS = """\

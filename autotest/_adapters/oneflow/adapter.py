@@ -12,7 +12,7 @@ from autotest import sbp
 from autotest._adapters.oneflow import script as oneflow_script
 from autotest._adapters.oneflow.calls import CALLS
 from autotest._adapters.oneflow.script import from_local, local_of, split_dim, torch_dtype, writable
-from autotest._world import world
+from autotest._core.world import world
 from autotest.placement import Layout, Placement
 from autotest.sbp import Sbp
 from autotest.targets.mapping import CallMap

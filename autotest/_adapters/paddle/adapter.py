@@ -16,7 +16,7 @@ from autotest._adapters.paddle import script as paddle_script
 from autotest._adapters.paddle.calls import CALLS
 from autotest._adapters.paddle.ranks import start_groups
 from autotest._adapters.paddle.script import from_local, local_of, torch_dtype, writable
-from autotest._program.tree import leaves
+from autotest._core.objects.tree import leaves
 from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp
 from autotest.targets.mapping import CallMap

@@ -11,7 +11,7 @@ import paddle
 import torch.distributed as dist
 
 from autotest._adapters.paddle.script import name_ranks
-from autotest._world import LOOPBACK, world
+from autotest._core.world import LOOPBACK, world
 
 
 @cache

@@ -9,8 +9,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autotest._adapters.plain import script as plain_script
+from autotest._core.world import world
 from autotest._program.replay import copied
-from autotest._world import world
 from autotest.placement import Layout, Placement
 from autotest.targets.protocol import Piece
 

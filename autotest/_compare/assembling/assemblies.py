@@ -9,8 +9,8 @@ import torch
 
 from autotest import sbp as sbps
 from autotest._compare.assembling.layouts import Stated
-from autotest._findings import name_ranks
-from autotest._oracle.assembly import fold, reduced, replica_groups, replicas
+from autotest._core.findings import name_ranks
+from autotest._oracle.tensors.assembly import fold, reduced, replica_groups, replicas
 from autotest._recording.mesh import Axis, Grid, Role
 from autotest.placement import Layout, Placement
 from autotest.sbp import Sbp

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from autotest._draw.layouts import as_sbp
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._recording.format import Key
 from autotest._recording.mesh import Mesh, Role
 from autotest.sbp import Sbp

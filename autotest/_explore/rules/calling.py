@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from autotest._catalog.overloads import parameters_of
+from autotest._core.objects.tree import leaves, leaves_of_type, map_leaves
 from autotest._draw.choices import Kind
 from autotest._draw.layouts import choices_for
 from autotest._draw.values import DTYPES
@@ -15,10 +16,9 @@ from autotest._explore.rules.samples import RuleSamples
 from autotest._explore.rules.subjects import Overload
 from autotest._explore.samples import Sample
 from autotest._explore.variation import Variation
-from autotest._program.tree import leaves, leaves_of_type, map_leaves
 from autotest._proxy.case import Case, required_case
-from autotest._proxy.running import running
-from autotest._proxy.tensor import DualTensor
+from autotest._proxy.tensors.running import running
+from autotest._proxy.tensors.tensor import DualTensor
 
 ASKS, CHANGES = (
     "asks",

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotest._catalog.opinfo import Subject, optim_db, select, users_infos
 from autotest._catalog.overloads import by_name, family_of
+from autotest._core.objects.tree import leaves_of_type, map_leaves
 from autotest._draw.seeds import rewinding, seed_everything
 from autotest._explore.samples import Range, Sample, Samples
-from autotest._oracle.trace import raw_bytes
-from autotest._program.tree import leaves_of_type, map_leaves
+from autotest._oracle.evidence.trace import raw_bytes
 
 _MOST_SAMPLES = 60  # of one `OpInfo` name
 GRADIENTS: Range = (-2, 2)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from autotest._catalog.overloads import parameters_of
+from autotest._core.objects.tree import leaves_of_type, map_leaves
 from autotest._explore.rules.fitting import arranged, those_that_run, type_of
 from autotest._explore.rules.harvest import Call
 from autotest._explore.samples import Range
-from autotest._oracle.trace import raw_bytes
+from autotest._oracle.evidence.trace import raw_bytes
 from autotest._program.replay import shard
-from autotest._program.tree import leaves_of_type, map_leaves
 from autotest.placement import Layout
 
 _SIZE = 4  # of every dimension, so that any two fit together; the sweep varies them later

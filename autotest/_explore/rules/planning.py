@@ -10,17 +10,17 @@ import torch
 
 from autotest import sbp
 from autotest._catalog.overloads import parameters_of
+from autotest._core.findings import Tally
 from autotest._draw.aims import AIMS, TIED_EXTREMES, WITH_EDGES
 from autotest._draw.choices import Kind, Recipe
 from autotest._draw.layouts import PARTIALS, choices_for_axis
 from autotest._engine.outcome import Outcome
-from autotest._engine.plans import Plan
+from autotest._engine.search.plans import Plan
 from autotest._explore.rules.calling import ASKS, CHANGES, type_changes
 from autotest._explore.rules.samples import RuleSamples
 from autotest._explore.rules.subjects import Overload
 from autotest._explore.samples import Sample
 from autotest._explore.sweep import Track, cost_of
-from autotest._findings import Tally
 
 _DRAWN = 66  # calls that all ops with one rule and one signature share
 _FEWEST, _MOST, _DECOMPOSED = 3, 26, 13  # calls of one op

@@ -7,6 +7,7 @@ import torch
 
 from autotest._catalog.opinfo import Subject
 from autotest._catalog.overloads import family_of, parameters_of
+from autotest._core.objects.tree import leaves
 from autotest._draw.meshes import placements
 from autotest._draw.seeds import rewinding, seed_everything
 from autotest._explore.rules.fitting import fitted, runs, those_that_run, without_outs
@@ -14,8 +15,7 @@ from autotest._explore.rules.harvest import Call, Harvest, stem_of
 from autotest._explore.rules.inventing import invented
 from autotest._explore.rules.subjects import Overload
 from autotest._explore.samples import Sample, Samples, finished, is_usable
-from autotest._program.tree import leaves
-from autotest._proxy.running import running
+from autotest._proxy.tensors.running import running
 from autotest.targets._rules import ShardingRules
 
 _ENOUGH, _MOST = 4, 120  # calls

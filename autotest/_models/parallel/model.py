@@ -7,7 +7,7 @@ import torch
 
 from autotest._models.template import Template
 from autotest._models.training import Training
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._recording.capture.names import joined, members, rename_by_weights
 from autotest._recording.capture.optimizers import Stepper, master_copies
 from autotest._recording.capture.pieces import Elements, LocalPieces

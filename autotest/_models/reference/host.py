@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from autotest._core.objects.modules import named_tensors
 from autotest._models.template import Template, loose_tensors
-from autotest._program.modules import named_tensors
 from autotest._recording.capture import internals
 
 Convert = Callable[[torch.Tensor], torch.Tensor]

@@ -20,9 +20,9 @@ from autotest._models.reference.optimizing import PlainOptimizer
 from autotest._models.reference.passes import DryRun, Outputs, Pass, StepInputs, Take
 from autotest._models.template import Template
 from autotest._models.training import Training
-from autotest._oracle.closeness import epsilon, identical, is_half
+from autotest._oracle.tensors.closeness import epsilon, identical, is_half
 from autotest._program.replay import is_inexact
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import part_of
 from autotest._recording.capture.side_effects import KnownEffects
 from autotest._recording.capture.values import tensors_in

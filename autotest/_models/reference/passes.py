@@ -16,10 +16,10 @@ from autotest._models.reference.following import DecisionReplay, unseen_text
 from autotest._models.reference.host import Convert, Host, ModelState, Precision
 from autotest._models.template import Template, with_own_leaves
 from autotest._models.training import Training, call
-from autotest._oracle.closeness import identical
+from autotest._oracle.tensors.closeness import identical
 from autotest._program.autocast import reference_autocast
 from autotest._program.replay import overwrite
-from autotest._proxy.running import UsageError
+from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import rows_of
 from autotest._recording.capture.decisions import Decision, DecisionMode
 from autotest._recording.capture.internals import in_backward

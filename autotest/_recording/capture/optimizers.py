@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autotest._program.nests import Survey
+from autotest._core.objects.nests import Survey
 from autotest._recording.capture.values import local_part, results_in
 from autotest._recording.format import GroupSettings
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autotest._adapters.dtensor.internals import frozen_copy
-from autotest._program.modules import own_attributes
+from autotest._core.objects.modules import own_attributes
 from autotest._recording.capture.names import Member
 from autotest._recording.capture.values import Changes, tensors_in, values_at, values_under
 from autotest._recording.capture.watching import ModuleCall

@@ -10,10 +10,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from autotest._adapters.dtensor.internals import frozen_copy, local_tensor
-from autotest._oracle.trace import memory_of
-from autotest._program.iterators import is_iterator
-from autotest._program.nests import LOOK_INSIDE, Copier, Survey
-from autotest._program.parts import looks_like_address
+from autotest._core.objects.iterators import is_iterator
+from autotest._core.objects.nests import LOOK_INSIDE, Copier, Survey
+from autotest._core.objects.parts import looks_like_address
+from autotest._oracle.evidence.trace import memory_of
 from autotest._recording.capture.names import is_tagged
 from autotest._recording.format import ABSENT
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
+from autotest._core.objects.tree import map_leaves
+from autotest._core.world import world
 from autotest._draw.generators import resolve
-from autotest._oracle.assembly import Malformed, assemble
-from autotest._oracle.closeness import identical
-from autotest._oracle.trace import piece_from_json, piece_to_json
-from autotest._program.tree import map_leaves
+from autotest._oracle.evidence.trace import piece_from_json, piece_to_json
+from autotest._oracle.tensors.assembly import Malformed, assemble
+from autotest._oracle.tensors.closeness import identical
 from autotest._proxy.case import Case, required_case, running_case
 from autotest._proxy.modules import DualModule
 from autotest._proxy.patches import patched
-from autotest._proxy.running import UsageError
-from autotest._proxy.tensor import Default, DualTensor, one_side
+from autotest._proxy.tensors.running import UsageError
+from autotest._proxy.tensors.tensor import Default, DualTensor, one_side
 from autotest._ranks.link import Level
-from autotest._world import world
 from autotest.compat.oneflow._layouts import CallableSbp, FlowPlacement
 from autotest.placement import Layout, Placement, members
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from autotest._api.decorators import PUBLIC_OPTIONS, checked_options, decorated
+from autotest._core.objects.tree import leaves, map_leaves
 from autotest._draw.choices import current_choices
 from autotest._engine.settings import Options
-from autotest._program.tree import leaves, map_leaves
 from autotest._proxy.case import required_case
 from autotest.compat.oneflow._attributes import dialect_attributes
 

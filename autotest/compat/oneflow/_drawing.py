@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import autotest
+from autotest._core.world import world
 from autotest._draw.generators import NOTHING, SIZE, Generator, resolve
-from autotest._world import world
 
 _FLOATS, _INTS = (torch.float32, torch.float64), (torch.int8, torch.int32, torch.int64)
 _DTYPE_GROUPS: dict[str, tuple[torch.dtype | None, ...]] = {

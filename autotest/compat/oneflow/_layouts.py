@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import autotest
+from autotest._core.world import world
 from autotest._draw.generators import Generator, resolve
-from autotest._world import world
 from autotest.placement import Placement, members, mesh_shape
 from autotest.sbp import Sbp, broadcast, partial_sum, split
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from autotest import sbp
+from autotest._core.world import world
 from autotest._proxy.case import running_case
-from autotest._world import world
 from autotest.compat.oneflow._layouts import CallableSbp, FlowPlacement
 from autotest.compat.oneflow._testcase import TestCase, skip_unless
 

@@ -5,8 +5,8 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
-from autotest._marks import MARK
-from autotest._world import world
+from autotest._core.marks import MARK
+from autotest._core.world import world
 from autotest.compat.oneflow._decorators import on_every_rank
 
 

@@ -1,0 +1,1 @@
+"""Open any Python object: list its parts, copy it, and put other tensors into it."""

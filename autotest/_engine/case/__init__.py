@@ -1,0 +1,1 @@
+"""Run one case on all ranks: draw, record, check fast, judge, and count."""

@@ -1,0 +1,1 @@
+"""Run a case's program again through `torch.compile`."""

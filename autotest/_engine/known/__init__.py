@@ -1,0 +1,1 @@
+"""Findings that are expected, and the file that lists them."""

@@ -1,0 +1,1 @@
+"""Go on after a hang, a crash or an interrupt."""

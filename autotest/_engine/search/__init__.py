@@ -1,0 +1,1 @@
+"""Run all cases of a test, and shrink what they find."""

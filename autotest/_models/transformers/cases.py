@@ -1,0 +1,106 @@
+"""The cases of one architecture: its tiny model as it is, and with each option changed that matters."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from autotest._models.transformers.building import (
+    Rejected,
+    Settings,
+    Trial,
+    check_size,
+    make_config,
+    random_model,
+    skeleton,
+    trial,
+)
+from autotest._models.transformers.options import other_values, unset_values
+from autotest._models.transformers.widths import values_of
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    """One tiny model under one plan. It is one test of the report."""
+
+    model_type: str
+    settings: Settings
+    option: str = ""  # what sets it apart from the architecture's first case, as `name=value`
+    plan: str = ""
+    dtype: str = "float32"
+    loading: dict[str, Any] = field(default_factory=dict)  # further arguments of `DistributedConfig`
+    original_format: bool = True  # the checkpoint is laid out as on the hub, and is converted while it loads
+
+    @property
+    def id(self) -> str:
+        return f"{self.model_type}[{','.join(filter(None, [self.plan, self.option]))}]"
+
+    def labelled(self, option: str) -> "ModelCase":
+        return replace(self, option=",".join(filter(None, [self.option, option])))
+
+    def converted(self) -> "ModelCase":
+        """The case with a checkpoint that needs no conversion."""
+        return replace(self, original_format=False).labelled("save_original_format=False")
+
+    def distributed(self, ranks: int) -> dict[str, Any]:
+        """The arguments of `DistributedConfig`. The ranks of a tensor-parallel group share one batch."""
+        if self.plan != "ep":
+            return {f"{self.plan}_size": ranks}
+        if "fsdp_size" in self.loading:
+            return {"ep_size": ranks, **self.loading}
+        return {"tp_size": ranks, "ep_size": ranks, "tp_plan": {}, **self.loading}
+
+    @property
+    def splits_batch(self) -> bool:
+        return "fsdp_size" in self.distributed(1)
+
+
+def other_loadings(case: ModelCase, ranks: int, has_tp_plan: bool) -> Iterator[ModelCase]:
+    """Expert parallelism is used with the dense layers whole, split or under FSDP, and in two ways."""
+    if case.plan == "ep":
+        others = [("tp_plan", "auto")] * has_tp_plan + [
+            ("fsdp_size", ranks),
+            ("ep_implementation", "all_reduce"),
+        ]
+        for name, value in others:
+            yield replace(case, loading={name: value}).labelled(f"{name}={value}")
+
+
+def _changed(case: ModelCase, config: Any, change: Settings) -> ModelCase:
+    """The case with other settings for its text model."""
+    inner = next((name for name, each in vars(config).items() if each is config.get_text_config()), None)
+    own = {inner: case.settings.get(inner, {}) | change} if inner else change
+    return replace(case, settings=case.settings | own)
+
+
+def candidates(base: ModelCase, ranks: int) -> list[ModelCase]:
+    """One for each other value of an option, and one with a vocabulary that does not divide."""
+    config = make_config(base.model_type, base.settings)
+    text = config.get_text_config()
+    changes = [(name, value, {name: value}) for name, value in other_values(text, ranks)]
+    if size := getattr(text, "vocab_size", None):
+        equal = [name for name, each in values_of(text).items() if "vocab_size" in name and each == size]
+        changes.append(("vocab_size", size + 1, dict.fromkeys(["vocab_size", *equal], size + 1)))
+    return [_changed(base, config, change).labelled(f"{name}={value}") for name, value, change in changes]
+
+
+def trial_of(case: ModelCase) -> Trial:
+    """Raises `Rejected` if the plain model does not take the case."""
+    check_size(skeleton(case.model_type, case.settings))
+    return trial(random_model(case.model_type, case.settings, 0))
+
+
+def tried_out(case: ModelCase, base: Trial, ranks: int) -> ModelCase | str | None:
+    """The case if its option changes the modules or the forward pass; or why the plain model rejects it.
+
+    A switch may turn on a part whose sizes are unset, so a rejected one is tried again with those.
+    """
+    try:
+        return case if trial_of(case) != base else None
+    except Rejected as why:
+        with suppress(Rejected):
+            config = make_config(case.model_type, case.settings)
+            if case.option.endswith("=True") and (sizes := unset_values(config.get_text_config(), ranks)):
+                trial_of(filled := _changed(case, config, sizes))
+                return filled
+        return str(why)

@@ -1,0 +1,96 @@
+"""A worker's side of `autotest models`: list an architecture's cases, or check one of them."""
+
+from typing import Any
+
+import torch.distributed as dist
+import transformers
+
+from autotest._compare.symptoms import symptom_from_json
+from autotest._core.findings import TRANSFORMERS
+from autotest._engine.runner import TestRun
+from autotest._engine.search.loop import run_test
+from autotest._engine.settings import Options
+from autotest._explore.jobs import CommandWorker, enter, mark_known
+from autotest._models.transformers.building import Rejected
+from autotest._models.transformers.cases import ModelCase, candidates, trial_of, tried_out
+from autotest._models.transformers.causes import cause_of, is_refusal
+from autotest._models.transformers.checking import Check
+from autotest._models.transformers.load_report import LoadReport
+from autotest._models.transformers.script import script_of
+from autotest._models.transformers.shrinking import shrunk
+from autotest._proxy.tensors.running import UsageError
+from autotest._ranks.link import Level
+from autotest._ranks.status import PATIENCE
+from autotest._report.text.layers import shortened
+
+# Each load makes new process groups, whose threads would soon take more time than the checks.
+_MOST_GROUPS = 100
+
+
+def work(plan: dict[str, Any]) -> None:
+    enter(plan)
+    transformers.logging.disable_progress_bar()
+    _Rank(plan).serve()
+
+
+class _Rank(CommandWorker):
+    """One worker of `autotest models`."""
+
+    def __init__(self, plan: dict[str, Any]) -> None:
+        super().__init__(plan)
+        self.load_report = LoadReport()
+
+    def do(self, test: TestRun, job: dict[str, Any]) -> None:
+        entries, test.known = test.known, []  # they go by the version of transformers
+        tally = test.tally
+        try:
+            (self._check if "case" in job else self._list)(test, job)
+        except (Rejected, UsageError) as why:
+            tally.cases["rejected"] += 1
+            tally.reasons[str(why)] += 1
+        tally.target, tally.version = TRANSFORMERS, transformers.__version__
+        for finding in tally.findings:
+            mark_known(tally, finding, entries)
+
+    def _list(self, _: TestRun, job: dict[str, Any]) -> None:
+        """The ranks share the work of trying out the options."""
+        link = self.link
+        tiny = shrunk(job["model_type"], job["given"], link.size)
+        base = ModelCase(job["model_type"], tiny.settings)
+        others, first, verdicts = candidates(base, link.size) if job["varies"] else [], trial_of(base), []
+        for each in others[link.rank :: link.size]:
+            link.status.restart_clock(PATIENCE * self.settings.timeout)
+            verdict = tried_out(each, first, link.size)
+            verdicts.append(vars(verdict) if isinstance(verdict, ModelCase) else verdict)
+        shares = link.exchange(Level.STEP, "the options that matter", verdicts)
+        judged = [(each, shares[at % link.size][at // link.size]) for at, each in enumerate(others)]
+        if link.rank == 0:
+            self.worker.tell(
+                "cases",
+                cases=[base, *(verdict for _, verdict in judged if isinstance(verdict, dict))],
+                dropped=[f"{each.option} was dropped: {why}" for each, why in judged if isinstance(why, str)],
+                lacking=tiny.lacking,
+            )
+
+    def _check(self, test: TestRun, job: dict[str, Any]) -> None:
+        case, tally = ModelCase(**job["case"]), test.tally
+        check = Check(case, self.settings.seed % 2**32, self.link)
+        run_test(test, check.run, check.run, Options(), is_global=True)
+        if dist.get_pg_count() > _MOST_GROUPS:
+            dist.destroy_process_group()  # upon which the leader replaces the workers
+        if refusal := next(filter(is_refusal, tally.findings), None):
+            tally.findings.remove(refusal)
+            tally.cases["checked"], tally.cases["unsupported"] = 0, 1
+            tally.reasons[
+                f"the plan refuses it: {refusal.message.splitlines()[0].partition('raised ')[2]}"
+            ] += 1
+        symptoms = {op: symptom for model in tally.models for op, symptom in model["symptoms"].items()}
+        for finding in tally.findings:
+            finding.cause = cause_of(finding, symptom_from_json(symptoms.get(finding.op)), case, check.plain)
+            self.load_report.add_to(finding)
+            finding.script, finding.no_script = script_of(finding, check), ""
+        if case.splits_batch and check.parts == 1:
+            tally.left_out[
+                "other batches on other ranks, since the model's output depends on the whole batch"
+            ] += 1
+        tally.models = tally.models if self.plan["all_rows"] else list(map(shortened, tally.models))

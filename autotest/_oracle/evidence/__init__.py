@@ -1,0 +1,1 @@
+"""What the ranks saw, what is wrong with it, and what shows that to be real."""

@@ -1,0 +1,1 @@
+"""Tell rounding from a fault, without a tolerance from the user."""

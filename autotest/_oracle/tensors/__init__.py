@@ -1,0 +1,1 @@
+"""Put the ranks' pieces together, and compare two whole tensors."""

@@ -1,0 +1,1 @@
+"""Run the target's side of a step, and note what came of it."""

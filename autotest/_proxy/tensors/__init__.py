@@ -1,0 +1,1 @@
+"""The dual tensor, and the state behind it."""

@@ -1,0 +1,105 @@
+"""What goes around a script's program: its header, its imports, and the functions that it calls."""
+
+import ast
+import inspect
+import re
+from types import ModuleType
+
+from autotest._core.disk import package_path
+from autotest._core.findings import Finding
+from autotest._core.world import world
+from autotest._ranks import devices, guard, staging
+from autotest._report.scripts import checks as script_checks
+from autotest._report.scripts.paths import path_line
+from autotest._report.scripts.source import Source
+from autotest.targets.protocol import Target
+
+_STANDARD_MODULES = """base64 collections.abc enum faulthandler functools importlib itertools math operator os
+re sys types zlib"""
+
+
+def framed(main: str, finding: Finding, target: Target, source: Source) -> str:
+    own = [*[path_line(source.roots)] * bool(source.roots), *source.modules.values()]
+    functions = _functions(main, source.definitions, (target.script, script_checks, staging))
+    body = "\n\n".join([*functions, main])
+    named = set(re.findall(r"(?<![\w.])(\w+)\.\w", "\n".join([*own, body]))) | (
+        {"os"} if source.roots else set()
+    )
+    standard = [name for name in _STANDARD_MODULES.split() if name.partition(".")[0] in named]
+    short = getattr(target.script, "SHORT", None)
+    imports = [
+        *[f"import {', '.join(standard)}"] * bool(standard),
+        "import torch",
+        "import torch.distributed as dist",
+        *_needed("from typing import Any", body),
+        *(_needed(f"{target.script.IMPORTS}\n{short.IMPORTS}", body) if short else [target.script.IMPORTS]),
+    ]
+    return "\n".join([*_header(finding, target), *imports, *own, "", body, ""])
+
+
+def process_group_lines() -> list[str]:
+    """The lines that set up a rank as the run did."""
+    backend = devices.backend_string(world.devices) if world.devices else "gloo"
+    lines = [f'dist.init_process_group("{backend}")']
+    if world.device == devices.accelerator():
+        lines[:0] = [
+            'index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()',
+            "torch.accelerator.set_device_index(index)",
+            "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False",
+        ]
+    if world.devices.get("through_cpu"):
+        lines.append(f"staged = stage_collectives({guard.collectives()})")
+    return lines
+
+
+def _header(finding: Finding, target: Target) -> list[str]:
+    message = re.sub(r"(?<![\w.])/[^\s:\"']+\.py\b", lambda path: _without_home(path[0]), finding.message)
+    lines = [each.strip() for each in message.splitlines()[:3]]
+    about = [
+        f"{finding.kind} finding in {finding.op}, on {target.name} {target.version()}. "
+        f"Run: torchrun --nproc_per_node {finding.script_ranks} <this file>",
+        "; ".join(filter(None, lines)).replace(":;", ":"),
+    ]
+    # In a comment, and in ASCII with no "coding", so that no text can turn into code.
+    return [f"# {ascii(line)[1:-1][:300].replace('coding', 'Coding')}".rstrip() for line in about]
+
+
+def _without_home(file: str) -> str:
+    short = package_path(file)
+    return short.rpartition("/")[2] if short.startswith("/") else short
+
+
+def _functions(main: str, definitions: dict[str, str], modules: tuple[ModuleType, ...]) -> list[str]:
+    helpers = {
+        name: each for home in modules for name, each in vars(home).items() if inspect.isfunction(each)
+    }
+    used = {name: _bare(text) for name, text in definitions.items()}
+    while missing := [
+        name
+        for name in helpers
+        if name not in used and re.search(rf"(?<![\w.]){name}\(", "\n".join([main, *used.values()]))
+    ]:
+        used |= {name: _bare(inspect.getsource(helpers[name])) for name in missing}
+    return list(used.values())
+
+
+def _bare(function: str) -> str:
+    """The function without docstrings, annotations and empty lines."""
+    tree = ast.parse(function)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.AnnAssign):
+            node.annotation = ast.Name("object")
+        elif isinstance(node, ast.FunctionDef):
+            node.returns, node.body = None, node.body[bool(ast.get_docstring(node)) :] or node.body
+    return "\n".join(filter(str.strip, ast.unparse(tree).splitlines()))
+
+
+def _needed(imports: str, body: str) -> list[str]:
+    """Lines of the form `from a import b, c`, without the names that the script does not use."""
+    names: dict[str, list[str]] = {}
+    for start, _, given in (line.rpartition(" import ") for line in imports.splitlines()):
+        for name in (each for each in given.split(", ") if re.search(rf"(?<![\w.]){each}\b", body)):
+            names.setdefault(start, []).append(name)
+    return [f"{start} import {', '.join(used)}" for start, used in names.items()]

@@ -1,0 +1,1 @@
+"""The JSON report: write it, read it back, merge and compare."""

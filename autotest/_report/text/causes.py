@@ -1,0 +1,77 @@
+"""A command's findings as text, grouped by their causes."""
+
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from autotest._core.findings import SILENT_KINDS, Cause, Finding, Tally
+
+_MOST_OPS = 12  # that a cause lists in the terminal
+
+
+@dataclass
+class Group:
+    """The new findings that have one cause, each with its test."""
+
+    cause: Cause
+    findings: list[tuple[str, Finding]]
+
+    @property
+    def is_silent(self) -> bool:
+        return any(each.kind in SILENT_KINDS for _, each in self.findings)
+
+    @property
+    def example(self) -> tuple[str, Finding]:
+        return min(self.findings, key=lambda each: (each[1].kind not in SILENT_KINDS, not each[1].repro))
+
+    @property
+    def reach(self) -> list[str]:
+        return reach_of((test, each.op, each.of_model) for test, each in self.findings)
+
+
+def reach_of(places: Iterable[tuple[str, str, bool]]) -> list[str]:
+    """The ops, or the tests if it is of a model. A model without an option stands for its variants too."""
+    names = list(dict.fromkeys(test if of_model else op for test, op, of_model in places))
+    return [each for each in names if "," not in each or f"{each.partition(',')[0]}]" not in names]
+
+
+def by_cause(tallies: Mapping[str, Tally]) -> list[Group]:
+    """Silent ones first, and then those that reach furthest."""
+    groups: dict[str, Group] = {}
+    for test, tally in tallies.items():
+        for each in tally.findings:
+            if each.cause and not each.known:
+                groups.setdefault(each.cause.id, Group(each.cause, [])).findings.append((test, each))
+    return sorted(groups.values(), key=lambda each: (not each.is_silent, -len(each.reach), each.cause.id))
+
+
+def strategy_text(cause: Cause) -> str:
+    return " ".join(filter(None, [cause.op, cause.strategy]))
+
+
+def group_lines(group: Group) -> list[str]:
+    (test, first), reach = group.example, group.reach
+    cause = first.cause or group.cause
+    more = f" and {len(reach) - _MOST_OPS} more" * (len(reach) > _MOST_OPS and not first.of_model)
+    rows = [
+        ("strategy", strategy_text(cause)),
+        ("source", cause.source),
+        ("in", ", ".join(reach[:_MOST_OPS] if more else reach) + more),
+        ("example", f"{first.kind} finding in {first.op}" + f" of {test}" * first.of_model),
+        ("script", first.repro),
+    ]
+    lines = [f"  {cause.id}  {cause.summary}"]
+    for name, text in rows:
+        start = f"    {name + ':':<9} "
+        if text and name == "in":
+            lines += textwrap.wrap(
+                text,
+                110,
+                initial_indent=start,
+                subsequent_indent=" " * len(start),
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        elif text:
+            lines.append(start + text)
+    return lines
