@@ -276,7 +276,7 @@ class Tally(Comparisons):
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Tally":
         sightings = {key: Finding.from_json(finding) for key, finding in data["sightings"].items()}
-        return cls(**cls._fields_from_json(data) | {"sightings": sightings})
+        return cls(**{**cls._fields_from_json(data), "sightings": sightings})
 
     def in_report(self) -> dict[str, Any]:
         values_unchecked = {SHAPES_ONLY: self.shapes_only} if self.shapes_only else {}

@@ -54,7 +54,7 @@ class Outcome(Comparisons):
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
         options = {name: Choice(*choice) for name, choice in data["options"].items()}
-        return cls(**cls._fields_from_json(data) | {"options": options})
+        return cls(**{**cls._fields_from_json(data), "options": options})
 
     def add_to(self, tally: Tally) -> None:
         """All but the findings, which are shrunk before they are filed."""

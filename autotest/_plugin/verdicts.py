@@ -20,7 +20,7 @@ class FewCasesChecked(UserWarning):
 
 
 class NoGradientCompared(UserWarning):
-    """The inputs need gradients, and plain torch gave none to compare with."""
+    """The inputs need gradients, and one of the sides has none to compare."""
 
 
 class NotCompared(UserWarning):

@@ -87,8 +87,8 @@ def _on_splits(row: dict[str, dict[str, int]]) -> set[str]:
 def _missed_part(tally: Tally) -> str:
     """What could have been compared beside the forward calls that were, and never was."""
     for function, gradients in tally.without_gradient.items():
-        # Where plain torch has no gradient, as for `argmax`, none is missing.
-        if gradients.cases.get("unsupported") or any(why.startswith(UNJUDGED) for why in gradients.reasons):
+        # "auto" asks for a gradient where both sides have one. A target may well have no backward.
+        if any(why.startswith(UNJUDGED) for why in gradients.reasons):
             return f"forward was right, but {no_gradient_text(function, gradients)}"
     for op, error in tally.never_compared.items():
         return f"{op} was never compared: the reference raised each time, and the body caught it: {error}"

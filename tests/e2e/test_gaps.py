@@ -55,12 +55,11 @@ def test_nothing_is_missing(run, name, backward):
 )
 def test_a_missing_gradient_is_told_everywhere(run, name, state, why):
     test = run.test(name)
-    outcome = "skipped" if state == "unsupported" else "passed"
-    assert (test["outcome"], counted(test["cases"])) == (outcome, {"checked": 2})
+    assert (test["outcome"], counted(test["cases"])) == ("passed", {"checked": 2})
     assert (counted(test["backward"]), test["without_gradient"]) == ({state: 2}, [name])
     [reason] = test["backward_unchecked_because"]
     assert why in reason
-    told = test["skipped_because"] or warning(run, name)
+    told = warning(run, name)
     assert "no gradient was compared" in told and why in told
     assert f"  test_gaps.py::{name}: {reason}" in run.output.partition("no gradient was compared in")[2]
 

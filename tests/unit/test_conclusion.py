@@ -48,7 +48,7 @@ STORIES = {
     "stopped, with a known finding": (tally(is_unfinished=True, findings=[KNOWN]), "failed", "failed", 1),
     "a known finding": (tally(findings=[KNOWN]), "xfailed", "xfailed", 0),
     "a bug of ours": (tally(internal_error="traceback"), "failed", "failed", 1),
-    "backward is declined": (without_gradient("unsupported"), "skipped", "skipped", 0),
+    "backward is declined": (without_gradient("unsupported"), "passed", "passed", 0),
     "backward is required": (without_gradient("unsupported", auto_backward=True), "failed", "failed", 1),
     "no gradient can be judged": (without_gradient("not_compared", UNJUDGED), "skipped", "skipped", 0),
     "there is no gradient": (without_gradient("not_compared"), "passed", "passed", 0),
