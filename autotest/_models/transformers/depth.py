@@ -131,6 +131,9 @@ def _candidates(config: Any, settings: Settings, stacks: dict[str, list[Hashable
             yield _Cut(firsts, spells_out=True).of(config, settings)
         if count - 1 in firsts[-1:]:
             yield _Cut(range(count), keeps_patterns=True).of(config, settings)
+    # Every period has become two, and a config may insist that its ranges of layers are whole periods.
+    pairs = {layer for first in firsts for layer in (first - first % 2, first - first % 2 + 1)}
+    yield _Cut(sorted(pairs), spells_out=True).of(config, settings)
 
 
 def _empty_weights(model: torch.nn.Module) -> set[str]:
