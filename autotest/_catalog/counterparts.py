@@ -30,7 +30,7 @@ _PROMOTING = ("torch.clamp", "torch.equal", "torch.allclose")
 
 
 @dataclass(frozen=True)
-class Counterpart:
+class NumpyCounterpart:
     """The NumPy function that stands for an op, and how to call it with torch's arguments."""
 
     name: str
@@ -57,7 +57,7 @@ def _named(path: str) -> str | None:
 
 
 @functools.cache
-def torchs_counterparts() -> dict[str, Counterpart]:
+def torchs_counterparts() -> dict[str, NumpyCounterpart]:
     """The counterparts in `op_db`, by canonical op name. The first call imports it, which takes seconds."""
     refs = {
         name: (ref, 2 * (name in conventions.MORE_ELEMENTWISE)) for name, ref in conventions.MORE_REFS.items()
@@ -74,13 +74,13 @@ def torchs_counterparts() -> dict[str, Counterpart]:
     for name, (ref, operands) in refs.items():
         takes_two = operands == 2 or name in conventions.MORE_REFS
         usual = conventions.binary if takes_two else conventions.unary if operands else conventions.as_given
-        found[name] = Counterpart(name, ref, conventions.CONVENTIONS.get(name, usual), operands > 0)
+        found[name] = NumpyCounterpart(name, ref, conventions.CONVENTIONS.get(name, usual), operands > 0)
     for name in ("relu", "selu", "celu", "prelu", "threshold"):  # which `x.relu()` and `torch.relu` also are
         found[f"torch.{name}"] = found[f"torch.nn.functional.{name}"]
     return found
 
 
-_users: list[tuple[Any, Counterpart]] = []  # by function, which need not be hashable
+_users: list[tuple[Any, NumpyCounterpart]] = []  # by function, which need not be hashable
 
 
 def add_users_refs(infos: Iterable[Any]) -> None:
@@ -88,7 +88,7 @@ def add_users_refs(infos: Iterable[Any]) -> None:
     _users[:] = [
         (
             getattr(function, "reference", function),
-            Counterpart(info.name, info.ref, conventions.as_given, False, True),
+            NumpyCounterpart(info.name, info.ref, conventions.as_given, False, True),
         )
         for info in infos
         for function in (info.op, info.inplace_variant)
@@ -96,7 +96,7 @@ def add_users_refs(infos: Iterable[Any]) -> None:
     ]
 
 
-def counterpart_of(op: Op) -> Counterpart:
+def counterpart_of(op: Op) -> NumpyCounterpart:
     """Raises `Unfit` if there is none."""
     function = op.reference.func if isinstance(op.reference, functools.partial) else op.reference
     for own, users in _users:
@@ -111,12 +111,12 @@ def counterpart_of(op: Op) -> Counterpart:
     )
     # A few methods take their arguments in another order than the function does.
     if is_method and (own := conventions.CONVENTIONS.get(name.replace("torch.", "torch.Tensor."))):
-        return Counterpart(name, counterpart.ref, own, counterpart.elementwise)
+        return NumpyCounterpart(name, counterpart.ref, own, counterpart.elementwise)
     return counterpart
 
 
 def call_with_numpy(
-    counterpart: Counterpart, function: Callable[..., Any], args: Any, kwargs: Any, lenient: bool = False
+    counterpart: NumpyCounterpart, function: Callable[..., Any], args: Any, kwargs: Any, lenient: bool = False
 ) -> tuple[Any, bool, str]:
     """torch's result holding NumPy's numbers, whether it does, and else why not, or why not everywhere.
 
@@ -153,7 +153,7 @@ def _array(leaf: Any) -> Any:
     return leaf.numpy(force=True)
 
 
-def _promoted(counterpart: Counterpart, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
+def _promoted(counterpart: NumpyCounterpart, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
     """The operands in the dtype that torch computes in. NumPy would promote them by rules of its own."""
     operands = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
     if not operands or not isinstance(result, torch.Tensor):
@@ -171,7 +171,7 @@ def _promoted(counterpart: Counterpart, args: Any, kwargs: Any, result: Any) -> 
     return tuple(map(cast, args)), {name: cast(each) for name, each in kwargs.items()}
 
 
-def _answers(counterpart: Counterpart, args: Any, kwargs: Any, own: list[Any]) -> tuple[list[Any], str]:
+def _answers(counterpart: NumpyCounterpart, args: Any, kwargs: Any, own: list[Any]) -> tuple[list[Any], str]:
     """NumPy's results as tensors like torch's `own`, and why some of their elements are still torch's."""
     try:
         if not counterpart.users_own:
@@ -204,7 +204,7 @@ def _like(numbers: np.ndarray, own: Any) -> torch.Tensor:
 
 
 def _without_conventions(
-    counterpart: Counterpart, operands: list[Any], theirs: list[torch.Tensor], own: list[Any]
+    counterpart: NumpyCounterpart, operands: list[Any], theirs: list[torch.Tensor], own: list[Any]
 ) -> tuple[list[Any], str]:
     """Where the libraries may differ by convention and do, the element stays torch's."""
     note = ""

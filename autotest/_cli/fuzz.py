@@ -8,18 +8,18 @@ from typing import Any
 from autotest._cli.ops import OpCampaign
 from autotest._cli.progress import Progress
 from autotest._core.findings import BODY, Tally
-from autotest._explore.steering import Coverage
+from autotest._explore.steering import FuzzCoverage
 from autotest._report.text.terminal import headline, is_alarming, tally_line
 
 _QUIET_SECONDS = 15  # between plain lines that bring no news
 
 
 @dataclass
-class _Search:
+class _FuzzRounds:
     """One team's rounds, each of which builds on the last. It is one test of the report."""
 
     tally: Tally = field(default_factory=Tally)
-    coverage: Coverage = field(default_factory=Coverage)
+    coverage: FuzzCoverage = field(default_factory=FuzzCoverage)
     rounds: int = 0
 
     @property
@@ -38,7 +38,7 @@ class Fuzz(OpCampaign):
         super().__init__(arguments)
         if arguments.replay and arguments.replay.test.partition("[")[0] != self.command:
             raise ValueError(f"--replay: the token is for {arguments.replay.test}, not for a fuzzed program")
-        self._searches: dict[str, _Search] = {}
+        self._searches: dict[str, _FuzzRounds] = {}
         self._spent = self._said = 0.0
 
     def effort(self) -> dict[str, Any]:
@@ -48,13 +48,13 @@ class Fuzz(OpCampaign):
         limit, replay = self.arguments.time, self.arguments.replay
         for entry in earlier:
             for name, each in entry["searches"].items():
-                tally, coverage = Tally.from_json(each["tally"]), Coverage(**each["coverage"])
-                self._searches[name] = _Search(tally, coverage, each["rounds"])
+                tally, coverage = Tally.from_json(each["tally"]), FuzzCoverage(**each["coverage"])
+                self._searches[name] = _FuzzRounds(tally, coverage, each["rounds"])
             self._spent = self._said = entry["seconds"]
             print(f"resuming after {self._spent:.0f} of {limit:g} seconds", flush=True)
         self._start = time.monotonic() - self._spent
         names = [replay.test] if replay else ["fuzz", *(f"fuzz[{at + 1}]" for at in range(1, self.jobs))]
-        self._searches |= {name: _Search() for name in names if name not in self._searches}
+        self._searches |= {name: _FuzzRounds() for name in names if name not in self._searches}
         try:
             with Progress(round(limit), round(self._spent), "s") as progress:
                 self.teams.share(names, lambda name: self._search(name, progress))
@@ -64,7 +64,7 @@ class Fuzz(OpCampaign):
             for name, search in self._searches.items():
                 self.add(name, self._final_tally(search))
 
-    def _final_tally(self, search: _Search) -> Tally:
+    def _final_tally(self, search: _FuzzRounds) -> Tally:
         """The fuzzer sets out to run for a time, and not for a number of cases. But it must reach the ops."""
         tally = replace(search.tally, is_unfinished=False)
         if self.arguments.replay:
@@ -95,9 +95,9 @@ class Fuzz(OpCampaign):
                 progress.reached(now, line, notable=False)
                 self._said = self._spent
 
-    def _round(self, name: str, search: _Search) -> None:
+    def _round(self, name: str, search: _FuzzRounds) -> None:
         def listen(message: dict[str, Any]) -> None:
-            search.coverage = Coverage(**message["coverage"])
+            search.coverage = FuzzCoverage(**message["coverage"])
 
         job = {"test": name, "round": search.rounds, "tally": search.tally, "coverage": search.coverage}
         with self.remote(job, listen) as test:

@@ -46,7 +46,7 @@ _FEW = 8  # plans, up to which the report keeps every row of the tables of layer
 
 
 @dataclass
-class _Listing:
+class _ArchitectureCases:
     """The cases of one architecture, without a plan yet."""
 
     tally: Tally  # of the job that listed them; it says why if there are none
@@ -84,7 +84,7 @@ class Models(Campaign):
             ]
             if not self.units:
                 raise ValueError(f"--replay: the token is for {token.test}, which is not among the models")
-        self._listed: dict[int, _Listing] = {}  # by the id of the architecture
+        self._listed: dict[int, _ArchitectureCases] = {}  # by the id of the architecture
         self._firsts: dict[str, str] = {}
         return [(model.model_type, model.given, plan) for model, plan in self.units]
 
@@ -161,7 +161,7 @@ class Models(Campaign):
         with self.remote({"test": case.id, "case": case}) as test:
             return test.tally()
 
-    def _cases(self, model: Architecture, plan: str, listing: _Listing) -> list[ModelCase]:
+    def _cases(self, model: Architecture, plan: str, listing: _ArchitectureCases) -> list[ModelCase]:
         origin = f"config={model.origin}" * bool(model.origin)
         base, *varied = (
             replace(each, plan=plan, option=origin).labelled(each.option) for each in listing.cases
@@ -177,7 +177,7 @@ class Models(Campaign):
             return [case for case in (*cases, *map(ModelCase.converted, cases)) if case.id == token.test]
         return cases
 
-    def _listing(self, model: Architecture) -> _Listing:
+    def _listing(self, model: Architecture) -> _ArchitectureCases:
         """A user's own config is checked as it is, so none of its options is varied."""
         if id(model) not in self._listed:
             told: dict[str, Any] = {}
@@ -195,7 +195,9 @@ class Models(Campaign):
                     reasons=Counter([f"the plain model ended in a {test.fault.kind}: {test.fault.message}"])
                 )
             cases = [ModelCase(**each) for each in told.get("cases", [])]
-            self._listed[id(model)] = _Listing(tally, cases, told.get("dropped", []), told.get("lacking", []))
+            self._listed[id(model)] = _ArchitectureCases(
+                tally, cases, told.get("dropped", []), told.get("lacking", [])
+            )
         return self._listed[id(model)]
 
 

@@ -15,7 +15,7 @@ from autotest._compare.gradients import Backward
 from autotest._compare.optimizers import optimizer_rows
 from autotest._compare.outputs import output_rows
 from autotest._compare.pairing import StepPair
-from autotest._compare.results import Results
+from autotest._compare.results import StepResults
 from autotest._compare.rows import LEFT_OUT, Row
 from autotest._compare.symptoms import MeanOfMeans, MissingReduction, Scaled
 from autotest._compare.thresholds import Thresholds
@@ -113,7 +113,7 @@ class _Comparison:
 
     def _forward(self, pair: StepPair, result: StageResult) -> None:
         self._activations = Activations(pair)
-        self._results = Results(pair, self._activations)
+        self._results = StepResults(pair, self._activations)
         result.rows = output_rows(pair, self._activations, self._results)
         self._outputs = [row for row in result.rows if row.phase != Phase.ARGUMENT]
         self._blame_forward(pair, result, origins.first_wrong(result.rows))

@@ -7,7 +7,7 @@ from autotest._compare import origins
 from autotest._compare.activations import Activations, Demand
 from autotest._compare.divergence import Divergence, divergence, not_compared
 from autotest._compare.pairing import StepPair
-from autotest._compare.results import Results
+from autotest._compare.results import StepResults
 from autotest._compare.rows import Row
 from autotest._compare.symptoms import MissingReduction, scaled
 from autotest._compare.weights import Weights
@@ -21,7 +21,9 @@ _PHASE = Phase.ACTIVATION_GRADIENT
 class Backward:
     """The rows of one backward pass, and what they come to."""
 
-    def __init__(self, pair: StepPair, activations: Activations, weights: Weights, results: Results) -> None:
+    def __init__(
+        self, pair: StepPair, activations: Activations, weights: Weights, results: StepResults
+    ) -> None:
         self._pair, self._flow = pair, pair.expected.flow
         self._inner = sorted(self._inner_rows(activations), key=self._time)
         self._inputs = list(self._input_rows(activations))

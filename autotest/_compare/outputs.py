@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from autotest._compare.activations import Activations, Demand
 from autotest._compare.pairing import StepPair
-from autotest._compare.results import Results
+from autotest._compare.results import StepResults
 from autotest._compare.rows import Row
 from autotest._recording.format import Followed, Phase, Size, Status
 
 _MOST_LEFT = 0.25  # of a difference that a later module has made up for
 
 
-def output_rows(pair: StepPair, activations: Activations, results: Results) -> list[Row]:
+def output_rows(pair: StepPair, activations: Activations, results: StepResults) -> list[Row]:
     """In forward order, and then the arguments."""
     rows = []
     for key, calls in pair.due(Phase.OUTPUT):

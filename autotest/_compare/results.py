@@ -52,7 +52,7 @@ def _over_all_calls(calls: Calls) -> Expected | None:
     return Expected(value, replace(parts[0].noise, own=own, perturbed=perturbed))
 
 
-class Results:
+class StepResults:
     """Those of one step."""
 
     def __init__(self, pair: StepPair, activations: Activations) -> None:

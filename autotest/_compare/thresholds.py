@@ -10,7 +10,7 @@ import torch
 from autotest._oracle.tensors.closeness import epsilon, same_elements
 from autotest._program.replay import is_inexact
 from autotest._recording.format import Noise, Phase, Recording, Size, TensorId
-from autotest._recording.mesh import Place
+from autotest._recording.mesh import Coordinates
 
 _MARGIN = 4  # times the plain model's own error
 _PERTURBED_MARGIN = 2  # times what perturbing the weights does, which is several roundings' worth already
@@ -32,7 +32,7 @@ class Thresholds(Protocol):
         """The reference's outputs if this inner one had another value; none if that cannot be told."""
         ...
 
-    def on_part(self, place: Place) -> Mapping[tuple[Phase, TensorId], torch.Tensor]:
+    def on_part(self, place: Coordinates) -> Mapping[tuple[Phase, TensorId], torch.Tensor]:
         """What the reference hands back for this part of the batch; nothing if that cannot be told."""
         ...
 
@@ -52,7 +52,7 @@ class RecordedThresholds:
     def outputs_with(self, tensor: TensorId, value: torch.Tensor) -> Mapping[TensorId, torch.Tensor]:
         return {}
 
-    def on_part(self, place: Place) -> Mapping[tuple[Phase, TensorId], torch.Tensor]:
+    def on_part(self, place: Coordinates) -> Mapping[tuple[Phase, TensorId], torch.Tensor]:
         return {}
 
 

@@ -116,10 +116,10 @@ CHECKS = (
 
 def work(plan: dict[str, Any]) -> None:
     enter(plan)
-    _Rank(plan).serve()
+    _DoctorWorker(plan).serve()
 
 
-class _Rank(CommandWorker):
+class _DoctorWorker(CommandWorker):
     """One worker of `doctor`."""
 
     def do(self, test: TestRun, job: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from autotest._catalog.opinfo import is_module
-from autotest._explore.parameters import Role, role_of, schemas_of
+from autotest._explore.parameters import ParameterRole, role_of, schemas_of
 from autotest._explore.samples import Sample
 
 OMITTED: Any = object()
@@ -36,19 +36,19 @@ def _other_values(sample: Sample, name: str, value: Any, ndim: int) -> tuple[Any
         return (not value,)
     role, known = role_of(sample.info, name), sample.numbers.get(name, set())
     if isinstance(value, float):
-        if role is Role.OPERAND and value:
+        if role is ParameterRole.OPERAND and value:
             return value / 2, -value
         # Half of a probability, a rate or an epsilon is one too, but its negative is not.
         return (value / 2,) if value > 0 else ()
     if not isinstance(value, int):
         return ()
     neighbours: list[float] = [value - 1, value + 1]
-    if role is Role.DIMENSION:  # first the same one, counted from the other end
+    if role is ParameterRole.DIMENSION:  # first the same one, counted from the other end
         mirrored = [value - ndim if value >= 0 else value + ndim] if -ndim <= value < ndim else []
         options = [each for each in (*mirrored, *neighbours) if -ndim <= each < ndim or each in known]
-    elif role is Role.OPERAND:
+    elif role is ParameterRole.OPERAND:
         options = neighbours
-    elif role is Role.COUNT:  # 0 and -1 often mean something else, such as "infer it"
+    elif role is ParameterRole.COUNT:  # 0 and -1 often mean something else, such as "infer it"
         options = [each for each in neighbours if (each > 0 and value >= 0) or each in known]
     else:
         options = sorted(known - {value}, key=lambda each: (abs(each - value), each))[:2]

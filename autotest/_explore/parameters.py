@@ -14,7 +14,7 @@ import torch
 from autotest._catalog.opinfo import is_module
 
 
-class Role(Enum):
+class ParameterRole(Enum):
     """What a parameter's numbers mean, which decides the values that it may be given."""
 
     DIMENSION = "dimension"  # of a tensor, counted from either end
@@ -25,36 +25,38 @@ class Role(Enum):
 
 
 _NAMES = {
-    Role.DIMENSION: r"(start_|end_|reduce_|batch_)?(dim|dimension|axis)[s012]?|axes|source|destination",
-    Role.OPERAND: (
+    ParameterRole.DIMENSION: (
+        r"(start_|end_|reduce_|batch_)?(dim|dimension|axis)[s012]?|axes|source|destination"
+    ),
+    ParameterRole.OPERAND: (
         r"other|value|fill_value|scalar|alpha|exponent|min|max|min_val|max_val|threshold|negative_slope|"
         r"nan|posinf|neginf|offset|diagonal|shifts?|decimals|ignore_index|padding_idx|index|start|end|"
         r"factor|scale|padding_value|constant"
     ),
-    Role.COUNT: (
+    ParameterRole.COUNT: (
         r"[kns]|n_\w+|num_\w+|(\w+_)?(size|sizes|length|shape)|chunks|(\w+_)?sections|steps?|"
         r"stride|dilation|(output_)?padding|pad|groups|repeats|reps|times|bins|minlength|correction|"
         r"(up|down)scale_factor"
     ),
-    Role.CODE: r"(\w+_)?(mode|reduction|type|kind|method|code|enum|algorithm|format|normalization)",
+    ParameterRole.CODE: r"(\w+_)?(mode|reduction|type|kind|method|code|enum|algorithm|format|normalization)",
 }
 # Parameters whose names mislead, by op.
 _EXCEPTIONS = {
-    ("nn.functional.celu", "alpha"): Role.UNKNOWN,
-    ("nn.functional.elu", "alpha"): Role.UNKNOWN,
-    ("nn.functional.softplus", "threshold"): Role.UNKNOWN,
-    ("nn.functional.scaled_dot_product_attention", "scale"): Role.UNKNOWN,
-    ("nn.functional.local_response_norm", "alpha"): Role.UNKNOWN,
-    **{(op, "beta"): Role.OPERAND for op in ("addmm", "addmv", "addr", "addbmm", "baddbmm")},
-    **{(op, "indices"): Role.COUNT for op in ("tensor_split", "hsplit", "vsplit", "dsplit")},
-    ("linalg.vector_norm", "ord"): Role.OPERAND,
-    ("dist", "p"): Role.OPERAND,
-    ("lerp", "weight"): Role.OPERAND,
-    ("rot90", "k"): Role.OPERAND,
-    ("matrix_power", "n"): Role.OPERAND,
-    ("linalg.matrix_power", "n"): Role.OPERAND,
-    ("tile", "dims"): Role.COUNT,
-    ("tensordot", "dims"): Role.UNKNOWN,
+    ("nn.functional.celu", "alpha"): ParameterRole.UNKNOWN,
+    ("nn.functional.elu", "alpha"): ParameterRole.UNKNOWN,
+    ("nn.functional.softplus", "threshold"): ParameterRole.UNKNOWN,
+    ("nn.functional.scaled_dot_product_attention", "scale"): ParameterRole.UNKNOWN,
+    ("nn.functional.local_response_norm", "alpha"): ParameterRole.UNKNOWN,
+    **{(op, "beta"): ParameterRole.OPERAND for op in ("addmm", "addmv", "addr", "addbmm", "baddbmm")},
+    **{(op, "indices"): ParameterRole.COUNT for op in ("tensor_split", "hsplit", "vsplit", "dsplit")},
+    ("linalg.vector_norm", "ord"): ParameterRole.OPERAND,
+    ("dist", "p"): ParameterRole.OPERAND,
+    ("lerp", "weight"): ParameterRole.OPERAND,
+    ("rot90", "k"): ParameterRole.OPERAND,
+    ("matrix_power", "n"): ParameterRole.OPERAND,
+    ("linalg.matrix_power", "n"): ParameterRole.OPERAND,
+    ("tile", "dims"): ParameterRole.COUNT,
+    ("tensordot", "dims"): ParameterRole.UNKNOWN,
 }
 # These take each of their numbers as an argument of its own, or are Python's operators.
 _BY_OP = {
@@ -66,10 +68,10 @@ _BY_OP = {
 _PATH = re.compile(r"\[0\]\[(\d+)\]|\[1\]\['(\w+)'\]")
 
 
-def role_of(info: Any, name: str) -> Role:
+def role_of(info: Any, name: str) -> ParameterRole:
     if role := _EXCEPTIONS.get((info.name, name)):
         return role
-    return next((role for role, names in _NAMES.items() if re.fullmatch(names, name)), Role.UNKNOWN)
+    return next((role for role, names in _NAMES.items() if re.fullmatch(names, name)), ParameterRole.UNKNOWN)
 
 
 def parameter_at(info: Any, path: str, value: Any) -> str:

@@ -117,7 +117,7 @@ class _RandomTensors(TorchFunctionMode):
 
 
 @dataclass
-class _ModuleCall:
+class _ModuleOp:
     """Calls a new copy of the module. In a case, its parameters may get drawn layouts."""
 
     module: torch.nn.Module
@@ -140,7 +140,7 @@ def _module_samples(info: Any, dtype: torch.dtype) -> Iterator[Sample]:
             if each.forward_input is not None:
                 made, given = each.constructor_input, each.forward_input
                 module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
-                yield Sample(info, _ModuleCall(module), None, (tuple(given.args), dict(given.kwargs)))
+                yield Sample(info, _ModuleOp(module), None, (tuple(given.args), dict(given.kwargs)))
 
 
 def _callable(function: Any, users_own: bool) -> Any:

@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 
-from autotest._explore.parameters import Role, role_of
+from autotest._explore.parameters import ParameterRole, role_of
 from autotest._explore.samples import MOST_ELEMENTS, Sample
 from autotest._program.replay import is_inexact
 
-Slot = tuple[int, int | None]  # a leaf's position, and its dimension unless it is a plain integer
+SizeSlot = tuple[int, int | None]  # a leaf's position, and its dimension unless it is a plain integer
 Accepts = Callable[[list[Any]], bool]
 _MOST_SUBSETS = 24  # that are tried for one slot
 
 
 @dataclass(frozen=True)
-class Group:
+class TiedSizes:
     """Sizes of a sample that have to change together."""
 
     size: int
-    slots: tuple[Slot, ...]  # each holds the size, or a multiple of it
+    slots: tuple[SizeSlot, ...]  # each holds the size, or a multiple of it
 
 
-def _size_at(leaves: list[Any], slot: Slot) -> int:
+def _size_at(leaves: list[Any], slot: SizeSlot) -> int:
     at, dim = slot
     return leaves[at] if dim is None else leaves[at].shape[dim]
 
@@ -38,7 +38,7 @@ def _scaled(number: int, old: int, new: int) -> int:
     return number if number % old else new * _scaled(number // old, old, new)
 
 
-def _resized(leaves: list[Any], sizes: Mapping[Group, int]) -> list[Any] | None:
+def _resized(leaves: list[Any], sizes: Mapping[TiedSizes, int]) -> list[Any] | None:
     """Tensors are cut short, or repeat themselves."""
     changed = list(leaves)
     for group, new in sizes.items():
@@ -54,7 +54,7 @@ def _resized(leaves: list[Any], sizes: Mapping[Group, int]) -> list[Any] | None:
     return changed
 
 
-def _folded(leaves: list[Any], sizes: Mapping[Group, int]) -> list[Any] | None:
+def _folded(leaves: list[Any], sizes: Mapping[TiedSizes, int]) -> list[Any] | None:
     """The tensor with its indices brought into the smaller sizes. Others, such as a label to ignore, stay."""
     smaller = {group.size: new for group, new in sizes.items() if new < group.size}
 
@@ -69,7 +69,7 @@ def _folded(leaves: list[Any], sizes: Mapping[Group, int]) -> list[Any] | None:
     return [fold(leaf) if holds_indices(leaf) else leaf for leaf in leaves]
 
 
-def with_sizes(leaves: list[Any], sizes: Mapping[Group, int], accepts: Accepts) -> list[Any] | None:
+def with_sizes(leaves: list[Any], sizes: Mapping[TiedSizes, int], accepts: Accepts) -> list[Any] | None:
     """The leaves with all these sizes, if the reference accepts them."""
     if (changed := _resized(leaves, sizes)) is None or accepts(changed):
         return changed
@@ -77,7 +77,7 @@ def with_sizes(leaves: list[Any], sizes: Mapping[Group, int], accepts: Accepts) 
     return folded if folded and accepts(folded) else None
 
 
-def with_most_sizes(leaves: list[Any], sizes: Mapping[Group, int], accepts: Accepts) -> list[Any]:
+def with_most_sizes(leaves: list[Any], sizes: Mapping[TiedSizes, int], accepts: Accepts) -> list[Any]:
     """The leaves with as many of the new sizes as the op accepts."""
     sizes = {group: new for group, new in sizes.items() if new != group.size}
     if sizes and (changed := with_sizes(leaves, sizes, accepts)):
@@ -87,10 +87,10 @@ def with_most_sizes(leaves: list[Any], sizes: Mapping[Group, int], accepts: Acce
     return leaves
 
 
-def _candidates(sample: Sample, first: Slot, equal: list[Slot]) -> Iterator[tuple[Slot, ...]]:
+def _candidates(sample: Sample, first: SizeSlot, equal: list[SizeSlot]) -> Iterator[tuple[SizeSlot, ...]]:
     """Sets of slots with `first` in them, the smaller and likelier ones before the others."""
 
-    def from_the_end(slot: Slot) -> int | None:
+    def from_the_end(slot: SizeSlot) -> int | None:
         return None if slot[1] is None else slot[1] - sample.leaves[slot[0]].ndim
 
     rest = [slot for slot in equal if slot != first]
@@ -105,20 +105,21 @@ def _candidates(sample: Sample, first: Slot, equal: list[Slot]) -> Iterator[tupl
     yield from sorted(unique.values(), key=len)
 
 
-def find_groups(sample: Sample, accepts: Accepts) -> list[Group]:
+def find_groups(sample: Sample, accepts: Accepts) -> list[TiedSizes]:
     """Sizes 0 and 1 are left as they are: they are what their samples are about."""
     leaves = sample.leaves
     if sample.is_trusted:
         return []
-    slots: list[Slot] = [(at, dim) for at, tensor in sample.tensors.items() for dim in range(tensor.ndim)]
+    slots: list[SizeSlot] = [(at, dim) for at, tensor in sample.tensors.items() for dim in range(tensor.ndim)]
     slots += [
         (at, None)
         for at, name in sample.parameters.items()
-        if type(leaves[at]) is int and role_of(sample.info, name) not in (Role.CODE, Role.DIMENSION)
+        if type(leaves[at]) is int
+        and role_of(sample.info, name) not in (ParameterRole.CODE, ParameterRole.DIMENSION)
     ]
     free = [slot for slot in slots if _size_at(leaves, slot) > 1]
 
-    def can_change(group: Group) -> bool:
+    def can_change(group: TiedSizes) -> bool:
         # Not to 1, which would broadcast.
         news = [new for new in (group.size - 1, group.size + 1) if new > 1]
         return any(with_sizes(leaves, {group: new}, accepts) for new in news)
@@ -130,13 +131,13 @@ def find_groups(sample: Sample, accepts: Accepts) -> list[Group]:
             equal = [slot for slot in free if _size_at(leaves, slot) == size]
             multiples = tuple(slot for slot in free if _size_at(leaves, slot) % size == 0)
             options = dict.fromkeys([*_candidates(sample, first, equal), multiples])
-            if group := next(filter(can_change, (Group(size, each) for each in options)), None):
+            if group := next(filter(can_change, (TiedSizes(size, each) for each in options)), None):
                 groups.append(group)
                 free = [slot for slot in free if slot not in group.slots]
     return groups
 
 
-def largest_size(sample: Sample, group: Group) -> int:
+def largest_size(sample: Sample, group: TiedSizes) -> int:
     """Cutting a structured tensor short keeps it sorted, triangular or positive definite. Repeats do not."""
     tensors = {at: sample.tensors[at] for at, dim in group.slots if dim is not None}
     most = 8 if max(tensor.ndim for tensor in tensors.values()) < 4 else 5

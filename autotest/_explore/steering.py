@@ -21,7 +21,7 @@ _BRANCHES = 4  # ops that one program tries on a state
 
 
 @dataclass
-class Coverage:
+class FuzzCoverage:
     """Lasts from round to round, as JSON."""
 
     tried: dict[str, list[int]] = field(default_factory=dict)  # by state: the moves
@@ -61,7 +61,7 @@ def _appeal(state: str) -> float:
 class Steering:
     """Chooses the programs of one round, and learns from what they reached."""
 
-    def __init__(self, subjects: list[Subject], coverage: Coverage, seed: str) -> None:
+    def __init__(self, subjects: list[Subject], coverage: FuzzCoverage, seed: str) -> None:
         self.coverage, self.rng = coverage, random.Random(seed)
         # Programs are mostly made of tensor methods, so those come before special functions.
         self.weights = {REDISTRIBUTE: 10 + len(subjects) / 8, CAST: 10 + len(subjects) / 8}

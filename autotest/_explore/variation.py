@@ -16,7 +16,7 @@ from autotest._draw.magnitudes import draw_scale
 from autotest._draw.values import draw_values, sometimes_conjugated, whole_range
 from autotest._explore.edits import OMITTED, Edit, edits_of, labels_to_ignore, telling_numbers
 from autotest._explore.samples import MOST_ELEMENTS, Sample
-from autotest._explore.sizes import Group, find_groups, largest_size, with_most_sizes
+from autotest._explore.sizes import TiedSizes, find_groups, largest_size, with_most_sizes
 from autotest._program.replay import is_inexact
 from autotest._proxy.case import Case
 from autotest._proxy.tensors.running import running
@@ -24,7 +24,7 @@ from autotest._proxy.tensors.running import running
 _EDITED = 0.3  # the share of calls with a changed argument
 _NO_RANGE = (-9, 9)  # what torch's `make_tensor` draws from if a sample names none
 _MOST_EDITS = 8  # arguments of one call that may change
-_groups: WeakKeyDictionary[Sample, list[Group]] = WeakKeyDictionary()
+_groups: WeakKeyDictionary[Sample, list[TiedSizes]] = WeakKeyDictionary()
 _edits: WeakKeyDictionary[Sample, list[Edit]] = WeakKeyDictionary()
 
 

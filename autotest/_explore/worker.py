@@ -22,7 +22,7 @@ from autotest._explore.rules.planning import RulePlan
 from autotest._explore.rules.samples import RuleSamples, why_no_call
 from autotest._explore.rules.subjects import rules_of, select_rules
 from autotest._explore.samples import Samples
-from autotest._explore.steering import Coverage, Steering
+from autotest._explore.steering import FuzzCoverage, Steering
 from autotest._explore.sweep import call_sample, dtypes_for, plan_cases
 from autotest._program.replay import dtype_name
 
@@ -37,7 +37,7 @@ def work(plan: dict[str, Any], subjects: list[Subject] | None = None) -> None:
         _RuleRank(plan, subjects or select_rules(**plan["selection"])).serve()
     else:
         choose = select if plan["command"] == "fuzz" else with_redistribution
-        _Rank(plan, subjects or choose(**plan["selection"])).serve()
+        _OpsWorker(plan, subjects or choose(**plan["selection"])).serve()
 
 
 class _RuleRank(CommandWorker):
@@ -62,7 +62,7 @@ class _RuleRank(CommandWorker):
         run_test(test, call_overload, body, options, is_global=False, plan=plan)
 
 
-class _Rank(CommandWorker):
+class _OpsWorker(CommandWorker):
     """One worker of `sweep` or `fuzz`."""
 
     def __init__(self, plan: dict[str, Any], subjects: list[Subject]) -> None:
@@ -102,7 +102,7 @@ class _Rank(CommandWorker):
 
     def _fuzz(self, test: TestRun, job: dict[str, Any]) -> None:
         """The tally goes on from the earlier rounds', so that no finding is shrunk twice."""
-        test.tally, coverage = Tally.from_json(job["tally"]), Coverage(**job["coverage"])
+        test.tally, coverage = Tally.from_json(job["tally"]), FuzzCoverage(**job["coverage"])
         steering = Steering(self.samples.subjects, coverage, f"{self.settings.seed}/{job['round']}")
         for finding in test.tally.findings:
             test.spent[finding.identity] = test.spent.get(finding.identity, 0) + self.settings.silent_calls

@@ -11,7 +11,7 @@ from autotest._models.training import Training
 from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import has_sequence, rows_of
 from autotest._recording.capture.values import tensors_in
-from autotest._recording.mesh import COPIES, Axis, Mesh, Place, Role
+from autotest._recording.mesh import COPIES, Axis, Coordinates, Mesh, Role
 
 MOST_STEPS = 10_000
 
@@ -105,7 +105,7 @@ def _sharers(axis: Axis) -> str:
     return f"the {axis.size} ranks of axis {axis.name}"
 
 
-def check_divisible(batch: Any, place: Place) -> None:
+def check_divisible(batch: Any, place: Coordinates) -> None:
     rows, whose = rows_of(batch), "the batch"
     for axis, _ in place:
         if axis.role == Role.CONTEXT:

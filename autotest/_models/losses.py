@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from autotest._program.replay import is_inexact
 from autotest._proxy.tensors.running import UsageError
 from autotest._recording.capture.values import tensors_in
-from autotest._recording.mesh import Place, Role
+from autotest._recording.mesh import Coordinates, Role
 
 
 def _whole(tensor: Any) -> Any:
@@ -46,11 +46,11 @@ def returned_loss(loss: Any, function: str) -> torch.Tensor | None:
 
 
 @dataclass(frozen=True)
-class Share:
+class OutputSlice:
     """Which part of the plain model's outputs one call has computed."""
 
     rows: int  # of the batch that it ran on
-    place: Place = field(default_factory=list)
+    place: Coordinates = field(default_factory=list)
     shapes: Mapping[str, list[int]] = field(default_factory=dict)  # of the plain model's outputs, by path
     # On the plain side: by path, over how many parts of the batch the parallel output is a sum.
     terms: Mapping[str, int] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Loss:
     function: Callable[[Any], Any] | None = None
     reach: Reach = Reach.ALL
 
-    def of(self, output: Any, share: Share) -> torch.Tensor:
+    def of(self, output: Any, share: OutputSlice) -> torch.Tensor:
         if self.function:
             return _whole(self.function(output))
         own_path, own = own_loss(output) or (None, None)
@@ -87,7 +87,7 @@ class Loss:
         return total
 
 
-def _weighted_mean(local: torch.Tensor, path: str, share: Share) -> torch.Tensor:
+def _weighted_mean(local: torch.Tensor, path: str, share: OutputSlice) -> torch.Tensor:
     """Equal weights would hide many a wrong gradient. A rank takes those of the shard that it has."""
     local = local.real + 2 * local.imag if local.is_complex() else local
     shape = share.shapes.get(path, list(local.shape))
@@ -110,7 +110,7 @@ def _chunk(tensor: torch.Tensor, count: int, dim: int) -> list[torch.Tensor]:
 
 
 def _own_weights(
-    weights: torch.Tensor, shape: torch.Size, share: Share, cut: Callable[..., Any]
+    weights: torch.Tensor, shape: torch.Size, share: OutputSlice, cut: Callable[..., Any]
 ) -> tuple[torch.Tensor, int]:
     """This call's shard of the weights, and the number of parts of the batch whose gradients are averaged."""
     parts, rows = 1, share.rows

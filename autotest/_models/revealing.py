@@ -19,7 +19,7 @@ from autotest._recording.batches import part_of
 from autotest._recording.capture.values import map_tensors, tensors_in
 from autotest._recording.capture.work import Lookup
 from autotest._recording.format import Recording, Status
-from autotest._recording.mesh import Mesh, Place
+from autotest._recording.mesh import Coordinates, Mesh
 
 MOST_BATCHES = 2
 SHRINKING = 2.0**-20  # exact in any dtype but float16, and enough to leave clipping idle
@@ -95,7 +95,7 @@ def _are_positions(ids: torch.Tensor) -> bool:
 
 
 def unused_tokens(
-    batches: Sequence[Any], lookups: Mapping[str, Lookup], mesh: Mesh, places: list[Place]
+    batches: Sequence[Any], lookups: Mapping[str, Lookup], mesh: Mesh, places: list[Coordinates]
 ) -> list[NewInputs]:
     """Changes to the first batch, so that it uses the rows that none of the batches does.
 

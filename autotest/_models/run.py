@@ -17,12 +17,12 @@ from autotest._compare.divergence import BEFORE_STEP
 from autotest._compare.rows import Row
 from autotest._core.world import world
 from autotest._models.lockstep import Lockstep, Over, as_ours
-from autotest._models.losses import Share, returned_loss
+from autotest._models.losses import OutputSlice, returned_loss
 from autotest._models.parallel.locating import Locator
 from autotest._models.parallel.model import ParallelModel
 from autotest._models.reference.following import DecisionReplay
 from autotest._models.reference.host import Host
-from autotest._models.reference.model import Outline, Reference
+from autotest._models.reference.model import Outline, ReferenceModel
 from autotest._models.summary import Summary
 from autotest._models.template import Template, with_own_leaves
 from autotest._models.training import Training, call
@@ -59,7 +59,7 @@ class ModelRun:
 
     def __init__(self, parts: CheckParts, template: Template, training: Training) -> None:
         self._parts, self._ranks, self._template, self._training = parts, parts.ranks, template, training
-        self.reference = Reference(parts.host, template, training, self._ranks.alive)
+        self.reference = ReferenceModel(parts.host, template, training, self._ranks.alive)
         self.recording = Recording(template.title, parts.mesh, training.driver)
         self._results: Iterator[StageResult] = iter(())
         self._pending: list[StageResult] = []  # the result of the start, until the parallel model is settled
@@ -212,7 +212,7 @@ class ModelRun:
             return self._ranks.in_parallel(name, lambda: capture.run(action, *args))
 
         def finish(number: int, output: Any) -> None:
-            share = Share(rows_of(parts[number]), places[number], outline.shapes)
+            share = OutputSlice(rows_of(parts[number]), places[number], outline.shapes)
             loss = watched(Phase.LOSS.value, training.loss.of, output, share)
             if training.loss.function:
                 losses.append(loss.detach().reshape(()) if loss.numel() == 1 else loss.detach())

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from autotest._oracle.evidence.trace import RankTrace, Trace
-from autotest._oracle.rounding.allowance import Reference, Unrepeatable, rule_out_rounding
+from autotest._oracle.rounding.allowance import StepReference, Unrepeatable, rule_out_rounding
 from autotest._oracle.rounding.extremes import accept_out_of_range, accept_shared_overflow
 from autotest._oracle.rounding.formulas import OnOneRank
 from autotest._oracle.rounding.graphs import explain_by_graph, graph_among
@@ -113,7 +113,7 @@ class GatheredCase:
                     explain_by_tape(self.trace.tape, index, diffs, self._counterparts(index))
                 return
             try:
-                rule_out_rounding(Reference(run, custom, casts, nearest), inputs, diffs)
+                rule_out_rounding(StepReference(run, custom, casts, nearest), inputs, diffs)
             except Unrepeatable:
                 explain_by_new_tape(run, dict(inputs), diffs)
 

@@ -19,7 +19,7 @@ from autotest._report.text.ranks import unsplit_warning
 from autotest._report.text.terminal import headline, shortfall_lines, summary_lines
 
 
-class Results:
+class SessionResults:
     """Collects each test's tally, and writes the summary and the files."""
 
     def __init__(self, options: RunOptions) -> None:

@@ -17,7 +17,7 @@ from autotest._plugin import XDIST, pytest_internals
 from autotest._plugin.items import addresses, difference, is_decorated, test_name
 from autotest._plugin.options import RunOptions
 from autotest._plugin.remote import RemoteItem
-from autotest._plugin.results import Results
+from autotest._plugin.results import SessionResults
 from autotest._ranks.launchers import Launch
 from autotest._ranks.leader import RanksLost
 from autotest._ranks.supervisor import Leading, interrupt
@@ -40,7 +40,7 @@ class Session:
                 find_backend(options.graph or "")
             except ValueError as error:
                 raise pytest.UsageError(f"--autotest-graph={options.graph}: {error}") from None
-        self.results = Results(options)
+        self.results = SessionResults(options)
         self.leading: Leading | None = None
         self.teams: dict[str, Team] = {}
         self.status = int(pytest.ExitCode.INTERNAL_ERROR)

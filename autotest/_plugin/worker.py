@@ -35,7 +35,7 @@ def forked(session: pytest.Session, plan: dict[str, Any]) -> None:
     worker.enter(plan)
     manager = session.config.pluginmanager
     manager.unregister(name=SESSION)
-    plugin = _Rank(plan)
+    plugin = _WorkerPlugin(plan)
     manager.register(plugin, WORKER)
     plugin.pytest_runtestloop(session)
 
@@ -44,11 +44,11 @@ def fresh(plan: dict[str, Any]) -> None:
     """This process knows nothing yet, and collects the tests for itself."""
     worker.enter(plan)
     os.chdir(plan["folder_of_run"])
-    status = pytest.main(plan["arguments"], [_Rank(plan)])
+    status = pytest.main(plan["arguments"], [_WorkerPlugin(plan)])
     sys.exit(f"pytest ended with {status!r} before it had collected the tests")
 
 
-class _Rank:
+class _WorkerPlugin:
     """The pytest plugin in a worker. It runs one item after another until it is ended."""
 
     __name__ = WORKER

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from autotest._recording.capture.values import map_tensors, tensors_in
-from autotest._recording.mesh import Place, Role
+from autotest._recording.mesh import Coordinates, Role
 
 
 def rows_of(batch: Any) -> int:
@@ -17,7 +17,7 @@ def has_sequence(tensor: torch.Tensor) -> bool:
     return tensor.ndim > 1 and tensor.shape[1] > 1
 
 
-def part_of(batch: Any, place: Place) -> Any:
+def part_of(batch: Any, place: Coordinates) -> Any:
     """Views of the batch. A tensor of another length than the first, such as positions, keeps its rows."""
     rows = rows_of(batch)
 

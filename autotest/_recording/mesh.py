@@ -32,7 +32,7 @@ class Axis:
         return self.role in (Role.DATA, Role.MICRO, Role.CONTEXT)
 
 
-Place = list[tuple[Axis, int]]  # an index on each axis, in the order of their roles
+Coordinates = list[tuple[Axis, int]]  # an index on each axis, in the order of their roles
 
 
 def micro_axis(count: int) -> Axis:
@@ -52,7 +52,7 @@ class Grid:
         return sorted({rank for rank, _ in self.cells})
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> list[Coordinates]:
         every = itertools.product(*(range(axis.size) for axis in self.axes))
         return [list(zip(self.axes, indices, strict=True)) for indices in every]
 
@@ -74,7 +74,7 @@ class Mesh:
     def batch_axes(self) -> list[Axis]:
         return [axis for axis in self.axes if axis.splits_batch and axis.size > 1]
 
-    def place(self, rank: int, micro_batch: int = 0, micro_batches: int = 1) -> Place:
+    def place(self, rank: int, micro_batch: int = 0, micro_batches: int = 1) -> Coordinates:
         own = [*zip(self.axes, self._indices[rank], strict=True), (micro_axis(micro_batches), micro_batch)]
         return sorted(own, key=lambda entry: entry[0].role)
 

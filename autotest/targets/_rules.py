@@ -25,7 +25,7 @@ class ShardingRule:
 
 
 @dataclass(frozen=True)
-class Decision:
+class RuleDecision:
     """What a rule made of one call."""
 
     rule: ShardingRule | None
@@ -50,7 +50,7 @@ class OpCall:
     raised: str = ""  # "redistribution", or "op" for any other error
     # If it wrote to what should have been a view and is a copy: the call that made the copy.
     written_copy: "OpCall | None" = None
-    decision: Callable[[], Decision] = lambda: Decision(None)  # slow, and so asked of few calls
+    decision: Callable[[], RuleDecision] = lambda: RuleDecision(None)  # slow, and so asked of few calls
 
 
 class ShardingRules(Protocol):

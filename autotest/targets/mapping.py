@@ -23,7 +23,7 @@ _CONVERSIONS = (bool, int, float, complex, operator.index)
 
 
 @dataclass(frozen=True)
-class Form:
+class CallForm:
     """One way to call an op, as Python source.
 
     `signature` has torch's parameters; None takes them from torch's own Python function. `call` is the
@@ -36,14 +36,14 @@ class Form:
     when: str = "True"
 
 
-Table = dict[str, list[Form]]
+Table = dict[str, list[CallForm]]
 
 
 def entries(names: str, signature: str | None, call: str, when: str = "True", home: str = "torch") -> Table:
     """The same form for several ops. `{op}` in `call` is the op's name, or what follows its colon."""
     pairs = (name.partition(":")[::2] for name in names.split())
     return {
-        f"{home}.{ours}": [Form(signature, call.replace("{op}", theirs or ours), when)]
+        f"{home}.{ours}": [CallForm(signature, call.replace("{op}", theirs or ours), when)]
         for ours, theirs in pairs
     }
 
@@ -68,7 +68,7 @@ def _names(expression: str) -> frozenset[str]:
 
 
 @cache
-def parameters(name: str, form: Form) -> inspect.Signature:
+def parameters(name: str, form: CallForm) -> inspect.Signature:
     if form.signature is None:
         return inspect.signature(operator.attrgetter(name.removeprefix("torch."))(torch))
     return inspect.signature(eval(f"lambda {form.signature}: None", {"torch": torch}))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from autotest._oracle.rounding.allowance import Reference, rule_out_rounding
+from autotest._oracle.rounding.allowance import StepReference, rule_out_rounding
 from autotest._oracle.tensors.assembly import Whole
 from autotest._oracle.tensors.closeness import Strictness
 from autotest._oracle.tensors.difference import Difference
@@ -21,5 +21,5 @@ def test_cancellation_is_weighed(offset, wrong):
     expected = run({"x": x})["y"]
     diff = Difference(Whole(expected + offset, layout), expected, torch.float32, Strictness())
     assert diff.wrong.all()
-    rule_out_rounding(Reference(run), {"x": Whole(x, layout)}, {"y": diff})
+    rule_out_rounding(StepReference(run), {"x": Whole(x, layout)}, {"y": diff})
     assert bool(diff.wrong.any()) is wrong

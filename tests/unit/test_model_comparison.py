@@ -11,7 +11,7 @@ from autotest._compare.thresholds import Expected
 from autotest._models.losses import Loss
 from autotest._models.parallel.probing import Probing
 from autotest._models.reference.host import Host
-from autotest._models.reference.model import Reference
+from autotest._models.reference.model import ReferenceModel
 from autotest._models.template import Template
 from autotest._models.training import Training
 from autotest._recording.format import Noise, Observation, Phase, Recording, Status, Step
@@ -21,7 +21,7 @@ from autotest._recording.mesh import Axis, Mesh
 def reference_of(model, **training):
     template = Template(model)
     training = Training(Loss(lambda y: y.square().sum()), **training)
-    return Reference(Host(model, template), template, training, lambda: None)
+    return ReferenceModel(Host(model, template), template, training, lambda: None)
 
 
 class Bench:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from one_process import judged
 
 from autotest import sbp
-from autotest._oracle.evidence.kinds import Evidence, UnequalReplicas, WrongRequiresGrad, WrongTensor
+from autotest._oracle.evidence.kinds import Evidence, ReplicaMismatch, WrongRequiresGrad, WrongTensor
 from autotest._oracle.evidence.trace import Event
 from autotest._oracle.tensors.assembly import assemble
 from autotest._oracle.tensors.closeness import Strictness
@@ -42,7 +42,7 @@ def test_right_shards_pass_in_any_layout(held, layout):
     [
         (tensors([-1, -2], [-3.001]), S, "value", [1], WrongTensor),
         (tensors([-1], [-2, -3]), S, "shape", [0, 1], WrongTensor),
-        (tensors([-1, -2, -3], [-1, -2, 3]), B, "replica", [1], UnequalReplicas),
+        (tensors([-1, -2, -3], [-1, -2, 3]), B, "replica", [1], ReplicaMismatch),
         (tensors([-1, -2, -3], [-1, -2, -3]), P, "value", [0, 1], WrongTensor),
         ([-X[:2], -X[2:].double()], S, "dtype", [1], WrongTensor),
     ],

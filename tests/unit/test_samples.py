@@ -7,7 +7,7 @@ from autotest._catalog.opinfo import select
 from autotest._cli.main import main
 from autotest._explore.edits import OMITTED, edits_of
 from autotest._explore.rules.fitting import fitted
-from autotest._explore.rules.harvest import Call
+from autotest._explore.rules.harvest import ValidCall
 from autotest._explore.samples import Samples
 from autotest._explore.sizes import find_groups, largest_size, with_sizes
 
@@ -100,8 +100,8 @@ def test_a_sorted_tensor_stays_sorted(dtype):
 
 def test_a_size_is_not_passed_on_as_a_dtype():
     view, x = torch.ops.aten.view, torch.ones(100)
-    assert fitted(view.dtype, Call(None, (x, 100), {})) is None
-    assert fitted(view.dtype, Call(None, (x, torch.int32), {})).args[1] is torch.int32
+    assert fitted(view.dtype, ValidCall(None, (x, 100), {})) is None
+    assert fitted(view.dtype, ValidCall(None, (x, torch.int32), {})).args[1] is torch.int32
 
 
 def test_arguments_change_come_and_go():

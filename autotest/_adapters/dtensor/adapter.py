@@ -68,7 +68,7 @@ _NATIVE_REFUSALS = re.compile(
 )
 
 
-class _Copy(torch.autograd.Function):
+class _LocalClone(torch.autograd.Function):
     """`clone` would go through a sharding rule, which may move data or be wrong."""
 
     @staticmethod
@@ -82,7 +82,7 @@ class _Copy(torch.autograd.Function):
         return gradient, None
 
 
-_copy = _Copy.apply  # as it is before a test patches `apply`
+_copy = _LocalClone.apply  # as it is before a test patches `apply`
 
 
 def _draw_on_all_ranks(device: str) -> None:

@@ -19,7 +19,7 @@ from autotest._adapters.dtensor.placements import wanted_layout
 from autotest._adapters.dtensor.registries import DISPATCHER, HANDLERS, PROPAGATOR, SINGLE_DIM, STRATEGIES
 from autotest.placement import Layout, Placement
 from autotest.targets._origins import unwrapped
-from autotest.targets._rules import Decision
+from autotest.targets._rules import RuleDecision
 
 Placements = tuple[Any, ...]
 
@@ -48,7 +48,7 @@ def _layouts(specs: Sequence[DTensorSpec]) -> list[Layout]:
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _CachedSharding:
     """All that a cache entry decides."""
 
     inputs: list[Layout]
@@ -58,11 +58,11 @@ class _Choice:
     is_bypassed: bool
 
 
-def _choice(schema: Any) -> _Choice:
+def _choice(schema: Any) -> _CachedSharding:
     sharding = PROPAGATOR.propagate_op_sharding_non_cached(schema)
     moved = sharding.redistribute_schema if sharding.needs_redistribute else schema
     results, replaces = _specs(sharding.output_spec), sharding.use_val_from_redistribute_schema
-    return _Choice(
+    return _CachedSharding(
         _layouts(_specs((moved.args_schema, schema.kwargs_schema))),  # keyword arguments are never moved
         _layouts(results),
         [(each.shape, each.tensor_meta.dtype) for each in results if each.tensor_meta],
@@ -71,7 +71,7 @@ def _choice(schema: Any) -> _Choice:
     )
 
 
-def _choices(schemas: Sequence[Any]) -> Iterator[_Choice]:
+def _choices(schemas: Sequence[Any]) -> Iterator[_CachedSharding]:
     for schema in schemas:
         try:
             yield _choice(schema)
@@ -79,19 +79,19 @@ def _choices(schemas: Sequence[Any]) -> Iterator[_Choice]:
             continue
 
 
-def decision(op: Any, schema: Any, result: Any, cached: Sequence[Any] | None) -> Decision:
+def decision(op: Any, schema: Any, result: Any, cached: Sequence[Any] | None) -> RuleDecision:
     """`result` has the specs that the call gave. `cached` has the calls that filled the cache, if it hit."""
     rule = registries.rule_of(op)
     if schema is None:
-        return Decision(rule)
+        return RuleDecision(rule)
     if op in HANDLERS:  # which moves nothing unless it says so, in calls of its own
-        return Decision(rule, _layouts(_specs((schema.args_schema, schema.kwargs_schema))))
+        return RuleDecision(rule, _layouts(_specs((schema.args_schema, schema.kwargs_schema))))
     try:
         fresh = _choice(schema)
     except Exception as error:
         codes = [frame.f_code for frame, _ in traceback.walk_tb(unwrapped(error).__traceback__)]
         is_rules = getattr(registries.function_of(op), "__code__", None) in codes
-        return Decision(rule, is_stale=bool(cached), raised_in="" if is_rules else codes[-1].co_name)
+        return RuleDecision(rule, is_stale=bool(cached), raised_in="" if is_rules else codes[-1].co_name)
     if fresh.is_bypassed:
         rule = registries.described(type(PROPAGATOR).propagate_op_sharding_non_cached, "handler")
     if cached:
@@ -99,8 +99,8 @@ def decision(op: Any, schema: Any, result: Any, cached: Sequence[Any] | None) ->
         got = _layouts(given), [(each.shape, each.tensor_meta.dtype) for each in given if each.tensor_meta]
         served = [each for each in entries if (each.results, each.metas) == got] or entries
         if served and fresh not in served:
-            return Decision(rule, served[-1].inputs, served[-1].results, is_stale=True)
-    return Decision(rule, fresh.inputs, fresh.results)
+            return RuleDecision(rule, served[-1].inputs, served[-1].results, is_stale=True)
+    return RuleDecision(rule, fresh.inputs, fresh.results)
 
 
 def specs_in(result: Any) -> Any:

@@ -16,7 +16,7 @@ from autotest._catalog.overloads import written_tensors
 from autotest._core.objects.tree import leaves_of_type, map_leaves
 from autotest.placement import Layout, Placement
 from autotest.targets._origins import unwrapped
-from autotest.targets._rules import Decision, Function, OpCall, ShardingRule
+from autotest.targets._rules import Function, OpCall, RuleDecision, ShardingRule
 from autotest.targets.protocol import Piece
 
 _FACTORIES = {
@@ -64,7 +64,7 @@ class DTensorRules:
     def watching(self, report: Callable[[OpCall], None]) -> Iterator[None]:
         self._report = report
         try:
-            with _Watcher(self):
+            with _OpCallMode(self):
                 yield
         finally:
             self._report = None
@@ -74,7 +74,7 @@ class DTensorRules:
         if self._report is None:
             return move()
         with self.noting("", torch.clone, (tensor,), {}) as call:
-            call.decision = lambda: Decision(None, [layout], [layout])
+            call.decision = lambda: RuleDecision(None, [layout], [layout])
             call.result = move()
             return call.result
 
@@ -84,7 +84,7 @@ class DTensorRules:
         if not names:
             return function(*args, **kwargs)
         with self.noting(names[0], function, args, kwargs) as call:
-            call.decision = lambda: Decision(self.rule_of(function), [call.args[0].layout])
+            call.decision = lambda: RuleDecision(self.rule_of(function), [call.args[0].layout])
             call.result = function(*args, **kwargs)
             return call.result
 
@@ -130,7 +130,7 @@ def _memory(tensor: Any) -> Any:
     return internals.local_tensor(tensor).untyped_storage()
 
 
-class _Watcher(TorchDispatchMode):
+class _OpCallMode(TorchDispatchMode):
     """Sees each call on DTensors, and within it the kernel's call on this rank's shards."""
 
     def __init__(self, rules: DTensorRules) -> None:

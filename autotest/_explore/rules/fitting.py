@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from autotest._catalog.overloads import parameters_of
-from autotest._explore.rules.harvest import Call, plain_copy
+from autotest._explore.rules.harvest import ValidCall, plain_copy
 
 _UNCHECKED = r"^aten\.(_(?!_|foreach)|native_)|backward|^(?!aten\.|prims\.)"
 _PATIENCE = 5  # seconds
@@ -66,7 +66,7 @@ def _converted(value: Any, kind: str, like: torch.dtype) -> Any:
     return value[0] if kind == "int" and is_list and len(value) == 1 else value
 
 
-def fitted(op: Any, call: Call) -> Call | None:
+def fitted(op: Any, call: ValidCall) -> ValidCall | None:
     """Arguments go by their names if those are all that the op needs, and else by their order."""
     parameters = [each for each in parameters_of(op) if each.name not in _PLACES]
     needed = [each.name for each in parameters if not each.has_default_value()]
@@ -87,17 +87,17 @@ def fitted(op: Any, call: Call) -> Call | None:
     return None if any(each is _ABSENT for each in given.values()) else arranged(op, given, call.ranges)
 
 
-def arranged(op: Any, given: dict[str, Any], ranges: Any) -> Call:
+def arranged(op: Any, given: dict[str, Any], ranges: Any) -> ValidCall:
     """The call with its arguments by position, as far as they can be."""
     args, rest = [], dict(given)
     for each in parameters_of(op):
         if each.kwarg_only or each.name not in rest:
             break
         args.append(rest.pop(each.name))
-    return Call(op, tuple(args), rest, ranges)
+    return ValidCall(op, tuple(args), rest, ranges)
 
 
-def runs(call: Call) -> bool:
+def runs(call: ValidCall) -> bool:
     args, kwargs = plain_copy((call.args, call.kwargs))
     try:
         call.op(*args, **kwargs)
@@ -106,7 +106,7 @@ def runs(call: Call) -> bool:
     return True
 
 
-def those_that_run(calls: Sequence[Call]) -> list[Call]:
+def those_that_run(calls: Sequence[ValidCall]) -> list[ValidCall]:
     """A low-level kernel may crash on arguments that it does not check, so it is tried in a child process."""
     if not calls or not re.search(_UNCHECKED, str(calls[0].op)):
         return list(filter(runs, calls))

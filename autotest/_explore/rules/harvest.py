@@ -49,7 +49,7 @@ _REACHED_BY = {
 
 
 @dataclass
-class Call:
+class ValidCall:
     """Arguments that an op accepts. Without `op`, they are a sample's own, and have no names."""
 
     op: Any
@@ -79,13 +79,13 @@ class _Listener(TorchDispatchMode):
 
     def __init__(self, ranges: dict[bytes, Range]) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[ValidCall] = []
         self._ranges = ranges
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given, named = plain_copy((tuple(args), kwargs or {}))
         result = func(*args, **(kwargs or {}))
-        self.calls.append(Call(func, given, named, self._ranges))
+        self.calls.append(ValidCall(func, given, named, self._ranges))
         return result
 
 
@@ -107,9 +107,9 @@ class Harvest:
     def __init__(self, seed: int, ops_from: Sequence[str]) -> None:
         self._seed = seed
         self._own = [subject for given in ops_from for subject in users_infos(given)]
-        self._calls: dict[tuple[str, str | None, torch.dtype], list[Call]] = {}
+        self._calls: dict[tuple[str, str | None, torch.dtype], list[ValidCall]] = {}
 
-    def related(self, op: Any, dtype: torch.dtype) -> list[Call]:
+    def related(self, op: Any, dtype: torch.dtype) -> list[ValidCall]:
         stem = stem_of(str(op))
         if stem.startswith("fused_") and (
             calls := list(_optimizer_calls(stem.removeprefix("fused_"), dtype))
@@ -123,7 +123,7 @@ class Harvest:
         own = [each for subject in self._own for each in self._of_subject(subject, dtype) if each.op is op]
         return own + [each for subject in subjects * is_torchs for each in self._of_subject(subject, dtype)]
 
-    def _of_subject(self, subject: Subject, dtype: torch.dtype) -> list[Call]:
+    def _of_subject(self, subject: Subject, dtype: torch.dtype) -> list[ValidCall]:
         if (key := (subject.name, subject.home, dtype)) not in self._calls:
             samples = Samples([subject], self._seed, 0).of(0, dtype)
             with rewinding():
@@ -133,7 +133,7 @@ class Harvest:
         return self._calls[key]
 
 
-def _calls_of(sample: Sample) -> list[Call]:
+def _calls_of(sample: Sample) -> list[ValidCall]:
     ranges = sample.origins
     copies = [
         x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
@@ -141,7 +141,7 @@ def _calls_of(sample: Sample) -> list[Call]:
     ]
     (args, kwargs), forward, drawn = sample.holding(copies), _Listener(ranges), dict[bytes, Range]()
     # What a backward op gets besides the gradient belongs together, and so keeps its elements.
-    backward, own = _Listener(drawn), Call(None, plain_copy(args), plain_copy(kwargs), ranges)
+    backward, own = _Listener(drawn), ValidCall(None, plain_copy(args), plain_copy(kwargs), ranges)
     with suppress(Exception):  # a few samples are meant to fail, and some ops have no derivative
         with forward:
             result = getattr(sample.function, "reference", sample.function)(*args, **kwargs)
@@ -153,7 +153,7 @@ def _calls_of(sample: Sample) -> list[Call]:
     return [*forward.calls, *(each for each in backward.calls if "backward" in str(each.op)), own]
 
 
-def _optimizer_calls(name: str, dtype: torch.dtype) -> Iterator[Call]:
+def _optimizer_calls(name: str, dtype: torch.dtype) -> Iterator[ValidCall]:
     """The second step of each of the fused optimizer's sample settings, so that its state is not zero."""
     infos = [
         each for each in optim_db() if each.optim_cls.__name__.lower() == name and dtype.is_floating_point

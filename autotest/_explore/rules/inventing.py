@@ -10,7 +10,7 @@ import torch
 from autotest._catalog.overloads import parameters_of
 from autotest._core.objects.tree import leaves_of_type, map_leaves
 from autotest._explore.rules.fitting import arranged, those_that_run, type_of
-from autotest._explore.rules.harvest import Call
+from autotest._explore.rules.harvest import ValidCall
 from autotest._explore.samples import Range
 from autotest._oracle.evidence.trace import raw_bytes
 from autotest._program.replay import shard
@@ -24,7 +24,7 @@ _BY_NAME: dict[str, torch.dtype] = {
     r".*mask|condition": torch.bool,
 }
 _SCALARS = r"found_inf|inv_scale"
-Offered = Callable[[Call], list[list[Layout]]]
+Offered = Callable[[ValidCall], list[list[Layout]]]
 
 
 def _numbers(parameter: Any) -> list[Any]:
@@ -52,7 +52,7 @@ def _tensor(ndim: int, dtype: torch.dtype, ranges: dict[bytes, Range], low: floa
     return made
 
 
-def _calls(op: Any, ndims: Sequence[int], dtypes: Sequence[torch.dtype], low: float) -> Iterator[Call]:
+def _calls(op: Any, ndims: Sequence[int], dtypes: Sequence[torch.dtype], low: float) -> Iterator[ValidCall]:
     ranges, given, shapes = dict[bytes, Range](), dict[str, Any](), zip(ndims, dtypes, strict=True)
     others = {}
     for each in parameters_of(op):
@@ -67,7 +67,7 @@ def _calls(op: Any, ndims: Sequence[int], dtypes: Sequence[torch.dtype], low: fl
         yield arranged(op, given | dict(zip(others, values, strict=True)), ranges)
 
 
-def _valid_calls(op: Any, dtype: torch.dtype, is_uniform: bool) -> dict[tuple[int, ...], list[Call]]:
+def _valid_calls(op: Any, dtype: torch.dtype, is_uniform: bool) -> dict[tuple[int, ...], list[ValidCall]]:
     """By the tensors' numbers of dimensions. One that must hold indices or flags is found by trying."""
     names = [each.name for each in parameters_of(op) if "Tensor" in type_of(each)]
     guess = [next((to for key, to in _BY_NAME.items() if re.fullmatch(key, name)), dtype) for name in names]
@@ -78,7 +78,7 @@ def _valid_calls(op: Any, dtype: torch.dtype, is_uniform: bool) -> dict[tuple[in
     shapes = list(dict.fromkeys([*uniform[:1], *mixed, *uniform]))
     for dtypes, low in itertools.product((guess, *others), (-2, 0)):
         tried = {id(call): (ndims, call) for ndims in shapes for call in _calls(op, ndims, dtypes, low)}
-        found: dict[tuple[int, ...], list[Call]] = {}
+        found: dict[tuple[int, ...], list[ValidCall]] = {}
         for call in those_that_run([call for _, call in tried.values()]):
             found.setdefault(tried[id(call)][0], []).append(call)
         if found:
@@ -86,10 +86,10 @@ def _valid_calls(op: Any, dtype: torch.dtype, is_uniform: bool) -> dict[tuple[in
     return {}
 
 
-def _misfits(call: Call, offered: Offered) -> int:
+def _misfits(call: ValidCall, offered: Offered) -> int:
     """In how many of the rule's strategies the op rejects the shards."""
 
-    def on_shards(layouts: list[Layout]) -> Call:
+    def on_shards(layouts: list[Layout]) -> ValidCall:
         tensors = zip(leaves_of_type(torch.Tensor, (call.args, call.kwargs)), layouts, strict=True)
         shards = (
             shard(each, at.indices(each.shape, 0)) if at.fits(each.shape) else each for each, at in tensors
@@ -97,13 +97,13 @@ def _misfits(call: Call, offered: Offered) -> int:
         own = map_leaves(
             lambda x: next(shards) if isinstance(x, torch.Tensor) else x, (call.args, call.kwargs)
         )
-        return Call(call.op, *own)
+        return ValidCall(call.op, *own)
 
     calls = [*map(on_shards, offered(call))]
     return len(calls) - len(those_that_run(calls))
 
 
-def invented(op: Any, dtype: torch.dtype, offered: Offered) -> list[Call]:
+def invented(op: Any, dtype: torch.dtype, offered: Offered) -> list[ValidCall]:
     """torch's own ops get tensors of one shape, since some of them check nothing.
 
     A user's op often broadcasts by accident, where its rule was never meant to. So it gets the numbers of

@@ -11,7 +11,7 @@ from autotest._core.objects.tree import leaves
 from autotest._draw.meshes import placements
 from autotest._draw.seeds import rewinding, seed_everything
 from autotest._explore.rules.fitting import fitted, runs, those_that_run, without_outs
-from autotest._explore.rules.harvest import Call, Harvest, stem_of
+from autotest._explore.rules.harvest import Harvest, ValidCall, stem_of
 from autotest._explore.rules.inventing import invented
 from autotest._explore.rules.subjects import Overload
 from autotest._explore.samples import Sample, Samples, finished, is_usable
@@ -29,8 +29,8 @@ def why_no_call(info: Overload) -> str:
     return "no valid call was found; an OpInfo in --ops-from can give some"
 
 
-def _distinct(calls: Iterable[Call]) -> list[Call]:
-    def key(call: Call) -> str:
+def _distinct(calls: Iterable[ValidCall]) -> list[ValidCall]:
+    def key(call: ValidCall) -> str:
         found = leaves((call.args, call.kwargs))
         return repr([(at, (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x) for at, x in found])
 
@@ -63,11 +63,11 @@ class RuleSamples(Samples):
             sample.note_origins(call.ranges)
         return finished([sample for sample, _ in usable])
 
-    def _calls(self, info: Overload, dtype: torch.dtype) -> list[Call]:
+    def _calls(self, info: Overload, dtype: torch.dtype) -> list[ValidCall]:
         if (op := without_outs(info.op)) is None:
             return []
         related = self._harvest.related(op, dtype)
-        found: list[Call] = []
+        found: list[ValidCall] = []
         for is_near in _kinships(op):
             kin = _distinct(filter(is_near, related))
             spread = kin[:: len(kin) // _MOST + 1]
@@ -82,7 +82,7 @@ class RuleSamples(Samples):
             return found
         return _distinct([*found, *invented(op, dtype, self._offered)])
 
-    def _offered(self, call: Call) -> Any:
+    def _offered(self, call: ValidCall) -> Any:
         return self.rules.offered(call.op, call.args, call.kwargs, placements()[0])
 
 
@@ -103,6 +103,6 @@ def _are_kin(one: str, other: str) -> bool:
     return stem_of(one) in stem_of(other)
 
 
-def _likes(info: Overload, dtype: torch.dtype) -> list[Call]:
-    calls = (Call(info.op, (torch.ones((4,) * ndim, dtype=dtype),), {}) for ndim in range(4))
+def _likes(info: Overload, dtype: torch.dtype) -> list[ValidCall]:
+    calls = (ValidCall(info.op, (torch.ones((4,) * ndim, dtype=dtype),), {}) for ndim in range(4))
     return list(filter(runs, calls))

@@ -17,7 +17,7 @@ from autotest._compare.thresholds import Expected, RecordedThresholds, error_bet
 from autotest._models.reference.following import DecisionReplay, unseen_text
 from autotest._models.reference.host import Host, Precision
 from autotest._models.reference.optimizing import PlainOptimizer
-from autotest._models.reference.passes import DryRun, Outputs, Pass, StepInputs, Take
+from autotest._models.reference.passes import DryRun, OutputTensors, Pass, StepInputs, Take
 from autotest._models.template import Template
 from autotest._models.training import Training
 from autotest._oracle.tensors.closeness import epsilon, identical, is_half
@@ -38,7 +38,7 @@ from autotest._recording.format import (
     Step,
     TensorId,
 )
-from autotest._recording.mesh import ONE_RANK, Place
+from autotest._recording.mesh import ONE_RANK, Coordinates
 
 _PERTURBATIONS = 6
 _SMALL_UPDATE = 20  # times the error that its parameter is allowed
@@ -92,7 +92,7 @@ def _in_first_that_works(precisions: list[Precision], run: Callable[[Precision],
             del precisions[0]
 
 
-class Reference(RecordedThresholds):
+class ReferenceModel(RecordedThresholds):
     """It adds each stage to its recording when asked to. Being alive, it can also answer what-ifs."""
 
     def __init__(self, host: Host, template: Template, training: Training, alive: Callable[[], None]) -> None:
@@ -275,11 +275,11 @@ class Reference(RecordedThresholds):
             self._run(replace(self._own[0], nudge=moved), measure, moved)
         return True
 
-    def outputs_with(self, tensor: TensorId, value: torch.Tensor) -> Outputs:
+    def outputs_with(self, tensor: TensorId, value: torch.Tensor) -> OutputTensors:
         found = self._what_if(self._inputs, lambda run: run.forward({tensor: value}))
         return {output: result for (phase, output), result in found.items() if phase == Phase.OUTPUT}
 
-    def on_part(self, place: Place) -> Mapping[tuple[Phase, TensorId], torch.Tensor]:
+    def on_part(self, place: Coordinates) -> Mapping[tuple[Phase, TensorId], torch.Tensor]:
         if repr(place) not in self._parts:
             inputs = replace(self._inputs, batch=part_of(self._inputs.batch, place), replay=None)
             self._parts[repr(place)] = self._what_if(inputs, lambda run: run.backward({}))

@@ -11,7 +11,7 @@ import torch
 from autotest._compare.divergence import BEFORE_STEP
 from autotest._compare.thresholds import error_between
 from autotest._draw.seeds import rewinding
-from autotest._models.losses import Share, checked_loss, own_loss, returned_loss
+from autotest._models.losses import OutputSlice, checked_loss, own_loss, returned_loss
 from autotest._models.reference.following import DecisionReplay, unseen_text
 from autotest._models.reference.host import Convert, Host, ModelState, Precision
 from autotest._models.template import Template, with_own_leaves
@@ -31,7 +31,7 @@ from autotest._recording.capture.work import LookupFinder
 from autotest._recording.format import INPUTS, Key, Phase, TensorId
 
 Take = Callable[[Phase, TensorId, torch.Tensor], None]
-Outputs = Mapping[TensorId, torch.Tensor]
+OutputTensors = Mapping[TensorId, torch.Tensor]
 
 
 @dataclass
@@ -47,7 +47,7 @@ class StepInputs:
     effects: KnownEffects | None = None
     written: list[str] = field(default_factory=list)  # the parameters that forward or backward write to
     replay: DecisionReplay | None = None
-    terms: dict[str, int] = field(default_factory=dict)  # see `Share.terms`
+    terms: dict[str, int] = field(default_factory=dict)  # see `OutputSlice.terms`
 
 
 class Pass:
@@ -61,7 +61,7 @@ class Pass:
         self.trainable: list[str] = []  # in the order in which backward finished them
         self.trained: dict[str, torch.Tensor | None] = {}  # by first name, with the gradient if it is sparse
 
-    def forward(self, replaced: Outputs) -> None:
+    def forward(self, replaced: OutputTensors) -> None:
         """Take the outputs. Those in `replaced` get other values first."""
 
         def see(tensor: TensorId, value: torch.Tensor) -> None:
@@ -74,7 +74,7 @@ class Pass:
                 (self._step.training.step or call)(model, self._batch)
             self._take_all(Phase.ARGUMENT, self.side_effects.arguments())
 
-    def backward(self, outputs: Outputs, moved: Convert = torch.detach) -> None:
+    def backward(self, outputs: OutputTensors, moved: Convert = torch.detach) -> None:
         """Take all tensors of the step. `outputs` take the place of the model's own, after `moved`."""
 
         def see(tensor: TensorId, value: torch.Tensor) -> None:
@@ -120,7 +120,7 @@ class Pass:
         self._log.clear()
 
     def _loss(self, output: Any) -> torch.Tensor:
-        share = Share(rows_of(self._leaves), terms=self._step.terms)
+        share = OutputSlice(rows_of(self._leaves), terms=self._step.terms)
         return checked_loss(self._step.training.loss.of(output, share))
 
     def _forward_and_backward(self, model: torch.nn.Module) -> None:

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from autotest._recording.capture.internals import WatchingMode
 
-Settings = dict[str, Any]  # the keyword arguments of a config, as JSON holds them
+ConfigArguments = dict[str, Any]  # the keyword arguments of a config, as JSON holds them
 
 NOISE = 0.1  # on every weight, since zero biases and unit norms hide faults
 LENGTH = 16  # of a sequence
@@ -36,12 +36,12 @@ def rejecting(doing: str) -> Iterator[None]:
         ) from error
 
 
-def make_config(model_type: str, settings: Settings) -> Any:
+def make_config(model_type: str, settings: ConfigArguments) -> Any:
     with rejecting("its config"):
         return AutoConfig.for_model(model_type, **copy.deepcopy(settings))
 
 
-def skeleton(model_type: str, settings: Settings) -> Any:
+def skeleton(model_type: str, settings: ConfigArguments) -> Any:
     """The model without its weights."""
     config = make_config(model_type, settings)
     with rejecting("building the plain model"), torch.device("meta"):
@@ -56,7 +56,7 @@ def check_size(model: Any) -> None:
         )
 
 
-def random_model(model_type: str, settings: Settings, seed: int) -> Any:
+def random_model(model_type: str, settings: ConfigArguments, seed: int) -> Any:
     """A finding's script makes the same weights in the same way."""
     config = make_config(model_type, settings)
     torch.manual_seed(seed)
@@ -84,7 +84,7 @@ def inputs_of(ids: torch.Tensor) -> dict[str, Any]:
     return {"input_ids": ids, "labels": ids, "use_cache": False}
 
 
-class _Listing(WatchingMode):
+class _AtenCalls(WatchingMode):
     """Lists the aten calls that run under it, with the shapes of their results."""
 
     def __init__(self) -> None:
@@ -109,7 +109,7 @@ class Trial:
 def trial(model: Any) -> Trial:
     with rejecting("the plain model's forward pass"), torch.no_grad():
         inputs = inputs_of(random_ids(model, MICRO_BATCHES, 0))
-        with _Listing() as listing:
+        with _AtenCalls() as listing:
             loss = model(**inputs).loss
     if loss is None or not loss.isfinite():
         raise Rejected(f"the plain model's loss is {loss}")

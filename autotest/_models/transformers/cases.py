@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotest._models.transformers.building import (
+    ConfigArguments,
     Rejected,
-    Settings,
     Trial,
     check_size,
     make_config,
@@ -24,7 +24,7 @@ class ModelCase:
     """One tiny model under one plan. It is one test of the report."""
 
     model_type: str
-    settings: Settings
+    settings: ConfigArguments
     option: str = ""  # what sets it apart from the architecture's first case, as `name=value`
     plan: str = ""
     dtype: str = "float32"
@@ -66,7 +66,7 @@ def other_loadings(case: ModelCase, ranks: int, has_tp_plan: bool) -> Iterator[M
             yield replace(case, loading={name: value}).labelled(f"{name}={value}")
 
 
-def _changed(case: ModelCase, config: Any, change: Settings) -> ModelCase:
+def _changed(case: ModelCase, config: Any, change: ConfigArguments) -> ModelCase:
     """The case with other settings for its text model."""
     inner = next((name for name, each in vars(config).items() if each is config.get_text_config()), None)
     own = {inner: case.settings.get(inner, {}) | change} if inner else change

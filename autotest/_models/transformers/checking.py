@@ -48,7 +48,7 @@ def _accumulating(model: Any, batch: dict[str, Any]) -> None:
 
 
 @dataclass
-class Check:
+class CaseModels:
     """The models of one case. Making it raises `Rejected` if the plain model does not take it."""
 
     case: ModelCase

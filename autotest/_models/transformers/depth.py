@@ -9,8 +9,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from autotest._models.transformers.building import (
+    ConfigArguments,
     Rejected,
-    Settings,
     check_size,
     make_config,
     random_model,
@@ -72,7 +72,7 @@ class _Cut:
     spells_out: bool = False  # it gives the lists by layer that the config would otherwise derive
     keeps_patterns: bool = False  # such as "every sixth layer", which else become "every second"
 
-    def of(self, config: Any, settings: Settings) -> Settings:
+    def of(self, config: Any, settings: ConfigArguments) -> ConfigArguments:
         depth, fields, cut = _depth_of(config), fields_of(config), dict(settings)
         kept = [each for each in self.kept if each < depth]
         for name, value in values_of(config).items():
@@ -116,7 +116,9 @@ def _small_list(name: str, values: list[Any], kept: Sequence[int], depth: int) -
     return [values[each] for each in kept]
 
 
-def _candidates(config: Any, settings: Settings, stacks: dict[str, list[Hashable]]) -> Iterator[Settings]:
+def _candidates(
+    config: Any, settings: ConfigArguments, stacks: dict[str, list[Hashable]]
+) -> Iterator[ConfigArguments]:
     """Fewer layers come first. Lists that the config derives are best left to it, as options change them."""
     depth = _depth_of(config.get_text_config())
     rows = list(zip(*(kinds for kinds in stacks.values() if len(kinds) == depth), strict=True))
@@ -141,11 +143,11 @@ def _empty_weights(model: torch.nn.Module) -> set[str]:
     return {re.sub(r"\d+", "*", name) for name, weight in model.named_parameters() if not weight.numel()}
 
 
-def shallow(model_type: str, settings: Settings) -> tuple[Settings, list[str]]:
+def shallow(model_type: str, settings: ConfigArguments) -> tuple[ConfigArguments, list[str]]:
     """The settings with few layers, and the layers whose kind is missing even so. Raises `Rejected`."""
     deep, config = skeleton(model_type, settings), make_config(model_type, settings)
     whole, empty_anyway = _stacks(deep), _empty_weights(deep)
-    best: tuple[Settings, list[str]] | None = None
+    best: tuple[ConfigArguments, list[str]] | None = None
     errors = []
     for candidate in _candidates(config, settings, whole):
         try:

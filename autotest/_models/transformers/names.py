@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 
-from autotest._models.transformers.building import Rejected, Settings, make_config
+from autotest._models.transformers.building import ConfigArguments, Rejected, make_config
 from autotest._models.transformers.widths import fields_of
 
 _LARGEST_FILE = 5_000_000  # bytes
@@ -28,7 +28,7 @@ class Architecture:
     """A model type, with its defaults or with a user's config."""
 
     model_type: str
-    given: Settings | None = None
+    given: ConfigArguments | None = None
     origin: str = ""  # the file or hub id, if that is needed to tell two apart
     is_named: bool = False  # and not just matched by a glob
 
@@ -121,7 +121,7 @@ def _users_own(name: str) -> Architecture:
         return Architecture(model_type, _own_options(PreTrainedConfig(), content), name, is_named=True)
 
 
-def _own_options(default: Any, content: Settings) -> Settings:
+def _own_options(default: Any, content: ConfigArguments) -> ConfigArguments:
     """The options without those that the config works out itself, which would keep their full size."""
     derived = vars(default).keys() - fields_of(default).keys() - set(default.attribute_map.values())
     options = {}

@@ -11,7 +11,7 @@ import transformers
 from autotest._core.findings import SILENT_KINDS, Finding
 from autotest._core.world import world
 from autotest._models.transformers.building import LENGTH, MICRO_BATCHES, NOISE, vocabulary
-from autotest._models.transformers.checking import LEARNING_RATE, Check
+from autotest._models.transformers.checking import LEARNING_RATE, CaseModels
 
 _WIDTH = 106
 _START = """\
@@ -65,7 +65,7 @@ for name, weight in plain.named_parameters():
 """
 
 
-def _checks(finding: Finding, check: Check, own: str) -> str:
+def _checks(finding: Finding, check: CaseModels, own: str) -> str:
     name, is_weight = finding.op, finding.op in dict(check.plain.named_parameters(remove_duplicate=False))
     if finding.kind not in SILENT_KINDS:
         return _STEP * (name == "optimizer")
@@ -91,7 +91,7 @@ def dict_source(settings: dict[str, Any]) -> str:
     return "{\n" + textwrap.indent("\n".join(lines), "    ") + "\n}"
 
 
-def script_of(finding: Finding, check: Check) -> str:
+def script_of(finding: Finding, check: CaseModels) -> str:
     """It exits with an error while the fault is there, and with 0 once it is fixed."""
     case = check.case
     options = dict_source(case.settings)

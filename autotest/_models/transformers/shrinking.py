@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from autotest._models.transformers.building import Rejected, Settings, make_config
+from autotest._models.transformers.building import ConfigArguments, Rejected, make_config
 from autotest._models.transformers.depth import shallow
 from autotest._models.transformers.options import unset_values
 from autotest._models.transformers.widths import narrowed
@@ -12,11 +12,11 @@ from autotest._models.transformers.widths import narrowed
 class Tiny:
     """A config whose plain model is known to run."""
 
-    settings: Settings
+    settings: ConfigArguments
     lacking: list[str]  # layers of the whole model, of whose kind the tiny one has none
 
 
-def shrunk(model_type: str, given: Settings | None, ranks: int) -> Tiny:
+def shrunk(model_type: str, given: ConfigArguments | None, ranks: int) -> Tiny:
     """`given` is the user's config, or None for the defaults. Raises `Rejected`.
 
     Some defaults leave out a size that the model needs. Then the unset ones are filled in, and each is taken
@@ -37,7 +37,7 @@ def shrunk(model_type: str, given: Settings | None, ranks: int) -> Tiny:
     return tiny
 
 
-def _attempt(model_type: str, settings: Settings) -> Tiny | None:
+def _attempt(model_type: str, settings: ConfigArguments) -> Tiny | None:
     try:
         return Tiny(*shallow(model_type, settings))
     except Rejected:

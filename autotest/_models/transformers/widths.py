@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from autotest._models.transformers.building import Settings
+from autotest._models.transformers.building import ConfigArguments
 
 _WINDOW, _HEAD, _VOCABULARY = 4, 16, 64
 
@@ -42,7 +42,7 @@ def fields_of(config: Any) -> dict[str, Any]:
     return {each.name: each.type for each in dataclasses.fields(config) if each.name not in common}
 
 
-def values_of(config: Any) -> Settings:
+def values_of(config: Any) -> ConfigArguments:
     """The config's values under the names of its fields. It may store one under another name."""
     values = config.to_dict()
     for name, stored in config.attribute_map.items():
@@ -58,7 +58,7 @@ def _is_size(value: Any) -> bool:
 class _Narrower:
     """The small sizes for one config, without the configs inside it."""
 
-    def __init__(self, values: Settings, ranks: int, keeps_remainders: bool) -> None:
+    def __init__(self, values: ConfigArguments, ranks: int, keeps_remainders: bool) -> None:
         self.values, self.ranks, self.keeps_remainders = values, ranks, keeps_remainders
         self.hidden = self._first("hidden")
         self.query_heads = next(
@@ -162,11 +162,11 @@ def _ladder(sizes: Iterable[int], start: int, step: int) -> dict[int, int]:
     return {size: min(size, start + at * step) for at, size in enumerate(sorted(set(sizes) - {0}))}
 
 
-def _fit_state_space_heads(values: Settings, small: Settings) -> None:
+def _fit_state_space_heads(values: ConfigArguments, small: ConfigArguments) -> None:
     """The heads of a state-space layer must make up its inner width, if they did so before."""
     for prefix in {name.removesuffix("d_head") for name in values if name.endswith("_d_head")}:
 
-        def inner(of: Settings, prefix: str = prefix) -> int:
+        def inner(of: ConfigArguments, prefix: str = prefix) -> int:
             return of.get(f"{prefix}d_ssm") or of.get(f"{prefix}expand", 1) * of.get("hidden_size", 0)
 
         heads, size = f"{prefix}n_heads", f"{prefix}d_head"
@@ -174,7 +174,7 @@ def _fit_state_space_heads(values: Settings, small: Settings) -> None:
             small[size] = inner(small) // small[heads]
 
 
-def _fit_latent_heads(values: Settings, small: Settings) -> None:
+def _fit_latent_heads(values: ConfigArguments, small: ConfigArguments) -> None:
     """A head of latent attention is its plain part and its rotated part together, if it was so before."""
     layers = values.get("per_layer_config") or {}
     for before, after in ((values, small), *((layers[at], small["per_layer_config"][at]) for at in layers)):
@@ -208,7 +208,7 @@ def small_size(config: Any, name: str, ranks: int) -> int:
     return narrower.small(name, 32) if sort_of(name) != "as it is" else 1
 
 
-def narrowed(config: Any, given: Settings, ranks: int, keeps_remainders: bool) -> Settings:
+def narrowed(config: Any, given: ConfigArguments, ranks: int, keeps_remainders: bool) -> ConfigArguments:
     """`given`, from which `config` was made, with all sizes small, and with no dropout."""
     values, fields = values_of(config), fields_of(config)
     narrower = _Narrower(values, ranks, keeps_remainders)

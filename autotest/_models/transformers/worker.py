@@ -14,7 +14,7 @@ from autotest._explore.jobs import CommandWorker, enter, mark_known
 from autotest._models.transformers.building import Rejected
 from autotest._models.transformers.cases import ModelCase, candidates, trial_of, tried_out
 from autotest._models.transformers.causes import cause_of, is_refusal
-from autotest._models.transformers.checking import Check
+from autotest._models.transformers.checking import CaseModels
 from autotest._models.transformers.load_report import LoadReport
 from autotest._models.transformers.script import script_of
 from autotest._models.transformers.shrinking import shrunk
@@ -30,10 +30,10 @@ _MOST_GROUPS = 100
 def work(plan: dict[str, Any]) -> None:
     enter(plan)
     transformers.logging.disable_progress_bar()
-    _Rank(plan).serve()
+    _ModelsWorker(plan).serve()
 
 
-class _Rank(CommandWorker):
+class _ModelsWorker(CommandWorker):
     """One worker of `autotest models`."""
 
     def __init__(self, plan: dict[str, Any]) -> None:
@@ -74,7 +74,7 @@ class _Rank(CommandWorker):
 
     def _check(self, test: TestRun, job: dict[str, Any]) -> None:
         case, tally = ModelCase(**job["case"]), test.tally
-        check = Check(case, self.settings.seed % 2**32, self.link)
+        check = CaseModels(case, self.settings.seed % 2**32, self.link)
         run_test(test, check.run, check.run, Options(), is_global=True)
         if dist.get_pg_count() > _MOST_GROUPS:
             dist.destroy_process_group()  # upon which the leader replaces the workers

@@ -36,7 +36,7 @@ _SATURATED = "at large values, the target's formula gives NaN where the slope ha
 
 
 def examine_backward(case: GatheredCase, index: int, step: Call) -> Problem | None:
-    backward = _Backward(case, index, step)
+    backward = _BackwardCheck(case, index, step)
     if any(case.unusable.intersection(variables(call.result)) for call in backward.calls.values()):
         return Problem("consequence", [], "")
     faulty = (case.program[at] for at in case.faulty)
@@ -46,7 +46,7 @@ def examine_backward(case: GatheredCase, index: int, step: Call) -> Problem | No
     return backward.examine()
 
 
-class _Backward:
+class _BackwardCheck:
     """The examination of one backward pass: its edges, and the gradients that it leaves in the leaves."""
 
     def __init__(self, case: GatheredCase, index: int, step: Call) -> None:

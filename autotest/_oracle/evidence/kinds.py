@@ -48,7 +48,7 @@ class PoorCorrelation(WrongTensor):
     least: float
 
 
-class UnequalReplicas(WrongTensor):
+class ReplicaMismatch(WrongTensor):
     """Ranks that should hold the same elements or declare the same layout do not."""
 
 
@@ -127,5 +127,5 @@ def evidence_of_malformed(kind: str, key: Key | None) -> WrongTensor:
     """The evidence for pieces that make no whole tensor, given the kind of their finding."""
     is_tensor = not is_number_key(key)
     if kind == "replica":
-        return UnequalReplicas(key=key, is_tensor=is_tensor)
+        return ReplicaMismatch(key=key, is_tensor=is_tensor)
     return WrongTensor(key=key, is_tensor=is_tensor, is_malformed=True)

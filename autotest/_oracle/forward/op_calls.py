@@ -11,7 +11,7 @@ import torch
 from autotest._core.objects.tree import leaves, leaves_of_type, map_leaves
 from autotest._draw.layouts import PARTIALS
 from autotest._oracle.evidence.trace import piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
-from autotest._oracle.rounding.allowance import Reference, Unrepeatable, rule_out_rounding
+from autotest._oracle.rounding.allowance import StepReference, Unrepeatable, rule_out_rounding
 from autotest._oracle.rules import rule_for, without_out
 from autotest._oracle.tensors.assembly import Malformed, Whole, assemble, check_declared
 from autotest._oracle.tensors.closeness import Strictness, coarsest
@@ -133,7 +133,7 @@ class GatheredCall:
             self._accept_other_answers(values, expected, diffs)
         except (TypeError, ValueError):  # that rule is for a function with other parameters
             return None
-        reference = Reference(self._run, custom=not self.call.name.startswith("aten."))
+        reference = StepReference(self._run, custom=not self.call.name.startswith("aten."))
         try:
             for key, diff in still_open(diffs).items():
                 rule_out_rounding(reference, self._inputs, {str(key).partition("@")[0]: diff})
@@ -199,7 +199,7 @@ class GatheredCall:
             except Malformed:
                 return whole.layout, layout
             diff = Difference(moved, whole.value, first.dtype, self.strictness)
-            rule_out_rounding(Reference(lambda given: {"": given[0]}), {0: whole}, {"": diff})
+            rule_out_rounding(StepReference(lambda given: {"": given[0]}), {0: whole}, {"": diff})
             if diff.wrong.any():
                 return whole.layout, layout
         return None

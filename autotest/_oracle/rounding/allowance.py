@@ -40,7 +40,7 @@ _NEARBY = 2**-10  # how far operands move to make a float32 kernel round in othe
 
 
 @dataclass(frozen=True)
-class Reference:
+class StepReference:
     """The reference's side of one step, or of one backward pass, as a function of its operands."""
 
     run: Run
@@ -62,7 +62,7 @@ class Unrepeatable(Exception):
 
 
 def rule_out_rounding(
-    reference: Reference, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]
+    reference: StepReference, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]
 ) -> None:
     """Clear in `diffs` all that rounding explains. Raises `Unrepeatable` before it has cleared anything."""
     if not (diffs := still_open(diffs)):
@@ -89,7 +89,7 @@ class _RoundingCheck:
     """Tries one sound reason after another on the elements of a step that still differ."""
 
     def __init__(
-        self, reference: Reference, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]
+        self, reference: StepReference, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]
     ) -> None:
         self.reference, self.inputs, self.diffs = reference, inputs, diffs
         tensors = [

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autotest._core.objects.modules import ModuleState, WithModules
-from autotest._oracle.rounding.allowance import Reference, Unrepeatable, rule_out_rounding
+from autotest._oracle.rounding.allowance import StepReference, Unrepeatable, rule_out_rounding
 from autotest._oracle.rounding.precision import Widening
 from autotest._oracle.tensors.assembly import Whole
 from autotest._oracle.tensors.closeness import (
@@ -79,7 +79,7 @@ def accept_own_formula(
     for key, diff in again.items():
         diff.wrong = diffs[key].wrong.clone()
     with suppress(Unrepeatable):
-        rule_out_rounding(Reference(alone(formula)), inputs, again)
+        rule_out_rounding(StepReference(alone(formula)), inputs, again)
     for key, diff in diffs.items():
         diff.spread = max(diff.spread, _largest_gap(diff, diff.wrong & ~again[key].wrong))
         diff.wrong &= again[key].wrong

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from autotest._oracle.rounding.allowance import Reference, rule_out_rounding
+from autotest._oracle.rounding.allowance import StepReference, rule_out_rounding
 from autotest._oracle.tensors.assembly import Whole
 from autotest._oracle.tensors.closeness import identical
 from autotest._oracle.tensors.difference import Difference, Results, Run, Tensors, attempt, still_open
@@ -31,7 +31,7 @@ def explain_by_tape(tape: Tape, step: int, diffs: dict[Key, Difference], counter
         tensors = tape.replay(step, operands)
         return {key: tensors[slot].reshape(diffs[key].wrong.shape) for key, slot in slots.items()}
 
-    rule_out_rounding(Reference(run, custom=True), inputs, diffs)
+    rule_out_rounding(StepReference(run, custom=True), inputs, diffs)
 
 
 def explain_by_new_tape(run: Run, inputs: dict[Hashable, Whole], diffs: dict[Key, Difference]) -> None:

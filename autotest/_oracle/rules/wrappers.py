@@ -45,7 +45,7 @@ class Inner:
         return None
 
 
-class _Watch(TorchFunctionMode):
+class _DecompositionMode(TorchFunctionMode):
     """Notes each decomposition that the reference makes while this mode is on."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ def decompositions_in(step: Call, inputs: Mapping[Var, torch.Tensor]) -> list[In
 
     One open factor says nothing without the other, as U without V.
     """
-    watch = _Watch()
+    watch = _DecompositionMode()
 
     def run(_: Any) -> dict[Any, torch.Tensor]:
         tensors = {var: each.clone() for var, each in inputs.items()}

@@ -10,7 +10,7 @@ import torch
 from autotest._adapters.dtensor.internals import frozen_copy
 from autotest._core.objects.modules import own_attributes
 from autotest._recording.capture.names import Member
-from autotest._recording.capture.values import Changes, tensors_in, values_at, values_under
+from autotest._recording.capture.values import Snapshot, tensors_in, values_at, values_under
 from autotest._recording.capture.watching import ModuleCall
 from autotest._recording.format import Key
 
@@ -45,8 +45,8 @@ class SideEffects:
         self._known, self._looks = known, looks
         # Of a wrapper and the module in it, which have one name, the inner one has the attributes.
         self._modules = {member.name: member for member in members if member.speaks or member.is_kept}
-        self._attributes_before = Changes(self._attributes()) if looks else None
-        self._arguments_before: list[Changes | None] = []
+        self._attributes_before = Snapshot(self._attributes()) if looks else None
+        self._arguments_before: list[Snapshot | None] = []
         self._arguments: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._left: dict[str, list[torch.Tensor]] = defaultdict(list)
         self.signature: list[str] | None = None  # see `Step.arguments`
@@ -64,7 +64,7 @@ class SideEffects:
 
     def enter(self, call: ModuleCall) -> None:
         if call.member.is_whole_model:
-            self._arguments_before.append(Changes(_arguments(call)) if self._looks else None)
+            self._arguments_before.append(Snapshot(_arguments(call)) if self._looks else None)
             if self.signature is None:
                 self.signature = [path for path, _ in tensors_in(_arguments(call))]
 
@@ -112,7 +112,7 @@ class SideEffects:
 
 
 def _record(
-    into: dict[str, list[torch.Tensor]], before: Changes | None, roots: Mapping[str, Any], wanted: list[str]
+    into: dict[str, list[torch.Tensor]], before: Snapshot | None, roots: Mapping[str, Any], wanted: list[str]
 ) -> None:
     if before is None and not wanted:
         return

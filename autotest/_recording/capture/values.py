@@ -148,7 +148,7 @@ def fingerprint(value: Any) -> Hashable:
     return local.shape, local.dtype, zlib.crc32(memory_of(cpu_copy(local))) if local.numel() else 0
 
 
-class Changes:
+class Snapshot:
     """What some objects held at one moment, so that it can be told later what has become of that."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:

@@ -114,7 +114,7 @@ def _poor_correlation(poor: kinds.PoorCorrelation, failure: Failure) -> Ending:
     return failure.value(poor.key), failure.comparing(check, expected=_numbers_of_numpy(poor))
 
 
-def _unequal_replicas(unequal: kinds.UnequalReplicas, failure: Failure) -> Ending:
+def _unequal_replicas(unequal: kinds.ReplicaMismatch, failure: Failure) -> Ending:
     is_short = failure.short and failure.is_on_all_ranks and unequal.is_tensor
     checks = failure.short.replica_checks() if is_short else ["check_replicas(actual)"]
     return failure.value(unequal.key), ["actual = program(sharded=True)", *checks]
@@ -191,7 +191,7 @@ _ENDINGS: dict[type[Evidence], Callable[[Any, Failure], Ending]] = {
     Evidence: _no_evidence,
     kinds.WrongTensor: _wrong_tensor,
     kinds.PoorCorrelation: _poor_correlation,
-    kinds.UnequalReplicas: _unequal_replicas,
+    kinds.ReplicaMismatch: _unequal_replicas,
     kinds.WrongStructure: _wrong_structure,
     kinds.WrongRequiresGrad: _wrong_requires_grad,
     kinds.OverwrittenGradient: _overwritten_gradient,

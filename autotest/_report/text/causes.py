@@ -10,7 +10,7 @@ _MOST_OPS = 12  # that a cause lists in the terminal
 
 
 @dataclass
-class Group:
+class CauseGroup:
     """The new findings that have one cause, each with its test."""
 
     cause: Cause
@@ -35,13 +35,13 @@ def reach_of(places: Iterable[tuple[str, str, bool]]) -> list[str]:
     return [each for each in names if "," not in each or f"{each.partition(',')[0]}]" not in names]
 
 
-def by_cause(tallies: Mapping[str, Tally]) -> list[Group]:
+def by_cause(tallies: Mapping[str, Tally]) -> list[CauseGroup]:
     """Silent ones first, and then those that reach furthest."""
-    groups: dict[str, Group] = {}
+    groups: dict[str, CauseGroup] = {}
     for test, tally in tallies.items():
         for each in tally.findings:
             if each.cause and not each.known:
-                groups.setdefault(each.cause.id, Group(each.cause, [])).findings.append((test, each))
+                groups.setdefault(each.cause.id, CauseGroup(each.cause, [])).findings.append((test, each))
     return sorted(groups.values(), key=lambda each: (not each.is_silent, -len(each.reach), each.cause.id))
 
 
@@ -49,7 +49,7 @@ def strategy_text(cause: Cause) -> str:
     return " ".join(filter(None, [cause.op, cause.strategy]))
 
 
-def group_lines(group: Group) -> list[str]:
+def group_lines(group: CauseGroup) -> list[str]:
     (test, first), reach = group.example, group.reach
     cause = first.cause or group.cause
     more = f" and {len(reach) - _MOST_OPS} more" * (len(reach) > _MOST_OPS and not first.of_model)

@@ -25,7 +25,7 @@ from autotest.placement import Layout, Placement, members
 _call_torch, _module_to_global = Case.call_torch, DualModule.to_global
 
 
-class _Results(tuple[Any, ...]):
+class _DualTuple(tuple[Any, ...]):
     """Several results of one call, which OneFlow wraps as one dual object."""
 
     @property
@@ -39,11 +39,11 @@ class _Results(tuple[Any, ...]):
 
 def _call_with_results(case: Case, function: Any, args: Any, kwargs: Any, name: str | None = None) -> Any:
     def plain(argument: Any) -> Any:
-        return tuple(argument) if isinstance(argument, _Results) else argument
+        return tuple(argument) if isinstance(argument, _DualTuple) else argument
 
     kwargs = {key: plain(each) for key, each in kwargs.items()}
     result = _call_torch(case, function, tuple(map(plain, args)), kwargs, name)
-    return _Results(result) if type(result) is tuple else result
+    return _DualTuple(result) if type(result) is tuple else result
 
 
 def _reference(thing: Any) -> Any:

@@ -109,20 +109,20 @@ def random_dtype(seq_names: Sequence[str]) -> Generator:
     return _Dtype(lambda *_: drawn.value(), f"random_dtype({seq_names!r})")
 
 
-class Device(str):
+class DeviceName(str):
     """A run has one device, so nothing is drawn. As a string it also suits plain torch."""
 
     def value(self) -> str:
         return str(self)
 
 
-def random_device() -> Device:
+def random_device() -> DeviceName:
     """The run's device type. The placement decides where a tensor lies, so a move to it does nothing."""
-    return Device(world.device)
+    return DeviceName(world.device)
 
 
 gpu_device = random_device
 
 
-def cpu_device() -> Device:
-    return Device("cpu")
+def cpu_device() -> DeviceName:
+    return DeviceName("cpu")
