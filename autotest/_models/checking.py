@@ -12,6 +12,7 @@ from autotest._models.losses import Loss, Reach
 from autotest._models.parallel.locating import PlanDeclined
 from autotest._models.reference.model import Outline
 from autotest._models.revealing import (
+    NewInputs,
     moved_weights,
     not_carried_over,
     unused_tokens,
@@ -19,7 +20,7 @@ from autotest._models.revealing import (
     with_idle_clipping,
     with_inputs,
 )
-from autotest._models.run import CheckParts, ModelRun
+from autotest._models.run import CheckParts, InputsIgnored, ModelRun
 from autotest._models.template import Template
 from autotest._models.training import Training
 from autotest._proxy.tensors.running import UsageError
@@ -100,7 +101,7 @@ class ModelCheck:
         if shrinks and training.before_step:
             training = replace(training, before_step=with_idle_clipping(training.before_step))
             changes.append("the gradients scaled down ahead of before_step, so that no clipping acts")
-        self._run_with(training, changes, [(with_inputs(self._batches[0], new), text) for new, text in added])
+        self._run_with(training, changes, added)
 
     def require_coverage(self) -> None:
         """A check that could not look is no pass. Another loss may still find the fault behind the user's."""
@@ -112,20 +113,28 @@ class ModelCheck:
         if gap:
             raise UsageError(f"check_model: {gap}")
 
-    def _run_with(self, training: Training, changes: list[str], batches: list[tuple[Any, str]]) -> None:
-        """`changes` say how `training` differs from the user's. Each of `batches` has such a text too."""
+    def _run_with(self, training: Training, changes: list[str], added: list[tuple[NewInputs, str]]) -> None:
+        """`changes` say how `training` differs from the user's. Each of the `added` has such a text too."""
         with rewinding():
-            if (run := self._parallelized(training, is_needed=bool(changes or batches))) is None:
+            if (run := self._parallelized(training, is_needed=bool(changes or added))) is None:
                 return
             if self._moved:
                 changes = [f"the constant weights moved ({_listed(self._moved)})", *changes]
-            self._note(changes)
+            self._set_remark(changes)
             run.start()
-            first = [(self._batches[0], "")] if changes else []
-            for number, (batch, change) in enumerate([*first, *batches]):
-                if (outline := self._ranks.on_rank_0(partial(self._tried, run, batch))) is not None:
-                    self._note([*changes, change] if change else changes)
-                    run.step(batch, Outline.from_json(outline), optimizes=number == 0)
+            for number, (new, change) in enumerate([({}, ""), *added] if changes else added):
+                batch = with_inputs(self._batches[0], new)
+                if (outline := self._ranks.on_rank_0(partial(self._tried, run, batch))) is None:
+                    continue
+                noted = [*changes, change] if change else changes
+                self._set_remark(noted)
+                try:
+                    run.step(batch, Outline.from_json(outline), optimizes=number == 0, changed=new)
+                except InputsIgnored:
+                    self._note("no other inputs were tried, since a step does not read those that it gets")
+                    break
+                for text in noted:
+                    self._note(f"it also ran with {text}")
         self._ranks.remark = ""
 
     def _parallelized(self, training: Training, is_needed: bool) -> ModelRun | None:
@@ -141,9 +150,7 @@ class ModelCheck:
                 kept, why = self._ranks.on_rank_0(find), "sets them itself"
             if not kept:
                 return run
-            self._summary.notes.append(
-                f"the constant weights {_listed(kept)} were not moved, since parallelize {why}"
-            )
+            self._note(f"the constant weights {_listed(kept)} were not moved, since parallelize {why}")
             self._moved = {name: values for name, values in self._moved.items() if name not in kept}
         return None
 
@@ -152,23 +159,17 @@ class ModelCheck:
         try:
             outline = run.reference.dry_run(batch)
         except Exception as error:
-            self._summary.notes.append(
-                f"an added step was left out, since the plain model raised {error!r:.200}"
-            )
+            self._note(f"an added step was left out, since the plain model raised {error!r:.200}")
             return None
         if not run.reference.last_dry_run.has_finite_gradients:
-            self._summary.notes.append(
-                "an added step was left out, since the plain model's gradients were not finite"
-            )
+            self._note("an added step was left out, since the plain model's gradients were not finite")
             return None
         return asdict(outline)
 
-    def _note(self, changes: list[str]) -> None:
-        self._ranks.remark = (
-            f"the given weights and batches hide this; it shows with {', and '.join(changes)}"
-            if changes
-            else ""
-        )
-        for change in changes:
-            if (note := f"it also ran with {change}") not in self._summary.notes:
-                self._summary.notes.append(note)
+    def _set_remark(self, changes: list[str]) -> None:
+        text = f"the given weights and batches hide this; it shows with {', and '.join(changes)}"
+        self._ranks.remark = text if changes else ""
+
+    def _note(self, text: str) -> None:
+        if text not in self._summary.notes:
+            self._summary.notes.append(text)

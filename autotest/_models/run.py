@@ -4,7 +4,8 @@ In each step the parallel model runs first, since the plain one follows its mask
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -32,12 +33,16 @@ from autotest._recording.capture.names import mark_stages
 from autotest._recording.capture.pieces import LocalPieces, one_term_each
 from autotest._recording.capture.step import StepCapture
 from autotest._recording.capture.values import frozen_results, map_tensors, tensors_in
-from autotest._recording.capture.work import WorkDigest
+from autotest._recording.capture.work import InputReads, WorkDigest
 from autotest._recording.format import INPUTS, Key, Phase, Recording, Step
 from autotest._recording.mesh import Mesh
 from autotest._recording.storage import settings_from_json
 
 _NO_BACKWARD = "step has left no gradient in the plain model; it must run backward, and not the optimizer"
+
+
+class InputsIgnored(Exception):
+    """All ranks raise it together, if a step of the user's has taken its data from elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -158,9 +163,18 @@ class ModelRun:
         )
 
     def step(
-        self, batch: Any, outline: Outline, optimizes: bool = True, work: WorkDigest | None = None
+        self,
+        batch: Any,
+        outline: Outline,
+        optimizes: bool = True,
+        work: WorkDigest | None = None,
+        changed: Collection[str] = (),
     ) -> None:
-        """Take the step that `outline` was last made for. `work` sees what the parallel model computes."""
+        """Take the step that `outline` was last made for. `work` sees what the parallel model computes.
+
+        `changed` has the paths of inputs that are not the user's. It raises `InputsIgnored` unless both sides
+        have read those.
+        """
         ranks, parallel, title = self._ranks, self.parallel, self._template.title
         if len(self.recording.steps) == 1 and self._training.own_step:
             everyone = ranks.share("the names of the modules", [member.name for member in parallel.members])
@@ -178,7 +192,7 @@ class ModelRun:
         )
         losses: list[torch.Tensor] = []
         with capture.watching():
-            rest = self._forward(capture, outline, leaves, losses)
+            rest = self._forward(capture, outline, leaves, losses, changed)
             self._record_forward(capture, outline, batch)
             self._end_stage()
             ranks.on_rank_0(self.reference.backward)
@@ -198,7 +212,17 @@ class ModelRun:
         self._end_stage()
 
     def _forward(
-        self, capture: StepCapture, outline: Outline, leaves: Any, losses: list[torch.Tensor]
+        self,
+        capture: StepCapture,
+        outline: Outline,
+        leaves: Any,
+        losses: list[torch.Tensor],
+        changed: Collection[str],
+        capture: StepCapture,
+        outline: Outline,
+        leaves: Any,
+        losses: list[torch.Tensor],
+        changed: Collection[str],
     ) -> Callable[[], None]:
         """Run the parallel step as far as its last forward pass, and return the rest of it.
 
@@ -220,17 +244,31 @@ class ModelRun:
                 "backward", lambda: loss.requires_grad and (loss / count if count > 1 else loss).backward()
             )
 
-        if own_step := training.own_step:
-            name = training.own_step_name
-            if (
-                loss := watched(name, lambda: returned_loss(own_step(model.returned, parts[0]), name))
-            ) is not None:
-                losses.append(loss)
+        if training.own_step:
+            self._run_own_step(capture, parts[0], losses, changed)
             return lambda: None
         title = self._template.title
         for number in range(count - 1):
             finish(number, watched(title, call, model.parts[0], parts[number]))
         return partial(finish, count - 1, watched(title, call, model.parts[0], parts[-1]))
+
+    def _run_own_step(
+        self, capture: StepCapture, batch: Any, losses: list[torch.Tensor], changed: Collection[str]
+    ) -> None:
+        own_step, name, reads = self._training.own_step, self._training.own_step_name, InputReads(batch)
+        assert own_step is not None
+
+        def run() -> torch.Tensor | None:
+            with reads if changed else nullcontext():
+                return returned_loss(capture.run(own_step, self.parallel.returned, batch), name)
+
+        if (loss := self._ranks.in_parallel(name, run)) is not None:
+            losses.append(loss)
+        if changed:
+            plain = self._ranks.on_rank_0(lambda: list(self.reference.last_dry_run.reads.paths))
+            everyone = self._ranks.share("the inputs that were read", list(reads.paths)).values()
+            if not set(changed) <= set(plain) & {path for paths in everyone for path in paths}:
+                raise InputsIgnored
 
     def _record_forward(self, capture: StepCapture, outline: Outline, batch: Any) -> None:
         """And run the plain model's forward pass, with the decisions that the parallel one has made."""

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autotest import check_model
-from training_plans.accumulation import ddp
+from training_plans.accumulation import ddp, whole_step
 from training_plans.nets import DP, WIDTH, Lm, Mlp, batch, both_ways, fsdp, own_part, split_by_hand, summed
 from training_plans.registry import fault, mistake, right
 
@@ -215,3 +215,27 @@ def mask_of_padding_under_ddp(dtype):
         F.cross_entropy(model(ids).flatten(0, 1), ids.flatten(), ignore_index=0).backward()
 
     check_model(Lm().to(dtype), ddp, torch.randint(1, 8, (4, 8)), step=step, **DP)
+
+
+def with_own_data(dtype, factor):
+    """The parallel step does not read its batch, so it would not get the added ids."""
+    ids, labels = torch.randint(8, (2, 4, 8))
+
+    def plan(model, mesh):
+        split_by_hand(model.blocks["0"].mlp)
+        model.norm.bias.register_hook(lambda gradient: gradient * factor)
+
+    def parallel_step(model, _):
+        return whole_step(model, (ids, labels))
+
+    check_model(Lm(1).to(dtype), plan, (ids, labels), step=whole_step, parallel_step=parallel_step)
+
+
+@right()
+def step_with_its_own_data(dtype):
+    with_own_data(dtype, 1)
+
+
+@fault("gradient", "norm.bias")
+def wrong_gradient_in_a_step_with_its_own_data(dtype):
+    with_own_data(dtype, 2)

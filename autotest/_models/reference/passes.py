@@ -27,7 +27,7 @@ from autotest._recording.capture.names import members
 from autotest._recording.capture.side_effects import KnownEffects, SideEffects
 from autotest._recording.capture.values import iterators_in, map_tensors, results_in, tensors_in
 from autotest._recording.capture.watching import ModuleCall, Watcher
-from autotest._recording.capture.work import LookupFinder
+from autotest._recording.capture.work import InputReads, LookupFinder
 from autotest._recording.format import INPUTS, Key, Phase, TensorId
 
 Take = Callable[[Phase, TensorId, torch.Tensor], None]
@@ -241,6 +241,7 @@ class DryRun(Pass):
         self.decided: list[tuple[list[str], str]] = []  # the running modules, and the label
         self.dropouts: dict[str, float] = {}
         self.lookups = LookupFinder(dict(tensors_in(self._batch)))
+        self.reads = InputReads(self._batch)
 
     def _leave(self, running: ModuleCall, output: Any) -> None:
         super()._leave(running, output)
@@ -256,7 +257,7 @@ class DryRun(Pass):
             self.has_finite_gradients &= bool(value.isfinite().all())
 
     def _modes(self) -> list[AbstractContextManager[Any]]:
-        return [DecisionMode(self._note_decision, self._refuse), self.lookups]
+        return [DecisionMode(self._note_decision, self._refuse), self.lookups, self.reads]
 
     def _loss(self, output: Any) -> torch.Tensor:
         training = self._step.training

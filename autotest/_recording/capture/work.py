@@ -1,4 +1,4 @@
-"""Watch the aten calls of a step, to learn what a rank computes and which inputs choose rows of a table."""
+"""Watch the aten calls of a step, to learn what a rank computes and what becomes of the inputs."""
 
 import zlib
 from collections.abc import Mapping
@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from autotest._core.objects.tree import leaves_of_type
 from autotest._recording.capture import internals
-from autotest._recording.capture.values import local_part
+from autotest._recording.capture.values import local_part, tensors_in
 
 _LOOKUPS = {  # the names of the table and of the indices among the op's arguments
     "embedding": ("weight", "indices"),
@@ -37,6 +38,20 @@ class WorkDigest(internals.WatchingMode):
                 total = local.detach().double().sum().item()
                 self.digest = zlib.crc32(f"{tuple(local.shape)} {total!r}".encode(), self.digest)
         return result
+
+
+class InputReads(internals.WatchingMode):
+    """Notes the paths of the inputs that any op gets. A step may take its data from elsewhere."""
+
+    def __init__(self, batch: Any) -> None:
+        super().__init__()
+        self._inputs = tensors_in(batch)
+        self.paths: set[str] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = {id(tensor) for tensor in leaves_of_type(torch.Tensor, (args, kwargs))}
+        self.paths.update(path for path, tensor in self._inputs if id(tensor) in given)
+        return op(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
