@@ -21,6 +21,12 @@ class Operand:
     def draw(self) -> torch.Tensor:
         return torch.randn(self.shape)
 
+    def distribute(self, tensor: torch.Tensor, mesh: DeviceMesh) -> DTensor:
+        """torch cannot scatter uneven stripes, so each rank cuts those from its own, equal copy."""
+        stripes = getattr(self.placement, "split_factor", 1)
+        is_uneven = stripes > 1 and self.shape[self.placement.dim] % (stripes * mesh.size())
+        return distribute_tensor(tensor, mesh, [self.placement], src_data_rank=None if is_uneven else 0)
+
 
 Case = Sequence[Operand]  # the inputs, and last the output's gradient
 
@@ -29,13 +35,13 @@ def hand_written(op: Function, cases: Sequence[Case], mesh: DeviceMesh) -> None:
     for *operands, seed in cases:
         plain, gradient = [each.draw().requires_grad_() for each in operands], seed.draw()
         spread = [
-            distribute_tensor(tensor.detach(), mesh, [each.placement]).requires_grad_()
+            each.distribute(tensor.detach(), mesh).requires_grad_()
             for tensor, each in zip(plain, operands, strict=True)
         ]
         expected, actual = op(*plain), op(*spread)
         assert_close(actual.full_tensor(), expected, rtol=1e-4, atol=1e-4)
         expected.backward(gradient)
-        actual.backward(distribute_tensor(gradient, mesh, [seed.placement]))
+        actual.backward(seed.distribute(gradient, mesh))
         for ours, theirs in zip(plain, spread, strict=True):
             assert_close(theirs.grad.full_tensor(), ours.grad, rtol=1e-4, atol=1e-4)  # type: ignore[union-attr]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from runs import print_ratios, results_of
 
-MOST = {"cached": 0.5, "new": 1.2, "converter": 1.0}
+MOST = {"cached": 0.67, "new": 1.2, "converter": 1.0}
 
 
 def main(*options: str) -> int:

@@ -40,8 +40,8 @@ _MARKS = {  # patterns for "file:function"
     Activity.COMPILING: r"_dynamo/convert_frame\.py:|_inductor/(compile_fx|codecache|async_compile)\.py:",
     Activity.BUILDING: r"_inductor/compile_fx\.py:compile_fx|cpp_extension\.py:_jit_compile",
     Activity.IMPORTING: r"^<frozen importlib",
-    Activity.JUDGING: r"autotest/_engine/settle\.py:",
-    Activity.SHRINKING: r"autotest/_engine/minimise\.py:",
+    Activity.JUDGING: r"autotest/_engine/case/settle\.py:",
+    Activity.SHRINKING: r"autotest/_engine/search/minimise\.py:",
 }
 
 
