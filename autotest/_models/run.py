@@ -218,11 +218,6 @@ class ModelRun:
         leaves: Any,
         losses: list[torch.Tensor],
         changed: Collection[str],
-        capture: StepCapture,
-        outline: Outline,
-        leaves: Any,
-        losses: list[torch.Tensor],
-        changed: Collection[str],
     ) -> Callable[[], None]:
         """Run the parallel step as far as its last forward pass, and return the rest of it.
 
