@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from autotest._compare.comparison import Stage, compare
 from autotest._compare.symptoms import MissingReduction
@@ -32,8 +33,11 @@ def test_comparing_changes_neither_recording_and_saving_loses_nothing(tmp_path):
     last_result(*recordings.values())
     for side, recording in recordings.items():
         save(recording, tmp_path / side)
-        for file in (STORED / side).iterdir():
-            assert (tmp_path / side / file.name).read_bytes() == file.read_bytes()
+        assert (tmp_path / side / MANIFEST).read_text() == (STORED / side / MANIFEST).read_text()
+        for file in (STORED / side).glob("*.safetensors"):
+            torch.testing.assert_close(
+                load_file(tmp_path / side / file.name), load_file(file), rtol=0, atol=0
+            )
 
 
 def test_a_change_to_one_stored_element_is_found():
