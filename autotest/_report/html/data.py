@@ -58,7 +58,7 @@ def page_data(report: Json, folder: Path) -> Json:
         "models": [
             {**model, "test": test["id"], "coverage": coverage_text(model)}
             for test in tests
-            for model in test.get("models", [])
+            for model in test["models"]
         ],
         "without_numpy": _without_numpy(tests),
     }
@@ -96,7 +96,7 @@ def _compiled(tests: list[Json]) -> dict[str, int]:
     """Cases by backend. A zero stays: that backend was asked for, and never ran."""
     counts = Counter[str]()
     for test in tests:
-        counts.update(test.get("compiled", {}))
+        counts.update(test["compiled"])
     return dict(counts)
 
 
@@ -105,8 +105,8 @@ def _without_numpy(tests: list[Json]) -> list[Json]:
     reasons: References = {}
     judged = Counter[str]()
     for test in tests:
-        add_references(reasons, test.get("without_numpy", {}))
-        judged.update(test.get("with_numpy", {}))
+        add_references(reasons, test["without_numpy"])
+        judged.update(test["with_numpy"])
     return [{"op": op, "judged": judged[op], "why": _counted(reasons[op])} for op in sorted(reasons)]
 
 
@@ -149,7 +149,7 @@ def _ops(tests: list[Json]) -> list[Json]:
 def _refusals(tests: list[Json]) -> dict[str, dict[str, None]]:
     """By op, the reasons that name it."""
     found: dict[str, dict[str, None]] = {}
-    for why in (why for test in tests for why in test.get("unchecked_because", {})):
+    for why in (why for test in tests for why in test["unchecked_because"]):
         found.setdefault(why.partition(": ")[0].removesuffix(" in backward"), {})[why] = None
     return found
 
@@ -169,7 +169,7 @@ def _groups(tests: list[Json], folder: Path) -> list[Json]:
             group["seen_in"] = sorted({*group["seen_in"], *classes_of(finding)})
             inputs = [_input(json.dumps(each)) for each in finding.get("inputs", [])]
             more = {"test": test["id"], "inputs": inputs}
-            more["place"] = re.sub(r",.*\]$", "]", test["id"]) if test.get("models") else op
+            more["place"] = re.sub(r",.*\]$", "]", test["id"]) if test["models"] else op
             group["findings"].append({**finding, **more, **_script(finding, folder)})
 
     def order(group: Json) -> tuple[Any, ...]:
@@ -216,20 +216,20 @@ def _script(finding: Json, folder: Path) -> Json:
 
 
 def _test(test: Json) -> Json:
-    reasons = _counted(test.get("unchecked_because", {}))
-    reasons += [f"not compiled: {each}" for each in _counted(test.get("not_compiled_because", {}))]
-    told = "".join(test.get("unchecked_because", {}))
-    more = {why: n for why, n in test.get("backward_unchecked_because", {}).items() if why not in told}
+    reasons = _counted(test["unchecked_because"])
+    reasons += [f"not compiled: {each}" for each in _counted(test["not_compiled_because"])]
+    told = "".join(test["unchecked_because"])
+    more = {why: n for why, n in test["backward_unchecked_because"].items() if why not in told}
     reasons += [f"no gradient: {each}" for each in _counted(more)]
-    reasons += [f"{op} was never compared: {why}" for op, why in test.get("never_compared", {}).items()]
-    reasons += [f"not compared: {each}" for each in _counted(test.get("left_out", {}))]
+    reasons += [f"{op} was never compared: {why}" for op, why in test["never_compared"].items()]
+    reasons += [f"not compared: {each}" for each in _counted(test["left_out"])]
     return {
         "id": test["id"],
         "backward": test.get("backward") or {},
         "without_gradient": bool(test.get("without_gradient")),
         "outcome": test["outcome"],
         "cases": test["cases"],
-        "compiled": ", ".join(f"{count} with {name}" for name, count in test.get("compiled", {}).items()),
+        "compiled": ", ".join(f"{count} with {name}" for name, count in test["compiled"].items()),
         "findings": len(test["findings"]),
         "why": [*filter(None, [test.get("skipped_because"), test.get("stopped_because")]), *reasons],
     }

@@ -24,6 +24,17 @@ _TEST = {
     "unchecked_because?": {"*": int},
 }
 _REPORT = {"seed": int, "world_size": int, "target": str, "versions": {"*": str}, "tests": [_TEST]}
+_COUNTS = (  # of a test, which an older report lacks
+    "unchecked_because",
+    "backward_unchecked_because",
+    "compiled",
+    "not_compiled_because",
+    "never_compared",
+    "left_out",
+    "with_numpy",
+    "without_numpy",
+)
+_UNTOLD_OF_MODELS = {"passed": False, "zero_elements": 0, "added_inputs": []}
 _NAMES = {str: "text", int: "a whole number", list: "a list", dict: "an object"}
 
 
@@ -64,7 +75,8 @@ def upgraded(report: Json) -> Json:
 def _upgraded_test(test: Json) -> Json:
     has_cases = test["outcome"] == "passed" or test["findings"] or test["cases"].get("checked")
     calls = None if test.get("calls") is None else _renamed(test["calls"])
-    new = {"compared": bool(has_cases), **test, "calls": calls}
+    new = {"compared": bool(has_cases), **{name: {} for name in _COUNTS}, **test, "calls": calls}
+    new["models"] = [_UNTOLD_OF_MODELS | model for model in test.get("models", [])]
     new["findings"] = [_upgraded_finding(finding) for finding in test["findings"]]
     if test.get("backward_calls") is None:
         return new | {"backward_calls": _right_backward_calls(calls or {}), "mixes_passes": True}

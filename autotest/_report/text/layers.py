@@ -38,13 +38,13 @@ def layers_text(model: Model) -> str:
 
 
 def coverage_text(model: Model) -> str:
-    """How much a check that passed has compared, and how much was split. Older reports do not say."""
-    if not model.get("passed"):
+    """How much a check that passed has compared, and how much was split."""
+    if not model["passed"]:
         return ""
     total, compared = model["trainable_elements"], model["compared_elements"]
     share = f"all {total:,}" if compared == total else f"{compared:,} of {total:,}"
     gradients = f"the gradients of {share} trainable elements were compared"
-    if zeros := model.get("zero_elements"):
+    if zeros := model["zero_elements"]:
         gradients += f", and {zeros:,} were zero on both sides"
     split = f"{model['split_parameters']} of {model['parameters']} parameters were split"
     if model["split_parameters"]:
@@ -54,7 +54,7 @@ def coverage_text(model: Model) -> str:
         parts.append(f"the batch was split along {' and '.join(model['batch_axes'])}")
     if splits_little(model):
         parts.append("the plan splits next to nothing")
-    return "; ".join([*parts, *model.get("added_inputs", ())])
+    return "; ".join([*parts, *model["added_inputs"]])
 
 
 def splits_little(model: Model) -> bool:
