@@ -23,6 +23,7 @@ from autotest._models.revealing import (
 from autotest._models.run import CheckParts, InputsIgnored, ModelRun
 from autotest._models.template import Template
 from autotest._models.training import Training
+from autotest._program.memory import reclaim
 from autotest._proxy.tensors.running import UsageError
 from autotest._recording.capture.work import Lookup, WorkDigest
 from autotest._recording.format import Recording
@@ -115,6 +116,7 @@ class ModelCheck:
 
     def _run_with(self, training: Training, changes: list[str], added: list[tuple[NewInputs, str]]) -> None:
         """`changes` say how `training` differs from the user's. Each of the `added` has such a text too."""
+        reclaim(sum(values.numel() for values in self._template.values.values()))  # FSDP's model has cycles
         with rewinding():
             if (run := self._parallelized(training, is_needed=bool(changes or added))) is None:
                 return

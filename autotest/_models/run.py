@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from autotest._compare.assembling.layouts import Layouts
-from autotest._compare.comparison import StageResult, compare
+from autotest._compare.comparison import Stage, StageResult, compare
 from autotest._compare.divergence import BEFORE_STEP
 from autotest._compare.rows import Row
 from autotest._core.world import world
@@ -85,6 +85,8 @@ class ModelRun:
             tensors = recording.steps[result.step].tensors
             for phase in tensors.keys() & set(result.stage.value):
                 tensors[phase] = copy.deepcopy(tensors[phase]) if self._parts.keeps_tensors else {}
+            if result.stage == Stage.UPDATE and not self._parts.keeps_tensors:
+                recording.steps[result.step] = Step()
         remarks = self._parts.locator.remarks
         return {
             "findings": [
