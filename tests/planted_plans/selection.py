@@ -2,10 +2,10 @@
 
 import json
 
-from planted_plans import faults
-from planted_plans.plans import SOUND
+from planted_plans import faults, later
+from planted_plans.plans import SOUND, run_sound
 
-FAULTS = {"first": faults.FAULTS}
+FAULTS = {"first": faults.FAULTS, "later": later.FAULTS}
 DTYPES = ("float32", "bfloat16")
 
 
@@ -21,7 +21,18 @@ def selected(request):
     checks += [
         ("sound", name, dtype, seed) for seed in range(asked["seeds"]) for name in SOUND for dtype in DTYPES
     ]
+    if asked["seeds"]:
+        checks += [("sound", name, dtype, 0) for name in later.UNHARMED for dtype in DTYPES]
     return checks[asked["start"] :: asked["every"]]
+
+
+def run(what, name, dtype, number):
+    if what != "sound":
+        FAULTS[what][number].run(dtype)
+    elif name in SOUND:
+        run_sound(name, dtype, number)
+    else:
+        later.UNHARMED[name].run(dtype)
 
 
 def record(check, test):
@@ -32,7 +43,7 @@ def record(check, test):
     if what == "sound":
         return entry | {
             "name": f"{name}, seed {number}",
-            "kind": SOUND[name].kind,
+            "kind": (SOUND | later.UNHARMED)[name].kind,
             "as_due": test["outcome"] == "passed",
         }
     fault = FAULTS[what][number]

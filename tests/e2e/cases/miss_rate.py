@@ -4,8 +4,7 @@ import os
 
 import pytest
 import torch
-from planted_plans.plans import run_sound
-from planted_plans.selection import FAULTS, selected
+from planted_plans.selection import run, selected
 
 from autotest import globaltest
 
@@ -14,7 +13,4 @@ from autotest import globaltest
 @globaltest
 def test_it(what, name, dtype, seed):
     """A test's seed comes from its parameters."""
-    if what == "sound":
-        run_sound(name, getattr(torch, dtype), seed)
-    else:
-        FAULTS[what][seed].run(getattr(torch, dtype))
+    run(what, name, getattr(torch, dtype), seed)
