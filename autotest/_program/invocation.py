@@ -8,7 +8,7 @@ import torch
 from autotest._core.objects.modules import ModuleState, holding, own_attributes, with_tensors
 from autotest._core.objects.nests import LOOK_INSIDE, Copier, Survey, with_iterators_read
 from autotest._core.objects.parts import Form, fill, form_of
-from autotest._core.objects.tree import Container
+from autotest._core.objects.tree import Box
 from autotest._program.steps import Call, Var
 
 REMOVED = " what was"  # starts the path of a container that the call took out of its arguments
@@ -20,7 +20,7 @@ def opened(tensor: Callable[[Var], Any], other: Callable[[Any], Any] = lambda _:
     def convert(node: Any) -> Any:
         if isinstance(node, Var):
             return tensor(node)
-        return copier.start(node.content) if type(node) is Container else other(node)
+        return copier.start(node.content) if type(node) is Box else other(node)
 
     copier = Copier(convert)
     return copier

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autotest._core.objects.nests import Survey
-from autotest._core.objects.tree import Container, leaves, map_leaves
+from autotest._core.objects.tree import Box, leaves, map_leaves
 from autotest._program.autocast import reference_autocast
 from autotest._program.invocation import Invocation, opened
 from autotest._program.steps import Call, Var
@@ -47,7 +47,7 @@ def filled(node: Any, tensors: Mapping[Var, Any]) -> Any:
 
     def fill(leaf: Any) -> Any:
         nonlocal copier
-        if type(leaf) is Container:
+        if type(leaf) is Box:
             copier = copier or opened(tensors.__getitem__)
             return copier(leaf)
         return tensors[leaf] if isinstance(leaf, Var) else leaf

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from autotest._core.objects.tree import Container, leaves_of_type
+from autotest._core.objects.tree import Box, leaves_of_type
 from autotest._program.autocast import autocast_dtype
 from autotest.placement import Layout, Placement
 
@@ -143,7 +143,7 @@ class UserCode:
     A *path* says where an object lies. One into the arguments starts with a space, as in " args[1]['m']".
     """
 
-    attributes: dict[Var, Container] = field(default_factory=dict)  # that the body has set on its inputs
+    attributes: dict[Var, Box] = field(default_factory=dict)  # that the body has set on its inputs
     ids: dict[int, Var] = field(default_factory=dict)  # the inputs whose `id` is a key in an argument
     held: list[Var] = field(default_factory=list)  # what the state of its dual objects was made from
     entries: dict[str, Var] = field(default_factory=dict)  # by path, new tensors that `result` lacks
@@ -204,7 +204,7 @@ class Call:
     def is_deep(self) -> bool:
         """Whether it is more than a function from nests of tensors to nests of tensors."""
         code = self.code
-        boxed = any(type(each) is Container for each in (*self.args, *self.kwargs.values(), self.result))
+        boxed = any(type(each) is Box for each in (*self.args, *self.kwargs.values(), self.result))
         return boxed or code.changes_arguments or bool(code.entries or code.attributes or code.ids)
 
     @cached_property

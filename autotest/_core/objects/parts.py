@@ -1,11 +1,13 @@
 """What any Python object is made of: how to list its parts, and how to make another with other parts.
 
-`tree.py` knows the few containers that torch's own functions take. The user's code may take, change and
-return anything, so this module also opens instances of the user's classes, modules and closures.
+No other module opens or rebuilds an object. `tree.py` walks the few containers that torch's own functions
+take. The user's code may take, change and return anything, so `nests.py` also walks instances of the user's
+classes, modules and closures.
 """
 
 import array
 import copy
+import dataclasses
 import functools
 import io
 import random
@@ -25,6 +27,7 @@ from autotest._core.objects.modules import ModuleState, own_attributes
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 BY_POSITION = ".values()["  # in a path: an entry whose key cannot be written down
 SOURCES = (random.Random, np.random.Generator, np.random.RandomState)  # of random numbers
+_SEQUENCES = (list, tuple, deque)
 _BUFFERS = (np.ndarray, set, bytearray, array.array, io.StringIO, io.BytesIO, *SOURCES)
 _BASES = (object, list, tuple, dict, deque, OrderedDict, defaultdict, SimpleNamespace)
 _HARMLESS = ("abc", "argparse", "collections", "types", "typing")
@@ -89,7 +92,7 @@ def _is_open(kind: type) -> bool:
 
 
 def _form(kind: type) -> Form:
-    if issubclass(kind, (list, tuple, deque)):
+    if issubclass(kind, _SEQUENCES):
         return Form.SEQUENCE
     if issubclass(kind, (dict, MappingProxyType)):
         return Form.MAPPING
@@ -106,6 +109,15 @@ def _form(kind: type) -> Form:
 
 
 form_of: Callable[[type], Form] = functools.lru_cache(maxsize=1024)(_form)
+
+
+def _is_container(kind: type) -> bool:
+    """Whether it only holds data, as the arguments and results of torch's own functions do."""
+    is_record = dataclasses.is_dataclass(kind) and not kind.__module__.startswith("autotest.")
+    return is_record or issubclass(kind, (*_SEQUENCES, dict, SimpleNamespace, slice))
+
+
+is_container: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_container)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -168,6 +180,42 @@ def is_literal(key: Any) -> bool:
     return type(key) in ATOMS or isinstance(key, str | Enum | type | np.generic | torch.dtype | torch.device)
 
 
+def children_of(container: Any) -> Mapping[Any, Any]:
+    """The items by index or key, or else the fields by name. These are the parts that hold its data."""
+    if isinstance(container, dict):
+        return container
+    if isinstance(container, _SEQUENCES):
+        return dict(enumerate(container))
+    if isinstance(container, slice | SimpleNamespace):
+        return attributes_of(container)
+    return {field.name: getattr(container, field.name) for field in dataclasses.fields(container)}
+
+
+def step_to(container: Any, key: Any) -> str:
+    """The expression that reaches one of `children_of`, such as `['loss']` or `.stop`."""
+    return f"[{key!r}]" if isinstance(container, (*_SEQUENCES, dict)) else f".{key}"
+
+
+def with_children(container: Any, children: dict[Any, Any]) -> Any:
+    """Another container of its class, with `children` under the keys of `children_of`."""
+    kind = type(container)
+    if kind is dict:
+        return children
+    if kind is slice:
+        return slice(*children.values())
+    if isinstance(container, tuple):
+        return _tuple_like(container, list(children.values()), attributes_of(container))
+    if isinstance(container, _SEQUENCES):
+        return kind(list(children.values()))
+    again = copy.copy(container)
+    for key, child in children.items():
+        if isinstance(container, dict):
+            again[key] = child
+        else:
+            object.__setattr__(again, key, child)
+    return again
+
+
 def parts_of(node: Any, form: Form) -> dict[str, Any]:
     """Each part, by the expression that reaches it from the node, such as `['m']` or `.total`."""
     parts: dict[str, Any] = {}
@@ -224,14 +272,21 @@ def built(node: Any, convert: Callable[[Any], Any]) -> Any:
         args, keywords = convert(node.args), {name: convert(each) for name, each in node.keywords.items()}
         same = args is node.args and all(keywords[name] is each for name, each in node.keywords.items())
         return node if same else kind(node.func, *args, **keywords)
-    own = list(attributes_of(node).values() if kind is slice else node)
+    own = children_of(node).values()
     items = [convert(each) for each in own]
     if all(new is old for new, old in zip(items, own, strict=True)):
         return node
     if kind is slice:
         return slice(*items)
-    again = kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)
-    _set_attributes(again, {name: convert(each) for name, each in attributes_of(node).items()})
+    return _tuple_like(node, items, {name: convert(value) for name, value in attributes_of(node).items()})
+
+
+def _tuple_like(node: Any, items: list[Any], attributes: Mapping[str, Any]) -> Any:
+    """No constructor of the user's runs. That of a class written in C, such as `torch.Size`, has to."""
+    kind = type(node)
+    needs_constructor = hasattr(kind, "n_fields") or not _is_written_in_python(kind)
+    again = kind(items) if needs_constructor else tuple.__new__(kind, items)
+    _set_attributes(again, attributes)
     return again
 
 

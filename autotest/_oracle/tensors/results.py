@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from autotest._core.objects.nests import Survey, with_atoms
-from autotest._core.objects.tree import Container, leaves, with_leaves
+from autotest._core.objects.tree import Box, leaves, with_leaves
 from autotest._program.edges import Key
 from autotest._program.replay import filled
 from autotest._program.steps import Call, Var
@@ -66,7 +66,7 @@ def label(step: Call, key: str) -> str:
 def as_returned(step: Call, tensors: Mapping[Var, torch.Tensor], numbers: Mapping[str, torch.Tensor]) -> Any:
     """The step's result, holding these tensors and, by path, these numbers."""
     result = filled(step.result, tensors)
-    if type(step.result) is not Container:
+    if type(step.result) is not Box:
         own = (_like(leaf, numbers[path]) if path in numbers else leaf for path, leaf in leaves(result))
         return with_leaves(result, own)
     survey = Survey({"": result}, closures=False)

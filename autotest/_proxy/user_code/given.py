@@ -16,7 +16,7 @@ from autotest._core.objects.parts import (
     is_literal,
     looks_like_address,
 )
-from autotest._core.objects.tree import Container
+from autotest._core.objects.tree import Box
 from autotest._draw.generators import Generator, resolve
 from autotest._program.steps import Var
 from autotest._proxy.calls.scope import Scope
@@ -67,7 +67,7 @@ class Given:
         original = self._copier.originals.get(id(node))
         return resolve(original) if isinstance(original, Generator) else original
 
-    def for_step(self) -> tuple[tuple[Any, ...], dict[str, Any], dict[Var, Container], dict[int, Var]]:
+    def for_step(self) -> tuple[tuple[Any, ...], dict[str, Any], dict[Var, Box], dict[int, Var]]:
         """The step's `args`, `kwargs`, `attributes` and `ids`. All inputs must have their layouts by now."""
         named = Copier(lambda node: node.placed if isinstance(node, Value) else LOOK_INSIDE, in_place=True)
         args, kwargs = named(self.arguments)
@@ -95,7 +95,7 @@ class Given:
 
 
 def boxed(node: Any, repeated: set[int] | None = None, always: bool = False) -> Any:
-    """The node in a `Container`, unless the functions of `tree.py` can walk it as it is."""
+    """The node in a `Box`, unless the functions of `tree.py` can walk it as it is."""
     if form_of(type(node)) is Form.LEAF:
         return node
     survey = Survey({"": node}, closures=False)
@@ -109,7 +109,7 @@ def boxed(node: Any, repeated: set[int] | None = None, always: bool = False) -> 
         or any(len(path) > _DEEPEST or BY_POSITION in path for path in survey.found)
         or not all(is_plain(each) for each in survey.found.values() if id(each) in survey.parts)
     )
-    return Container(node, variables) if needs_box else node
+    return Box(node, variables) if needs_box else node
 
 
 def _is_plain_nest(node: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from autotest._core.objects.iterators import ReadTooFar
 from autotest._core.objects.nests import LOOK_INSIDE, Copier, Survey
 from autotest._core.objects.parts import Form, attributes_of, form_of, looks_like_address
-from autotest._core.objects.tree import Container, leaves
+from autotest._core.objects.tree import Box, leaves
 from autotest._draw.seeds import rewinding
 from autotest._oracle.tensors.results import SCALAR, as_tensor, is_number, place_name
 from autotest._program.invocation import REMOVED, Invocation
@@ -196,7 +196,7 @@ class CustomReferenceCall(DualCall):
         result = convert(direct) if isinstance(direct, torch.Tensor) else boxed(Copier(convert)(direct))
         if self.op.reference is getattr and not self.new and isinstance(result, Var):
             # Reading an attribute writes nothing, so the gradient's path need not lead through this step.
-            result = Container(result, {})
+            result = Box(result, {})
         # Tensors in modules, in closures and among the attributes of tensors are not in that copy.
         named = dict(leaves(result))
         entries = {path: v.placed for path, v in self.made.items() if path not in named and v in self.new}

@@ -22,7 +22,7 @@ from autotest._core.objects.parts import (
     is_frozen,
     overwrite_buffer,
 )
-from autotest._core.objects.tree import Container
+from autotest._core.objects.tree import Box
 from autotest._program.invocation import Invocation
 from autotest._proxy.calls.iterators import Items, Unending
 from autotest._proxy.calls.objects import DualObject
@@ -62,9 +62,7 @@ class WriteBack:
     def _original(self, node: Any) -> Any:
         """The body's own container, module or iterator, for the reference's copy of it."""
         kept = self._ours.copier.originals.get(id(node))
-        return (
-            None if kept is None else self._given.original(kept.content if type(kept) is Container else kept)
-        )
+        return None if kept is None else self._given.original(kept.content if type(kept) is Box else kept)
 
     def _convert(self, node: Any) -> Any:
         if is_one_sided_tensor(node):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from autotest._core.objects.iterators import Replay
 from autotest._core.objects.nests import LOOK_INSIDE, Copier, Survey
 from autotest._core.objects.parts import BY_POSITION, fill, is_frozen
-from autotest._core.objects.tree import Container
+from autotest._core.objects.tree import Box
 from autotest._oracle.tensors.results import RESULT, SCALAR
 from autotest._program.invocation import REMOVED
 from autotest._program.steps import Call
@@ -28,7 +28,7 @@ def reach(path: str, result: str = "result") -> str:
 
 
 def returns_iterators(step: Call) -> bool:
-    result = step.result.content if type(step.result) is Container else step.result
+    result = step.result.content if type(step.result) is Box else step.result
     return any(isinstance(each, Replay) for each in Survey({"": result}, closures=False).found.values())
 
 
@@ -36,9 +36,7 @@ def by_name(source: Source, step: Call) -> tuple[list[str], Call]:
     """Lines that put the arguments into `args` and `kwargs`, and the step with those for its own."""
     if step.code.ids:
         raise Unscriptable("an argument has the id of a tensor for a key")
-    copier: Copier = Copier(
-        lambda node: copier.start(node.content) if type(node) is Container else LOOK_INSIDE
-    )
+    copier: Copier = Copier(lambda node: copier.start(node.content) if type(node) is Box else LOOK_INSIDE)
     roots = copier({"args": list(step.args), "kwargs": step.kwargs})
     roots |= {f"{var.key}.__dict__": copier(each) for var, each in step.code.attributes.items()}
     survey = Survey(roots, closures=False)

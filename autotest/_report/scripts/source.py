@@ -27,7 +27,7 @@ from autotest._core.objects.iterators import Replay
 from autotest._core.objects.modules import ModuleState, named_tensors
 from autotest._core.objects.nests import Survey
 from autotest._core.objects.parts import Form, attributes_of, form_of, is_named_constant, plain_class
-from autotest._core.objects.tree import Container
+from autotest._core.objects.tree import Box
 from autotest._oracle import rules
 from autotest._oracle.evidence.trace import raw_bytes
 from autotest._oracle.tensors.results import as_tensor
@@ -130,8 +130,8 @@ class Source:
             )
         if isinstance(given, ModuleState):
             return "module" if self.lenient else self._module(given)
-        if type(given) is Container or _is_built(given):
-            return self._built(given.content if type(given) is Container else given)
+        if type(given) is Box or _is_built(given):
+            return self._built(given.content if type(given) is Box else given)
         if type(given) is dict:
             return (
                 "{" + ", ".join(f"{self.value(key)}: {self.value(each)}" for key, each in given.items()) + "}"
