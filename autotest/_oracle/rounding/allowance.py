@@ -6,7 +6,7 @@ picture, and then in float64 on operands that are perturbed by a rounding. See `
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -86,7 +86,7 @@ def _same(first: Results, second: Results) -> bool:
 
 
 class _RoundingCheck:
-    """Tries one sound reason after another on the elements of a step that still differ."""
+    """Tries each of `_REASONS` on the elements of a step that still differ."""
 
     def __init__(
         self, reference: StepReference, inputs: Mapping[Hashable, Whole], diffs: dict[Key, Difference]
@@ -99,6 +99,8 @@ class _RoundingCheck:
         dtypes = {each.dtype.to_real() for each in tensors if is_inexact(each.dtype)}
         self.mixed = reference.custom or reference.casts or len(dtypes) > 1
         self.large = sum(each.numel() for each in tensors) > _LARGE
+        self.is_automatic = not next(iter(diffs.values())).strictness.given  # no `rtol` or `atol` is given
+        self.has_pending_sum = any(whole.terms for whole in inputs.values())
         self.rejects_float64 = False
         self.hasty = self.large  # see `_is_decided`
         self.far_off: list[_Trials] = []
@@ -114,35 +116,43 @@ class _RoundingCheck:
             self._explain()
 
     def _explain(self) -> None:
-        automatic = not next(iter(self.diffs.values())).strictness.given
-        self._accept_integers_as_floats()
+        self._use_floats_for_integers()
         self._find_precisions()
+        for reason in _REASONS:
+            if not still_open(self.diffs):
+                return
+            if reason.applies(self):
+                reason.accept(self)
+
+    def accept_overflowing_terms(self) -> None:
         accept_overflow(self._run_wide, self.inputs, self.diffs)
-        for precision in dict.fromkeys(each.precision for each in self.diffs.values() if automatic):
-            group = {key: each for key, each in still_open(self.diffs).items() if each.precision is precision}
+
+    def accept_measured_rounding(self) -> None:
+        for precision in dict.fromkeys(diff.precision for diff in self.diffs.values()):
+            group = {key: diff for key, diff in still_open(self.diffs).items() if diff.precision is precision}
             if group and is_inexact(precision):
                 self._measure(group, precision)
-        most = _ANSWERS_IF_LARGE if self.large else None
-        for results in map(self.reference, itertools.islice(other_readings(self.inputs), most)):
-            if not self._accept(results, nonfinite=True):
+
+    def accept_other_readings(self) -> None:
+        self._accept_any(map(self.reference, other_readings(self.inputs)), nonfinite=True)
+
+    def accept_nudged_answers(self) -> None:
+        self._accept_any(nudged_answers(self.reference, self.inputs), nonfinite=False)
+
+    def accept_terms_rounded_apart(self) -> None:
+        accept_rounded_terms(self.reference, self.inputs, still_open(self.diffs))
+
+    def _accept_any(self, answers: Iterable[Results], nonfinite: bool) -> None:
+        """Clear the elements that match any answer. NaN and infinities are excused only with `nonfinite`."""
+        for results in itertools.islice(answers, _ANSWERS_IF_LARGE if self.large else None):
+            for key, diff in still_open(self.diffs).items():
+                kept = None if nonfinite else diff.wrong & ~diff.actual.value.isfinite()
+                diff.accept(results.get(key))
+                diff.wrong = diff.wrong if kept is None else diff.wrong | kept
+            if not still_open(self.diffs):
                 return
-        if automatic and self.reference.custom and still_open(self.diffs):
-            for results in itertools.islice(nudged_answers(self.reference, self.inputs), most):
-                if not self._accept(results, nonfinite=False):
-                    return
-        is_pending = any(whole.terms for whole in self.inputs.values())
-        if automatic and is_pending and not self.large and (left := still_open(self.diffs)):
-            accept_rounded_terms(self.reference, self.inputs, left)
 
-    def _accept(self, results: Results, nonfinite: bool) -> bool:
-        """Returns whether a difference is left. NaN and infinities are excused only with `nonfinite`."""
-        for key, diff in still_open(self.diffs).items():
-            kept = None if nonfinite else diff.wrong & ~diff.actual.value.isfinite()
-            diff.accept(results.get(key))
-            diff.wrong = diff.wrong if kept is None else diff.wrong | kept
-        return bool(still_open(self.diffs))
-
-    def _accept_integers_as_floats(self) -> None:
+    def _use_floats_for_integers(self) -> None:
         """Only floats can be perturbed, so use them for integers that the op converts to floats anyway."""
         if any(is_inexact(whole.value.dtype) for whole in self.inputs.values()):
             return
@@ -215,7 +225,7 @@ class _RoundingCheck:
             wide = self._run_wide({key: widened(whole.value) for key, whole in self.inputs.items()})
             for key, each in trials.items():
                 each.set_bias(wide.get(key))
-            if any(whole.terms for whole in self.inputs.values()):
+            if self.has_pending_sum:
                 wide = self._run_wide({key: whole.exact() for key, whole in self.inputs.items()})
             for key, each in trials.items():
                 each.set_precise(wide.pop(key, None))
@@ -224,6 +234,34 @@ class _RoundingCheck:
         high = self._run_wide({key: widened(rounded.pop(key)) for key in list(rounded)})
         for key, each in trials.items():
             each.add_error(low.get(key), high.get(key))
+
+
+@dataclass(frozen=True)
+class _Reason:
+    """One way in which a right result may differ from the reference's."""
+
+    accept: Callable[[_RoundingCheck], None]  # clears the elements that it explains
+    applies: Callable[[_RoundingCheck], bool] = lambda check: True
+
+
+# In the order in which they are tried. Each sees only the elements that those before it have left.
+_REASONS = (
+    # NaN or an infinity, because the ranks' terms overflow where their sum does not.
+    _Reason(_RoundingCheck.accept_overflowing_terms),
+    # What perturbing the operands does to the result, and how far the reference's own error varies.
+    _Reason(_RoundingCheck.accept_measured_rounding, lambda check: check.is_automatic),
+    # A pending sum may round to either side of a discontinuity, as that of `ceil`.
+    _Reason(_RoundingCheck.accept_other_readings),
+    # So may a value inside the user's code.
+    _Reason(
+        _RoundingCheck.accept_nudged_answers, lambda check: check.is_automatic and check.reference.custom
+    ),
+    # Where a step scales a pending sum or adds to it, each term rounds on its own.
+    _Reason(
+        _RoundingCheck.accept_terms_rounded_apart,
+        lambda check: check.is_automatic and check.has_pending_sum and not check.large,
+    ),
+)
 
 
 class _Trials:
