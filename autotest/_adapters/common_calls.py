@@ -1,4 +1,4 @@
-"""The calls that Paddle and OneFlow spell alike, and make under the same conditions. See `mapping.Form`."""
+"""The calls that Paddle and OneFlow spell alike, and make under the same conditions. See `CallForm`."""
 
 from functools import partial
 

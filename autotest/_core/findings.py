@@ -83,7 +83,7 @@ class Finding:
     no_script: str = ""  # why there is no script
     repro: str | None = None
     backend: str = ""  # for a finding of a compiled run
-    picture: dict[str, Any] | None = None  # of the wrong tensor; see `oracle/picture.py`
+    picture: dict[str, Any] | None = None  # of the wrong tensor; see `_oracle/evidence/picture.py`
     in_backward: bool = False
     of_model: bool = False  # from `check_model`, whose findings are not shrunk
     has_own_target: bool = False  # the op's name is the reference's, and the target ran other code

@@ -3,16 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from autotest._core.objects.iterators import is_iterator, read_ahead
+from autotest._core.objects.nests import Survey
 from autotest._draw.layouts import PARTIALS, draw_layout
 from autotest._draw.values import draw_gradient, value_rng
 from autotest._oracle.rules import is_open_factor, rule_for
 from autotest._program.steps import Call, Var
 from autotest._proxy.calls.backward import BACKWARD
+from autotest._proxy.calls.iterators import Items, Unending
+from autotest._proxy.calls.objects import DualObject
+from autotest._proxy.calls.scope import Scope
 from autotest._proxy.case import Case
 from autotest._proxy.target.placing import place
 from autotest._proxy.tensors.tensor import DualTensor
 from autotest._proxy.tensors.values import Value
-from autotest._proxy.user_code.returned import returned_tensors
 from autotest.placement import Placement
 from autotest.targets.protocol import as_used, holdable
 
@@ -27,7 +33,7 @@ class Finish:
 
 def finish(case: Case, returned: Any, backward: bool | str) -> Finish:
     """Run backward from what the body returned."""
-    tensors = returned_tensors(case, returned)
+    tensors = _returned_tensors(case, returned)
     results = [
         case.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in case.external
     ]
@@ -100,3 +106,35 @@ def _output_gradient(case: Case, root: Value) -> Value:
         True,
     )
     return value
+
+
+def _returned_tensors(case: Scope, returned: Any) -> list[torch.Tensor]:
+    """The tensors in containers, objects, dual objects and iterators. A module's weights do not count."""
+    if isinstance(returned, torch.Tensor):
+        return [returned]
+    found: list[torch.Tensor] = []
+    waiting, seen = [returned], {}
+    for node in waiting:
+        survey = Survey(
+            {"": node}, closures=False, whole=lambda each: isinstance(each, torch.nn.Module | Items)
+        )
+        for leaf in survey.leaves.values():
+            if id(leaf) in seen:
+                continue
+            seen[id(leaf)] = leaf
+            if isinstance(leaf, torch.Tensor):
+                found.append(leaf)
+            elif isinstance(leaf, DualObject):
+                found += _held_by(case, leaf)
+            elif isinstance(leaf, Items | Unending):  # also those that the body has read
+                waiting.append(leaf[:] if isinstance(leaf, Items) else leaf.items)
+            elif is_iterator(leaf):
+                waiting.append(read_ahead(leaf).items)
+    return found
+
+
+def _held_by(case: Scope, pair: DualObject) -> list[torch.Tensor]:
+    """The tensors in a dual object that were compared, and so exist on both sides."""
+    known = case.recorder.by_reference
+    leaves = Survey({"": pair.reference}).leaves.values()
+    return [case.handle(known[id(leaf)]) for leaf in leaves if id(leaf) in known]

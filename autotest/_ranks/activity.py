@@ -23,7 +23,6 @@ _ONE_TRACE = "_propagate_through_decomp"  # DTensor calls this once for each cho
 class Activity(IntFlag):
     """Several may hold at once: a compilation can trace a decomposition, which can import a module."""
 
-    NONE = 0
     TRACING = 1  # DTensor derives a sharding rule from an op's decomposition
     COMPILING = 2
     BUILDING = 4  # inductor or `cpp_extension` makes native code

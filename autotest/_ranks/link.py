@@ -47,7 +47,6 @@ class Link:
         self.rank, self.size, self.status = rank, size, status
         self.step: int | None = None  # collectives of different steps must not pair up
         self.refused: OutOfStep | None = None  # a collective that did not take place
-        self.exchanges = 0
         self._store = store
         self._peers = [peer for peer in range(size) if peer != rank]
         self._to: dict[int, Channel | Pipe] = {peer: self._channel(rank, peer) for peer in self._peers}
@@ -80,7 +79,6 @@ class Link:
     ) -> dict[int, Any]:
         """Meet `ranks` (by default all) at `tag`, and return what each brought, to all or only `to` one."""
         everyone = range(self.size) if ranks is None else sorted(ranks)
-        self.exchanges += level > Level.COLLECTIVE
         self.status.set_waiting(True)
         try:
             message = encoded([level, tag, None if to == self.rank else payload])

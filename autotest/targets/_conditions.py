@@ -1,4 +1,4 @@
-"""What the `when` of a `mapping.Form` may use. These get the reference's arguments, before the call."""
+"""What the `when` of a `mapping.CallForm` may use. These get the reference's arguments, before the call."""
 
 from typing import Any
 

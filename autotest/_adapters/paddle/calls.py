@@ -1,4 +1,4 @@
-"""torch's calls in Paddle, as data. See `mapping.Form`. `common_calls` has some more.
+"""torch's calls in Paddle, as data. See `mapping.CallForm`. `common_calls` has some more.
 
 An op is here if Paddle documents the same function. Where the two differ by convention, such as in type
 promotion or in the gradient at a kink, the condition leaves the call out. No condition hides a bug.

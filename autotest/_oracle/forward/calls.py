@@ -10,7 +10,6 @@ import torch
 from autotest._core.objects.tree import leaves
 from autotest._oracle.evidence.kinds import RejectedResult, WrongFactors, WrongTensor, evidence_of_malformed
 from autotest._oracle.evidence.problems import Problem, show, wrong_elements
-from autotest._oracle.forward.reruns import rerun_step
 from autotest._oracle.gathered import GatheredCase
 from autotest._oracle.rounding.discontinuities import other_readings
 from autotest._oracle.rounding.formulas import accept_own_formula, has_own_formula, with_own_formula
@@ -18,10 +17,17 @@ from autotest._oracle.rules import rule_arguments, rule_for
 from autotest._oracle.rules.wrappers import decompositions_in
 from autotest._oracle.tensors.assembly import Malformed, Whole
 from autotest._oracle.tensors.closeness import coarsest, identical
-from autotest._oracle.tensors.difference import Difference, attempt
-from autotest._oracle.tensors.results import SCALAR, THE_RESULT, as_returned, is_number_key, label
+from autotest._oracle.tensors.difference import Difference, Tensors, attempt
+from autotest._oracle.tensors.results import (
+    SCALAR,
+    THE_RESULT,
+    as_returned,
+    is_number_key,
+    label,
+    results_by_key,
+)
 from autotest._program.edges import Key
-from autotest._program.replay import filled, is_inexact, run_call
+from autotest._program.replay import filled, is_inexact, overwrite, run_call
 from autotest._program.steps import Call, Var, variables
 
 
@@ -33,7 +39,7 @@ def _inputs(case: GatheredCase, step: Call) -> dict[Hashable, Whole]:
 
 def _own_results(case: GatheredCase, step: Call) -> dict[Key, torch.Tensor]:
     values = {var: whole.value for var, whole in _inputs(case, step).items()}
-    return attempt(functools.partial(rerun_step, step), values)
+    return attempt(functools.partial(_rerun_step, step), values)
 
 
 def reference_rejects(case: GatheredCase, index: int) -> bool:
@@ -81,7 +87,7 @@ def _examine(case: GatheredCase, index: int, step: Call) -> Problem | None:
         return problem
     numbers = {key: _numbers(case, index, key, diffs.pop(key)) for key in list(diffs) if is_number_key(key)}
     chosen = diffs.get(step.outcome.key) if rule.nearest and isinstance(step.outcome, Var) else None
-    run = functools.partial(rerun_step, step, chosen=chosen.actual.value if chosen else None)
+    run = functools.partial(_rerun_step, step, chosen=chosen.actual.value if chosen else None)
     for key, by_rank in numbers.items():
         for diff in by_rank.values():
             if diff.wrong.any():
@@ -92,7 +98,7 @@ def _examine(case: GatheredCase, index: int, step: Call) -> Problem | None:
     if diffs and step.draw is None:
         case.explain_by_rounding(run, inputs, diffs, [step], index)
         if case.on_one_rank and has_own_formula(step):
-            formula = functools.partial(rerun_step, with_own_formula(step, case.on_one_rank))
+            formula = functools.partial(_rerun_step, with_own_formula(step, case.on_one_rank))
             accept_own_formula(run, formula, inputs, diffs)
     for key, diff in diffs.items():
         if diff.wrong.any():
@@ -211,3 +217,30 @@ def _label(step: Call, key: Key) -> str:
     if _kind(step, key, ""):
         return "a gradient that the call left in `.grad`"
     return label(step, str(key))
+
+
+def _rerun_step(step: Call, inputs: Tensors, chosen: torch.Tensor | None = None) -> dict[Key, torch.Tensor]:
+    """Run one step on copies of `inputs` that share memory as the originals did.
+
+    Of several right results, it gives the one nearest to `chosen`, the target's.
+    """
+    tensors: dict[Var, torch.Tensor] = {}
+    blocks: dict[int, torch.Tensor] = {}
+    for var in (*step.memory, *step.reads):
+        if (span := step.memory.get(var)) is None:
+            tensors[var] = inputs[var].clone()
+        elif var in inputs:
+            block = blocks.setdefault(span.block, inputs[var].new_zeros(span.length))
+            tensors[var] = block.as_strided(span.shape, span.stride, span.offset)
+            overwrite(tensors[var], inputs[var])
+    for var, leaf in step.code.leaves.items():
+        if var not in step.memory:
+            source = tensors[leaf or var] = tensors[var].requires_grad_()
+            tensors[var] = source if leaf == var else source.clone()
+    produced: dict[str, Any] = {}
+    result = run_call(step, tensors, produced)
+    if chosen is not None and (nearest := rule_for(step.op.name).nearest):
+        args, kwargs = rule_arguments(step, {var: inputs[var] for var in step.reads})
+        own = tensors[step.outcome]
+        overwrite(own, nearest(chosen, own.detach(), *args, **kwargs))
+    return results_by_key(result, tensors, produced)

@@ -1,6 +1,6 @@
 """The first half of a call of the user's own code: run the reference, and record what it did.
 
-`custom_calls.py` has the second half, and says what is compared.
+`call.py` has the second half, and says what is compared.
 """
 
 import inspect

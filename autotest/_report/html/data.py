@@ -20,15 +20,16 @@ from autotest._core.findings import (
     References,
     add_calls,
     add_references,
+    count_call,
 )
 from autotest._oracle.evidence.outline import outline
-from autotest._report.html.passes import forward_calls
 from autotest._report.stored.reading import Json, classes_of, upgraded
 from autotest._report.text.layers import coverage_text
 from autotest._report.text.ranks import unsplit_text
 from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp, broadcast
 
+_FINDINGS = ("loud", "silent")
 _LONGEST_SCRIPT = 200_000  # bytes; a longer one is mostly the values of a tensor that did not shrink
 _SPLIT = re.compile(r"S\((\d+)(?:, stripes=(\d+))?\)")
 
@@ -123,7 +124,7 @@ def _ops(tests: list[Json]) -> list[Json]:
     forward: CallCounts = {}
     backward: CallCounts = {}
     for test in tests:
-        add_calls(forward, forward_calls(test))
+        add_calls(forward, _forward_calls(test))
         add_calls(backward, test["backward_calls"])
     # A zero marks a finding whose calls were not counted: shrinking led there, or the report has no counts.
     for test, finding in ((each, finding) for each in tests for finding in each["findings"]):
@@ -233,3 +234,18 @@ def _test(test: Json) -> Json:
         "findings": len(test["findings"]),
         "why": [*filter(None, [test.get("skipped_because"), test.get("stopped_because")]), *reasons],
     }
+
+
+def _forward_calls(test: Json) -> CallCounts:
+    """The counts of the forward pass alone. A call whose finding is in backward has a right forward."""
+    counts: CallCounts = {}
+    for op, row in (test["calls"] or {}).items():
+        for layout, cell in row.items():
+            backward = test["backward_calls"].get(op, {}).get(layout, {})
+            moved = {result: min(backward.get(result, 0), cell.get(result, 0)) for result in _FINDINGS}
+            own = {result: times - moved.get(result, 0) for result, times in cell.items()}
+            own["right"] = own.get("right", 0) + sum(moved.values())
+            for result, times in own.items():
+                if times and result != "with_gradient":
+                    count_call(counts, op, layout, result, times)
+    return counts

@@ -1,12 +1,16 @@
-"""Save a finding's script in a file."""
+"""Save a finding's script in a file, from which it finds the user's modules without an absolute path."""
 
+import ast
 import hashlib
+import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from autotest._core.disk import cannot_write, write_whole
 from autotest._core.findings import Finding, Tally
-from autotest._report.scripts.paths import with_relative_paths
+
+_PATH_LINE = "sys.path[:0] = "
 
 
 def save_scripts(tally: Tally, folder: Path) -> None:
@@ -31,3 +35,23 @@ def _name(finding: Finding, script: str) -> str:
     stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:40]
     digest = hashlib.sha256(script.encode(errors="backslashreplace")).hexdigest()
     return f"repro_{stem}_{finding.kind}_{digest[:8]}.py"
+
+
+def path_line(roots: Iterable[str]) -> str:
+    """The line that sets `sys.path`. It has absolute paths until the script's own folder is known."""
+    return f"{_PATH_LINE}{list(roots)!r}"
+
+
+def with_relative_paths(script: str, folder: Path) -> str:
+    """Each root is named from the script, and from the working folder in case the script is moved."""
+
+    def relative(match: re.Match[str]) -> str:
+        roots = ast.literal_eval(match[1])
+        beside = [
+            f"os.path.join(os.path.dirname(__file__), {os.path.relpath(root, folder.resolve())!r})"
+            for root in roots
+        ]
+        inside = [repr(os.path.relpath(each)) for each in roots if Path(each).is_relative_to(Path.cwd())]
+        return f"{_PATH_LINE}[{', '.join([*beside, *inside])}]"
+
+    return re.sub(rf"(?m)^{re.escape(_PATH_LINE)}(\[.*\])$", relative, script, count=1)

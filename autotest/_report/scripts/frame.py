@@ -10,7 +10,7 @@ from autotest._core.findings import Finding
 from autotest._core.world import world
 from autotest._ranks import devices, guard, staging
 from autotest._report.scripts import checks as script_checks
-from autotest._report.scripts.paths import path_line
+from autotest._report.scripts.files import path_line
 from autotest._report.scripts.source import Source
 from autotest.targets.protocol import Target
 
