@@ -60,7 +60,8 @@ def _named(path: str) -> str | None:
 def torchs_counterparts() -> dict[str, NumpyCounterpart]:
     """The counterparts in `op_db`, by canonical op name. The first call imports it, which takes seconds."""
     refs = {
-        name: (ref, 2 * (name in conventions.MORE_ELEMENTWISE)) for name, ref in conventions.MORE_REFS.items()
+        name: (ref, 2 if name in conventions.MORE_ELEMENTWISE else 0)
+        for name, ref in conventions.MORE_REFS.items()
     }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

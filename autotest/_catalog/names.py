@@ -65,7 +65,7 @@ def method_name(method: str) -> str:
     base = method[:-1] if in_place else method
     base = _ALIASES.get(base, base)
     home = "torch" if inspect.isroutine(vars(torch).get(base)) or base == "zero" else "torch.Tensor"
-    return f"{home}.{base}{'_' * in_place}"
+    return f"{home}.{base}_" if in_place else f"{home}.{base}"
 
 
 @cache

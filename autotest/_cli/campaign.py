@@ -274,7 +274,8 @@ class Campaign(ABC):
     def replay_command(self) -> list[str]:
         arguments = self.arguments
         command = ["autotest", self.command, *self.replay_flags()]
-        command += [f"--device={arguments.device}"] * (arguments.device != "cpu")
+        if arguments.device != "cpu":
+            command.append(f"--device={arguments.device}")
         return [*command, f"--out={arguments.out / 'replay'}"]
 
 

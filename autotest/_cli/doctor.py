@@ -60,7 +60,7 @@ class Doctor(Campaign):
         launcher = self.launch.launcher if self.launch else "autotest itself"
         _say(f"autotest {__version__}, torch {torch.__version__}, NumPy {version('numpy')}, ", end="")
         _say(f"Python {platform.python_version()}")
-        _say(f"{self.ranks} ranks on {machines} machine{'s' * (machines > 1)}, started by {launcher}")
+        _say(f"{self.ranks} ranks on {machines} machine{'s' if machines > 1 else ''}, started by {launcher}")
         self.teams.share(range(len(CHECKS)), self._check)
 
     def _check(self, number: int) -> None:
@@ -77,7 +77,7 @@ class Doctor(Campaign):
 
     def _flaw(self, check: Check, tally: Tally) -> str:
         """What went otherwise than it should have."""
-        due = [(check.kind, [self.ranks - 1])] * bool(check.kind)
+        due = [(check.kind, [self.ranks - 1])] if check.kind else []
         if tally.internal_error:
             return tally.internal_error
         if [(each.kind, each.ranks) for each in tally.findings] != due:

@@ -95,7 +95,10 @@ class Models(Campaign):
         return {"all_rows": self._is_few}
 
     def replay_flags(self) -> list[str]:
-        return [*self.arguments.names, *[f"--dtype={','.join(self.dtypes)}"] * bool(self.arguments.dtype)]
+        flags = list(self.arguments.names)
+        if self.arguments.dtype:
+            flags.append(f"--dtype={','.join(self.dtypes)}")
+        return flags
 
     def closing_lines(self) -> list[str]:
         head, *counts, total = summary_lines(
@@ -162,14 +165,13 @@ class Models(Campaign):
             return test.tally()
 
     def _cases(self, model: Architecture, plan: str, listing: _ArchitectureCases) -> list[ModelCase]:
-        origin = f"config={model.origin}" * bool(model.origin)
+        origin = _origin_label(model)
         base, *varied = (
             replace(each, plan=plan, option=origin).labelled(each.option) for each in listing.cases
         )
         cases = [base, *other_loadings(base, self.ranks, model.has("tp")), *varied][: self.arguments.cases]
-        several = len(self.dtypes) > 1
         cases = [
-            replace(each, dtype=dtype).labelled(f"dtype={dtype}" * (several and dtype != self.dtypes[0]))
+            replace(each, dtype=dtype).labelled(f"dtype={dtype}" if dtype != self.dtypes[0] else "")
             for dtype in self.dtypes
             for each in cases
         ]
@@ -201,8 +203,12 @@ class Models(Campaign):
         return self._listed[id(model)]
 
 
+def _origin_label(model: Architecture) -> str:
+    return f"config={model.origin}" if model.origin else ""
+
+
 def _first_id(model: Architecture, plan: str) -> str:
-    return ModelCase(model.model_type, {}, f"config={model.origin}" * bool(model.origin), plan).id
+    return ModelCase(model.model_type, {}, _origin_label(model), plan).id
 
 
 def _line(tally: Tally, conclusion: Conclusion) -> str:
@@ -213,4 +219,6 @@ def _line(tally: Tally, conclusion: Conclusion) -> str:
     if conclusion.outcome != "passed":
         why = conclusion.why or "autotest itself failed"
         return f"{'not checked' if conclusion.outcome == 'skipped' else 'failed'}: {why}"
-    return "passed" + ", but the plan splits next to nothing" * any(map(splits_little, tally.models))
+    if any(map(splits_little, tally.models)):
+        return "passed, but the plan splits next to nothing"
+    return "passed"

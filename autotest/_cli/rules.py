@@ -65,8 +65,9 @@ class RuleSweep(Sweep):
             f"rules: {account['exercised']} of {account['registered']} op overloads were exercised, "
             f"in {strategies['tried']} of the {strategies['offered']} strategies that they offered",
             *(f"  not exercised: {each['op']}: {each['why']}" for each in missed[:_NAMED]),
-            *[f"  and {len(missed) - _NAMED} more, which the report names"] * (len(missed) > _NAMED),
         ]
+        if len(missed) > _NAMED:
+            lines.append(f"  and {len(missed) - _NAMED} more, which the report names")
         return [*super().closing_lines(), *lines]
 
 

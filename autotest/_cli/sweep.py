@@ -71,7 +71,9 @@ class Sweep(OpCampaign):
     def replay_flags(self) -> list[str]:
         flags = super().replay_flags()
         flags += [f"--{flag}" for flag in ("modules", "errors") if getattr(self.arguments, flag)]
-        return flags + ["--reference=numpy"] * (self.arguments.reference == "numpy")
+        if self.arguments.reference == "numpy":
+            flags.append("--reference=numpy")
+        return flags
 
     def pieces(self) -> int:
         return len(self.numbers)

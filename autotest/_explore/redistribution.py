@@ -30,10 +30,8 @@ def with_redistribution(patterns: Sequence[str], modules: bool, ops_from: Sequen
     """The sweep's subjects. Redistribution comes last, if it is named or if all of torch's ops are meant."""
     others = [each for each in patterns if each not in _SPELLINGS]
     is_meant = len(others) < len(patterns) or "*" in patterns or not (patterns or ops_from)
-    return [
-        *(select(others, modules, ops_from) if others or not patterns else ()),
-        *[REDISTRIBUTE] * is_meant,
-    ]
+    subjects = select(others, modules, ops_from) if others or not patterns else []
+    return [*subjects, REDISTRIBUTE] if is_meant else subjects
 
 
 def redistribute() -> Any:

@@ -71,7 +71,8 @@ def _features(sample: Sample) -> list[Hashable]:
         ("variant", id(sample.info)),
         ("arguments", len(sample.leaves), *sample.arguments[1]),
     ]
-    found += [("error", str(sample.must_raise))] * bool(sample.must_raise)
+    if sample.must_raise:
+        found.append(("error", str(sample.must_raise)))
     for path, leaf in zip(sample.paths, sample.leaves, strict=True):
         if isinstance(leaf, torch.Tensor):
             found.append((path, leaf.ndim, not leaf.numel()))

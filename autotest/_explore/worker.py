@@ -106,7 +106,8 @@ class _OpsWorker(CommandWorker):
         steering = Steering(self.samples.subjects, coverage, f"{self.settings.seed}/{job['round']}")
         for finding in test.tally.findings:
             test.spent[finding.identity] = test.spent.get(finding.identity, 0) + self.settings.silent_calls
-            test.hangs.update([finding.op] * (finding.kind == "hang"))
+            if finding.kind == "hang":
+                test.hangs.update([finding.op])
         self._run(
             test, functools.partial(run_program, self.samples), steering.plan(job["round"] * ROUND, ROUND)
         )

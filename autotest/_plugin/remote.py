@@ -72,9 +72,8 @@ class RemoteItem(RemoteTest):
             ]
         for report in reports:
             report.sections += self.output
-            report.duration += self.lost_seconds * (
-                report.when == "call" and type(report) is pytest.TestReport
-            )
+            if report.when == "call" and type(report) is pytest.TestReport:
+                report.duration += self.lost_seconds
         return reports
 
     def record_warnings(self) -> None:

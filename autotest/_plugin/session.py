@@ -197,8 +197,11 @@ class Session:
         options = self.options
         path = os.path.relpath(item.path, self.config.invocation_params.dir)
         command = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}", f"--autotest-ranks={options.ranks}"]
-        command += [f"--autotest-device={options.device}"] * (options.device != "cpu")
-        return command + [f"--autotest-timeout={options.timeout:g}"] * (options.timeout != Settings.timeout)
+        if options.device != "cpu":
+            command.append(f"--autotest-device={options.device}")
+        if options.timeout != Settings.timeout:
+            command.append(f"--autotest-timeout={options.timeout:g}")
+        return command
 
     def _run_remotely(self, item: pytest.Item, team: Team, job: dict[str, Any]) -> None:
         remote = RemoteItem(item, self.options.ranks, self.journal)

@@ -19,7 +19,9 @@ _WITH_CALLS = "SEED NO_GRAD as_torch"
 @globaltest
 def test_the_module_has_all_names() -> None:
     target = Bench().target
-    names = _NAMES.split() + _WITH_CALLS.split() * (target.calls is not None)
+    names = _NAMES.split()
+    if target.calls is not None:
+        names += _WITH_CALLS.split()
     missing = [name for name in names if not hasattr(target.script, name)]
     assert not missing, f"{target.script.__name__} lacks {missing}"
 
@@ -36,5 +38,5 @@ def test_a_script_gathers_what_it_placed() -> None:
         terms = [whole * (rank + 1) for rank in range(layout.count_along("partial"))]
         value = torch.stack(terms).sum(0)
         with running(None), eval(script.CONSTANTS, names):
-            tensor = script.place(True, value, mesh, axes, *[terms] * bool(layout.pending))
+            tensor = script.place(True, value, mesh, axes, *([terms] if layout.pending else []))
             torch.testing.assert_close(script.gather(script.writable(tensor)), value, rtol=0, atol=0)

@@ -131,8 +131,10 @@ class CallMap:
         return self.dtypes[leaf] if isinstance(leaf, torch.dtype) else leaf
 
     def _name(self, function: Callable[..., Any], args: Sequence[Any]) -> str:
-        if function is getattr or function is setattr:
-            return f"torch.Tensor.{args[1]}{'.setter' * (function is setattr)}"
+        if function is getattr:
+            return f"torch.Tensor.{args[1]}"
+        if function is setattr:
+            return f"torch.Tensor.{args[1]}.setter"
         if any(function is each for each in _CONVERSIONS):
             return f"torch.Tensor.__{function.__name__}__"
         method = function.name if isinstance(function, Method) else getattr(function, "__name__", "")

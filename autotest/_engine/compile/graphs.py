@@ -161,13 +161,14 @@ def graph_lines(graph: Graph, call: Callable[[Call], str], device: str) -> list[
     lines = [f"{var.key} = {var.key}.clone()" for var in graph.copied]
     for step in graph.steps:
         line = f"result = {call(step)}"
-        contexts = ["torch.no_grad()"] * (not step.modes.grad)
+        contexts = [] if step.modes.grad else ["torch.no_grad()"]
         if step.modes.autocast:
             contexts.append(f"torch.autocast({device or repr(step.placement.type)}, {step.modes.autocast})")
         lines += [f"with {', '.join(contexts)}:", f"    {line}"] if contexts else [line]
         for path, var in leaves(step.result):
             if isinstance(var, Var):
-                lines.append(f"{var.key} = result{path}{'.zero_()' * (var in graph.uninitialised)}")
+                zeroed = ".zero_()" if var in graph.uninitialised else ""
+                lines.append(f"{var.key} = result{path}{zeroed}")
         exposed = [var for var in variables(step.outcome) if var in graph.exposed]
         lines += [f"made_{var.key} = {var.key}.detach().clone()" for var in exposed]
     outputs = [f"{var.key}.detach()" if graph.is_detached(var) else var.key for var in graph.outputs]

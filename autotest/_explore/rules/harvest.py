@@ -97,7 +97,8 @@ def _by_stem() -> dict[str, list[Subject]]:
         for name in (subject.name, *aliases):
             short = re.sub(r"^(nn\.functional|torch\.ops\.aten)\.", "", name).replace(".", "_")
             own = found.setdefault(stem_of(short), [])
-            own += [subject] * all(each is not subject for each in own)
+            if not any(other is subject for other in own):
+                own.append(subject)
     return found
 
 

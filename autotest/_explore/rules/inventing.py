@@ -39,7 +39,9 @@ def _numbers(parameter: Any) -> list[Any]:
         "List[number]": [[2, 0.5]],
         "ScalarType": [torch.float64, torch.int64, torch.int32, torch.bool],
     }
-    return options.get(kind, []) or [None] * str(parameter.type).startswith("Optional")
+    if values := options.get(kind):
+        return values
+    return [None] if str(parameter.type).startswith("Optional") else []
 
 
 def _tensor(ndim: int, dtype: torch.dtype, ranges: dict[bytes, Range], low: float) -> torch.Tensor:
@@ -71,7 +73,7 @@ def _valid_calls(op: Any, dtype: torch.dtype, is_uniform: bool) -> dict[tuple[in
     """By the tensors' numbers of dimensions. One that must hold indices or flags is found by trying."""
     names = [each.name for each in parameters_of(op) if "Tensor" in type_of(each)]
     guess = [next((to for key, to in _BY_NAME.items() if re.fullmatch(key, name)), dtype) for name in names]
-    kinds = (torch.int64, torch.bool) * (dtype.is_floating_point and len(names) > 1)
+    kinds = (torch.int64, torch.bool) if dtype.is_floating_point and len(names) > 1 else ()
     others = ([*guess[:at], kind, *guess[at + 1 :]] for kind in kinds for at in range(len(names)))
     uniform = [(ndim,) * len(names) for ndim in _NDIMS[:3]]
     mixed = () if is_uniform else itertools.islice(itertools.product(_NDIMS, repeat=len(names)), _MOST_TRIES)
@@ -117,5 +119,5 @@ def invented(op: Any, dtype: torch.dtype, offered: Offered) -> list[ValidCall]:
         best = min(near, key=lambda ndims: _misfits(found[ndims][0], offered))
         higher = tuple(ndim + 1 for ndim in best)
         lifts = len(set(best)) == 1 and higher in found and not _misfits(found[higher][0], offered)
-        found = {ndims: found[ndims] for ndims in (best, *[higher] * lifts)}
+        found = {ndims: found[ndims] for ndims in ([best, higher] if lifts else [best])}
     return [call for calls in found.values() for call in calls]

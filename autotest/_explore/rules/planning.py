@@ -36,7 +36,8 @@ def _roomiest(samples: Sequence[Sample]) -> int:
 
     def room(at: int) -> tuple[int, int, int]:
         sizes = [
-            sum(size > 1 for size in each.shape) * bool(each.numel()) for each in samples[at].tensors.values()
+            sum(size > 1 for size in each.shape) if each.numel() else 0
+            for each in samples[at].tensors.values()
         ]
         return sum(min(each, 2) for each in sizes), -abs(max(sizes, default=0) - 3), -at
 
@@ -108,7 +109,9 @@ class RulePlan:
             counts.setdefault(name, 0)
         # What is right for one dtype may be wrong for another, but only if terms are involved.
         usable = [
-            ((name, track.number * ("P(" in name)), fixed) for name, fixed in told["strategies"] if fixed
+            ((name, track.number if "P(" in name else 0), fixed)
+            for name, fixed in told["strategies"]
+            if fixed
         ]
         new = [each for each in usable if not self._tried[each[0]]][:_MOST_NEW]
         sharded = (each for each in usable if each not in new and "(" in each[0][0])  # not all broadcast

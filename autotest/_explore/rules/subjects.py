@@ -70,7 +70,7 @@ def select_rules(target: str, patterns: Sequence[str], ops_from: Sequence[str]) 
         if not matches:
             packets = {spelling for name in names for spelling in _spellings(name)[1::2]}
             nearest = ", ".join(difflib.get_close_matches(wanted[:200], packets, 4, 0))
-            hint = "; rules of your own need --ops-from" * (not ops_from and not wanted.startswith("aten."))
+            hint = "" if ops_from or wanted.startswith("aten.") else "; rules of your own need --ops-from"
             raise ValueError(f"no op with a rule matches {pattern[:200]!r}; the nearest are {nearest}{hint}")
         chosen.update(matches)
     return [each for each in everything if each.name in chosen or not patterns]

@@ -58,10 +58,8 @@ class ModelCase:
 def other_loadings(case: ModelCase, ranks: int, has_tp_plan: bool) -> Iterator[ModelCase]:
     """Expert parallelism is used with the dense layers whole, split or under FSDP, and in two ways."""
     if case.plan == "ep":
-        others = [("tp_plan", "auto")] * has_tp_plan + [
-            ("fsdp_size", ranks),
-            ("ep_implementation", "all_reduce"),
-        ]
+        others: list[tuple[str, Any]] = [("tp_plan", "auto")] if has_tp_plan else []
+        others += [("fsdp_size", ranks), ("ep_implementation", "all_reduce")]
         for name, value in others:
             yield replace(case, loading={name: value}).labelled(f"{name}={value}")
 

@@ -42,7 +42,8 @@ def _alternatives(
     texts = [each for each in declared if isinstance(each, str)]
     texts += re.findall(r"[\w.-]+", " ".join(compared)) if str in declared else []
     if value:
-        return [*texts, *[None] * (type(None) in declared and isinstance(value, int | float | str))]
+        may_be_unset = type(None) in declared and isinstance(value, int | float | str)
+        return [*texts, None] if may_be_unset else [*texts]
     if float in declared:
         return [_SET_FLOAT]
     return [small_size(config, name, ranks)] if int in declared else texts

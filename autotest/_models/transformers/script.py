@@ -68,14 +68,15 @@ for name, weight in plain.named_parameters():
 def _checks(finding: Finding, check: CaseModels, own: str) -> str:
     name, is_weight = finding.op, finding.op in dict(check.plain.named_parameters(remove_duplicate=False))
     if finding.kind not in SILENT_KINDS:
-        return _STEP * (name == "optimizer")
+        return _STEP if name == "optimizer" else ""
     compare = _COMPARE.format(tolerance=1e-3 if check.dtype.itemsize > 2 else 0.1)
     if not is_weight:
         return compare + _ALL_GRADIENTS.format(own=own)
     what, part = ("the gradient of ", ".grad") if finding.kind == "gradient" else ("", ".detach()")
     sides = ", ".join(f"{each}.get_parameter(name){part}" for each in ("parallel", "plain"))
     line = f'name = {name!r}\ncheck(f"{what}{{name}}", {sides})\n'
-    return _STEP * (finding.kind != "gradient") + compare + line
+    step = "" if finding.kind == "gradient" else _STEP
+    return step + compare + line
 
 
 def dict_source(settings: dict[str, Any]) -> str:
@@ -95,7 +96,7 @@ def script_of(finding: Finding, check: CaseModels) -> str:
     """It exits with an error while the fault is there, and with 0 once it is fixed."""
     case = check.case
     options = dict_source(case.settings)
-    own = ".chunk(dist.get_world_size())[dist.get_rank()]" * (check.parts > 1)
+    own = ".chunk(dist.get_world_size())[dist.get_rank()]" if check.parts > 1 else ""
     start = _START.format(
         title=" ".join(f"{case.id}: {finding.kind} finding in {finding.op}".split()),
         transformers=transformers.__version__,

@@ -125,7 +125,8 @@ def _judge_factors(
         factors = [var for _, var in inner.returned.values()]
         if all(var.key in diffs for var in factors):
             case.open_results.add(index)
-            case.open_gradients.update([index] * inner.is_degenerate)
+            if inner.is_degenerate:
+                case.open_gradients.add(index)
             if failure := inner.failure({var: diffs.pop(var.key).actual.value for var in factors}):
                 return Problem("value", case.ranks(index), failure, evidence=WrongFactors(inner))
     return None

@@ -60,7 +60,8 @@ def describe_support(support: Support, shape: Any, position: int) -> str:
     )
     if only or low == high:
         return " or ".join(f"{each:g}" for each in only or [low])
-    return f"a {'whole ' * support.whole}number from {low:g} to {high:g}"
+    number = "a whole number" if support.whole else "a number"
+    return f"{number} from {low:g} to {high:g}"
 
 
 def outside_support(

@@ -76,12 +76,14 @@ def _facts(report: Json) -> list[list[str]]:
     facts = {"target": report["target"], "ranks": report["world_size"], "seed": report["seed"]}
     facts["mesh"] = "x".join(map(str, report.get("mesh") or ())) or None
     if (devices := report.get("devices")) and (devices["type"] != "cpu" or devices["shared"]):
-        facts["devices"] = (
-            ", ".join(dict.fromkeys(devices["names"])) + ", shared by ranks" * devices["shared"]
-        )
+        facts["devices"] = ", ".join(dict.fromkeys(devices["names"]))
+        if devices["shared"]:
+            facts["devices"] += ", shared by ranks"
         facts["backend"] = devices["backend"]
     if by_numpy := sum(test.get("reference") == "numpy" for test in report["tests"]):
-        facts["reference"] = "NumPy" + f", in {by_numpy} of the tests" * (by_numpy < len(report["tests"]))
+        facts["reference"] = "NumPy"
+        if by_numpy < len(report["tests"]):
+            facts["reference"] += f", in {by_numpy} of the tests"
     command = report.get("command")
     facts |= report["versions"] | {"command": shlex.join(command) if isinstance(command, list) else command}
     return [[name, str(value)] for name, value in facts.items() if value is not None]

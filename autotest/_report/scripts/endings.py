@@ -54,8 +54,9 @@ class Failure:
 
     def comparing(self, check: str = "", atol: float = math.inf, expected: str = "") -> list[str]:
         """Lines that run both sides, and then `check`, which by default compares their elements."""
-        options = f", atol={atol!r}" * (atol < math.inf)
-        options += ", check_dtype=False" * (self.finding.kind in ("value", "desync"))
+        options = f", atol={atol!r}" if atol < math.inf else ""
+        if self.finding.kind in ("value", "desync"):
+            options += ", check_dtype=False"
         lines = [f"expected = {expected or 'program(sharded=False)'}", "actual = program(sharded=True)"]
         checks = [check or f"check(actual, expected{options})"]
         if self.short and not check and isinstance(self.step, Call) and not self.step.op.custom:
@@ -98,7 +99,7 @@ def _no_evidence(_: Evidence, failure: Failure) -> Ending:
 def _numbers_of_numpy(wrong: kinds.WrongTensor) -> str:
     if wrong.numpy is None:
         return ""
-    item = ".item()" * (is_number_key(wrong.key) and not wrong.numpy.ndim)
+    item = ".item()" if is_number_key(wrong.key) and not wrong.numpy.ndim else ""
     return f"{tensor_source(wrong.numpy)}{item}  # what NumPy gave"
 
 

@@ -19,7 +19,8 @@ re sys types zlib"""
 
 
 def framed(main: str, finding: Finding, target: Target, source: Source) -> str:
-    own = [*[path_line(source.roots)] * bool(source.roots), *source.modules.values()]
+    own = [path_line(source.roots)] if source.roots else []
+    own += source.modules.values()
     functions = _functions(main, source.definitions, (target.script, script_checks, staging))
     body = "\n\n".join([*functions, main])
     named = set(re.findall(r"(?<![\w.])(\w+)\.\w", "\n".join([*own, body]))) | (
@@ -27,8 +28,8 @@ def framed(main: str, finding: Finding, target: Target, source: Source) -> str:
     )
     standard = [name for name in _STANDARD_MODULES.split() if name.partition(".")[0] in named]
     short = getattr(target.script, "SHORT", None)
-    imports = [
-        *[f"import {', '.join(standard)}"] * bool(standard),
+    imports = [f"import {', '.join(standard)}"] if standard else []
+    imports += [
         "import torch",
         "import torch.distributed as dist",
         *_needed("from typing import Any", body),

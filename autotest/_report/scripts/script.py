@@ -98,7 +98,8 @@ class _Script:
             lines = [f"with torch.device({world.device!r} if sharded else 'cpu'):", *_indented(lines)]
         seeded = ", seed=0" if self.is_random else ""
         main = [f"def program(sharded{seeded}):", *_indented(lines), "", *self._start()]
-        main += ["seen = {}"] * self.follows
+        if self.follows:
+            main.append("seen = {}")
         only_some = len(ranks) < world.size and self.target.shards
         main += [f"if dist.get_rank() in {ranks}:", *_indented(ending)] if only_some else ending
         text = "\n".join([*main, "dist.destroy_process_group()"])
@@ -118,7 +119,10 @@ class _Script:
     def _layout(self, layout: Layout) -> str:
         mesh = self.meshes.setdefault(layout.placement, f"mesh{len(self.meshes) or ''}")
         source = self.target.script.sbp_source
-        axes = [source(e.kind, e.dim, e.reduction, *[e.stripes] * (e.stripes > 1)) for e in layout.sbp]
+        axes = []
+        for sbp in layout.sbp:
+            stripes = [sbp.stripes] if sbp.stripes > 1 else []
+            axes.append(source(sbp.kind, sbp.dim, sbp.reduction, *stripes))
         return f"{mesh}, [{', '.join(axes)}]"
 
     def _steps(self, steps: dict[int, Step], ends_in_failure: bool) -> list[str]:
@@ -189,8 +193,11 @@ class _Script:
         def laid_out(tensor: torch.Tensor) -> str:
             return tensor_source(tensor) + order
 
-        value = laid_out(step.value) + ".conj_physical().conj()" * step.value.is_conj()
-        value += f".to({world.device!r})" * self.on_device
+        value = laid_out(step.value)
+        if step.value.is_conj():
+            value += ".conj_physical().conj()"
+        if self.on_device:
+            value += f".to({world.device!r})"
         terms = f"[{', '.join(map(tensor_source, step.terms))}]" if step.layout.pending else ""
         if step.layout.pending and len(step.terms) != step.layout.count_along("partial"):
             raise Unscriptable("a random op gave a pending result, whose terms were not kept")

@@ -142,7 +142,9 @@ class Source:
             return f"{self.named(type(given))}({self.arguments(given, {})})"
         if isinstance(given, list | tuple):
             items = self.arguments(given, {})
-            return f"[{items}]" if isinstance(given, list) else f"({items}{',' * (len(given) == 1)})"
+            if isinstance(given, list):
+                return f"[{items}]"
+            return f"({items},)" if len(given) == 1 else f"({items})"
         if isinstance(given, functools.partial):
             return f"functools.partial({self.arguments((given.func, *given.args), given.keywords)})"
         return self.named(given)

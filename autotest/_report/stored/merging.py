@@ -59,7 +59,8 @@ def _check_whole(reports: Mapping[str, Json]) -> None:
         f"shard {at}/{count} is given twice, as {' and '.join(own)}" for at, own in paths.items() if own[1:]
     ]
     missing = list(itertools.islice((f"{at}/{count}" for at in range(1, count + 1) if at not in paths), 20))
-    flaws += [f"{count - len(paths)} of {count} shards are missing: {', '.join(missing)}"] * bool(missing)
+    if missing:
+        flaws.append(f"{count - len(paths)} of {count} shards are missing: {', '.join(missing)}")
     flaws += [
         f"shard {report['shard'][0]}/{count} in {path} did not finish; run its command again to resume it"
         for path, report in reports.items()

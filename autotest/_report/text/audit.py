@@ -54,7 +54,9 @@ def audit_lines(tallies: Mapping[str, Tally], firsts: Mapping[str, str]) -> list
         for test, model in models
         if model["passed"] and any(row["status"] == "not compared" for row in model["layers"])
     }
-    lines += [
-        f"in {len(partly)} test(s) that passed, some inner tensors were not compared; the report names them"
-    ] * bool(partly)
+    if partly:
+        lines.append(
+            f"in {len(partly)} test(s) that passed, some inner tensors were not compared; "
+            "the report names them"
+        )
     return lines + _listed("the plan splits next to nothing in", whole)

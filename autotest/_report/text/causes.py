@@ -52,12 +52,15 @@ def strategy_text(cause: Cause) -> str:
 def group_lines(group: CauseGroup) -> list[str]:
     (test, first), reach = group.example, group.reach
     cause = first.cause or group.cause
-    more = f" and {len(reach) - _MOST_OPS} more" * (len(reach) > _MOST_OPS and not first.of_model)
+    more = f" and {len(reach) - _MOST_OPS} more" if len(reach) > _MOST_OPS and not first.of_model else ""
+    example = f"{first.kind} finding in {first.op}"
+    if first.of_model:
+        example += f" of {test}"
     rows = [
         ("strategy", strategy_text(cause)),
         ("source", cause.source),
         ("in", ", ".join(reach[:_MOST_OPS] if more else reach) + more),
-        ("example", f"{first.kind} finding in {first.op}" + f" of {test}" * first.of_model),
+        ("example", example),
         ("script", first.repro),
     ]
     lines = [f"  {cause.id}  {cause.summary}"]

@@ -23,7 +23,9 @@ def diff_lines(old: Json, new: Json, changes: Sequence[Change]) -> list[str]:
             for group in _by_cause(chosen):
                 own = [line for each in group for line in _entry(each, entries[each])]
                 if cause := group[0].cause:
-                    head = f"  cause {cause.id}: {cause.summary}" + f" ({cause.source})" * bool(cause.source)
+                    head = f"  cause {cause.id}: {cause.summary}"
+                    if cause.source:
+                        head += f" ({cause.source})"
                     own = [head, *(f"  {line}" for line in own)]
                 lines += own
     broke, fixed = (sum(each.trend in trends for each in entries) for trends in (BREAKS, [Trend.FIXED]))

@@ -77,10 +77,12 @@ def summary_of_models(models: Sequence[Model]) -> list[str]:
     count = sum(row["status"] != "not compared" for row in rows)
     lines = [f"check_model: {count} tensors compared, on {models[0]['framework']}"] if models else []
     for model in models:
-        lines += [f"  {_title(model)}: {coverage_text(model)}"] * model["passed"]
+        if model["passed"]:
+            lines.append(f"  {_title(model)}: {coverage_text(model)}")
         left = [
             f"{row['name']} ({row['what']})" for row in model["layers"] if row["status"] == "not compared"
         ]
-        more = f" and {len(left) - _NAMED} more, which the report names" * (len(left) > _NAMED)
-        lines += [f"  not compared in {_title(model)}: {', '.join(left[:_NAMED])}{more}"] * bool(left)
+        more = f" and {len(left) - _NAMED} more, which the report names" if len(left) > _NAMED else ""
+        if left:
+            lines.append(f"  not compared in {_title(model)}: {', '.join(left[:_NAMED])}{more}")
     return list(dict.fromkeys(lines))

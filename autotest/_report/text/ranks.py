@@ -12,7 +12,7 @@ def devices_text(devices: dict[str, Any]) -> str:
         ranks.setdefault(name, []).append(rank)
     names = "; ".join(f"{name} for {name_ranks(own)}" for name, own in ranks.items())
     why = "ranks share a device" if devices["shared"] else f"torch has no other backend for {devices['type']}"
-    detour = f", through the CPU, because {why}" * devices["through_cpu"]
+    detour = f", through the CPU, because {why}" if devices["through_cpu"] else ""
     return f"devices: {names}\nbackend: {devices['backend']}{detour}"
 
 

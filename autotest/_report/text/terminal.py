@@ -108,7 +108,8 @@ def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: S
                 groups.setdefault((each.op, each.kind), []).extend(places)
         caused = [line for each in causes if each.is_silent == silent for line in group_lines(each)]
         lines += ["", f"{title}:", *caused] if groups or caused else []
-        lines += ["  No cause is known for these:"] * bool(groups and caused)
+        if groups and caused:
+            lines.append("  No cause is known for these:")
         lines += [
             f"  {op:<44} {kind:<9} {', '.join(dict.fromkeys(seen))}" for (op, kind), seen in groups.items()
         ]
@@ -171,7 +172,8 @@ def _gap_lines(tallies: Mapping[str, Tally]) -> list[str]:
         for op, error in tally.never_compared.items()
     ]
     never += [f"not compared in {test}: {what}" for test, tally in tallies.items() for what in tally.left_out]
-    return [f"{NO_GRADIENT} in {len(lacking)} test(s):"] * bool(lacking) + lines + never
+    heading = [f"{NO_GRADIENT} in {len(lacking)} test(s):"] if lacking else []
+    return heading + lines + never
 
 
 def shortfall_lines(conclusions: Mapping[str, Conclusion]) -> list[str]:
@@ -205,7 +207,7 @@ def _reference_lines(tallies: Sequence[Tally]) -> list[str]:
     lines = [f"judged against NumPy: {sum(calls)} calls of {len(calls)} ops; gradients are torch's"]
     for in_part, title in ((False, "judged against torch instead"), (True, "in part against torch")):
         if ops := [op for op in without_numpy(counts) if (BY_NUMPY in counts[op]) == in_part]:
-            more = f" and {len(ops) - _NAMED} more, which the report names" * (len(ops) > _NAMED)
+            more = f" and {len(ops) - _NAMED} more, which the report names" if len(ops) > _NAMED else ""
             lines.append(f"{title}: {', '.join(ops[:_NAMED])}{more}")
     return lines
 
@@ -221,7 +223,9 @@ def _compiled_lines(tallies: Sequence[Tally]) -> list[str]:
         counts.update(tally.compiled)
     without = sum(bool(tally.compiled) and not tally.compiled.total() for tally in tallies)
     text = ", ".join(f"{count} with {backend}" for backend, count in counts.items())
-    return [f"compiled cases: {text}{f'; none in {without} test(s)' * bool(without)}"] if counts else []
+    if without:
+        text += f"; none in {without} test(s)"
+    return [f"compiled cases: {text}"] if counts else []
 
 
 def summary_lines(by_test: Mapping[str, Tally], seed: int, size: int) -> list[str]:

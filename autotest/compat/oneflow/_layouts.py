@@ -130,7 +130,10 @@ def all_sbp(
     if max_dim:
         allowed = range(max_dim) if valid is None else [valid] if np.isscalar(valid) else list(valid)
         kinds = [split(axis) for axis in range(max_dim) if axis in allowed and not except_split]
-        kinds += [broadcast] * (not except_broadcast) + [partial_sum] * (not except_partial_sum)
+        if not except_broadcast:
+            kinds.append(broadcast)
+        if not except_partial_sum:
+            kinds.append(partial_sum)
     return Listing(itertools.product(kinds, repeat=dim if placement is None else len(mesh_shape(placement))))
 
 
