@@ -22,10 +22,10 @@ def check_function(function: Any, prefix: str) -> None:
 def checked_result(result: Any, prefix: str) -> Any:
     """What the body returned, unless that is more of the body, as a wrapper around a coroutine gives."""
     found = _within(_DEFERRED, result)
-    unstarted = [each for each in found if not (isinstance(each, GeneratorType) and _yields_results(each))]
-    for each in unstarted:
-        if isinstance(each, CoroutineType):
-            each.close()  # or Python warns that it was never awaited
+    unstarted = [call for call in found if not (isinstance(call, GeneratorType) and _yields_results(call))]
+    for call in unstarted:
+        if isinstance(call, CoroutineType):
+            call.close()  # or Python warns that it was never awaited
     if unstarted:
         raise UsageError(f"{prefix}, which returned a call of {unstarted[0].__name__}: {_WHY}")
     return result

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = ["autotest", "globaltest", "raises"]
 
-PUBLIC_OPTIONS = [each.name for each in fields(Options) if INTERNAL not in each.metadata]
+PUBLIC_OPTIONS = [option.name for option in fields(Options) if INTERNAL not in option.metadata]
 
 _tests: list[tuple[TestRun, Callable[[], None]]] = []
 _brief = reprlib.Repr()
@@ -106,9 +106,9 @@ def decorated(function: Any, options: Options, is_global: bool) -> Callable[...,
 def _call_text(title: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> str:
     given = inspect.signature(function).bind(*args, **kwargs).arguments
     shown = (
-        f"{name}={_brief.repr(each)}"
-        for name, each in given.items()
-        if name != "self" and not isinstance(each, unittest.TestCase)
+        f"{name}={_brief.repr(value)}"
+        for name, value in given.items()
+        if name != "self" and not isinstance(value, unittest.TestCase)
     )
     return f"{title}({', '.join(shown)})"
 

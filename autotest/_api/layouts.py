@@ -49,7 +49,7 @@ def all_sbp(
         raise ValueError(
             f"all_sbp: the options leave no sbp, with max_dim={max_dim} and valid_split_axis={valid!r}"
         )
-    return [each for each in itertools.product(kinds, repeat=axes) if len(set(each) & set(PARTIALS)) < 2]
+    return [mix for mix in itertools.product(kinds, repeat=axes) if len(set(mix) & set(PARTIALS)) < 2]
 
 
 def random_sbp(placement: Any, max_dim: Any = 0, **options: Any) -> Generator:

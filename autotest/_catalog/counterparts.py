@@ -156,7 +156,7 @@ def _array(leaf: Any) -> Any:
 
 def _promoted(counterpart: NumpyCounterpart, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any]:
     """The operands in the dtype that torch computes in. NumPy would promote them by rules of its own."""
-    operands = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+    operands = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, torch.Tensor)]
     if not operands or not isinstance(result, torch.Tensor):
         return args, kwargs
     is_binary = counterpart.convention is conventions.binary
@@ -169,14 +169,14 @@ def _promoted(counterpart: NumpyCounterpart, args: Any, kwargs: Any, result: Any
         is_number = is_binary and isinstance(each, int | float | complex)
         return torch.as_tensor(each, dtype=dtype) if is_number or isinstance(each, torch.Tensor) else each
 
-    return tuple(map(cast, args)), {name: cast(each) for name, each in kwargs.items()}
+    return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
 
 
 def _answers(counterpart: NumpyCounterpart, args: Any, kwargs: Any, own: list[Any]) -> tuple[list[Any], str]:
     """NumPy's results as tensors like torch's `own`, and why some of their elements are still torch's."""
     try:
         if not counterpart.users_own:
-            kwargs = {_SPELLINGS.get(name, name): each for name, each in kwargs.items()}
+            kwargs = {_SPELLINGS.get(name, name): value for name, value in kwargs.items()}
             if counterpart.elementwise or counterpart.name in _PROMOTING:
                 args, kwargs = _promoted(counterpart, args, kwargs, own[0])
         args, kwargs = map_leaves(_array, (args, kwargs))
@@ -185,7 +185,7 @@ def _answers(counterpart: NumpyCounterpart, args: Any, kwargs: Any, own: list[An
             with _WithoutTorch():
                 answer = counterpart.convention(counterpart.ref, *args, **kwargs)
             parts = list(answer) if isinstance(answer, list | tuple) else [answer]
-            if [np.shape(each) for each in parts] != [tuple(getattr(each, "shape", ())) for each in own]:
+            if [np.shape(part) for part in parts] != [tuple(getattr(leaf, "shape", ())) for leaf in own]:
                 raise Unfit("its counterpart gives another shape")
             theirs = [_like(np.asarray(part), leaf) for part, leaf in zip(parts, own, strict=True)]
     except Unfit:
@@ -226,8 +226,8 @@ def _holding(own: Any, numbers: torch.Tensor, given: list[torch.Tensor]) -> Any:
     if np.array_equal(_array(own), _array(numbers), equal_nan=True):
         return own
     memory = own.untyped_storage().data_ptr()
-    is_view = any(each.untyped_storage().data_ptr() == memory for each in given)
-    if is_view and not any(each is own for each in given):
+    is_view = any(tensor.untyped_storage().data_ptr() == memory for tensor in given)
+    if is_view and not any(tensor is own for tensor in given):
         own = own.clone()  # a wrong view must not put its base wrong too
     own.data.copy_(numbers)
     return own

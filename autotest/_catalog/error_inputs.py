@@ -37,9 +37,9 @@ def _on_cpu(leaf: Any) -> Any:
 
 def error_inputs(info: Any) -> Iterator[WrongCall]:
     """Those for the run's device, where torch leaves out the calls that would break it by an assert."""
-    for each in info.error_inputs(world.device) if getattr(info, "error_inputs_func", None) else ():
-        sample = each.sample_input
+    for case in info.error_inputs(world.device) if getattr(info, "error_inputs_func", None) else ():
+        sample = case.sample_input
         call = (sample.input, *sample.args), dict(sample.kwargs)
         args, kwargs = call if world.device == "cpu" else map_leaves(_on_cpu, call)
-        yield args, kwargs, each.error_type, each.error_regex
+        yield args, kwargs, case.error_type, case.error_regex
     yield from EXTRA_ERROR_INPUTS.get(info.name, tuple)()

@@ -76,8 +76,8 @@ def users_module(given: str) -> ModuleType:
 def users_infos(given: str) -> list[Subject]:
     torchs_own, kind = {id(info) for info in op_db()}, _internal("opinfo.core").OpInfo
     module = users_module(given)
-    members = [each if isinstance(each, list | tuple) else [each] for each in vars(module).values()]
-    infos = {id(info): info for each in members for info in each if isinstance(info, kind)}
+    members = [value if isinstance(value, list | tuple) else [value] for value in vars(module).values()]
+    infos = {id(info): info for member in members for info in member if isinstance(info, kind)}
     return _by_name([info for key, info in infos.items() if key not in torchs_own], module.__name__)
 
 
@@ -121,7 +121,7 @@ def select(patterns: Sequence[str], modules: bool = False, ops_from: Sequence[st
     own = [subject for given in ops_from for subject in _users_ops(given)]
     classes = _by_name(_internal("common_modules").module_db) if modules else []
     # One of the user's takes the place of torch's of the same name.
-    everything = list({each.name: each for each in (*_by_name(op_db()), *classes, *own)}.values())
+    everything = list({found.name: found for found in (*_by_name(op_db()), *classes, *own)}.values())
     if not patterns:
         return own + classes if own else everything
     chosen: set[int] = set()
@@ -131,7 +131,7 @@ def select(patterns: Sequence[str], modules: bool = False, ops_from: Sequence[st
             info for info in infos if any(fnmatch.fnmatchcase(name, pattern) for name in _spellings(info))
         ]
         if not matches:
-            raise _unknown(pattern[:200], [each.name for each in everything], modules)
+            raise _unknown(pattern[:200], [subject.name for subject in everything], modules)
         chosen.update(map(id, matches))
     return [
         Subject(subject.name, variants, subject.home)

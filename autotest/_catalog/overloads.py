@@ -32,18 +32,18 @@ def defining_module(op: Any) -> ModuleType | None:
         return sys.modules.get(definition._init_fn.__module__)
     files = re.findall(r"registered at (.+?):\d+", torch._C._dispatch_dump(op.name()))
     by_file = {
-        vars(each).get("__file__"): each
-        for each in list(sys.modules.values())
-        if isinstance(each, ModuleType)
+        vars(module).get("__file__"): module
+        for module in list(sys.modules.values())
+        if isinstance(module, ModuleType)
     }
-    homes = {by_file.get(each) for each in files}
+    homes = {by_file.get(file) for file in files}
     # Kernels from several places may be more than one module's imports bring.
     home = homes.pop() if len(homes) == 1 else None
     return home if home and not home.__name__.startswith("torch.") else None
 
 
 def by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((each.name for each in parameters_of(op)), args, strict=False)) | kwargs
+    return dict(zip((parameter.name for parameter in parameters_of(op)), args, strict=False)) | kwargs
 
 
 def is_written(parameter: Any) -> bool:
@@ -52,7 +52,7 @@ def is_written(parameter: Any) -> bool:
 
 def written_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[int]:
     """Among the arguments that have a shape, the positions of those that the op says it writes to."""
-    written = {each.name for each in parameters_of(op) if is_written(each)}
+    written = {parameter.name for parameter in parameters_of(op) if is_written(parameter)}
     given = by_name(op, args, kwargs).items()
-    names = [name for name, each in given for _, leaf in leaves(each) if hasattr(leaf, "shape")]
+    names = [name for name, value in given for _, leaf in leaves(value) if hasattr(leaf, "shape")]
     return [at for at, name in enumerate(names) if name in written]

@@ -72,7 +72,7 @@ class Campaign(ABC):
 
     def _identity(self, inputs: Any) -> Any:
         files = [inputs, self.known and self.known.read_bytes()]
-        options = {name: each for name, each in vars(self.arguments).items() if name not in _NOT_DECIDING}
+        options = {name: value for name, value in vars(self.arguments).items() if name not in _NOT_DECIDING}
         packages = [PACKAGE, sys.prefix, os.environ.get("PYTHONPATH")]  # where imports find their code
         return [self.command, options, self.ranks, files, packages, list(vars(Tally()))]
 
@@ -126,7 +126,7 @@ class Campaign(ABC):
         try:
             for zygote in zygotes:
                 leadings.append(join_ranks(self.launch, self.ranks, zygote))
-            status = self._lead(leadings, [each.folder / "journal" for each in zygotes])
+            status = self._lead(leadings, [zygote.folder / "journal" for zygote in zygotes])
         except CannotJoin as error:
             for zygote in zygotes[len(leadings) + 1 :]:
                 zygote.close()
@@ -148,7 +148,7 @@ class Campaign(ABC):
         self.seed = parsing.seed(arguments.seed) if fixed is None else fixed
         about = {"command": self.command, "complete": False, "dtype": arguments.dtype, "mesh": self.mesh}
         if shard := getattr(arguments, "shard", None):
-            options = {name: each for name, each in vars(arguments).items() if name in _DECIDING}
+            options = {name: value for name, value in vars(arguments).items() if name in _DECIDING}
             # Shards may come from other machines, so this leaves the paths out.
             options["code"] = Cause.id_of(*sorted(found for _, found in self._users_code))
             about |= {"shard": shard, "options": options}

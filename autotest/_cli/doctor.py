@@ -56,7 +56,7 @@ class Doctor(Campaign):
 
     def explore(self, earlier: list[Any]) -> None:
         leader = self.teams.crew.leading.leader
-        machines = len({each["machine"] for each in leader.hellos.values()})
+        machines = len({hello["machine"] for hello in leader.hellos.values()})
         launcher = self.launch.launcher if self.launch else "autotest itself"
         _say(f"autotest {__version__}, torch {torch.__version__}, NumPy {version('numpy')}, ", end="")
         _say(f"Python {platform.python_version()}")
@@ -80,9 +80,9 @@ class Doctor(Campaign):
         due = [(check.kind, [self.ranks - 1])] if check.kind else []
         if tally.internal_error:
             return tally.internal_error
-        if [(each.kind, each.ranks) for each in tally.findings] != due:
+        if [(finding.kind, finding.ranks) for finding in tally.findings] != due:
             wanted = f"a {check.kind} finding on {name_ranks(due[0][1])}" if due else "no finding"
-            got = "".join(f"\n{headline(each)}: {each.message}" for each in tally.findings)
+            got = "".join(f"\n{headline(finding)}: {finding.message}" for finding in tally.findings)
             return f"Expected {wanted}, but got{':' + got if got else ' none.'}"
         if not due and tally.is_unfinished:
             return f"It {tally.stopped}"

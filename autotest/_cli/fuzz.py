@@ -47,9 +47,9 @@ class Fuzz(OpCampaign):
     def explore(self, earlier: list[Any]) -> None:
         limit, replay = self.arguments.time, self.arguments.replay
         for entry in earlier:
-            for name, each in entry["searches"].items():
-                tally, coverage = Tally.from_json(each["tally"]), FuzzCoverage(**each["coverage"])
-                self._searches[name] = _FuzzRounds(tally, coverage, each["rounds"])
+            for name, saved in entry["searches"].items():
+                tally, coverage = Tally.from_json(saved["tally"]), FuzzCoverage(**saved["coverage"])
+                self._searches[name] = _FuzzRounds(tally, coverage, saved["rounds"])
             self._spent = self._said = entry["seconds"]
             print(f"resuming after {self._spent:.0f} of {limit:g} seconds", flush=True)
         self._start = time.monotonic() - self._spent
@@ -59,8 +59,8 @@ class Fuzz(OpCampaign):
             with Progress(round(limit), round(self._spent), "s") as progress:
                 self.teams.share(names, lambda name: self._search(name, progress))
         finally:
-            self.report.data["rounds"] = sum(each.rounds for each in self._searches.values())
-            self.report.data["pairs"] = max(each.coverage.pairs for each in self._searches.values())
+            self.report.data["rounds"] = sum(search.rounds for search in self._searches.values())
+            self.report.data["pairs"] = max(search.coverage.pairs for search in self._searches.values())
             for name, search in self._searches.items():
                 self.add(name, self._final_tally(search))
 
@@ -102,8 +102,10 @@ class Fuzz(OpCampaign):
         job = {"test": name, "round": search.rounds, "tally": search.tally, "coverage": search.coverage}
         with self.remote(job, listen) as test:
             if test.interrupted or test.fault:  # then it has this round's findings alone
-                seen = {each.identity for each in search.tally.findings}
+                seen = {finding.identity for finding in search.tally.findings}
                 search.tally.unwritten += test.tally().unwritten
-                search.tally.findings += [each for each in test.tally().findings if each.identity not in seen]
+                search.tally.findings += [
+                    finding for finding in test.tally().findings if finding.identity not in seen
+                ]
             else:
                 search.tally = test.tally()

@@ -38,7 +38,7 @@ def _parsed(convert: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _dtypes(text: str) -> list[str]:
-    names = [each.strip().removeprefix("torch.") for each in text.split(",")]
+    names = [word.strip().removeprefix("torch.") for word in text.split(",")]
     if not set(names) <= set(_DTYPES):
         raise ValueError(f"choose from {', '.join(_DTYPES)}")
     return names
@@ -57,7 +57,7 @@ def _seed(text: str) -> str:
 
 
 def _plans(text: str) -> list[str]:
-    names = [each.strip().lower() for each in text.split(",")]
+    names = [word.strip().lower() for word in text.split(",")]
     if not set(names) <= set(PLANS):
         raise ValueError(f"choose from {', '.join(PLANS)}")
     return names

@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _take_scripts(report: Json, folder: Path, out: Path) -> None:
     """A report may come from another machine, so its scripts are looked for beside it."""
-    for finding in (each for test in report["tests"] for each in test["findings"] if each.get("repro")):
+    with_scripts = [found for test in report["tests"] for found in test["findings"] if found.get("repro")]
+    for finding in with_scripts:
         name = PureWindowsPath(finding["repro"]).name  # which splits at either kind of slash
         if (script := folder / "scripts" / name).is_file():
             write_whole(out / "scripts" / name, script.read_bytes())
@@ -33,14 +34,14 @@ def run(arguments: argparse.Namespace) -> int:
     from autotest._report.html.page import write_html  # with NumPy, which `--help` need not wait for
 
     paths, out = (
-        [each / "report.json" if each.is_dir() else each for each in arguments.reports],
+        [path / "report.json" if path.is_dir() else path for path in arguments.reports],
         arguments.out,
     )
-    if len({each.resolve() for each in paths}) < len(paths):
+    if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError("one report is given twice")
-    if (out / "report.json").resolve() in {each.resolve() for each in paths}:
+    if (out / "report.json").resolve() in {path.resolve() for path in paths}:
         raise ValueError(f"--out={out} would overwrite a shard's own report")
-    reports = {str(each): read_report(each) for each in paths}
+    reports = {str(path): read_report(path) for path in paths}
     whole = merged(reports)
     try:
         for path in paths:
@@ -49,9 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
         write_html(whole, out / "report.html")
     except OSError as error:
         raise ValueError(cannot_write(out, error)) from None
-    findings = [each for test in whole["tests"] for each in test["findings"]]
-    new = [each for each in findings if not each.get("known")]
-    silent = sum(each["kind"] in SILENT_KINDS for each in new)
+    findings = [finding for test in whole["tests"] for finding in test["findings"]]
+    new = [finding for finding in findings if not finding.get("known")]
+    silent = sum(finding["kind"] in SILENT_KINDS for finding in new)
     print(f"{len(paths)} shards with {len(whole['tests'])} tests")
     print(f"findings: {len(new)} new, of which {silent} are silent; {len(findings) - len(new)} known")
     print(f"report: {out / 'report.html'}")

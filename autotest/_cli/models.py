@@ -70,17 +70,17 @@ class Models(Campaign):
         models, plans = select(given.names), list(dict.fromkeys(given.plan)) or PLANS
         # A plan that was asked for by name must not go missing without a word.
         units = [
-            (each, plan)
-            for each in models
+            (model, plan)
+            for model in models
             for plan in plans
-            if each.has(plan) or (each.is_named and given.plan)
+            if model.has(plan) or (model.is_named and given.plan)
         ]
         if not units:
             raise ValueError(f"none of these models has a plan for {' or '.join(plans)}")
         self.units, self._is_few = units[given.shard[0] - 1 :: given.shard[1]], len(units) <= _FEW
         if token := given.replay:
             self.units = [
-                each for each in units if (f"{token.test[:-1]},").startswith(f"{_first_id(*each)[:-1]},")
+                unit for unit in units if (f"{token.test[:-1]},").startswith(f"{_first_id(*unit)[:-1]},")
             ]
             if not self.units:
                 raise ValueError(f"--replay: the token is for {token.test}, which is not among the models")
@@ -102,7 +102,7 @@ class Models(Campaign):
 
     def closing_lines(self) -> list[str]:
         head, *counts, total = summary_lines(
-            {name: replace(each, models=[]) for name, each in self.tallies.items()}, self.seed, self.ranks
+            {name: replace(tally, models=[]) for name, tally in self.tallies.items()}, self.seed, self.ranks
         )
         findings = campaign_text(self.tallies, self.seed, self.ranks, self.replay_command())
         audit = audit_lines(self.tallies, self._firsts)  # which names the skipped tests
@@ -167,13 +167,13 @@ class Models(Campaign):
     def _cases(self, model: Architecture, plan: str, listing: _ArchitectureCases) -> list[ModelCase]:
         origin = _origin_label(model)
         base, *varied = (
-            replace(each, plan=plan, option=origin).labelled(each.option) for each in listing.cases
+            replace(case, plan=plan, option=origin).labelled(case.option) for case in listing.cases
         )
         cases = [base, *other_loadings(base, self.ranks, model.has("tp")), *varied][: self.arguments.cases]
         cases = [
-            replace(each, dtype=dtype).labelled(f"dtype={dtype}" if dtype != self.dtypes[0] else "")
+            replace(case, dtype=dtype).labelled(f"dtype={dtype}" if dtype != self.dtypes[0] else "")
             for dtype in self.dtypes
-            for each in cases
+            for case in cases
         ]
         if token := self.arguments.replay:
             return [case for case in (*cases, *map(ModelCase.converted, cases)) if case.id == token.test]
@@ -196,7 +196,7 @@ class Models(Campaign):
                 tally = Tally(
                     reasons=Counter([f"the plain model ended in a {test.fault.kind}: {test.fault.message}"])
                 )
-            cases = [ModelCase(**each) for each in told.get("cases", [])]
+            cases = [ModelCase(**told_case) for told_case in told.get("cases", [])]
             self._listed[id(model)] = _ArchitectureCases(
                 tally, cases, told.get("dropped", []), told.get("lacking", [])
             )
@@ -214,7 +214,8 @@ def _first_id(model: Architecture, plan: str) -> str:
 def _line(tally: Tally, conclusion: Conclusion) -> str:
     if tally.findings:
         return ", ".join(
-            f"{'known' if each.known else each.kind} finding in {each.op}" for each in tally.findings
+            f"{'known' if finding.known else finding.kind} finding in {finding.op}"
+            for finding in tally.findings
         )
     if conclusion.outcome != "passed":
         why = conclusion.why or "autotest itself failed"

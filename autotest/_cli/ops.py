@@ -30,4 +30,4 @@ class OpCampaign(Campaign):
         return {"selection": self.selection}
 
     def replay_flags(self) -> list[str]:
-        return [*self.arguments.ops, *(f"--ops-from={each}" for each in self.arguments.ops_from)]
+        return [*self.arguments.ops, *(f"--ops-from={module}" for module in self.arguments.ops_from)]

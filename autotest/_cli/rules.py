@@ -64,7 +64,7 @@ class RuleSweep(Sweep):
         lines = [
             f"rules: {account['exercised']} of {account['registered']} op overloads were exercised, "
             f"in {strategies['tried']} of the {strategies['offered']} strategies that they offered",
-            *(f"  not exercised: {each['op']}: {each['why']}" for each in missed[:_NAMED]),
+            *(f"  not exercised: {miss['op']}: {miss['why']}" for miss in missed[:_NAMED]),
         ]
         if len(missed) > _NAMED:
             lines.append(f"  and {len(missed) - _NAMED} more, which the report names")
@@ -74,5 +74,7 @@ class RuleSweep(Sweep):
 def _why(tally: Tally | None) -> str:
     if tally is None:
         return "the run ended before it"
-    reasons = [why for why, _ in tally.reasons.most_common(1)] + [each.message for each in tally.findings]
+    reasons = [why for why, _ in tally.reasons.most_common(1)] + [
+        finding.message for finding in tally.findings
+    ]
     return next(filter(None, [*reasons, tally.internal_error, tally.stopped]), "no case was checked")

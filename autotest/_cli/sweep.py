@@ -42,7 +42,7 @@ class Sweep(OpCampaign):
         self.numbers = wanted[index - 1 :: count]
         self.thorough = len(wanted) <= _FEW  # whatever the shard, so that shards add up to the whole
         if token := arguments.replay:
-            self.numbers = [at for at, each in enumerate(self.subjects) if each.name == token.test]
+            self.numbers = [at for at, subject in enumerate(self.subjects) if subject.name == token.test]
             if not self.numbers:
                 raise ValueError(f"--replay: the token is for {token.test}, which is not among the ops")
 

@@ -76,9 +76,9 @@ class Teams:
 
         if len(self._crews) == 1:
             return lead(self._crews[0])
-        threads = [threading.Thread(target=in_thread, args=(each,), daemon=True) for each in self._crews]
-        for each in threads:
-            each.start()
+        threads = [threading.Thread(target=in_thread, args=(crew,), daemon=True) for crew in self._crews]
+        for thread in threads:
+            thread.start()
         running = len(threads)
         while running:
             try:

@@ -116,7 +116,7 @@ class Finding:
             "ranks": self.ranks,
             "known": self.known,
             "message": "\n".join(filter(None, [self.message, self.context and f"in {self.context}"])),
-            "inputs": [each.in_report() for each in self.inputs],
+            "inputs": [given.in_report() for given in self.inputs],
             "input_names": self.input_names,
             "repro": self.repro,
             "repro_ranks": self.script_ranks if self.repro else None,
@@ -259,14 +259,14 @@ class Tally(Comparisons):
     def backward(self) -> Gradients:
         """The backward passes of all the test's decorated functions together."""
         total = Gradients()
-        for each in self.gradients.values():
-            total.add(each)
+        for gradients in self.gradients.values():
+            total.add(gradients)
         return total
 
     @property
     def without_gradient(self) -> dict[str, Gradients]:
         """The decorated functions that should have compared a gradient, and never did."""
-        return {name: each for name, each in self.gradients.items() if each.is_lacking}
+        return {name: gradients for name, gradients in self.gradients.items() if gradients.is_lacking}
 
     @property
     def never_compared(self) -> dict[str, str]:
@@ -284,7 +284,7 @@ class Tally(Comparisons):
         return {
             "cases": {key: self.cases[key] for key in CASE_KEYS},
             "layouts": {key: self.layouts[key] for key in LAYOUT_KEYS},
-            "findings": [each.in_report() for each in in_order(self.findings)],
+            "findings": [finding.in_report() for finding in in_order(self.findings)],
             "unchecked_because": dict(self.reasons.most_common(5)) | values_unchecked,
             "shapes_only": self.shapes_only,
             "split_cases": self.split_cases,

@@ -71,8 +71,8 @@ class Outcome(Comparisons):
             tally.declined_split_cases += self.is_split and self.status == "unsupported"
         tally.caught |= self.caught
         tally.left_out.update(self.left_out)
-        for name, each in self.gradients.items():
-            tally.gradients.setdefault(name, Gradients(each.auto_backward)).add(each)
+        for name, gradients in self.gradients.items():
+            tally.gradients.setdefault(name, Gradients(gradients.auto_backward)).add(gradients)
         if self.status != "rejected":
             tally.layouts.update(self.layouts)
         # A case that does not count vouches for nothing, but what it found is still reported.

@@ -58,8 +58,8 @@ def target(text: str) -> str:
 
 
 def mesh(text: str) -> tuple[int, ...]:
-    parts = [each.strip() for each in re.split("[xX\N{MULTIPLICATION SIGN}]", text)]
-    if len(parts) > _MOST_AXES or not all(each.isdecimal() and len(each) < 8 and int(each) for each in parts):
+    parts = [part.strip() for part in re.split("[xX\N{MULTIPLICATION SIGN}]", text)]
+    if len(parts) > _MOST_AXES or not all(part.isdecimal() and len(part) < 8 and int(part) for part in parts):
         raise ValueError(f"must be 1 to {_MOST_AXES} sizes of axes, each from 1 up, as in 4, 2x2 or 2x2x2")
     return tuple(map(int, parts))
 

@@ -43,7 +43,7 @@ class Token:
             invocation, seed, size = map(int, (invocation, seed, size))
             mesh = tuple(map(int, pinned[0])) if pinned and pinned[0] else None
             cases = [
-                (int(attempt), {name: abs(int(each)) for name, each in made.items()})
+                (int(attempt), {name: abs(int(value)) for name, value in made.items()})
                 for attempt, made in cases
             ]
             if colon and unpacker.eof and cases and size > 0:

@@ -45,11 +45,11 @@ def _other_values(sample: Sample, name: str, value: Any, ndim: int) -> tuple[Any
     neighbours: list[float] = [value - 1, value + 1]
     if role is ParameterRole.DIMENSION:  # first the same one, counted from the other end
         mirrored = [value - ndim if value >= 0 else value + ndim] if -ndim <= value < ndim else []
-        options = [each for each in (*mirrored, *neighbours) if -ndim <= each < ndim or each in known]
+        options = [number for number in (*mirrored, *neighbours) if -ndim <= number < ndim or number in known]
     elif role is ParameterRole.OPERAND:
         options = neighbours
     elif role is ParameterRole.COUNT:  # 0 and -1 often mean something else, such as "infer it"
-        options = [each for each in neighbours if (each > 0 and value >= 0) or each in known]
+        options = [number for number in neighbours if (number > 0 and value >= 0) or number in known]
     else:
         options = sorted(known - {value}, key=lambda each: (abs(each - value), each))[:2]
     return tuple(dict.fromkeys(options))
@@ -60,9 +60,13 @@ def _optional_parameters(name: str, function: Any) -> dict[str, Any]:
     """The optional parameters with their defaults, from the signature or else from the ATen schemas."""
     if inspect.isfunction(function) and function.__name__ != "<lambda>":
         parameters = inspect.signature(function).parameters.values()
-        return {each.name: each.default for each in parameters if each.default is not each.empty}
+        return {
+            parameter.name: parameter.default
+            for parameter in parameters
+            if parameter.default is not parameter.empty
+        }
     arguments = (argument for schema in schemas_of(name, function) for argument in schema.arguments)
-    return {each.name: each.default_value for each in arguments if each.has_default_value()}
+    return {argument.name: argument.default_value for argument in arguments if argument.has_default_value()}
 
 
 def _optional(sample: Sample) -> dict[str, Any]:
@@ -72,19 +76,19 @@ def _optional(sample: Sample) -> dict[str, Any]:
 def telling_numbers(sample: Sample, leaves: list[Any]) -> list[float]:
     """The call's own numbers, given or default, the largest first. Elements that equal one, as a bound or a
     label to ignore, often take a path of their own."""
-    defaults = [each for name, each in _optional(sample).items() if name not in sample.arguments[1]]
-    numbers = {each for each in (*leaves, *defaults) if type(each) in (int, float) and abs(each) < 2**31}
+    defaults = [default for name, default in _optional(sample).items() if name not in sample.arguments[1]]
+    numbers = {value for value in (*leaves, *defaults) if type(value) in (int, float) and abs(value) < 2**31}
     return sorted(numbers, key=lambda each: (-abs(each), each))
 
 
 def labels_to_ignore(sample: Sample, leaves: list[Any]) -> set[int]:
     """The only numbers outside its range that a tensor of indices may hold."""
     given = [leaves[at] for at, name in sample.parameters.items() if name == _IGNORED]
-    return set(given or [each for name, each in _optional(sample).items() if name == _IGNORED])
+    return set(given or [default for name, default in _optional(sample).items() if name == _IGNORED])
 
 
 def edits_of(sample: Sample) -> list[Edit]:
-    ndim, keywords = next((each.ndim for each in sample.tensors.values()), 0), sample.arguments[1]
+    ndim, keywords = next((tensor.ndim for tensor in sample.tensors.values()), 0), sample.arguments[1]
     edits = [
         Edit(at, _other_values(sample, name, sample.leaves[at], ndim))
         for at, name in sample.parameters.items()

@@ -83,7 +83,7 @@ def parameter_at(info: Any, path: str, value: Any) -> str:
     if info.name in _BY_OP and position:
         return _BY_OP[info.name]
     signatures = () if is_module(info) else _signatures(info.name, info.op)
-    given = [each[position] for each in signatures if position < len(each)]
+    given = [signature[position] for signature in signatures if position < len(signature)]
     fitting = [name for name, kind in given if _fits(kind, value)]
     # Where overloads disagree, nothing is assumed.
     return fitting[0] if len({role_of(info, name) for name in fitting}) == 1 else match[1]
@@ -98,7 +98,7 @@ def schemas_of(name: str, function: Any) -> list[Any]:
     if isinstance(function, torch._ops.OpOverload):
         return [function._schema]
     packet = getattr(torch.ops.aten, name.removeprefix("nn.functional.").replace(".", "_"), None)
-    return [getattr(packet, each)._schema for each in packet.overloads()] if packet else []
+    return [getattr(packet, overload)._schema for overload in packet.overloads()] if packet else []
 
 
 @cache
@@ -107,13 +107,13 @@ def _signatures(name: str, function: Any) -> list[list[tuple[str, str]]]:
     public: Any = None if isinstance(function, torch._ops.OpOverload) else torch
     for part in name.split("."):
         public = getattr(public, part, None)
-    for each in (getattr(function, "reference", function), public):
-        if inspect.isfunction(each) and each.__name__ != "<lambda>":
-            parameters = inspect.signature(each).parameters.values()
+    for candidate in (getattr(function, "reference", function), public):
+        if inspect.isfunction(candidate) and candidate.__name__ != "<lambda>":
+            parameters = inspect.signature(candidate).parameters.values()
             if named := [(one.name, "") for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]:
                 return [named]
     return [
-        [(each.name, str(each.type)) for each in schema.arguments if not each.kwarg_only]
+        [(argument.name, str(argument.type)) for argument in schema.arguments if not argument.kwarg_only]
         for schema in schemas_of(name, function)
-        if any("Tensor" in str(each.type) for each in (*schema.arguments, *schema.returns))
+        if any("Tensor" in str(argument.type) for argument in (*schema.arguments, *schema.returns))
     ]

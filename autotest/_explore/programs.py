@@ -50,8 +50,7 @@ class Note:
 
 def _layout_state(layout: Layout, shape: Any) -> str:
     kinds = {
-        "S striped" if each.stripes > 1 else "S" if each.kind == "split" else repr(each)
-        for each in layout.sbp
+        "S striped" if sbp.stripes > 1 else "S" if sbp.kind == "split" else repr(sbp) for sbp in layout.sbp
     }
     return " ".join([*sorted(kinds), *sorted(layout.classes(shape) - {"partial", "broadcast"})])
 
@@ -87,7 +86,7 @@ class _Program:
             return None
         state = _layout_state(value.piece.layout, value.piece.shape)
         block = address(value.reference)
-        base = next(each._state for each in (*self.tensors, tensor) if address(each.reference) == block)
+        base = next(member._state for member in (*self.tensors, tensor) if address(member.reference) == block)
         if block and base is not value and base.piece and self._is_writable(tensor):
             return f"{state}, view of {_layout_state(base.piece.layout, base.piece.shape).split()[0]}"
         return state if is_inexact(tensor.dtype) else f"{state}, whole numbers"
@@ -104,12 +103,12 @@ class _Program:
             before, first, repeats = self.state(source), len(trace.program), recorder.repeats
             made = self._attempt(name, move, source)
             usable = [
-                each
-                for _, each in leaves(made)
-                if isinstance(each, DualTensor)
-                and each.dtype in DTYPES
-                and each.reference.layout is torch.strided
-                and 0 < each.numel() <= _MOST_ELEMENTS
+                leaf
+                for _, leaf in leaves(made)
+                if isinstance(leaf, DualTensor)
+                and leaf.dtype in DTYPES
+                and leaf.reference.layout is torch.strided
+                and 0 < leaf.numel() <= _MOST_ELEMENTS
             ]
             if usable:
                 result = usable[
@@ -138,10 +137,14 @@ class _Program:
     def _call(self, name: str, subject: int, in_place: bool, source: DualTensor) -> Any:
         samples = self.samples.of(subject, source.dtype)
         fitting = [
-            each for each in samples if min(each.tensors) in each.ranges and (each.in_place or not in_place)
+            sample
+            for sample in samples
+            if min(sample.tensors) in sample.ranges and (sample.in_place or not in_place)
         ]
-        fitting = [each for each in fitting if _can_take(each, source)]
-        fitting = [each for each in fitting if each.tensors[min(each.tensors)].ndim == source.ndim] or fitting
+        fitting = [sample for sample in fitting if _can_take(sample, source)]
+        fitting = [
+            sample for sample in fitting if sample.tensors[min(sample.tensors)].ndim == source.ndim
+        ] or fitting
         if not fitting or (in_place and not self._is_writable(source)):
             return None
         start = self.pick(f"{name}sample", Kind.SUBJECT, len(fitting))
@@ -154,8 +157,8 @@ class _Program:
                 variation.draw_arguments()
                 result = variation.call()
                 if sample.info.name in _MAY_COPY:
-                    touched = [each for _, each in leaves((source, result)) if isinstance(each, DualTensor)]
-                    self.read_only.update(address(each.reference) for each in touched)
+                    touched = [leaf for _, leaf in leaves((source, result)) if isinstance(leaf, DualTensor)]
+                    self.read_only.update(address(tensor.reference) for tensor in touched)
                 return result
         return None
 
@@ -164,12 +167,12 @@ class _Program:
         for at in sample.ranges.keys() - variation.given.keys():
             like = variation.leaves[at]
             mates = [
-                each
-                for each in dict.fromkeys(self.tensors)
-                if (each.shape, each.dtype) == (like.shape, like.dtype)
+                tensor
+                for tensor in dict.fromkeys(self.tensors)
+                if (tensor.shape, tensor.dtype) == (like.shape, like.dtype)
                 and is_inexact(like.dtype)
-                and each.requires_grad <= sample.tensors[at].requires_grad
-                and (written is None or address(each.reference) != address(written.reference))
+                and tensor.requires_grad <= sample.tensors[at].requires_grad
+                and (written is None or address(tensor.reference) != address(written.reference))
             ]
             if mates and (choice := self.pick(f"{name}operand{at}", Kind.SPECIAL, len(mates) + 1)):
                 variation.given[at] = mates[-choice]
@@ -180,5 +183,5 @@ def run_program(samples: Samples) -> Any:
     program = _Program(case, samples)
     for slot in range(1, SLOTS + 1):
         program.step(slot)
-    made = [each for each in dict.fromkeys(program.tensors[1:]) if each is not program.tensors[0]]
+    made = [tensor for tensor in dict.fromkeys(program.tensors[1:]) if tensor is not program.tensors[0]]
     return made[-2:] if case.choices.pick("backward.on", Kind.OPTIONAL, 2) else None

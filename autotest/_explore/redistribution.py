@@ -28,7 +28,7 @@ _MOST_PAIRS, _ON_THE_SIDE = 2500, 100  # for a mesh of all ranks in their order,
 
 def with_redistribution(patterns: Sequence[str], modules: bool, ops_from: Sequence[str]) -> list[Subject]:
     """The sweep's subjects. Redistribution comes last, if it is named or if all of torch's ops are meant."""
-    others = [each for each in patterns if each not in _SPELLINGS]
+    others = [pattern for pattern in patterns if pattern not in _SPELLINGS]
     is_meant = len(others) < len(patterns) or "*" in patterns or not (patterns or ops_from)
     subjects = select(others, modules, ops_from) if others or not patterns else []
     return [*subjects, REDISTRIBUTE] if is_meant else subjects
@@ -48,7 +48,7 @@ def _pairs(placement: Placement, kinds: list[Sbp]) -> list[tuple[tuple[Sbp, ...]
     """No target can be asked to make a tensor partial, and no layout mixes kinds of partial."""
     axes = len(mesh_shape(placement))
     sources = itertools.product([*kinds, *PARTIALS], repeat=axes)
-    unmixed = [each for each in sources if len(set(each) & set(PARTIALS)) < 2]
+    unmixed = [source for source in sources if len(set(source) & set(PARTIALS)) < 2]
     return list(itertools.product(unmixed, itertools.product(kinds, repeat=axes)))
 
 

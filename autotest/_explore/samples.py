@@ -75,7 +75,9 @@ class Sample:
 
         Low-level ops do, and those that are given a factorisation with its pivots.
         """
-        structured = {is_inexact(each.dtype) for at, each in self.tensors.items() if at not in self.ranges}
+        structured = {
+            is_inexact(tensor.dtype) for at, tensor in self.tensors.items() if at not in self.ranges
+        }
         return len(structured) == 2 or bool(_LOW_LEVEL.search(self.info.name))
 
     @property
@@ -105,7 +107,7 @@ class _RandomTensors(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if name in ("uniform_", "randint", "rand", "randn") and result.numel() <= MOST_ELEMENTS:
-            numbers = [each for each in args if isinstance(each, int | float)]
+            numbers = [argument for argument in args if isinstance(argument, int | float)]
             numbers += [kwargs[key] for key in ("low", "high") if key in (kwargs or {})]
             fixed = {"rand": [0, 1], "randn": [-3, 3]}.get(name)
             low, high = fixed or [0, *(numbers or [1])][-2:]
@@ -134,11 +136,11 @@ class _ModuleOp:
 
 def _module_samples(info: Any, dtype: torch.dtype) -> Iterator[Sample]:
     for training in (True, False)[: 1 + info.train_and_eval_differ]:
-        for each in info.module_inputs_func(
+        for example in info.module_inputs_func(
             info, device="cpu", dtype=dtype, requires_grad=True, training=training
         ):
-            if each.forward_input is not None:
-                made, given = each.constructor_input, each.forward_input
+            if example.forward_input is not None:
+                made, given = example.constructor_input, example.forward_input
                 module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
                 yield Sample(info, _ModuleOp(module), None, (tuple(given.args), dict(given.kwargs)))
 
@@ -158,9 +160,9 @@ def _error_samples(info: Any, users_own: bool) -> Iterator[Sample]:
 def _op_samples(info: Any, dtype: torch.dtype, users_own: bool) -> Iterator[Sample]:
     function, in_place = _callable(info.op, users_own), _callable(info.inplace_variant, users_own)
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    for each in info.sample_inputs_func(info, "cpu", dtype, differentiable and is_inexact(dtype)):
-        fits = None if each.broadcasts_input else in_place
-        yield Sample(info, function, fits, ((each.input, *each.args), dict(each.kwargs)))
+    for given in info.sample_inputs_func(info, "cpu", dtype, differentiable and is_inexact(dtype)):
+        fits = None if given.broadcasts_input else in_place
+        yield Sample(info, function, fits, ((given.input, *given.args), dict(given.kwargs)))
 
 
 def _try_out(sample: Sample) -> None:
@@ -181,11 +183,11 @@ def is_usable(sample: Sample, gets_more: bool = False) -> bool:
     """`gets_more` says that its call will have tensors besides the sample's."""
     tensors = sample.tensors.values()
     return (bool(tensors) or gets_more) and all(
-        each.layout is torch.strided
-        and each.is_cpu
-        and each.dtype in DTYPES
-        and each.numel() <= MOST_ELEMENTS
-        for each in tensors
+        tensor.layout is torch.strided
+        and tensor.is_cpu
+        and tensor.dtype in DTYPES
+        and tensor.numel() <= MOST_ELEMENTS
+        for tensor in tensors
     )
 
 
@@ -225,8 +227,10 @@ class Samples:
 def finished(samples: list[Sample]) -> list[Sample]:
     """The samples, simplest first, each knowing the numbers that the others give its parameters."""
     numbers: dict[int, dict[str, set[float]]] = {}
-    for sample in (each for each in samples if not each.must_raise):
+    for sample in (sample for sample in samples if not sample.must_raise):
         sample.numbers = numbers.setdefault(id(sample.info), {})
         for at, name in sample.parameters.items():
             sample.numbers.setdefault(name, set()).add(sample.leaves[at])
-    return sorted(samples, key=lambda each: (sum(t.ndim for t in each.tensors.values()), len(each.leaves)))
+    return sorted(
+        samples, key=lambda sample: (sum(t.ndim for t in sample.tensors.values()), len(sample.leaves))
+    )

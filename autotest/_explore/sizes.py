@@ -101,7 +101,7 @@ def _candidates(sample: Sample, first: SizeSlot, equal: list[SizeSlot]) -> Itera
         tuple(slot for slot in equal if slot[1] is not None),
         tuple(equal),
     ]
-    unique = {frozenset(each): each for each in (*lined_up, *subsets[:_MOST_SUBSETS])}
+    unique = {frozenset(slots): slots for slots in (*lined_up, *subsets[:_MOST_SUBSETS])}
     yield from sorted(unique.values(), key=len)
 
 
@@ -131,7 +131,7 @@ def find_groups(sample: Sample, accepts: Accepts) -> list[TiedSizes]:
             equal = [slot for slot in free if _size_at(leaves, slot) == size]
             multiples = tuple(slot for slot in free if _size_at(leaves, slot) % size == 0)
             options = dict.fromkeys([*_candidates(sample, first, equal), multiples])
-            if group := next(filter(can_change, (TiedSizes(size, each) for each in options)), None):
+            if group := next(filter(can_change, (TiedSizes(size, slots) for slots in options)), None):
                 groups.append(group)
                 free = [slot for slot in free if slot not in group.slots]
     return groups
@@ -141,5 +141,5 @@ def largest_size(sample: Sample, group: TiedSizes) -> int:
     """Cutting a structured tensor short keeps it sorted, triangular or positive definite. Repeats do not."""
     tensors = {at: sample.tensors[at] for at, dim in group.slots if dim is not None}
     most = 8 if max(tensor.ndim for tensor in tensors.values()) < 4 else 5
-    structured = any(at not in sample.ranges and is_inexact(each.dtype) for at, each in tensors.items())
+    structured = any(at not in sample.ranges and is_inexact(tensor.dtype) for at, tensor in tensors.items())
     return min(most, group.size) if structured or sample.sorted & tensors.keys() else most

@@ -112,7 +112,7 @@ class Steering:
         return fixed
 
     def _learn(self, outcome: Outcome) -> None:
-        notes = {note.slot: note for note in (Note(**each) for each in outcome.notes)}
+        notes = {note.slot: note for note in (Note(**fields) for fields in outcome.notes)}
         faulty = {finding.step for finding in outcome.findings}
         silent = {finding.step for finding in outcome.findings if finding.kind in SILENT_KINDS}
         for note in notes.values():
@@ -134,17 +134,17 @@ class Steering:
             line = [note]
             while line[-1].source in notes:
                 line.append(notes[line[-1].source])
-            sound = not any(faulty.intersection(each.steps) for each in line)
+            sound = not any(faulty.intersection(note.steps) for note in line)
             if after and sound and note.slot <= SLOTS - _BRANCHES:
                 self._keep(after, line, outcome.choices[0])
 
     def _keep(self, state: str, line: list[Note], made: dict[str, int]) -> None:
         """One for each last move, the shorter the better."""
-        prefixes = ("mesh", "arg", "tensor", "move", *(f"step{each.slot}." for each in line))
+        prefixes = ("mesh", "arg", "tensor", "move", *(f"step{note.slot}." for note in line))
         choices = {name: choice for name, choice in made.items() if name.startswith(prefixes)}
         start = {"slot": line[0].slot, "move": line[0].move, "length": len(line), "choices": choices}
         kept = self.coverage.starts.setdefault(state, [])
-        rival = next((each for each in kept if each["move"] == start["move"]), None)
+        rival = next((note for note in kept if note["move"] == start["move"]), None)
         rival = rival or (self.rng.choice(kept) if len(kept) >= _KEPT else None)
         if rival is None:
             kept.append(start)

@@ -96,7 +96,7 @@ class Track:
         self.samples, self.dtype, self.number = samples, dtype, number
         self.fixed = {"dtype": DTYPES.index(dtype), "in_place": int(in_place)}
         self.features = {
-            at: _features(each) for at, each in enumerate(samples) if each.in_place or not in_place
+            at: _features(sample) for at, sample in enumerate(samples) if sample.in_place or not in_place
         }
         self.met: Counter[Hashable] = Counter()
         self.rng = random.Random(f"{seed}/{number}")
@@ -123,16 +123,16 @@ class Track:
     def _next_sample(self, aim: int) -> int:
         def promise(at: int) -> float:
             features, tensors = self.features[at], self.samples[at].tensors.values()
-            pairs = [1 / (1 + self.met[each, aim]) + 1 / (1 + self.met[each]) for each in features]
+            pairs = [1 / (1 + self.met[feature, aim]) + 1 / (1 + self.met[feature]) for feature in features]
             novelty = (
                 (sum(pairs) / len(pairs) + max(pairs)) / 2 + 1 / (1 + self.met[at]) + self.rng.random() / 4
             )
             # Nothing splits a scalar, and what has no elements has no wrong ones.
-            roomy = max((each.ndim for each in tensors if each.numel() > 1), default=0)
+            roomy = max((tensor.ndim for tensor in tensors if tensor.numel() > 1), default=0)
             return novelty * (1 + min(roomy, 2) / 8 if roomy else 0.4 if splits(aim) else 0.9)
 
         best = max(self.rng.sample(list(self.features), min(len(self.features), _CANDIDATES)), key=promise)
-        self.met.update([best, *self.features[best], *((each, aim) for each in self.features[best])])
+        self.met.update([best, *self.features[best], *((feature, aim) for feature in self.features[best])])
         return best
 
     def next_cases(self) -> Plan:
@@ -193,8 +193,8 @@ def dtypes_for(
     if samples.errors:
         return [torch.float32]  # which stands for whatever the error inputs have
     defaults = (torch.float32, torch.int64, torch.complex64)[: 2 + with_complex]
-    usual = [each for each in wanted or defaults if supports(subject, each)]
-    others = [] if wanted else [each for each in (torch.complex64, *DTYPES) if supports(subject, each)]
+    usual = [dtype for dtype in wanted or defaults if supports(subject, dtype)]
+    others = [] if wanted else [dtype for dtype in (torch.complex64, *DTYPES) if supports(subject, dtype)]
     return usual or others[:1]
 
 
@@ -205,7 +205,7 @@ def plan_cases(
     shares: dict[Track, float] = {}
     for (order, dtype), in_place in itertools.product(enumerate(dtypes), (False, True)):
         options = samples.of(number, dtype)
-        if any(each.in_place or not in_place for each in options):
+        if any(option.in_place or not in_place for option in options):
             # In place it draws the same as out of place, and so finds most of backward cached.
             track = Track(options, dtype, in_place, order, seed)
             if order and not is_inexact(dtype):
@@ -218,7 +218,7 @@ def plan_cases(
     def is_open(track: Track) -> bool:
         if depth is None:
             return True
-        overspent = sum(each.cost for each in shares) / (budget * depth)
+        overspent = sum(share.cost for share in shares) / (budget * depth)
         # However slow the op, its first cases cover the main kinds of layout.
         owed = _FEWEST_CASES * depth if track in leads and overspent < 3 else 0
         return not track.is_hopeless and track.cases < (shares[track] * depth if overspent < 1 else owed)

@@ -44,7 +44,7 @@ class Variation:
 
     def _arguments(self, leaves: list[Any], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         args, kwargs = self.sample.holding(leaves)
-        return args, {name: each for name, each in (kwargs | keywords).items() if each is not OMITTED}
+        return args, {name: value for name, value in (kwargs | keywords).items() if value is not OMITTED}
 
     def _result(self, function: Callable[..., Any], leaves: list[Any], keywords: dict[str, Any]) -> Any:
         status = self.case.recorder.link.status
@@ -66,7 +66,7 @@ class Variation:
         except Exception:
             return False
         tensors = (leaf for _, leaf in leaves_of(result) if isinstance(leaf, torch.Tensor))
-        return all(each.numel() <= MOST_ELEMENTS for each in tensors)
+        return all(tensor.numel() <= MOST_ELEMENTS for tensor in tensors)
 
     def plain_result(self) -> Any:
         """What the call gives with the sample's elements. An error rejects the case."""
@@ -120,11 +120,13 @@ class Variation:
         choices, (low, high) = self.case.choices, self.sample.ranges[at]
         numbers = telling_numbers(self.sample, self.leaves)
         if is_inexact(values.dtype):
-            numbers = [each for each in numbers if low <= each < high]
+            numbers = [number for number in numbers if low <= number < high]
         else:  # integers that are never negative may be indices, which not every op checks
             labels = labels_to_ignore(self.sample, self.leaves)
-            numbers = [each for each in numbers if type(each) is int and values.dtype.is_signed]
-            numbers = [each for each in numbers if low < 0 or each in labels or low <= each <= values.max()]
+            numbers = [number for number in numbers if type(number) is int and values.dtype.is_signed]
+            numbers = [
+                number for number in numbers if low < 0 or number in labels or low <= number <= values.max()
+            ]
         if not numbers or self.sample.is_trusted:
             return values
         drawn = choices.rng.randint(1, len(numbers)) if choices.rng.random() < _EDITED else 0

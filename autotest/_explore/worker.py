@@ -51,8 +51,8 @@ class _RuleRank(CommandWorker):
     def do(self, test: TestRun, job: dict[str, Any]) -> None:
         number, samples = job["subject"], self.samples
         wanted = [getattr(torch, name) for name in self.plan["dtypes"]]
-        dtypes = [each for each in wanted or (torch.float32, torch.int64) if samples.of(number, each)]
-        rare = (each for each in (torch.complex64, torch.bool, torch.bfloat16) if samples.of(number, each))
+        dtypes = [dtype for dtype in wanted or (torch.float32, torch.int64) if samples.of(number, dtype)]
+        rare = (dtype for dtype in (torch.complex64, torch.bool, torch.bfloat16) if samples.of(number, dtype))
         if not (dtypes := dtypes or list(itertools.islice(rare, 0 if wanted else 1))):
             test.tally.reasons[why_no_call(samples.subjects[number].infos[0])] = 1
             return

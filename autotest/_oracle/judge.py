@@ -168,6 +168,6 @@ def _backward_context(case: GatheredCase, index: int) -> str:
     if not isinstance(step, Call) or step.gradients is None:
         return ""
     seeds = variables((step.kwargs.get("grad_tensors"), step.kwargs.get("grad_outputs")))
-    given = [each.sbp for var, each in zip(step.reads, _inputs(case, index), strict=False) if var in seeds]
+    given = [seed.sbp for var, seed in zip(step.reads, _inputs(case, index), strict=False) if var in seeds]
     layouts = " and ".join(f"[{', '.join(sbp)}]" for sbp in given)
     return f"in backward, from a gradient in {layouts}:\n" if given else "in backward: "

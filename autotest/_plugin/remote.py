@@ -44,7 +44,7 @@ class RemoteItem(RemoteTest):
             report = config.hook.pytest_report_from_serializable(config=config, data=message["report"])
             if isinstance(report.longrepr, list):  # a skip's, which JSON has turned from a tuple
                 report.longrepr = tuple(report.longrepr)
-            report.user_properties = [tuple(each) for each in report.user_properties]
+            report.user_properties = [tuple(pair) for pair in report.user_properties]
             self.reports[message["rank"]].append(report)
         elif message["what"] == "warning":
             self.warnings[tuple(message["warning"])] = None
@@ -56,18 +56,18 @@ class RemoteItem(RemoteTest):
             phase = phase if phase in PHASES else "teardown" if phase == "done" else "call"
             findings = self.tally().findings if phase != "teardown" else self.tally().findings[-1:]
             text = "\n\n".join(
-                f"{headline(each)}\n{each.message}" for each in findings[::-1] if not each.known
+                f"{headline(finding)}\n{finding.message}" for finding in findings[::-1] if not finding.known
             )
-            by_phase = {str(each.when): each for each in reports if type(each) is pytest.TestReport}
+            by_phase = {str(report.when): report for report in reports if type(report) is pytest.TestReport}
             if (reported := by_phase.get(phase)) and reported.failed and self.fault.kind != "desync":
                 text += f"\n\n{reported.longreprtext}"
             reports = [
-                failure(self.item, each, text)
-                if each == phase
-                else by_phase.get(each) or failure(self.item, each, "")
-                for each in PHASES
+                failure(self.item, when, text)
+                if when == phase
+                else by_phase.get(when) or failure(self.item, when, "")
+                for when in PHASES
                 if not (
-                    each == "call" and (phase == "setup" or (phase == "teardown" and each not in by_phase))
+                    when == "call" and (phase == "setup" or (phase == "teardown" and when not in by_phase))
                 )
             ]
         for report in reports:

@@ -17,15 +17,17 @@ ByRank = Mapping[int, Sequence[pytest.TestReport]]
 def merge(by_rank: ByRank, size: int) -> list[pytest.TestReport]:
     """A failure on any rank beats a skip, which beats a pass. After a rerun, the last try counts."""
     own = {
-        rank: list({each.when: each for each in reports if type(each) is pytest.TestReport}.values())
+        rank: list({report.when: report for report in reports if type(report) is pytest.TestReport}.values())
         for rank, reports in sorted(by_rank.items())
     }
     explained = any(
-        not each.passed and not hasattr(each, FOLLOWED) for reports in own.values() for each in reports
+        not report.passed and not hasattr(report, FOLLOWED) for reports in own.values() for report in reports
     )
     merged: list[pytest.TestReport] = []
     for phase in PHASES:
-        reports = {rank: each for rank, reports in own.items() for each in reports if each.when == phase}
+        reports = {
+            rank: report for rank, reports in own.items() for report in reports if report.when == phase
+        }
         if phase == "call":
             if merged and not merged[0].passed:
                 continue
@@ -36,13 +38,17 @@ def merge(by_rank: ByRank, size: int) -> list[pytest.TestReport]:
 
 
 def _one(reports: dict[int, pytest.TestReport], size: int, explained: bool) -> pytest.TestReport:
-    counting = {rank: each for rank, each in reports.items() if not (explained and hasattr(each, FOLLOWED))}
-    failed = {rank: each for rank, each in counting.items() if each.failed}
-    skipped = [each for each in counting.values() if each.skipped]
+    counting = {
+        rank: report for rank, report in reports.items() if not (explained and hasattr(report, FOLLOWED))
+    }
+    failed = {rank: report for rank, report in counting.items() if report.failed}
+    skipped = [report for report in counting.values() if report.skipped]
     # Under an xfail mark, the rank that failed as expected speaks for those that passed.
-    if any(hasattr(each, "wasxfail") for each in skipped):
+    if any(hasattr(report, "wasxfail") for report in skipped):
         failed = {
-            rank: each for rank, each in failed.items() if not each.longreprtext.startswith("[XPASS(strict)]")
+            rank: report
+            for rank, report in failed.items()
+            if not report.longreprtext.startswith("[XPASS(strict)]")
         }
     chosen = next(iter([*failed.values(), *skipped, *counting.values()]), None)
     if chosen is None:
@@ -51,9 +57,9 @@ def _one(reports: dict[int, pytest.TestReport], size: int, explained: bool) -> p
     if failed and not hasattr(chosen, SHARED):
         _name_ranks(chosen, failed, size)
     chosen.sections = [
-        (f"{title} (rank {rank})", text) for rank, each in reports.items() for title, text in each.sections
+        (f"{title} (rank {rank})", text) for rank, own in reports.items() for title, text in own.sections
     ]
-    chosen.duration = max(each.duration for each in reports.values())
+    chosen.duration = max(report.duration for report in reports.values())
     return chosen
 
 
@@ -87,7 +93,7 @@ def _subtests(by_rank: ByRank) -> list[pytest.TestReport]:
     """Each subtest once: as it went on a rank where it failed, if there is one."""
     found: dict[tuple[str | None, int], pytest.TestReport] = {}
     for _, reports in sorted(by_rank.items()):
-        for number, report in enumerate(each for each in reports if type(each) is not pytest.TestReport):
+        for number, report in enumerate(sub for sub in reports if type(sub) is not pytest.TestReport):
             key = report.head_line, number
             if key not in found or (report.failed and not found[key].failed):
                 found[key] = report

@@ -83,7 +83,9 @@ class SessionResults:
         """pytest has the last word, since marks, fixtures and the body's own assertions count too."""
         own = conclude(tally, needs_cases=needs_cases(item))
         compared = own.compared and bool(tally.findings or tally.cases["checked"])
-        skip = next((each for each in reports if each.skipped and type(each) is pytest.TestReport), None)
+        skip = next(
+            (report for report in reports if report.skipped and type(report) is pytest.TestReport), None
+        )
         if failure := next((report for report in reports if report.failed), None):
             why = own.why if own.outcome == "failed" and own.why in failure.longreprtext else ""
             conclusion = Conclusion("failed", why, compared)
@@ -104,8 +106,8 @@ class SessionResults:
         if tally.findings:
             self._add(item, Conclusion("failed"), tally)
             self.notes += [
-                f"{item.nodeid} was interrupted, after a {headline(each)}: {each.message}"
-                for each in tally.findings
+                f"{item.nodeid} was interrupted, after a {headline(finding)}: {finding.message}"
+                for finding in tally.findings
             ]
 
     def _add(self, item: pytest.Item, conclusion: Conclusion, tally: Tally) -> None:

@@ -110,13 +110,13 @@ class Session:
             raise pytest.UsageError(str(error)) from error
         self.journal = zygote.folder / "journal"
         self.leading.leader.await_hellos()
-        hellos = {agent: each["hello"] for agent, each in sorted(self.leading.leader.hellos.items())}
-        for rank, each in hellos.items():
-            if each["errors"] and not self.errors:
+        hellos = {agent: greeting["hello"] for agent, greeting in sorted(self.leading.leader.hellos.items())}
+        for rank, collected in hellos.items():
+            if collected["errors"] and not self.errors:
                 raise pytest.UsageError(
-                    f"the ranks collected different tests; rank {rank} failed on {each['errors'][0]}"
+                    f"the ranks collected different tests; rank {rank} failed on {collected['errors'][0]}"
                 )
-        if not self.errors and (text := difference({rank: each["tests"] for rank, each in hellos.items()})):
+        if not self.errors and (text := difference({rank: hello["tests"] for rank, hello in hellos.items()})):
             raise pytest.UsageError(text)
 
     def _team(self, venue: str) -> Team:
@@ -147,7 +147,7 @@ class Session:
             )
             plan |= {
                 "base_temp": base_temp and str(base_temp),
-                "arguments": [os.fspath(each) for each in config.invocation_params.args],
+                "arguments": [os.fspath(argument) for argument in config.invocation_params.args],
                 "folder_of_run": str(config.invocation_params.dir),
             }
             self.teams[venue] = Team(leader, venue, plan, timed=self._keyboard() is None, say=self._say)

@@ -58,8 +58,8 @@ def _rules_of(device: str) -> Iterator[None]:
 def _cast_by(device: str) -> frozenset[str]:
     """The ops that have an autocast kernel for this device type."""
     key = f"Autocast{torch._C._dispatch_key_for_device(device)}"
-    names = (each for each in torch._C._dispatch_get_all_op_names() if each.startswith("aten::"))
-    return frozenset(each for each in names if torch._C._dispatch_has_kernel_for_dispatch_key(each, key))
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    return frozenset(name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
 def _kernel(name: str, device: str) -> Callable[..., Any]:
@@ -91,7 +91,7 @@ def _result_dtype(op: Any, arguments: Any, device: str) -> torch.dtype | None:
             args, kwargs = tree_map_only(
                 torch.Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device=device), arguments
             )
-            return next((each.dtype for each in tree_leaves(op(*args, **kwargs)) if _is_cast(each)), None)
+            return next((leaf.dtype for leaf in tree_leaves(op(*args, **kwargs)) if _is_cast(leaf)), None)
     finally:
         torch.set_autocast_enabled(device, before[0])
         torch.set_autocast_dtype(device, before[1])

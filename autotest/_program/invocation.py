@@ -72,9 +72,11 @@ class Invocation:
         constants = Copier(_constant)
         for part in module.modules():
             vars(part).update(constants(own_attributes(part)))
-        module = holding(module, {name: self.copier.start(each) for name, each in node.items()})
+        module = holding(module, {name: self.copier.start(value) for name, value in node.items()})
         for part in module.modules():
-            self._buffers += [(part, name, each) for name, each in part._buffers.items() if each is not None]
+            self._buffers += [
+                (part, name, buffer) for name, buffer in part._buffers.items() if buffer is not None
+            ]
         self.modules.append((node, module))
         return module
 
@@ -97,12 +99,12 @@ class Invocation:
         return with_iterators_read({"": result, **self.roots}, self.replaced)[""]
 
     def _has_containers(self) -> bool:
-        forms = (form_of(type(each)) for each in (*self.arguments[0], *self.arguments[1].values()))
+        forms = (form_of(type(argument)) for argument in (*self.arguments[0], *self.arguments[1].values()))
         return any(form is not Form.LEAF for form in forms)
 
 
 def _attach(tensor: Any, attributes: dict[str, Any]) -> None:
     """Set the attributes for good, as the backward pass of an `autograd.Function` may look for them."""
-    for name, each in attributes.items():
+    for name, value in attributes.items():
         if isinstance(tensor, torch.Tensor) or not hasattr(type(tensor), name):
-            vars(tensor)[name] = each
+            vars(tensor)[name] = value

@@ -204,7 +204,7 @@ class Call:
     def is_deep(self) -> bool:
         """Whether it is more than a function from nests of tensors to nests of tensors."""
         code = self.code
-        boxed = any(type(each) is Box for each in (*self.args, *self.kwargs.values(), self.result))
+        boxed = any(type(node) is Box for node in (*self.args, *self.kwargs.values(), self.result))
         return boxed or code.changes_arguments or bool(code.entries or code.attributes or code.ids)
 
     @cached_property

@@ -96,13 +96,13 @@ class Tape(TorchDispatchMode):
         return result
 
     def operands_of(self, step: int) -> dict[Slot, torch.Tensor]:
-        return {slot: each for slot, each in self.operands.items() if slot.number < self.ends[step][1]}
+        return {slot: operand for slot, operand in self.operands.items() if slot.number < self.ends[step][1]}
 
     def replay(self, step: int, operands: Mapping[Any, torch.Tensor]) -> dict[Slot, torch.Tensor]:
         """Every tensor as it stands after that step."""
         tensors = {
-            slot: torch.empty_like(self.operands[slot], dtype=each.dtype).copy_(each)
-            for slot, each in operands.items()
+            slot: torch.empty_like(self.operands[slot], dtype=operand.dtype).copy_(operand)
+            for slot, operand in operands.items()
         }
         for kernel in self._kernels[: self.ends[step][0]]:
             args, kwargs = map_leaves(lambda x: tensors[x] if isinstance(x, Slot) else x, kernel.arguments)

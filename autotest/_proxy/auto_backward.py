@@ -35,7 +35,9 @@ def finish(case: Case, returned: Any, backward: bool | str) -> Finish:
     """Run backward from what the body returned."""
     tensors = _returned_tensors(case, returned)
     results = [
-        case.laid_out(each) for each in tensors if isinstance(each, DualTensor) or each in case.external
+        case.laid_out(tensor)
+        for tensor in tensors
+        if isinstance(tensor, DualTensor) or tensor in case.external
     ]
     case.compared |= bool(results)
     roots = [value for value in dict.fromkeys(results) if value.reference.requires_grad]

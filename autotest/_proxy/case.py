@@ -92,7 +92,7 @@ class Case(Scope):
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], name: str | None = None
     ) -> Any:
         args, kwargs = resolved(function, args, kwargs)
-        kwargs = {key: each for key, each in kwargs.items() if key not in ("device", "pin_memory")}
+        kwargs = {key: value for key, value in kwargs.items() if key not in ("device", "pin_memory")}
         if function is torch.autograd.backward:
             if kwargs.get("inputs") is not None:
                 kwargs["inputs"] = map_leaves(lambda x: self.laid_out(x).hidden_leaf or x, kwargs["inputs"])

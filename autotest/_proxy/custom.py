@@ -55,7 +55,7 @@ def _dual_module(reference: Any, target: Any, compare: Any, origins: Any = None)
     if not isinstance(target, torch.nn.Module):
         raise TypeError(f"dual: the reference is a module, so the target must be one too, got {target!r}")
     ours, theirs = (
-        {name: tuple(each.shape) for name, each in named_tensors(m).items()} for m in (reference, target)
+        {name: tuple(tensor.shape) for name, tensor in named_tensors(m).items()} for m in (reference, target)
     )
     if odd := sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)):
         raise ValueError(

@@ -32,7 +32,9 @@ class DualModule(torch.nn.Module):
         return self._side("target")
 
     def _side(self, side: str) -> torch.nn.Module:
-        return with_tensors(self, {name: one_side(each, side) for name, each in named_tensors(self).items()})
+        return with_tensors(
+            self, {name: one_side(tensor, side) for name, tensor in named_tensors(self).items()}
+        )
 
     def to_global(self, placement: Any = None, sbp: Any = None) -> "DualModule":
         """Lay out the parameters, in place. One that lacks a split dimension is broadcast, as are buffers."""
@@ -42,10 +44,10 @@ class DualModule(torch.nn.Module):
         most = max(parameters, key=lambda each: each.ndim, default=None)
         for parameter in parameters:
             fitting = given and tuple(
-                each
-                if each.kind != "split" or parameter is most or -parameter.ndim <= each.dim < parameter.ndim
+                sbp
+                if sbp.kind != "split" or parameter is most or -parameter.ndim <= sbp.dim < parameter.ndim
                 else sbps.broadcast
-                for each in given
+                for sbp in given
             )
             case.lay_out(case.value_of(parameter), placement, fitting)
         return self

@@ -18,7 +18,7 @@ _train, _to = torch.nn.Module.train, torch.nn.Module.to
 
 def _apply_as_one_step(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """Left alone, it would run `forward` without gradients, and cut both sides' graphs."""
-    if running_case() and any(isinstance(each, DualTensor) for each in args):
+    if running_case() and any(isinstance(argument, DualTensor) for argument in args):
         return dual(cls.apply)(*args, **kwargs)
     return _apply.__get__(None, cls)(*args, **kwargs)
 

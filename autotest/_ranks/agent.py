@@ -30,8 +30,8 @@ class Agent:
         self._address, self._zygote = address, zygote
         self._pids: dict[str, int] = {}
         self._threads = [
-            threading.Thread(target=self._guarded, args=(each,), daemon=True)
-            for each in (self._obey, self._watch)
+            threading.Thread(target=self._guarded, args=(job,), daemon=True)
+            for job in (self._obey, self._watch)
         ]
         for thread in self._threads:
             thread.start()

@@ -44,6 +44,6 @@ class Budget:
         New workers have nothing cached, so they get the time that those earlier steps took. So does the
         test's first run, which is the body of a `@globaltest` if that has called the interrupted case.
         """
-        earlier = max(0.0, sum(self._by_run[each] for each in {run_id, "0.0"}) - last_wait)
+        earlier = max(0.0, sum(self._by_run[run] for run in {run_id, "0.0"}) - last_wait)
         self._rerun_until = self.spent + min(_RERUN_SECONDS + 1.5 * earlier, self.seconds)
         self._by_run.clear()

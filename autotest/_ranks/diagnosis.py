@@ -26,7 +26,7 @@ _PLUMBING = re.compile(
 )
 _IDLE = re.compile(r"/(threading|queue|selectors|thread)\.py")
 _OBSERVER = "_ranks/activity.py"
-_SIGNALS = {int(each): each.name for each in signal.Signals}
+_SIGNALS = {int(member): member.name for member in signal.Signals}
 _MOST_FRAMES = 14
 
 
@@ -63,11 +63,11 @@ def _frames(dump: str) -> list[str]:
         dump.partition("\nExtension modules:")[0],
         flags=re.MULTILINE,
     )
-    *others, main = ([line.strip() for line in re.findall(r"(?m)^\s*File .*", each)] for each in texts)
+    *others, main = ([line.strip() for line in re.findall(r"(?m)^\s*File .*", text)] for text in texts)
     if not (main and main[0].endswith(" in _engine_run_backward")):
         return main
     working = (
-        each for each in others if each and not _IDLE.search(each[0]) and _OBSERVER not in "".join(each)
+        other for other in others if other and not _IDLE.search(other[0]) and _OBSERVER not in "".join(other)
     )
     return [frame for thread in (*working, main) for frame in thread]
 

@@ -98,13 +98,13 @@ class Leader:
                 raise RanksLost(missing, f"rank {missing[0]} did not join within {STARTUP_SECONDS} s")
             if (message := self.hear(1)) and message["what"] == "hello":
                 self.hellos[message["agent"]] = message
-        if all(each["by_loopback"] for each in self.hellos.values()):
+        if all(hello["by_loopback"] for hello in self.hellos.values()):
             self.address = replace(self.address, one_machine=True)
 
     def local_place(self, rank: int) -> dict[str, Any]:
         """Where the rank stands among those of its machine."""
-        hellos = [self.hellos[self.agent_of(each)] for each in range(self.size)]
-        mates = [each for each, hello in enumerate(hellos) if hello["machine"] == hellos[rank]["machine"]]
+        hellos = [self.hellos[self.agent_of(rank)] for rank in range(self.size)]
+        mates = [mate for mate, hello in enumerate(hellos) if hello["machine"] == hellos[rank]["machine"]]
         return {"local_rank": mates.index(rank), "local_size": len(mates), "machine": hellos[rank]["machine"]}
 
     def close(self, status: int) -> None:

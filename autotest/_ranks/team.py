@@ -56,7 +56,9 @@ class Team:
         self._job += 1
         for jobs in self._jobs:
             jobs.send({**job, "budget": [self._job, self._budget.used]})
-        watch = Watch(self._budget, self._waits, sum(bool(each.overran) for each in faults), time.monotonic())
+        watch = Watch(
+            self._budget, self._waits, sum(bool(fault.overran) for fault in faults), time.monotonic()
+        )
         return self._supervise(listen, watch if self._timed else None)
 
     def _start(self) -> None:

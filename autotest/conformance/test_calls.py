@@ -42,7 +42,7 @@ def test_gradients_reach_a_leaf_through_a_copy() -> None:
     target, seen = bench.target, list[object]()
     leaf, seed = bench.place(whole, bench.broadcast, True), bench.place(2 * whole, bench.broadcast)
     copy = target.copy(leaf)
-    assert [target.requires_grad(each) for each in (leaf, copy, seed)] == [True, True, False]
+    assert [target.requires_grad(tensor) for tensor in (leaf, copy, seed)] == [True, True, False]
     assert target.gradient(leaf) is None
     if target.calls is not None:
         target.on_gradient(copy, seen.append)

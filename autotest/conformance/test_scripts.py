@@ -34,7 +34,7 @@ def test_a_script_gathers_what_it_placed() -> None:
     names |= vars(script)
     mesh = eval(script.mesh_source(world.device, bench.everyone.ranks), names)
     for layout in bench.layouts([sbp.broadcast, sbp.split(0), sbp.partial_sum], [bench.everyone]):
-        axes = [eval(script.sbp_source(each.kind, each.dim, each.reduction), names) for each in layout.sbp]
+        axes = [eval(script.sbp_source(axis.kind, axis.dim, axis.reduction), names) for axis in layout.sbp]
         terms = [whole * (rank + 1) for rank in range(layout.count_along("partial"))]
         value = torch.stack(terms).sum(0)
         with running(None), eval(script.CONSTANTS, names):

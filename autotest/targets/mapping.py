@@ -51,8 +51,8 @@ def entries(names: str, signature: str | None, call: str, when: str = "True", ho
 def merged(*tables: Table) -> Table:
     """An op's forms are tried in the order given."""
     table: Table = {}
-    for each in tables:
-        for name, forms in each.items():
+    for addition in tables:
+        for name, forms in addition.items():
             table.setdefault(name, []).extend(forms)
     return table
 
@@ -86,7 +86,7 @@ class Counterpart:
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         used = _names(self.expression)
-        return {name: _without_sizes(each) for name, each in bound.arguments.items() if name in used}
+        return {name: _without_sizes(argument) for name, argument in bound.arguments.items() if name in used}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = map_leaves(self.calls.converted, self._bound(args, kwargs))
@@ -125,7 +125,7 @@ class CallMap:
         self, framework: ModuleType, namespace: ModuleType, table: Table, dtypes: Sequence[torch.dtype]
     ) -> None:
         self.framework, self.namespace, self.table = framework, namespace, table
-        self.dtypes = {each: getattr(framework, str(each).removeprefix("torch.")) for each in dtypes}
+        self.dtypes = {dtype: getattr(framework, str(dtype).removeprefix("torch.")) for dtype in dtypes}
 
     def converted(self, leaf: Any) -> Any:
         return self.dtypes[leaf] if isinstance(leaf, torch.dtype) else leaf
@@ -135,7 +135,7 @@ class CallMap:
             return f"torch.Tensor.{args[1]}"
         if function is setattr:
             return f"torch.Tensor.{args[1]}.setter"
-        if any(function is each for each in _CONVERSIONS):
+        if any(function is conversion for conversion in _CONVERSIONS):
             return f"torch.Tensor.__{function.__name__}__"
         method = function.name if isinstance(function, Method) else getattr(function, "__name__", "")
         is_method = isinstance(function, Method) or getattr(torch.Tensor, method, None) is function
@@ -164,8 +164,8 @@ class CallMap:
             used = _names(form.call) | _names(form.when)
             dropped = [
                 key
-                for key, each in bound.arguments.items()
-                if key not in used and not _is_default(each, signature.parameters[key])
+                for key, argument in bound.arguments.items()
+                if key not in used and not _is_default(argument, signature.parameters[key])
             ]
             bound.apply_defaults()
             if dropped:

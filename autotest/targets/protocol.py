@@ -153,9 +153,9 @@ def holdable(target: Target, layout: Layout, shape: Sequence[int]) -> Layout:
     if target.empty_shards:
         return layout
     sizes, axes = list(shape), list(layout.sbp)
-    for axis, (each, count) in enumerate(zip(layout.sbp, mesh_shape(layout.placement), strict=True)):
-        if each.kind == "split" and 0 < sizes[each.dim] < count:
+    for axis, (along, count) in enumerate(zip(layout.sbp, mesh_shape(layout.placement), strict=True)):
+        if along.kind == "split" and 0 < sizes[along.dim] < count:
             axes[axis] = sbp.broadcast
-        elif each.kind == "split":
-            sizes[each.dim] //= count
+        elif along.kind == "split":
+            sizes[along.dim] //= count
     return replace(layout, sbp=tuple(axes))

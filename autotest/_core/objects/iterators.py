@@ -51,7 +51,7 @@ def _is_read_ahead(kind: type) -> bool:
     if not issubclass(kind, Iterator) or issubclass(kind, (io.IOBase, Replay, list, torch.nn.Module)):
         return False
     # One of the user's own that has other uses too stays an object.
-    names = {name for each in kind.__mro__ for name in vars(each) if not name.startswith("_")}
+    names = {name for base in kind.__mro__ for name in vars(base) if not name.startswith("_")}
     is_ours = kind.__module__.startswith("autotest.")
     return not is_ours and (
         kind.__module__ == "builtins" or not any(callable(getattr(kind, n)) for n in names)

@@ -23,8 +23,8 @@ class ModuleState(dict[str, Any]):
 def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
     """The module's attributes that are no parameter, buffer, child or hook."""
     return {
-        name: each
-        for name, each in vars(module).items()
+        name: value
+        for name, value in vars(module).items()
         if name not in _NOT_THE_USERS and not name.startswith("_flat_weight")
     }
 
@@ -39,10 +39,10 @@ def set_attribute(module: torch.nn.Module, full_name: str, value: Any) -> None:
 def plain_attributes(module: torch.nn.Module) -> dict[tuple[str, str], Any]:
     """The settings of a module and its children. A child's mode counts only where it is not the module's."""
     return {
-        (name, key): each if key != "training" else each == module.training
+        (name, key): value if key != "training" else value == module.training
         for name, part in module.named_modules()
-        for key, each in vars(part).items()
-        if isinstance(each, int | float | str | None) and not key.startswith("_")
+        for key, value in vars(part).items()
+        if isinstance(value, int | float | str | None) and not key.startswith("_")
     }
 
 
@@ -70,9 +70,9 @@ def holding(module: torch.nn.Module, state: Mapping[str, Any]) -> torch.nn.Modul
     """`with_tensors`, for a state that may have attributes besides parameters and buffers."""
     twin = with_tensors(module, state)
     tensors = named_tensors(module)
-    for name, each in state.items():
+    for name, value in state.items():
         if name not in tensors:
-            set_attribute(twin, name, each)
+            set_attribute(twin, name, value)
     return twin
 
 

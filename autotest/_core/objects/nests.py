@@ -60,7 +60,7 @@ class Survey:
                 parts = parts_of(node, form)
             if parts is not None:
                 self.parts[id(node)] = parts
-                waiting += [(path + step, each) for step, each in reversed(parts.items())]
+                waiting += [(path + step, part) for step, part in reversed(parts.items())]
 
 
 def _is_code(node: Any, form: Form) -> bool:
@@ -130,7 +130,7 @@ def with_iterators_read(roots: dict[str, Any], spared: Collection[int]) -> dict[
         if not is_iterator(node):
             return node if form_of(type(node)) is Form.OBJECT and has_methods(type(node)) else LOOK_INSIDE
         replay = read_ahead(node)
-        replay.items = [copier.start(each) for each in replay.items]
+        replay.items = [copier.start(item) for item in replay.items]
         return replay
 
     if not any(map(is_iterator, Survey(roots, closures=False).found.values())):
@@ -148,11 +148,11 @@ def with_atoms(survey: Survey, atoms: Mapping[str, Any]) -> Any:
             return node
         # Equal numbers are one object, so they are told apart by the order in which they are asked for.
         waiting: dict[int, deque[Any]] = {}
-        for step, each in parts.items():
-            waiting.setdefault(id(each), deque()).append(atoms.get(path + step, each))
+        for step, part in parts.items():
+            waiting.setdefault(id(part), deque()).append(atoms.get(path + step, part))
 
-        def convert(each: Any) -> Any:
-            new = waiting[id(each)].popleft() if waiting.get(id(each)) else each
+        def convert(part: Any) -> Any:
+            new = waiting[id(part)].popleft() if waiting.get(id(part)) else part
             return again(new) if is_frozen(new) else new
 
         if is_frozen(node):

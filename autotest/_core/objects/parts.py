@@ -66,11 +66,11 @@ def is_library_class(kind: type) -> bool:
 
 def has_methods(kind: type) -> bool:
     """Whether the user's class does something, rather than just holding data."""
-    own = (each for each in kind.__mro__ if each.__module__.partition(".")[0] not in sys.stdlib_module_names)
+    own = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in sys.stdlib_module_names)
     return any(
         callable(member) and (not name.startswith("_") or name in ("__call__", "__enter__"))
-        for each in own
-        for name, member in vars(each).items()
+        for base in own
+        for name, member in vars(base).items()
     )
 
 
@@ -86,8 +86,8 @@ def _is_written_in_python(kind: type) -> bool:
 
 def _is_open(kind: type) -> bool:
     """Whether an instance is no more than its items and attributes."""
-    own = [each for each in vars(kind).get("plain_class", kind).__mro__ if each not in _BASES]
-    is_foreign = any(is_library_class(each) and each.__module__ != "contextlib" for each in own)
+    own = [base for base in vars(kind).get("plain_class", kind).__mro__ if base not in _BASES]
+    is_foreign = any(is_library_class(base) and base.__module__ != "contextlib" for base in own)
     return kind is not object and not is_foreign and all(map(_is_written_in_python, own))
 
 
@@ -122,9 +122,9 @@ is_container: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_con
 
 @functools.lru_cache(maxsize=1024)
 def _slots(kind: type) -> dict[str, Any]:
-    own = (each for each in reversed(kind.__mro__) if "__slots__" in vars(each))
+    own = (base for base in reversed(kind.__mro__) if "__slots__" in vars(base))
     return {
-        k: slot for each in own for k, slot in vars(each).items() if isinstance(slot, MemberDescriptorType)
+        k: slot for base in own for k, slot in vars(base).items() if isinstance(slot, MemberDescriptorType)
     }
 
 
@@ -134,7 +134,7 @@ def attributes_of(node: Any) -> dict[str, Any]:
     if kind is list or kind is tuple or kind is dict or kind is ModuleState:
         return {}
     if isinstance(node, torch.Tensor):
-        return {name: each for name, each in vars(node).items() if not is_bookkeeping(name)}
+        return {name: value for name, value in vars(node).items() if not is_bookkeeping(name)}
     if isinstance(node, torch.nn.Module):
         return {**node._parameters, **node._buffers, **node._modules, **own_attributes(node)}
     if kind is slice:
@@ -159,7 +159,7 @@ def looks_like_address(number: Any) -> bool:
 
 
 def is_compared_by_identity(node: Any) -> bool:
-    return not any("__eq__" in vars(each) for each in type(node).__mro__[:-1])
+    return not any("__eq__" in vars(base) for base in type(node).__mro__[:-1])
 
 
 def is_named_constant(node: Any) -> bool:
@@ -168,7 +168,7 @@ def is_named_constant(node: Any) -> bool:
     if not is_compared_by_identity(node) or not ATOMS.issuperset(map(type, attributes_of(node).values())):
         return False
     homes = (vars(kind), getattr(sys.modules.get(kind.__module__), "__dict__", {}))
-    return any(each is node for home in homes for each in home.values())
+    return any(value is node for home in homes for value in home.values())
 
 
 def is_literal(key: Any) -> bool:
@@ -222,15 +222,15 @@ def parts_of(node: Any, form: Form) -> dict[str, Any]:
     if form is Form.CALLABLE:
         return _held_by(node)
     if form is Form.ITERATOR:
-        return {} if node.is_plain else {f"[{at}]": each for at, each in enumerate(node.items)}
+        return {} if node.is_plain else {f"[{at}]": item for at, item in enumerate(node.items)}
     if form is Form.SEQUENCE:
-        parts = {f"[{at}]": each for at, each in enumerate(node)}
+        parts = {f"[{at}]": item for at, item in enumerate(node)}
     elif form is Form.MAPPING:
-        for at, (key, each) in enumerate(node.items()):
+        for at, (key, value) in enumerate(node.items()):
             if is_literal(key):
-                parts[f"[{key.item() if isinstance(key, np.generic) else key!r}]"] = each
+                parts[f"[{key.item() if isinstance(key, np.generic) else key!r}]"] = value
             else:
-                parts[f"{BY_POSITION}{at}]"] = each
+                parts[f"{BY_POSITION}{at}]"] = value
                 if type(key) is not int:
                     parts[f".keys()[{at}]"] = key
     return parts | named_parts(node)
@@ -239,7 +239,7 @@ def parts_of(node: Any, form: Form) -> dict[str, Any]:
 def named_parts(node: Any) -> dict[str, Any]:
     """The attributes. A submodule may have a number for a name."""
     found = attributes_of(node).items()
-    return {f"[{name}]" if str(name).isdigit() else f".{name}": each for name, each in found}
+    return {f"[{name}]" if str(name).isdigit() else f".{name}": value for name, value in found}
 
 
 def _held_by(function: Any) -> dict[str, Any]:
@@ -267,13 +267,13 @@ def built(node: Any, convert: Callable[[Any], Any]) -> Any:
     """A frozen node again, with `convert` applied to its parts; the node itself if that changes none."""
     kind = type(node)
     if kind is MappingProxyType:
-        return kind({convert(key): convert(each) for key, each in node.items()})
+        return kind({convert(key): convert(value) for key, value in node.items()})
     if kind is functools.partial:
-        args, keywords = convert(node.args), {name: convert(each) for name, each in node.keywords.items()}
-        same = args is node.args and all(keywords[name] is each for name, each in node.keywords.items())
+        args, keywords = convert(node.args), {name: convert(value) for name, value in node.keywords.items()}
+        same = args is node.args and all(keywords[name] is value for name, value in node.keywords.items())
         return node if same else kind(node.func, *args, **keywords)
     own = children_of(node).values()
-    items = [convert(each) for each in own]
+    items = [convert(item) for item in own]
     if all(new is old for new, old in zip(items, own, strict=True)):
         return node
     if kind is slice:
@@ -306,38 +306,38 @@ def empty_like(node: Any) -> Any:
 
 
 def _base(kind: type) -> Any:
-    return next(each for each in kind.__mro__ if each in _BASES)
+    return next(base for base in kind.__mro__ if base in _BASES)
 
 
 def fill(node: Any, like: Any, convert: Callable[[Any], Any], keys: bool = True) -> None:
     """Make `node` hold the parts of `like`, which may be the node itself, with `convert` applied to each."""
     if isinstance(like, Replay):
-        node.items = like.items if like.is_plain else [convert(each) for each in like.items]
+        node.items = like.items if like.is_plain else [convert(item) for item in like.items]
         return
     base = _base(type(node))  # a subclass may forbid or redirect writes
     if isinstance(like, list | deque):
-        items = [convert(each) for each in like]
+        items = [convert(item) for item in like]
         base.clear(node)
         base.extend(node, items)
     elif isinstance(like, dict):
         entries = [
-            (convert(key) if keys else key, convert(each)) for key, each in _base(type(like)).items(like)
+            (convert(key) if keys else key, convert(value)) for key, value in _base(type(like)).items(like)
         ]
         base.clear(node)
-        for key, each in entries:
-            base.__setitem__(node, key, each)
-    _set_attributes(node, {name: convert(each) for name, each in attributes_of(like).items()})
+        for key, value in entries:
+            base.__setitem__(node, key, value)
+    _set_attributes(node, {name: convert(value) for name, value in attributes_of(like).items()})
 
 
 def _set_attributes(node: Any, attributes: Mapping[str, Any]) -> None:
     slots = _slots(type(node))  # type: ignore[arg-type]
     for name in attributes_of(node).keys() - attributes.keys():
         slots[name].__delete__(node) if name in slots else vars(node).pop(name)
-    for name, each in attributes.items():
+    for name, value in attributes.items():
         if name in slots:
-            slots[name].__set__(node, each)
+            slots[name].__set__(node, value)
         else:
-            object.__getattribute__(node, "__dict__")[name] = each
+            object.__getattribute__(node, "__dict__")[name] = value
 
 
 def copy_of_buffer(buffer: Any) -> Any:

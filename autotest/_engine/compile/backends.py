@@ -71,7 +71,8 @@ def compiling(status: WorkerStatus, timeout: float) -> Iterator[None]:
         stack.enter_context(inductor.patch(compile_threads=1))  # a pool would outlive a killed worker
         # pytest gives this logger handlers, and dynamo then writes out a slow trace that nobody asked for.
         tracer = logging.getLogger("torch.__trace")
-        for handler in [each for each in tracer.handlers if type(each).__module__.startswith("_pytest")]:
+        pytests = [handler for handler in tracer.handlers if type(handler).__module__.startswith("_pytest")]
+        for handler in pytests:
             tracer.removeHandler(handler)
             stack.callback(tracer.addHandler, handler)
         dynamo.callback_handler.register_start_callback(start)

@@ -53,7 +53,7 @@ class CompiledCase:
 
         op = Op(GRAPH, graph, self._on_members(case, run), custom=True)
         self.handles.append(results := case.call(op, [self.values[var] for var in graph.inputs], {}))
-        made = [each._state for each in results]
+        made = [result._state for result in results]
         self.values |= dict(zip(graph.outputs, made, strict=False))
         exposed = dict(zip(graph.exposed, made[len(graph.outputs) :], strict=True))
         results_of_eager = self._eager_pieces()  # by the keys that they have now

@@ -53,7 +53,9 @@ def worth_compiling(
     Among equals, the first is the one with a new kind of shard, such as an uneven one, and then the one with
     the most inputs in layouts that they have not had.
     """
-    waiting = [(tuple(each.input_layouts), tuple(sorted(each.layouts)), recipe) for recipe, each in clean]
+    waiting = [
+        (tuple(outcome.input_layouts), tuple(sorted(outcome.layouts)), recipe) for recipe, outcome in clean
+    ]
     while waiting:
         kinds = {kind for each in progress.classes for kind in each}
         had = {pair for each in progress.layouts for pair in enumerate(each)}
@@ -80,7 +82,7 @@ def run_stages(case: CompiledCase, run: Run, focus: str | None) -> Outcome:
     An error that they cause would otherwise hide whatever else is wrong with the backward pass.
     """
     whole = run(case.as_a_whole, WHOLE)
-    errors = [each for each in whole.findings if each.kind == "error"]
+    errors = [finding for finding in whole.findings if finding.kind == "error"]
     if not (errors and case.graph.unused):
         return _narrowed(case, whole, run, focus)
     names, case = ", ".join(var.key for var in case.graph.unused), case.detaching_unused()
@@ -89,7 +91,9 @@ def run_stages(case: CompiledCase, run: Run, focus: str | None) -> Outcome:
         return replace(whole, findings=[*whole.findings, *detached.findings])
     symptoms, rest = set(map(_symptom, detached.findings)), _narrowed(case, detached, run, focus)
     note = f"\nit goes away if the results that backward does not start from are detached: {names}"
-    own = [replace(each, message=each.message + note) for each in errors if _symptom(each) not in symptoms]
+    own = [
+        replace(error, message=error.message + note) for error in errors if _symptom(error) not in symptoms
+    ]
     return replace(whole, findings=[*own, *rest.findings] or whole.findings)
 
 
@@ -103,21 +107,24 @@ def _narrowed(case: CompiledCase, whole: Outcome, run: Run, focus: str | None) -
     if _out_of_budget(alone):
         return replace(whole, findings=[*whole.findings, *alone.findings])
     # Cutting the program up can cause errors of its own, which say nothing about the whole.
-    sought = {_symptom(each) for each in whole.findings} or {None}
-    if found := [each for each in alone.findings if _symptom(each) in sought]:
+    sought = {_symptom(finding) for finding in whole.findings} or {None}
+    if found := [finding for finding in alone.findings if _symptom(finding) in sought]:
         return replace(alone, findings=found)
     if not whole.findings:
         errors = [
-            f"{each.op} needs to be compiled alone, which ends in: {each.kind}" for each in alone.findings
+            f"{finding.op} needs to be compiled alone, which ends in: {finding.kind}"
+            for finding in alone.findings
         ]
         return Outcome("unsupported", errors) if errors else alone
     ops = ", ".join(dict.fromkeys(step.op.name for step in graph.steps))
     note = f"\nno op shows it when compiled alone; the graph has {ops}"
-    return replace(whole, findings=[replace(each, message=each.message + note) for each in whole.findings])
+    return replace(
+        whole, findings=[replace(finding, message=finding.message + note) for finding in whole.findings]
+    )
 
 
 def _out_of_budget(outcome: Outcome) -> bool:
-    return any(each.error_type in (INTERRUPTED, ENDLESS) for each in outcome.findings)
+    return any(finding.error_type in (INTERRUPTED, ENDLESS) for finding in outcome.findings)
 
 
 def _symptom(finding: Finding) -> tuple[str, str] | None:

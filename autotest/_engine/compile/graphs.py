@@ -53,7 +53,7 @@ def graph_of(trace: Trace) -> Graph:
     given = variables(roots_and_seeds(backward)) if isinstance(backward, Call) else []
     inputs = [var for var in places if var in roots or any(var in (*s.reads, *s.changed) for s in steps)]
     dtypes = {var: places[var].value.dtype for var in inputs}
-    by_key = {key: each.dtype for at in making for key, each in trace.expected[at].items()}
+    by_key = {key: tensor.dtype for at in making for key, tensor in trace.expected[at].items()}
     dtypes |= {var: by_key[var.key] for step in steps for var in step.writes if var.key in by_key}
     if any(var not in dtypes for step in steps for var in step.reads):
         raise NotCompiled("a call uses a tensor that neither the body nor an earlier call made")
@@ -135,19 +135,19 @@ def traceable(graph: Graph, target: Any, *given: Any) -> Callable[[], list[Any]]
         if isinstance(node, slice):
             return f"slice{written((node.start, node.stop, node.step))}"
         if type(node) is dict:
-            return "{" + ", ".join(f"{named(key)}: {written(each)}" for key, each in node.items()) + "}"
+            return "{" + ", ".join(f"{named(key)}: {written(value)}" for key, value in node.items()) + "}"
         if not isinstance(node, list | tuple):
             raise NotCompiled(f"a call takes tensors inside a {type(node).__name__}")
-        items = "".join(f"{written(each)}, " for each in node)
+        items = "".join(f"{written(item)}, " for item in node)
         if hasattr(node, "_fields"):
             return f"{named(type(node))}({items})"
         return f"[{items}]" if isinstance(node, list) else f"({items})"
 
     def call(step: Call) -> str:
-        function, args = target_side(step, target), [written(each) for each in step.args]
+        function, args = target_side(step, target), [written(argument) for argument in step.args]
         function = function.function if isinstance(function, WithModules) else function
         head = f"{args.pop(0)}.{function.name}" if isinstance(function, Method) else named(function)
-        options = [f"**{{{key!r}: {written(each)}}}" for key, each in step.kwargs.items()]
+        options = [f"**{{{key!r}: {written(value)}}}" for key, value in step.kwargs.items()]
         return f"{head}({', '.join([*args, *options])})"
 
     inputs = [f"{var.key} = {named(tensor)}" for var, tensor in tensors.items()]

@@ -25,7 +25,7 @@ FORMAT = 1
 _REQUIRED = ("op", "kind", "layout", "reason")
 _OPTIONAL = ("target", "versions", "message", "backend", "test", "error", "dtype", "cause", "intermittent")
 _LISTS = ("layout", "dtype")
-_DTYPES = sorted({dtype_name(each) for each in vars(torch).values() if isinstance(each, torch.dtype)})
+_DTYPES = sorted({dtype_name(value) for value in vars(torch).values() if isinstance(value, torch.dtype)})
 OUTSIDE_CASES = ("test setup", "test call", "test teardown", "test done")  # ops of findings that always fail
 
 
@@ -67,7 +67,8 @@ class Entry:
         """A class that does not name stripes stands for splits with and without them."""
         keys = set(layout_class.split("+"))
         return any(
-            keys >= each - {"*"} if "*" in each else each in (keys, keys - {STRIPED}) for each in self.layouts
+            keys >= pattern - {"*"} if "*" in pattern else pattern in (keys, keys - {STRIPED})
+            for pattern in self.layouts
         )
 
     def matches(self, finding: Finding, layout_class: str | None = None) -> bool:
@@ -114,10 +115,10 @@ def _entry(number: int, fields: dict[str, Any]) -> Entry:
     if missing := [name for name in _REQUIRED if name not in fields]:
         raise ValueError(f"{missing[0]} is required")
     classes = fields["layout"] if isinstance(fields["layout"], list) else [fields["layout"]]
-    layouts = tuple(frozenset(re.split(r"\s*\+\s*", each.strip())) for each in classes)
+    layouts = tuple(frozenset(re.split(r"\s*\+\s*", word.strip())) for word in classes)
     text = {name: given.strip() for name, given in fields.items() if name not in _LISTS}
     dtypes = [fields["dtype"]] if isinstance(fields.get("dtype"), str) else fields.get("dtype", [])
-    dtypes = [each.strip().removeprefix("torch.") for each in dtypes]
+    dtypes = [word.strip().removeprefix("torch.") for word in dtypes]
     for dtype in sorted(set(dtypes) - set(_DTYPES)):
         raise _unknown("dtype", dtype, _DTYPES)
     for key in sorted(frozenset().union(*layouts) - {*LAYOUT_KEYS, "none", "*"}):
@@ -194,9 +195,11 @@ def add_known(path: Path, tallies: Mapping[str, Tally]) -> str:
     except KnownFileError:  # it is being edited, and its author will hear of that in the next run
         present = []
     for test, tally in tallies.items():
-        own = [each for each in present if each.is_for(test) and each.applies(tally.target, tally.version)]
+        own = [
+            entry for entry in present if entry.is_for(test) and entry.applies(tally.target, tally.version)
+        ]
         for finding, layout in _seen(tally):
-            if not any(each.matches(finding, layout) for each in own):
+            if not any(entry.matches(finding, layout) for entry in own):
                 fields = _fields(test, tally, finding)
                 key = tuple(f"{name}={given}" for name, given in fields.items() if name != "reason")
                 entry = entries.setdefault(key, fields)
@@ -212,10 +215,10 @@ def _seen(tally: Tally) -> Iterator[tuple[Finding, str]]:
     """Each new finding as it was shrunk and as the test's own cases showed it, with its layout class."""
     for finding in tally.findings if tally.target else ():
         if not finding.known and finding.op not in OUTSIDE_CASES:
-            alike = [each for each in tally.sightings.values() if each.identity == finding.identity]
-            others = set(finding.seen_in) - {each.layout_class for each in alike}
+            alike = [other for other in tally.sightings.values() if other.identity == finding.identity]
+            others = set(finding.seen_in) - {other.layout_class for other in alike}
             yield from ((finding, layout) for layout in (finding.layout_class, *sorted(others)))
-            yield from ((each, each.layout_class) for each in alike)
+            yield from ((other, other.layout_class) for other in alike)
 
 
 def _fields(test: str, tally: Tally, finding: Finding) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from autotest._engine.known.entries import OUTSIDE_CASES, Entry
 def stale_lines(path: Path, entries: Sequence[Entry], tallies: Mapping[str, Tally]) -> list[str]:
     """Entries that matched nothing, although their op ran in a layout that they cover."""
     lines = []
-    for entry in (each for each in entries if not each.intermittent):
+    for entry in (entry for entry in entries if not entry.intermittent):
         relevant = [
             tally
             for test, tally in tallies.items()
@@ -36,8 +36,10 @@ def hint_lines(path: Path, entries: Sequence[Entry], tallies: Mapping[str, Tally
     A name such as `add` may be that of the user's own function, so it gets a hint only if no such op ran.
     """
     matched = {number for tally in tallies.values() for number in tally.matched}
-    failing = {each.op for tally in tallies.values() for each in tally.findings if not each.known}
-    ran = {op for tally in tallies.values() for op in (*tally.calls, *(each.op for each in tally.findings))}
+    failing = {finding.op for tally in tallies.values() for finding in tally.findings if not finding.known}
+    ran = {
+        op for tally in tallies.values() for op in (*tally.calls, *(finding.op for finding in tally.findings))
+    }
     return [
         f"{path}: entry {entry.number} ({entry.subject}) {flaw}"
         for entry in entries
@@ -64,7 +66,7 @@ def _flaws_of_op(op: str, failing: set[str]) -> Iterator[str]:
     elif op.startswith("torch.ops.aten.") and not name:
         yield f"can never match with torch {torch.__version__}, which has no such op"
     elif not name and op != BODY:
-        short = [each for each in sorted(failing) if each.rpartition(".")[2] == op.rpartition(".")[2]]
+        short = [name for name in sorted(failing) if name.rpartition(".")[2] == op.rpartition(".")[2]]
         for near in (short or difflib.get_close_matches(op, sorted(failing), 1, 0.8))[:1]:
             yield f"names no op that ran; did you mean '{near}'?"
 
@@ -82,7 +84,7 @@ def _other_flaws(entry: Entry) -> Iterator[str]:
         yield f"can never match: a {entry.kind} finding is always in an op, never in the test's body"
     if entry.error and entry.kind not in ("error", "desync", ""):
         yield f"can never match: a {entry.kind} finding has no exception for the key 'error' to match"
-    if any(each.operator in ("==", "===") and "+" in each.version for each in entry.versions):
+    if any(specifier.operator in ("==", "===") and "+" in specifier.version for specifier in entry.versions):
         yield "can never match: a target's version is taken without the part after '+'"
     elif not _is_satisfiable(entry.versions):
         yield f"can never match: no version is {entry.versions}"
@@ -91,13 +93,13 @@ def _other_flaws(entry: Entry) -> Iterator[str]:
 def _is_satisfiable(versions: SpecifierSet) -> bool:
     """If a range holds any version, it holds one at a bound, or just above one, or the lowest of all."""
     candidates = ["0"]
-    for each in versions:
+    for specifier in versions:
         try:
-            bound = Version(each.version.removesuffix(".*"))
+            bound = Version(specifier.version.removesuffix(".*"))
         except InvalidVersion:  # `===` takes any text
             return True
         candidates += [str(bound), f"{bound.base_version}.0.0.1", f"{bound.base_version}.1"]
         candidates += [f"{bound.base_version}.dev0", f"{bound.base_version}.post999", f"{bound.major + 1}"]
         if bound.is_prerelease:
             return True
-    return any(versions.contains(each, prereleases=True) for each in candidates)
+    return any(versions.contains(candidate, prereleases=True) for candidate in candidates)

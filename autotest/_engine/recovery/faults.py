@@ -40,7 +40,7 @@ class CaseFault:
     @classmethod
     def of(cls, fault: Fault) -> "CaseFault":
         known = vars(fault) | fault.position
-        return cls(**{name: each for name, each in known.items() if name in cls.__annotations__})
+        return cls(**{name: value for name, value in known.items() if name in cls.__annotations__})
 
     def finding(self) -> Finding:
         finding = Finding(self.kind, BODY, self.ranks, self.message, step=self.step)
@@ -48,7 +48,7 @@ class CaseFault:
             return replace(finding, error_type=INTERRUPTED)
         finding.error_type = ENDLESS if self.budget else OVERRAN if self.overran else ""
         if self.phase != "body":
-            finding.op, finding.inputs = self.op, [Input(**each) for each in self.inputs]
+            finding.op, finding.inputs = self.op, [Input(**given) for given in self.inputs]
         if self.stage:
             label_compiled(finding, *self.stage)
         return finding
@@ -61,32 +61,32 @@ def label_compiled(finding: Finding, backend: str, how: str) -> None:
 
 def cannot_run(faults: Sequence[CaseFault]) -> bool:
     """Whether the body failed before its first step, or twice in one place, or twice for lack of time."""
-    if sum(bool(each.overran) for each in faults) > 1 or sum(bool(each.budget) for each in faults) > 1:
+    if sum(bool(fault.overran) for fault in faults) > 1 or sum(bool(fault.budget) for fault in faults) > 1:
         return True
-    places = [(each.step, each.helper, each.phase, *(each.stage or ())) for each in faults]
+    places = [(fault.step, fault.helper, fault.phase, *(fault.stage or ())) for fault in faults]
     return (None, None, "body") in [place[:3] for place in places] or len(set(places)) < len(places)
 
 
 def fatal_to_reference(faults: Sequence[CaseFault]) -> str | None:
     """Why a generated case is given up: no person wrote its body, and the target is not at fault."""
-    if any(each.overran and not each.stage for each in faults):
+    if any(fault.overran and not fault.stage for fault in faults):
         return "the case ran out of time, although none of its steps hung"
-    kinds = [each.kind for each in faults if each.phase == "reference" and not each.budget]
+    kinds = [fault.kind for fault in faults if fault.phase == "reference" and not fault.budget]
     return f"the reference itself ended in a {kinds[0]}" if kinds else None
 
 
 def avoiding(faults: Sequence[CaseFault], limits: Limits) -> Limits:
     """Limits that leave out the steps which killed a worker, so that the case's other findings are kept."""
     is_hopeless = len(faults) > _MOST_FAULTS
-    ending = (each for each in faults if each.phase != "target" or each.budget or is_hopeless)
-    stops = [step for each in ending if (step := _last_step(each, limits.lockstep)) is not None]
-    is_too_long = limits.only is None and any(each.overran == IN_ALL for each in faults)
+    ending = (fault for fault in faults if fault.phase != "target" or fault.budget or is_hopeless)
+    stops = [step for fault in ending if (step := _last_step(fault, limits.lockstep)) is not None]
+    is_too_long = limits.only is None and any(fault.overran == IN_ALL for fault in faults)
     return replace(
         limits,
         only=range(_MOST_JUDGED) if is_too_long else limits.only,
-        skip={each.step for each in faults if each.phase != "body" and each.step is not None},
+        skip={fault.step for fault in faults if fault.phase != "body" and fault.step is not None},
         last=min(stops, default=None),
-        last_helper=min((each.helper for each in faults if each.helper), default=None),
+        last_helper=min((fault.helper for fault in faults if fault.helper), default=None),
     )
 
 

@@ -37,7 +37,7 @@ class Journal:
     @classmethod
     def of_job(cls, job: dict[str, Any], rank: int, tell: Tell | None = None) -> "Journal":
         """The journal of the job that `RemoteTest` sent."""
-        faults = [CaseFault(**each) for each in job["faults"]]
+        faults = [CaseFault(**fault) for fault in job["faults"]]
         return cls(job["journal"], faults, None if rank else Path(job["journal_file"]), tell)
 
     def faults(self, run_id: str) -> list[CaseFault]:

@@ -61,7 +61,7 @@ class RemoteTest:
             if fault is None:
                 return
             self.lost_seconds += time.monotonic() - started
-            places, place = [(each.run_id, each.step) for each in faults], fault.position
+            places, place = [(other.run_id, other.step) for other in faults], fault.position
             if self._has_second_try and not faults and self._is_before_the_target(fault):
                 self._has_second_try = False
             elif "run_id" not in place or places.count((place["run_id"], place.get("step"))) >= _MOST_REPEATS:

@@ -52,7 +52,7 @@ class Stopping:
 
     def text(self, timeout: float, option: str) -> str:
         """All that has ended early, and why. `option` is the one that sets the timeout."""
-        parts = [f"{each}: the body ran out of time" for each in self.by_slow_body.values()]
+        parts = [f"{what}: the body ran out of time" for what in self.by_slow_body.values()]
         parts += self._rejected
         if self.by_budget:
             advice = f"to give it more time, raise {option}, which is {timeout:g} s"

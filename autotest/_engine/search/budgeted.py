@@ -50,7 +50,7 @@ class BudgetedRunner(Runner):
 
     def _given_up(self, outcome: Outcome, account: str) -> Outcome:
         """A case that was interrupted counts only if it has a finding. A @globaltest counts what it did."""
-        real = [at for at, each in enumerate(outcome.findings) if each.error_type != INTERRUPTED]
+        real = [at for at, finding in enumerate(outcome.findings) if finding.error_type != INTERRUPTED]
         findings, needs = [outcome.findings[at] for at in real], [outcome.needs[at] for at in real]
         outcome = replace(outcome, findings=findings, needs=needs, reasons=[*outcome.reasons, account])
         compared = any("right" in cell for row in outcome.calls.values() for cell in row.values())

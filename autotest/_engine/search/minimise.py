@@ -67,7 +67,9 @@ class Minimiser:
 
         def with_choices(example: Example) -> list[Recipe]:
             mark = {COMPILED: 1} if self.finding.backend else {}
-            return [Recipe(each.attempt, made | mark) for each, made in zip(recipes, example, strict=True)]
+            return [
+                Recipe(recipe.attempt, made | mark) for recipe, made in zip(recipes, example, strict=True)
+            ]
 
         def reproduce(example: Example) -> Example | None:
             if self._reported(self._last):
@@ -104,7 +106,7 @@ class Minimiser:
         return self.minimise(smaller[0], [], spent)
 
     def _is_small(self) -> bool:
-        return all(math.prod(each.shape) <= _SMALL for each in self._last.inputs)
+        return all(math.prod(given.shape) <= _SMALL for given in self._last.inputs)
 
     def _shows(self, recipes: list[Recipe], described: bool = False, watch: bool = False) -> bool:
         """A run in which the finding is `described` may be the last, so it is made whatever it costs."""
@@ -130,7 +132,7 @@ class Minimiser:
 
     def _reproduce(self, recipe: Recipe, history: list[Recipe]) -> list[Recipe] | None:
         """The case alone or, if a cache carries the bug over, after as few earlier cases as will do."""
-        echoed = [each for each in history[:-1] if each.attempt == recipe.attempt][:1]
+        echoed = [earlier for earlier in history[:-1] if earlier.attempt == recipe.attempt][:1]
         for earlier in ([], history[-1:], *[echoed] * len(echoed)):
             if self._shows([*earlier, recipe]):
                 return [*earlier, recipe]

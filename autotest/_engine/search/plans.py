@@ -24,7 +24,7 @@ def default_plan() -> Plan:
 
 def echoes(attempt: int, outcome: Outcome, most: int) -> list[Recipe]:
     """The same case again with one argument changed, which is what shows a cache with a wrong key."""
-    counts = {name: each.values for name, each in outcome.options.items() if each.kind == Kind.ARGUMENT}
+    counts = {name: choice.values for name, choice in outcome.options.items() if choice.kind == Kind.ARGUMENT}
     if not (names := [name for name, count in counts.items() if count > 1]):
         return []
     made, rng = outcome.choices[0], random.Random(attempt)

@@ -65,8 +65,8 @@ class Shrinker:
         before = None
         while before != self.example:
             before = self.example
-            for each in passes:
-                each()
+            for shrink_pass in passes:
+                shrink_pass()
 
     def remove_steps(self) -> None:
         """The last first, since nothing depends on it."""
@@ -101,7 +101,9 @@ class Shrinker:
     def _from_axis(self, made: Made, first: int) -> Made:
         """The choices without those of the mesh's axes before `first`."""
         later = {
-            name: each for name, each in self._choices.items() if name in made and each.axis >= first > 0
+            name: choice
+            for name, choice in self._choices.items()
+            if name in made and choice.axis >= first > 0
         }
         renamed = {
             f"{name.removesuffix(str(e.axis))}{e.axis - first}": made[name] for name, e in later.items()
@@ -172,13 +174,15 @@ class Shrinker:
 
     def _without(self, made: Made, tensor: str, dim: int) -> Made:
         """The choices without one dimension of a tensor. Its later sizes and its split move down by one."""
-        own = {name: each for name, each in self._choices.items() if each.tensor == tensor and name in made}
-        sizes = {each.dim: made[name] for name, each in own.items() if each.kind == Kind.SIZE}
+        own = {
+            name: choice for name, choice in self._choices.items() if choice.tensor == tensor and name in made
+        }
+        sizes = {choice.dim: made[name] for name, choice in own.items() if choice.kind == Kind.SIZE}
         edited = dict(made)
-        for name, each in own.items():
-            if each.kind == Kind.SIZE and each.dim >= dim:
-                edited[name] = sizes.get(each.dim + 1, 0)
-            elif each.kind == Kind.NDIM or (each.kind == Kind.SPLIT_DIM and made[name] > dim):
+        for name, choice in own.items():
+            if choice.kind == Kind.SIZE and choice.dim >= dim:
+                edited[name] = sizes.get(choice.dim + 1, 0)
+            elif choice.kind == Kind.NDIM or (choice.kind == Kind.SPLIT_DIM and made[name] > dim):
                 edited[name] = max(made[name] - 1, 0)
         return edited
 

@@ -32,11 +32,11 @@ def type_changes(sample: Sample) -> Iterator[tuple[int | str, Any]]:
     """Each leaf or keyword with a dtype that it may get, or with None if it is an optional tensor."""
     parameters = parameters_of(sample.function)
     at_path = {path: at for at, path in enumerate(sample.paths)}
-    for number, each in enumerate(parameters):
-        at = at_path.get(f"[0][{number}]", at_path.get(f"[1][{each.name!r}]"))
-        if type_of(each) == "ScalarType":
-            yield from ((each.name if at is None else at, dtype) for dtype in (*_CASTS, torch.bool))
-        elif at in sample.tensors and str(each.type) == "Optional[Tensor]":
+    for number, parameter in enumerate(parameters):
+        at = at_path.get(f"[0][{number}]", at_path.get(f"[1][{parameter.name!r}]"))
+        if type_of(parameter) == "ScalarType":
+            yield from ((parameter.name if at is None else at, dtype) for dtype in (*_CASTS, torch.bool))
+        elif at in sample.tensors and str(parameter.type) == "Optional[Tensor]":
             yield at, None
     for at, (low, high) in sample.ranges.items() if len(sample.tensors) > 1 else ():
         if sample.tensors[at].is_floating_point():
@@ -55,10 +55,10 @@ def _change_a_type(case: Case, variation: Variation, sample: Sample) -> None:
 
 def _outs(case: Case, variation: Variation, op: Any) -> dict[str, Any]:
     """Tensors of the shapes and dtypes that are due. The reference rejects the case if they do not fit."""
-    if not (names := [each.name for each in parameters_of(op) if each.is_out]):
+    if not (names := [parameter.name for parameter in parameters_of(op) if parameter.is_out]):
         return {}
     results = [leaf for _, leaf in leaves(variation.plain_result())]
-    due = [each if isinstance(each, torch.Tensor) else torch.empty(0) for each in results]
+    due = [result if isinstance(result, torch.Tensor) else torch.empty(0) for result in results]
     return {
         name: case.new_tensor(torch.ones(like.shape, dtype=like.dtype), f"out{at}")
         for at, (name, like) in enumerate(zip(names, due, strict=False))
@@ -68,17 +68,17 @@ def _outs(case: Case, variation: Variation, op: Any) -> dict[str, Any]:
 def _note_strategies(case: Case, samples: RuleSamples, op: Any, arguments: Any) -> None:
     """Tell the plan the call's tensors, and the choices that would put them into each offered strategy."""
     tensors, placement = leaves_of_type(DualTensor, arguments), case.placement()
-    names = [case.value_of(each).name or "" for each in tensors]
+    names = [case.value_of(tensor).name or "" for tensor in tensors]
     args, kwargs = map_leaves(lambda x: x.reference if isinstance(x, DualTensor) else x, arguments)
     with running(None):
         offered = samples.rules.offered(op, args, kwargs, placement) if case.recorder.link.rank == 0 else []
-    dtypes = [each.dtype for each in tensors]
+    dtypes = [tensor.dtype for tensor in tensors]
     strategies = [
-        [", ".join(repr(list(each.sbp)) for each in layouts), choices_for(names, layouts, dtypes)]
+        [", ".join(repr(list(layout.sbp)) for layout in layouts), choices_for(names, layouts, dtypes)]
         for layouts in offered
-        if all(layout.fits(each.shape) for layout, each in zip(layouts, tensors, strict=True))
+        if all(layout.fits(tensor.shape) for layout, tensor in zip(layouts, tensors, strict=True))
     ]
-    groups = [leaves_of_type(DualTensor, each) for each in (*arguments[0], *arguments[1].values())]
+    groups = [leaves_of_type(DualTensor, argument) for argument in (*arguments[0], *arguments[1].values())]
     operands = [[[case.value_of(x).name, x.ndim] for x in group] for group in groups if group]
     case.choices.notes.append({"strategies": strategies, "operands": operands})
 
@@ -112,5 +112,5 @@ def call_overload(samples: RuleSamples, number: int) -> None:
 
 def _gives_indices(args: Any, result: Any) -> bool:
     """Whether it makes int64 out of floats, as ops do that pick or order elements."""
-    given, made = ([each.dtype for each in leaves_of_type(DualTensor, nest)] for nest in (args, result))
-    return torch.int64 in made and any(each.is_floating_point for each in given[:1])
+    given, made = ([tensor.dtype for tensor in leaves_of_type(DualTensor, nest)] for nest in (args, result))
+    return torch.int64 in made and any(tensor.is_floating_point for tensor in given[:1])

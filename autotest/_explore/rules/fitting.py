@@ -28,14 +28,14 @@ def type_of(parameter: Any) -> str:
 @cache
 def without_outs(op: Any) -> Any:
     """The overload that returns what this one writes to its `out` arguments; or the op, if it has none."""
-    own = [(each.name, type_of(each)) for each in parameters_of(op) if not each.is_out]
+    own = [(parameter.name, type_of(parameter)) for parameter in parameters_of(op) if not parameter.is_out]
     if len(own) == len(parameters_of(op)):
         return op
     home, name = getattr(torch.ops, op.namespace), op.overloadpacket.__name__
-    packets = [getattr(home, each) for each in (name, f"{name}_functional") if hasattr(home, each)]
-    for other in (getattr(packet, each) for packet in packets for each in packet.overloads()):
+    packets = [getattr(home, stem) for stem in (name, f"{name}_functional") if hasattr(home, stem)]
+    for other in (getattr(packet, overload) for packet in packets for overload in packet.overloads()):
         theirs = parameters_of(other)
-        extra = [each for each in theirs if (each.name, type_of(each)) not in own]
+        extra = [parameter for parameter in theirs if (parameter.name, type_of(parameter)) not in own]
         if len(theirs) - len(extra) == len(own) and all(e.kwarg_only and not e.is_out for e in extra):
             return other
     return None
@@ -68,32 +68,33 @@ def _converted(value: Any, kind: str, like: torch.dtype) -> Any:
 
 def fitted(op: Any, call: ValidCall) -> ValidCall | None:
     """Arguments go by their names if those are all that the op needs, and else by their order."""
-    parameters = [each for each in parameters_of(op) if each.name not in _PLACES]
-    needed = [each.name for each in parameters if not each.has_default_value()]
+    parameters = [parameter for parameter in parameters_of(op) if parameter.name not in _PLACES]
+    needed = [parameter.name for parameter in parameters if not parameter.has_default_value()]
     named = call.named
     if not set(needed) <= set(named):
-        positional = [each.name for each in parameters if not each.kwarg_only]
-        values = [*call.args, *(each for name, each in call.kwargs.items() if name not in positional)]
+        positional = [parameter.name for parameter in parameters if not parameter.kwarg_only]
+        values = [*call.args, *(value for name, value in call.kwargs.items() if name not in positional)]
         named = dict(zip(positional, values[: max(len(call.args), len(needed))], strict=False)) | call.kwargs
-    first = next((each for each in named.values() if isinstance(each, torch.Tensor)), torch.zeros(()))
+    first = next((value for value in named.values() if isinstance(value, torch.Tensor)), torch.zeros(()))
     given: dict[str, Any] = {}
-    for each in parameters:
-        if each.name == "scalars" and type_of(each) == "Tensor":  # foreach's: a number for each list item
-            given[each.name] = torch.tensor([2.0, 0.5])
-        elif each.name in named:
-            given[each.name] = _converted(named[each.name], type_of(each), first.dtype)
-        elif each.name in needed:
-            given[each.name] = None if str(each.type).startswith("Optional") else _ABSENT
-    return None if any(each is _ABSENT for each in given.values()) else arranged(op, given, call.ranges)
+    for parameter in parameters:
+        # foreach's `scalars` has a number for each list item.
+        if parameter.name == "scalars" and type_of(parameter) == "Tensor":
+            given[parameter.name] = torch.tensor([2.0, 0.5])
+        elif parameter.name in named:
+            given[parameter.name] = _converted(named[parameter.name], type_of(parameter), first.dtype)
+        elif parameter.name in needed:
+            given[parameter.name] = None if str(parameter.type).startswith("Optional") else _ABSENT
+    return None if any(value is _ABSENT for value in given.values()) else arranged(op, given, call.ranges)
 
 
 def arranged(op: Any, given: dict[str, Any], ranges: Any) -> ValidCall:
     """The call with its arguments by position, as far as they can be."""
     args, rest = [], dict(given)
-    for each in parameters_of(op):
-        if each.kwarg_only or each.name not in rest:
+    for parameter in parameters_of(op):
+        if parameter.kwarg_only or parameter.name not in rest:
             break
-        args.append(rest.pop(each.name))
+        args.append(rest.pop(parameter.name))
     return ValidCall(op, tuple(args), rest, ranges)
 
 

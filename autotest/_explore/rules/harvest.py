@@ -119,10 +119,12 @@ class Harvest:
         stems = [stem, stem.removesuffix("_copy")]
         for pattern, others in _REACHED_BY.items():
             stems += match.expand(others).split() if (match := re.fullmatch(pattern, stem)) else ()
-        subjects = [each for name in dict.fromkeys(stems) for each in _by_stem().get(name, ())]
+        subjects = [subject for name in dict.fromkeys(stems) for subject in _by_stem().get(name, ())]
         is_torchs = op.namespace in ("aten", "prims")
-        own = [each for subject in self._own for each in self._of_subject(subject, dtype) if each.op is op]
-        return own + [each for subject in subjects * is_torchs for each in self._of_subject(subject, dtype)]
+        own = [call for subject in self._own for call in self._of_subject(subject, dtype) if call.op is op]
+        if not is_torchs:
+            return own
+        return own + [call for subject in subjects for call in self._of_subject(subject, dtype)]
 
     def _of_subject(self, subject: Subject, dtype: torch.dtype) -> list[ValidCall]:
         if (key := (subject.name, subject.home, dtype)) not in self._calls:
@@ -146,26 +148,26 @@ def _calls_of(sample: Sample) -> list[ValidCall]:
     with suppress(Exception):  # a few samples are meant to fail, and some ops have no derivative
         with forward:
             result = getattr(sample.function, "reference", sample.function)(*args, **kwargs)
-        roots = [each for each in leaves_of_type(torch.Tensor, result) if each.requires_grad]
-        seeds = [torch.empty(each.shape, dtype=each.dtype).uniform_(*GRADIENTS) for each in roots]
+        roots = [tensor for tensor in leaves_of_type(torch.Tensor, result) if tensor.requires_grad]
+        seeds = [torch.empty(root.shape, dtype=root.dtype).uniform_(*GRADIENTS) for root in roots]
         drawn |= dict.fromkeys(map(raw_bytes, seeds), GRADIENTS)
         with backward:
             torch.autograd.backward(roots, seeds)
-    return [*forward.calls, *(each for each in backward.calls if "backward" in str(each.op)), own]
+    return [*forward.calls, *(call for call in backward.calls if "backward" in str(call.op)), own]
 
 
 def _optimizer_calls(name: str, dtype: torch.dtype) -> Iterator[ValidCall]:
     """The second step of each of the fused optimizer's sample settings, so that its state is not zero."""
     infos = [
-        each for each in optim_db() if each.optim_cls.__name__.lower() == name and dtype.is_floating_point
+        info for info in optim_db() if info.optim_cls.__name__.lower() == name and dtype.is_floating_point
     ]
-    for given in (each for info in infos for each in info.optim_inputs_func(device="cpu")):
+    for given in (given for info in infos for given in info.optim_inputs_func(device="cpu")):
         for shapes in ([(2, 3)], [(4, 2), (2, 6)]):
             parameters = [torch.randn(shape, dtype=dtype).requires_grad_() for shape in shapes]
             optimizer, listener = infos[0].optim_cls(parameters, **given.kwargs, fused=True), _Listener({})
             for _ in range(2):
-                for each in parameters:
-                    each.grad = torch.randn_like(each)
+                for parameter in parameters:
+                    parameter.grad = torch.randn_like(parameter)
                 with listener:
                     optimizer.step()
-            yield from [each for each in listener.calls if "_fused_" in str(each.op)][-1:]
+            yield from [call for call in listener.calls if "_fused_" in str(call.op)][-1:]

@@ -57,21 +57,21 @@ def _tensor(ndim: int, dtype: torch.dtype, ranges: dict[bytes, Range], low: floa
 def _calls(op: Any, ndims: Sequence[int], dtypes: Sequence[torch.dtype], low: float) -> Iterator[ValidCall]:
     ranges, given, shapes = dict[bytes, Range](), dict[str, Any](), zip(ndims, dtypes, strict=True)
     others = {}
-    for each in parameters_of(op):
-        if "Tensor" in (kind := type_of(each)):
+    for parameter in parameters_of(op):
+        if "Tensor" in (kind := type_of(parameter)):
             ndim, dtype = next(shapes)
-            ndim = 0 if re.fullmatch(_SCALARS, each.name) else ndim
+            ndim = 0 if re.fullmatch(_SCALARS, parameter.name) else ndim
             tensors = [_tensor(ndim, dtype, ranges, low) for _ in range(2)]
-            given[each.name] = tensors if kind.startswith("List") else tensors[0]
-        elif not each.has_default_value():
-            others[each.name] = _numbers(each)
+            given[parameter.name] = tensors if kind.startswith("List") else tensors[0]
+        elif not parameter.has_default_value():
+            others[parameter.name] = _numbers(parameter)
     for values in itertools.islice(itertools.product(*others.values()), _MOST_CALLS):
         yield arranged(op, given | dict(zip(others, values, strict=True)), ranges)
 
 
 def _valid_calls(op: Any, dtype: torch.dtype, is_uniform: bool) -> dict[tuple[int, ...], list[ValidCall]]:
     """By the tensors' numbers of dimensions. One that must hold indices or flags is found by trying."""
-    names = [each.name for each in parameters_of(op) if "Tensor" in type_of(each)]
+    names = [parameter.name for parameter in parameters_of(op) if "Tensor" in type_of(parameter)]
     guess = [next((to for key, to in _BY_NAME.items() if re.fullmatch(key, name)), dtype) for name in names]
     kinds = (torch.int64, torch.bool) if dtype.is_floating_point and len(names) > 1 else ()
     others = ([*guess[:at], kind, *guess[at + 1 :]] for kind in kinds for at in range(len(names)))
@@ -94,7 +94,8 @@ def _misfits(call: ValidCall, offered: Offered) -> int:
     def on_shards(layouts: list[Layout]) -> ValidCall:
         tensors = zip(leaves_of_type(torch.Tensor, (call.args, call.kwargs)), layouts, strict=True)
         shards = (
-            shard(each, at.indices(each.shape, 0)) if at.fits(each.shape) else each for each, at in tensors
+            shard(tensor, at.indices(tensor.shape, 0)) if at.fits(tensor.shape) else tensor
+            for tensor, at in tensors
         )
         own = map_leaves(
             lambda x: next(shards) if isinstance(x, torch.Tensor) else x, (call.args, call.kwargs)
@@ -115,7 +116,7 @@ def invented(op: Any, dtype: torch.dtype, offered: Offered) -> list[ValidCall]:
     found = _valid_calls(op, dtype, is_torchs)
     if not is_torchs and found:
         first = next(iter(found))[:1]
-        near = [each for each in found if each[:1] == first][:25]
+        near = [call for call in found if call[:1] == first][:25]
         best = min(near, key=lambda ndims: _misfits(found[ndims][0], offered))
         higher = tuple(ndim + 1 for ndim in best)
         lifts = len(set(best)) == 1 and higher in found and not _misfits(found[higher][0], offered)

@@ -36,10 +36,10 @@ def _roomiest(samples: Sequence[Sample]) -> int:
 
     def room(at: int) -> tuple[int, int, int]:
         sizes = [
-            sum(size > 1 for size in each.shape) if each.numel() else 0
-            for each in samples[at].tensors.values()
+            sum(size > 1 for size in tensor.shape) if tensor.numel() else 0
+            for tensor in samples[at].tensors.values()
         ]
-        return sum(min(each, 2) for each in sizes), -abs(max(sizes, default=0) - 3), -at
+        return sum(min(count, 2) for count in sizes), -abs(max(sizes, default=0) - 3), -at
 
     return max(range(len(samples)), key=room)
 
@@ -52,7 +52,8 @@ class RulePlan:
         self._samples, self._number, self._tally, self._seed = samples, number, tally, seed
         info: Overload = samples.subjects[number].infos[0]
         usual = min(max(_DRAWN // info.alike, _FEWEST), _MOST) if info.is_registered else _DECOMPOSED
-        if any(each.is_out for each in parameters_of(info.op)):  # whose rule is mostly the plain form's
+        # The rule of a form with `out` is mostly the plain form's.
+        if any(parameter.is_out for parameter in parameters_of(info.op)):
             usual = max(usual // 4, _FEWEST)
         self._calls, self._is_endless = usual * (depth or 1), depth is None
         self._is_common = usual == _FEWEST and depth == 1
@@ -61,7 +62,7 @@ class RulePlan:
 
     def cases(self, dtypes: Sequence[torch.dtype]) -> Plan:
         shares = self._tracks(dtypes)
-        while tracks := [each for each in shares if self._is_open(each, shares[each])]:
+        while tracks := [share for share in shares if self._is_open(share, shares[share])]:
             track = min(tracks, key=lambda each: each.cases / shares[each])
             drawn, outcome, asks = track.next_cases(), None, True
             while True:
@@ -79,7 +80,9 @@ class RulePlan:
     def _without_elements(self, track: Track) -> Plan:
         """Drawn cases avoid these samples, which have no wrong elements. But a rule may trip over a zero."""
         empty = [
-            at for at, each in enumerate(track.samples) if not all(map(torch.numel, each.tensors.values()))
+            at
+            for at, sample in enumerate(track.samples)
+            if not all(map(torch.numel, sample.tensors.values()))
         ]
         for at in () if self._is_common else empty[-_MOST_EMPTY:]:
             yield Recipe(0, track.fixed | {"sample": at, "as_it_is": 1, ASKS: 0})
@@ -89,7 +92,7 @@ class RulePlan:
         shares: dict[Track, float] = {}
         for order, dtype in enumerate([*dtypes, dtypes[0]]):
             samples, is_last = self._samples.of(self._number, dtype), order == len(dtypes)
-            if not is_last or any(any(type_changes(each)) for each in samples):
+            if not is_last or any(any(type_changes(sample)) for sample in samples):
                 track = Track(samples, dtype, False, order, self._seed)
                 track.first_sample, track.repeats_at_once = _roomiest(samples), True
                 track.skipped_aims = self._rng.randrange(AIMS) * (self._calls < AIMS or is_last)
@@ -113,11 +116,12 @@ class RulePlan:
             for name, fixed in told["strategies"]
             if fixed
         ]
-        new = [each for each in usable if not self._tried[each[0]]][:_MOST_NEW]
-        sharded = (each for each in usable if each not in new and "(" in each[0][0])  # not all broadcast
-        again = sorted(sharded, key=lambda each: self._tried[each[0]])
-        ties = {name: TIED_EXTREMES for name, each in outcome.options.items() if each.kind == Kind.STYLE}
-        for key, fixed in [*new, *again[: _AGAIN * (not self._is_common)]]:
+        new = [strategy for strategy in usable if not self._tried[strategy[0]]][:_MOST_NEW]
+        # Those that are not all broadcast.
+        sharded = (strategy for strategy in usable if strategy not in new and "(" in strategy[0][0])
+        again = sorted(sharded, key=lambda strategy: self._tried[strategy[0]])
+        ties = {name: TIED_EXTREMES for name, choice in outcome.options.items() if choice.kind == Kind.STYLE}
+        for key, fixed in [*new, *again[: 0 if self._is_common else _AGAIN]]:
             self._tried[key] += 1
             first = yield Recipe(attempt, made | fixed | (ties if self._tried[key] > 1 else {}))
             counts[key[0]] += first.counts

@@ -34,7 +34,7 @@ def _distinct(calls: Iterable[ValidCall]) -> list[ValidCall]:
         found = leaves((call.args, call.kwargs))
         return repr([(at, (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x) for at, x in found])
 
-    return list({key(each): each for each in calls}.values())
+    return list({key(call): call for call in calls}.values())
 
 
 class RuleSamples(Samples):
@@ -57,7 +57,7 @@ class RuleSamples(Samples):
         samples = [Sample(info, call.op, None, (call.args, call.kwargs)) for call in calls]
         has_outs = bool(calls) and calls[0].op is not info.op
         usable = [
-            (each, call) for each, call in zip(samples, calls, strict=True) if is_usable(each, has_outs)
+            (sample, call) for sample, call in zip(samples, calls, strict=True) if is_usable(sample, has_outs)
         ]
         for sample, call in usable:
             sample.note_origins(call.ranges)
@@ -71,8 +71,8 @@ class RuleSamples(Samples):
         for is_near in _kinships(op):
             kin = _distinct(filter(is_near, related))
             spread = kin[:: len(kin) // _MOST + 1]
-            new = [each for each in (fitted(op, call) for call in spread) if each]
-            is_harvested = all(each.op is op for each in kin)
+            new = [fit for fit in (fitted(op, call) for call in spread) if fit]
+            is_harvested = all(call.op is op for call in kin)
             found = _distinct([*found, *(new if is_harvested else those_that_run(new))])
             if len(found) >= _ENOUGH:
                 return found

@@ -33,12 +33,14 @@ def rules_of(target: str) -> ShardingRules:
 def _everything(rules: ShardingRules) -> list[Subject]:
     def kind(op: Any) -> tuple[Any, ...]:
         rule = rules.rule_of(op)
-        return rule and rule.source, *(str(each.type) for each in parameters_of(op))
+        return rule and rule.source, *(str(parameter.type) for parameter in parameters_of(op))
 
     registered = rules.registered()
     alike = Counter(map(kind, registered))
     # A decomposition's `out=` form is left out, since it only runs the same trace once more.
-    decomposed = [op for op in rules.decomposed() if not any(each.is_out for each in parameters_of(op))]
+    decomposed = [
+        op for op in rules.decomposed() if not any(parameter.is_out for parameter in parameters_of(op))
+    ]
     named = [*((str(op), op) for op in (*registered, *decomposed)), *rules.factories.items()]
     return [
         Subject(name, (Overload(op, _as_opinfo(name), at < len(registered), alike[kind(op)] or 1),))
@@ -55,7 +57,7 @@ def _spellings(name: str) -> list[str]:
     if name.startswith("torch."):
         return [name]
     names = [name, name.rpartition(".")[0]]
-    return names + [each.removeprefix("aten.") for each in names]
+    return names + [name.removeprefix("aten.") for name in names]
 
 
 def select_rules(target: str, patterns: Sequence[str], ops_from: Sequence[str]) -> list[Subject]:
@@ -65,7 +67,7 @@ def select_rules(target: str, patterns: Sequence[str], ops_from: Sequence[str]) 
     everything, chosen = _everything(rules_of(target)), set[str]()
     for pattern in patterns:
         wanted = pattern.strip().removeprefix("torch.ops.").replace("::", ".")
-        names = [each.name for each in everything]
+        names = [subject.name for subject in everything]
         matches = [name for name in names if any(fnmatch.fnmatchcase(s, wanted) for s in _spellings(name))]
         if not matches:
             packets = {spelling for name in names for spelling in _spellings(name)[1::2]}
@@ -73,4 +75,4 @@ def select_rules(target: str, patterns: Sequence[str], ops_from: Sequence[str]) 
             hint = "" if ops_from or wanted.startswith("aten.") else "; rules of your own need --ops-from"
             raise ValueError(f"no op with a rule matches {pattern[:200]!r}; the nearest are {nearest}{hint}")
         chosen.update(matches)
-    return [each for each in everything if each.name in chosen or not patterns]
+    return [subject for subject in everything if subject.name in chosen or not patterns]

@@ -49,7 +49,7 @@ def skeleton(model_type: str, settings: ConfigArguments) -> Any:
 
 
 def check_size(model: Any) -> None:
-    sizes = {name: each.numel() for name, each in (*model.named_parameters(), *model.named_buffers())}
+    sizes = {name: tensor.numel() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     if (total := sum(sizes.values())) > _MOST_ELEMENTS:
         raise Rejected(
             f"it still has {total:,} elements when shrunk, most of all in {max(sizes, key=sizes.__getitem__)}"
@@ -62,9 +62,9 @@ def random_model(model_type: str, settings: ConfigArguments, seed: int) -> Any:
     torch.manual_seed(seed)
     with rejecting("building the plain model"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    for each in model.state_dict().values():
-        if each.is_floating_point():
-            each += NOISE * torch.randn_like(each)
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor += NOISE * torch.randn_like(tensor)
     return model
 
 
@@ -75,7 +75,9 @@ def random_ids(model: Any, rows: int, seed: int) -> torch.Tensor:
 def vocabulary(model: Any) -> int:
     """How many tokens are valid both as inputs and as labels. A padded vocabulary has more rows."""
     sizes = [
-        each for name, each in model.config.get_text_config().to_dict().items() if name.endswith("vocab_size")
+        value
+        for name, value in model.config.get_text_config().to_dict().items()
+        if name.endswith("vocab_size")
     ]
     return min(filter(None, sizes), default=model.get_input_embeddings().num_embeddings)
 
@@ -114,7 +116,7 @@ def trial(model: Any) -> Trial:
     if loss is None or not loss.isfinite():
         raise Rejected(f"the plain model's loss is {loss}")
     return Trial(
-        tuple((name, type(each).__name__) for name, each in model.named_modules()),
-        tuple((name, each.shape) for name, each in model.named_parameters()),
+        tuple((name, type(module).__name__) for name, module in model.named_modules()),
+        tuple((name, weight.shape) for name, weight in model.named_parameters()),
         tuple(listing.calls),
     )

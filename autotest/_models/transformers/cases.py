@@ -66,7 +66,7 @@ def other_loadings(case: ModelCase, ranks: int, has_tp_plan: bool) -> Iterator[M
 
 def _changed(case: ModelCase, config: Any, change: ConfigArguments) -> ModelCase:
     """The case with other settings for its text model."""
-    inner = next((name for name, each in vars(config).items() if each is config.get_text_config()), None)
+    inner = next((name for name, value in vars(config).items() if value is config.get_text_config()), None)
     own = {inner: case.settings.get(inner, {}) | change} if inner else change
     return replace(case, settings=case.settings | own)
 
@@ -77,7 +77,7 @@ def candidates(base: ModelCase, ranks: int) -> list[ModelCase]:
     text = config.get_text_config()
     changes = [(name, value, {name: value}) for name, value in other_values(text, ranks)]
     if size := getattr(text, "vocab_size", None):
-        equal = [name for name, each in values_of(text).items() if "vocab_size" in name and each == size]
+        equal = [name for name, value in values_of(text).items() if "vocab_size" in name and value == size]
         changes.append(("vocab_size", size + 1, dict.fromkeys(["vocab_size", *equal], size + 1)))
     return [_changed(base, config, change).labelled(f"{name}={value}") for name, value, change in changes]
 

@@ -32,7 +32,7 @@ def _style(model: Any, case: ModelCase, name: str) -> str | None:
     ]
     names = [name, name.rpartition(".")[0]] if name in dict(model.named_parameters()) else [name]
     rules = [getattr(model, f"{plan}_plan") or {} for plan in plans]
-    return next((each[key] for each in rules for key in map(in_any_layer, names) if key in each), None)
+    return next((rule[key] for rule in rules for key in map(in_any_layer, names) if key in rule), None)
 
 
 def _source(style: str | None) -> str | None:

@@ -33,7 +33,7 @@ def _loaded(model: Any, case: ModelCase, link: Link, **options: Any) -> Any:
     """The model after a trip through a checkpoint. Only rank 0 saves, and the ranks may share no disk."""
     with tempfile.TemporaryDirectory(prefix="autotest-model-") as folder:
         model.save_pretrained(folder, save_original_format=case.original_format)
-        sizes = {each.name: each.stat().st_size for each in Path(folder).iterdir()}
+        sizes = {file.name: file.stat().st_size for file in Path(folder).iterdir()}
         for name, size in link.exchange(Level.STEP, "the checkpoint", sizes)[0].items():
             path = Path(folder, name)
             content = np.empty(size, np.uint8) if link.rank else np.fromfile(path, np.uint8)

@@ -37,14 +37,14 @@ def _kind(layer: torch.nn.Module) -> Hashable:
             if value is None or isinstance(value, bool | str | float):
                 yield name, bool(value) if isinstance(value, float) else value
 
-    modules = [(name, type(each).__name__, *switches(each)) for name, each in layer.named_modules()]
-    return (*modules, *((name, each.shape) for name, each in layer.named_parameters()))
+    modules = [(name, type(module).__name__, *switches(module)) for name, module in layer.named_modules()]
+    return (*modules, *((name, weight.shape) for name, weight in layer.named_parameters()))
 
 
 def _stacks(module: torch.nn.Module, path: str = "") -> dict[str, list[Hashable]]:
     """The kinds of the layers in each outermost list of modules."""
     if isinstance(module, torch.nn.ModuleList):
-        return {path: [_kind(each) for each in module]}
+        return {path: [_kind(layer) for layer in module]}
     found = [_stacks(child, f"{path}.{name}".lstrip(".")) for name, child in module.named_children()]
     return {name: kinds for each in found for name, kinds in each.items()}
 
@@ -61,7 +61,9 @@ def _lacking(whole: dict[str, list[Hashable]], cut: dict[str, list[Hashable]]) -
 
 def _depth_of(config: Any) -> int:
     values = config.to_dict()
-    return next((each for name, each in values.items() if re.search(_DEPTH, name) and type(each) is int), 0)
+    return next(
+        (value for name, value in values.items() if re.search(_DEPTH, name) and type(value) is int), 0
+    )
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class _Cut:
                 own = self if inner is config.get_text_config() else _Cut(range(_FEWEST))
                 cut[name] = own.of(inner, settings.get(name) or {})
             elif name == "per_layer_config" and value:
-                cut[name] = {str(kept.index(int(at))): each for at, each in value.items() if int(at) in kept}
+                cut[name] = {str(kept.index(int(at))): item for at, item in value.items() if int(at) in kept}
             elif name not in fields and name not in settings:
                 continue
             elif isinstance(value, list) and (self.spells_out or not is_derived):
@@ -97,23 +99,27 @@ def _small_count(name: str, count: int, kept: Sequence[int], depth: int) -> int:
     if re.search(_DEPTH, name):
         return len(kept) * count // depth
     if re.search(_FROM_THE_END, name):
-        return sum(each >= depth - count for each in kept)
+        return sum(layer >= depth - count for layer in kept)
     if re.search(_END, name):
-        return sum(each < count for each in kept)
+        return sum(layer < count for layer in kept)
     if re.search(_POSITION, name) and count > 0:
-        return min(sum(each < count for each in kept), 1 if "offset" in name else len(kept) - (count < depth))
+        return min(
+            sum(layer < count for layer in kept), 1 if "offset" in name else len(kept) - (count < depth)
+        )
     return min(count, 2) if re.search(f"{_PERIOD}|{_STACK}", name) else count
 
 
 def _small_list(name: str, values: list[Any], kept: Sequence[int], depth: int) -> list[Any]:
-    are_positions = re.search(_POSITIONS, name) and all(type(each) is int and each < depth for each in values)
+    are_positions = re.search(_POSITIONS, name) and all(
+        type(value) is int and value < depth for value in values
+    )
     if are_positions and len(set(values)) == len(values):
-        return [kept.index(each) for each in values if each in kept]
+        return [kept.index(value) for value in values if value in kept]
     if len(values) < depth or not depth:
         return values
     if are_positions and max(values) > 1:  # for each layer, the one that it takes something from
-        return [sum(other < values[each] for other in kept) for each in kept]
-    return [values[each] for each in kept]
+        return [sum(other < values[layer] for other in kept) for layer in kept]
+    return [values[layer] for layer in kept]
 
 
 def _candidates(
@@ -122,9 +128,9 @@ def _candidates(
     """Fewer layers come first. Lists that the config derives are best left to it, as options change them."""
     depth = _depth_of(config.get_text_config())
     rows = list(zip(*(kinds for kinds in stacks.values() if len(kinds) == depth), strict=True))
-    firsts = sorted({rows.index(each) for each in rows})
+    firsts = sorted({rows.index(row) for row in rows})
     firsts = sorted(
-        {*firsts, *[each for each in range(depth) if each not in firsts][: max(_FEWEST - len(firsts), 0)]}
+        {*firsts, *[layer for layer in range(depth) if layer not in firsts][: max(_FEWEST - len(firsts), 0)]}
     )
     for count in range(_FEWEST, max(_MOST, len(firsts)) + 1):
         if count >= len(firsts) or count == _FEWEST:

@@ -30,9 +30,8 @@ class LoadReport(logging.Handler):
         """Append the report, without its colours and padding, if the finding's error points to it."""
         if _POINTER not in finding.message or not self._text:
             return
-        lines = re.sub(r"\x1b\[[\d;]*m", "", self._text).splitlines()[
-            1:
-        ]  # the first names a temporary folder
+        uncoloured = re.sub(r"\x1b\[[\d;]*m", "", self._text)
+        lines = uncoloured.splitlines()[1:]  # the first names a temporary folder
         text = "\n".join(re.sub(r"  +", " ", line).rstrip(" |") for line in lines if line.strip("-+|^~ "))
         if len(text) > _MOST_CHARACTERS:
             text = f"{text[: _MOST_CHARACTERS // 2]}\n[...]\n{text[-_MOST_CHARACTERS // 2 :]}"

@@ -35,20 +35,20 @@ class Architecture:
     def has(self, plan: str) -> bool:
         own = CONFIG_MAPPING[self.model_type]
         classes = own, own.sub_configs.get("text_config")
-        return any(getattr(each, f"base_model_{plan}_plan", None) for each in classes)
+        return any(getattr(kind, f"base_model_{plan}_plan", None) for kind in classes)
 
 
 def select(names: Sequence[str]) -> list[Architecture]:
     """Raises `ValueError` for a name that stands for nothing."""
-    found = [each for name in dict.fromkeys(names or ["*"]) for each in _look_up(name.strip())]
+    found = [model for name in dict.fromkeys(names or ["*"]) for model in _look_up(name.strip())]
     by_type: dict[str, dict[str, Architecture]] = {}
-    for each in found:
-        alike = by_type.setdefault(each.model_type, {})
-        alike[each.origin] = each if each.is_named else alike.get(each.origin, each)
+    for model in found:
+        alike = by_type.setdefault(model.model_type, {})
+        alike[model.origin] = model if model.is_named else alike.get(model.origin, model)
     return [
-        each if len(alike) > 1 else replace(each, origin="")
+        model if len(alike) > 1 else replace(model, origin="")
         for alike in by_type.values()
-        for each in alike.values()
+        for model in alike.values()
     ]
 
 
@@ -58,7 +58,7 @@ def _look_up(name: str) -> list[Architecture]:
     if name and (Path(name).expanduser().exists() or "/" in name or name.endswith(".json")):
         return [_users_own(name)]
     if matched := fnmatch.filter(sorted(CAUSAL), name.lower()):
-        return [Architecture(each) for each in matched if _text_type(each) not in matched]
+        return [Architecture(model_type) for model_type in matched if _text_type(model_type) not in matched]
     raise ValueError(_unknown(name))
 
 

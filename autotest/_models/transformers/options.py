@@ -20,17 +20,17 @@ _NO_OPTION = rf"{RANDOM}|token_(id|index)$|^use_cache$|initializer|_init$|_eps"
 def _source(config: Any) -> str:
     """The code of the config and of its model."""
     classes = type(config), MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), type(config))
-    return "".join(Path(inspect.getfile(sys.modules[each.__module__])).read_text("utf-8") for each in classes)
+    return "".join(Path(inspect.getfile(sys.modules[kind.__module__])).read_text("utf-8") for kind in classes)
 
 
 def _members(declared: Any) -> list[Any]:
     """The types of a union, and the values of a literal."""
     if isinstance(declared, str):  # the module postpones its annotations
         plain = {"bool": bool, "int": int, "float": float, "str": str, "None": type(None)}
-        return [plain[each] for each in declared.split(" | ") if each in plain]
+        return [plain[word] for word in declared.split(" | ") if word in plain]
     if (origin := typing.get_origin(declared)) in (list, tuple, dict, None):
         return [origin or declared]
-    return [member for each in typing.get_args(declared) for member in _members(each)]
+    return [member for argument in typing.get_args(declared) for member in _members(argument)]
 
 
 def _alternatives(
@@ -39,7 +39,7 @@ def _alternatives(
     if bool in declared and (value is None or isinstance(value, bool)):
         return [not value]
     compared = re.findall(rf"""\.{name} (?:==|!=|in|not in) ([(\[{{]?(?:["'][\w.-]+["'](?:, )?)+)""", source)
-    texts = [each for each in declared if isinstance(each, str)]
+    texts = [kind for kind in declared if isinstance(kind, str)]
     texts += re.findall(r"[\w.-]+", " ".join(compared)) if str in declared else []
     if value:
         may_be_unset = type(None) in declared and isinstance(value, int | float | str)
@@ -55,7 +55,7 @@ def other_values(config: Any, ranks: int) -> Iterator[tuple[str, Any]]:
     for name, declared in fields_of(config).items():
         if name in values and not re.search(_NO_OPTION, name):
             others = _alternatives(config, name, values[name], _members(declared), source, ranks)
-            yield from ((name, each) for each in dict.fromkeys(others) if each != values[name])
+            yield from ((name, other) for other in dict.fromkeys(others) if other != values[name])
 
 
 def unset_values(config: Any, ranks: int) -> dict[str, Any]:
@@ -68,6 +68,6 @@ def unset_values(config: Any, ranks: int) -> dict[str, Any]:
             found[name] = small_size(config, name, ranks)
         elif name == "layer_types" and (depth := values.get("num_hidden_layers")):
             source = _source(config)
-            used = [each for each in ALLOWED_LAYER_TYPES if f'"{each}"' in source]
+            used = [layer_type for layer_type in ALLOWED_LAYER_TYPES if f'"{layer_type}"' in source]
             found |= {name: (used * depth)[:depth]} if used else {}
     return found

@@ -73,7 +73,7 @@ def _checks(finding: Finding, check: CaseModels, own: str) -> str:
     if not is_weight:
         return compare + _ALL_GRADIENTS.format(own=own)
     what, part = ("the gradient of ", ".grad") if finding.kind == "gradient" else ("", ".detach()")
-    sides = ", ".join(f"{each}.get_parameter(name){part}" for each in ("parallel", "plain"))
+    sides = ", ".join(f"{side}.get_parameter(name){part}" for side in ("parallel", "plain"))
     line = f'name = {name!r}\ncheck(f"{what}{{name}}", {sides})\n'
     step = "" if finding.kind == "gradient" else _STEP
     return step + compare + line

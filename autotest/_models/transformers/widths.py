@@ -38,8 +38,8 @@ def sort_of(name: str) -> str:
 
 def fields_of(config: Any) -> dict[str, Any]:
     """The fields that the config's own class declares, with their types."""
-    common = {each.name for each in dataclasses.fields(PreTrainedConfig)}
-    return {each.name: each.type for each in dataclasses.fields(config) if each.name not in common}
+    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    return {field.name: field.type for field in dataclasses.fields(config) if field.name not in common}
 
 
 def values_of(config: Any) -> ConfigArguments:
@@ -63,9 +63,9 @@ class _Narrower:
         self.hidden = self._first("hidden")
         self.query_heads = next(
             (
-                values[each]
-                for each in ("num_attention_heads", "n_head", "n_heads", "num_heads")
-                if _is_size(values.get(each))
+                values[key]
+                for key in ("num_attention_heads", "n_head", "n_heads", "num_heads")
+                if _is_size(values.get(key))
             ),
             1,
         )
@@ -81,7 +81,7 @@ class _Narrower:
 
     def _all(self, sort: str) -> list[int]:
         layers = (self.values.get("per_layer_config") or {}).values()
-        pairs = [pair for each in (self.values, *layers) for pair in each.items()]
+        pairs = [pair for values in (self.values, *layers) for pair in values.items()]
         return [value for name, value in pairs if sort_of(name) == sort and _is_size(value)]
 
     def _first(self, sort: str) -> int:
@@ -98,12 +98,12 @@ class _Narrower:
         if prefix.startswith("index"):  # they pick the keys for a group of heads, and may not outnumber it
             return min(count, self.ranks)
         alike = {
-            each: size
-            for each, size in self.values.items()
-            if re.split(r"(num|n)_", each)[0] == prefix and sort_of(each) == "heads" and _is_size(size)
+            key: size
+            for key, size in self.values.items()
+            if re.split(r"(num|n)_", key)[0] == prefix and sort_of(key) == "heads" and _is_size(size)
         }
-        queries = max((size for each, size in alike.items() if not re.search(shared, each)), default=count)
-        keys = min((size for each, size in alike.items() if re.search(shared, each)), default=queries)
+        queries = max((size for key, size in alike.items() if not re.search(shared, key)), default=count)
+        keys = min((size for key, size in alike.items() if re.search(shared, key)), default=queries)
         if re.search(shared, name):
             return self._like(count, self.ranks * (2 if count == queries else 1))
         if keys in (1, queries) or count % keys:
@@ -113,15 +113,15 @@ class _Narrower:
 
     def small(self, name: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [self.small(name, each) for each in value]
+            return [self.small(name, item) for item in value]
         if isinstance(value, dict):
             if any(sort_of(str(key)) == "heads" for key in value):  # one layer's own sizes
                 layer = copy.copy(self)
                 layer.values = self.values | value
-                return {key: layer.small(key, each) for key, each in value.items()}
+                return {key: layer.small(key, item) for key, item in value.items()}
             return {
-                key: self.small(name if sort_of(name) == "few" else str(key), each)
-                for key, each in value.items()
+                key: self.small(name if sort_of(name) == "few" else str(key), item)
+                for key, item in value.items()
             }
         if re.search(RANDOM, name) and isinstance(value, float):
             return 0.0
@@ -180,15 +180,15 @@ def _fit_latent_heads(values: ConfigArguments, small: ConfigArguments) -> None:
     for before, after in ((values, small), *((layers[at], small["per_layer_config"][at]) for at in layers)):
         parts = "qk_nope_head_dim", "qk_rope_head_dim"
         for name in {"head_dim", "qk_head_dim"} & (values | before).keys():
-            if (values | before)[name] == sum((values | before).get(each) or 0 for each in parts):
-                after[name] = sum((small | after).get(each) or 0 for each in parts)
+            if (values | before)[name] == sum((values | before).get(part) or 0 for part in parts):
+                after[name] = sum((small | after).get(part) or 0 for part in parts)
 
 
 def _fit_rotary_sections(rope: Any, factor: float) -> Any:
     """The sections of a multimodal rotary embedding add up to half of the rotated part of a head."""
     if not isinstance(rope, dict):
         return rope
-    fitted = {name: _fit_rotary_sections(each, factor) for name, each in rope.items()}
+    fitted = {name: _fit_rotary_sections(value, factor) for name, value in rope.items()}
     if sections := rope.get("mrope_section"):
         total, count = int(sum(sections) * factor), len(sections)
         fitted["mrope_section"] = [total // count + (at < total % count) for at in range(count)]
@@ -212,7 +212,7 @@ def narrowed(config: Any, given: ConfigArguments, ranks: int, keeps_remainders: 
     """`given`, from which `config` was made, with all sizes small, and with no dropout."""
     values, fields = values_of(config), fields_of(config)
     narrower = _Narrower(values, ranks, keeps_remainders)
-    small = {name: narrower.small(name, each) for name, each in values.items()}
+    small = {name: narrower.small(name, value) for name, value in values.items()}
     _fit_state_space_heads(values, small)
     _fit_latent_heads(values, small)
     if head := values.get("head_dim") or narrower.hidden // narrower.query_heads:

@@ -58,17 +58,19 @@ class _ModelsWorker(CommandWorker):
         tiny = shrunk(job["model_type"], job["given"], link.size)
         base = ModelCase(job["model_type"], tiny.settings)
         others, first, verdicts = candidates(base, link.size) if job["varies"] else [], trial_of(base), []
-        for each in others[link.rank :: link.size]:
+        for other in others[link.rank :: link.size]:
             link.status.restart_clock(PATIENCE * self.settings.timeout)
-            verdict = tried_out(each, first, link.size)
+            verdict = tried_out(other, first, link.size)
             verdicts.append(vars(verdict) if isinstance(verdict, ModelCase) else verdict)
         shares = link.exchange(Level.STEP, "the options that matter", verdicts)
-        judged = [(each, shares[at % link.size][at // link.size]) for at, each in enumerate(others)]
+        judged = [(other, shares[at % link.size][at // link.size]) for at, other in enumerate(others)]
         if link.rank == 0:
             self.worker.tell(
                 "cases",
                 cases=[base, *(verdict for _, verdict in judged if isinstance(verdict, dict))],
-                dropped=[f"{each.option} was dropped: {why}" for each, why in judged if isinstance(why, str)],
+                dropped=[
+                    f"{other.option} was dropped: {why}" for other, why in judged if isinstance(why, str)
+                ],
                 lacking=tiny.lacking,
             )
 

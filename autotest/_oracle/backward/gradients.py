@@ -40,7 +40,7 @@ def examine_backward(case: GatheredCase, index: int, step: Call) -> Problem | No
     if any(case.unusable.intersection(variables(call.result)) for call in backward.calls.values()):
         return Problem("consequence", [], "")
     faulty = (case.program[at] for at in case.faulty)
-    spoiled = {var for each in faulty if isinstance(each, Call) and each.op.custom for var in each.writes}
+    spoiled = {var for step in faulty if isinstance(step, Call) and step.op.custom for var in step.writes}
     if not case.unusable.isdisjoint(spoiled.intersection(step.all_gradients)):
         return Problem("consequence", [], "")  # it adds to a `.grad` that the user's code has got wrong
     return backward.examine()
@@ -82,7 +82,7 @@ class _BackwardCheck:
         is_ruled = {at for at, call in self.calls.items() if rule_for(call.op.name).gradient}
         # The user's own tolerances are for the whole way to a leaf, rather than for each step anew.
         taking = lined_up & (blind.keys() | is_ruled) if self.case.strictness.given else lined_up
-        self.taken = {key: each for key, each in self.edges.items() if key.step in taking}
+        self.taken = {key: diff for key, diff in self.edges.items() if key.step in taking}
         diffs = self._leaves() | {key: self._edge(key) for key in self.taken if key.step not in blind}
         if any(diff.wrong.any() for diff in diffs.values()):
             blind |= self._without_gradient_in_torch()
@@ -96,7 +96,7 @@ class _BackwardCheck:
                     self.malformed.pop(key, None)
         self.case.unjudged |= unjudged
         if self.case.strictness.given:
-            self.malformed = {key: each for key, each in self.malformed.items() if key in self.sources}
+            self.malformed = {key: problem for key, problem in self.malformed.items() if key in self.sources}
         if self.malformed:
             return self._malformed_problem()
         self._explain(diffs)
@@ -269,7 +269,7 @@ class _BackwardCheck:
     def _label(self, key: Key) -> str:
         receiver = key.receiver if isinstance(key, Edge) else self.sources.get(key)
         name = next((place.var.key for place in self.places if receiver in place.writes), None)
-        if isinstance(key, Edge) and not (name and sum(each.receiver is receiver for each in self.due) == 1):
+        if isinstance(key, Edge) and not (name and sum(edge.receiver is receiver for edge in self.due) == 1):
             return f"the gradient that the call hands back to {key.receiver.key}"
         return f"the gradient of {name}" if name else "a gradient"
 

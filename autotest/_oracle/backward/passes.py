@@ -70,7 +70,9 @@ def _run_in_same_graph(step: Call, tensors: dict[Var, torch.Tensor], is_faulty: 
         if var in given:
             tensors[var] = result if var in step.changed else given[var]
         # The values of a wrong view must not be written through to its base.
-        elif any(each is result or (is_faulty and _is_view(result, each)) for each in given.values()):
+        elif any(
+            gradient is result or (is_faulty and _is_view(result, gradient)) for gradient in given.values()
+        ):
             with modes_of(step):
                 tensors[var] = result.clone()
 

@@ -17,13 +17,14 @@ def outline(shape: Sequence[int], layout: Layout, centre: Sequence[int] = ()) ->
         ranks.append({"rank": rank, "due_shape": None, "holds": None})
         if layout.fits(shape):
             held = layout.indices(shape, rank)
-            ranks[-1]["due_shape"] = [len(each) for each in held]
+            ranks[-1]["due_shape"] = [len(indices) for indices in held]
             ranks[-1]["holds"] = [
-                [at for at in range(*span) if at in each] for span, each in zip(window, held, strict=True)
+                [at for at in range(*span) if at in indices]
+                for span, indices in zip(window, held, strict=True)
             ]
     return {
         "shape": list(shape),
-        "sbp": [repr(each) for each in layout.sbp],
+        "sbp": [repr(sbp) for sbp in layout.sbp],
         "placement": layout.placement.ranks,
         "window": window,
         "ranks": ranks,

@@ -27,7 +27,7 @@ def picture_of_difference(diff: Difference, pieces: Mapping[int, Piece]) -> Pict
     """A picture of wrong elements. `pieces` adds the ranks' own values, where those are not just shards."""
     actual, layout = diff.actual.value, diff.actual.layout
     picture = _marked(actual.dtype, layout, diff.wrong, worst_element(diff))
-    picture["expected"], picture["actual"] = (_texts(each, picture) for each in (diff.expected, actual))
+    picture["expected"], picture["actual"] = (_texts(tensor, picture) for tensor in (diff.expected, actual))
     if _well_formed(pieces, actual.shape, layout) and (layout.pending or _apart(pieces).any()):
         _add_copies(picture, pieces)
     return picture

@@ -49,17 +49,17 @@ class RankTrace:
             for step, pieces in self.actual.items()
             for key, piece in pieces.items()
         ]
-        inputs = [[step, [vars(each) for each in tensors]] for step, tensors in self.inputs.items()]
-        events = [[vars(each) | {"evidence": None}, each.evidence.to_json()] for each in self.events]
+        inputs = [[step, [vars(given) for given in tensors]] for step, tensors in self.inputs.items()]
+        events = [[vars(event) | {"evidence": None}, event.evidence.to_json()] for event in self.events]
         return {"actual": actual, "inputs": inputs, "events": events}
 
     @classmethod
     def from_json(cls, data: dict[str, Any], large: list[torch.Tensor]) -> "RankTrace":
         """Adds to `large` the tensors whose elements are yet to be filled in."""
         seen = cls(
-            events=[Event(**each | {"evidence": Evidence.from_json(of)}) for each, of in data["events"]]
+            events=[Event(**event | {"evidence": Evidence.from_json(of)}) for event, of in data["events"]]
         )
-        seen.inputs = {step: [Input(**each) for each in tensors] for step, tensors in data["inputs"]}
+        seen.inputs = {step: [Input(**given) for given in tensors] for step, tensors in data["inputs"]}
         for step, key, encoded in data["actual"]:
             seen.actual[step][key if isinstance(key, str) else Edge(**key)] = piece_from_json(encoded, large)
         return seen
@@ -79,7 +79,9 @@ class Trace:
     def elements(self) -> int:
         """The number of elements in all tensors that were placed or compared, as a measure of the cost."""
         placed = sum(step.value.numel() for step in self.program if isinstance(step, Place))
-        return placed + sum(each.numel() for results in self.expected.values() for each in results.values())
+        return placed + sum(
+            tensor.numel() for results in self.expected.values() for tensor in results.values()
+        )
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
@@ -113,7 +115,7 @@ def tensor_from_json(data: list[Any], large: list[torch.Tensor] | None = None) -
 
 
 def piece_to_json(piece: Piece, large: list[torch.Tensor] | None = None) -> list[Any]:
-    placement, sbp = piece.layout.placement, [vars(each) for each in piece.layout.sbp]
+    placement, sbp = piece.layout.placement, [vars(sbp) for sbp in piece.layout.sbp]
     local = tensor_to_json(piece.local, large)
     layout = [placement.type, placement.ranks, sbp, piece.layout.balanced]
     return [local, list(piece.shape), dtype_name(piece.dtype), *layout]
@@ -121,5 +123,5 @@ def piece_to_json(piece: Piece, large: list[torch.Tensor] | None = None) -> list
 
 def piece_from_json(data: list[Any], large: list[torch.Tensor] | None = None) -> Piece:
     local, shape, dtype, device, ranks, sbp, balanced = data
-    layout = Layout(Placement(device, ranks), tuple(Sbp(**each) for each in sbp), balanced)
+    layout = Layout(Placement(device, ranks), tuple(Sbp(**axis) for axis in sbp), balanced)
     return Piece(tensor_from_json(local, large), tuple(shape), getattr(torch, dtype), layout)

@@ -178,8 +178,8 @@ def _compare(
     """Why `compare` accepts the result for no reading of the inputs, or None if it does for one."""
     results = case.latest | case.after[index]
     numbers = {
-        str(key).removeprefix(SCALAR): each.value
-        for key, each in case.after[index].items()
+        str(key).removeprefix(SCALAR): whole.value
+        for key, whole in case.after[index].items()
         if is_number_key(key)
     }
     tensors = {var: results[var.key].value.clone() for var in variables(step.result)}

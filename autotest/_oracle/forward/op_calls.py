@@ -49,7 +49,7 @@ class Seen:
     @classmethod
     def of(cls, call: OpCall, written_copy: int | None) -> "Seen":
         inputs = leaves_of_type(Piece, (call.args, call.kwargs))
-        outputs = {f"{_ARGUMENT}{at}": each for at, each in enumerate(call.after)}
+        outputs = {f"{_ARGUMENT}{at}": piece for at, piece in enumerate(call.after)}
         seen = cls(call.name, inputs, call.received, outputs, call.raised, written_copy)
         for path, leaf in leaves(call.result, _RESULT):
             if is_number(leaf):
@@ -61,17 +61,17 @@ class Seen:
 
     def to_json(self, large: list[torch.Tensor]) -> dict[str, Any]:
         return vars(self) | {
-            "inputs": [piece_to_json(each, large) for each in self.inputs],
-            "received": [tensor_to_json(each, large) for each in self.received],
-            "outputs": {key: piece_to_json(each, large) for key, each in self.outputs.items()},
+            "inputs": [piece_to_json(piece, large) for piece in self.inputs],
+            "received": [tensor_to_json(tensor, large) for tensor in self.received],
+            "outputs": {key: piece_to_json(piece, large) for key, piece in self.outputs.items()},
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any], large: list[torch.Tensor]) -> "Seen":
         parts: dict[str, Any] = {
-            "inputs": [piece_from_json(each, large) for each in data["inputs"]],
-            "received": [tensor_from_json(each, large) for each in data["received"]],
-            "outputs": {key: piece_from_json(each, large) for key, each in data["outputs"].items()},
+            "inputs": [piece_from_json(piece, large) for piece in data["inputs"]],
+            "received": [tensor_from_json(tensor, large) for tensor in data["received"]],
+            "outputs": {key: piece_from_json(piece, large) for key, piece in data["outputs"].items()},
         }
         return cls(**data | parts)
 
@@ -89,7 +89,7 @@ class GatheredCall:
         """Empty if an earlier call has left one malformed."""
         try:
             return {
-                at: assemble({rank: each.inputs[at] for rank, each in self.seen.items()}, self.strictness)
+                at: assemble({rank: seen.inputs[at] for rank, seen in self.seen.items()}, self.strictness)
                 for at in range(len(self.first.inputs))
             }
         except Malformed:
@@ -110,7 +110,7 @@ class GatheredCall:
         self._draws = not torch.equal(state, torch.get_rng_state())
         found: Results = {path: as_tensor(leaf) for path, leaf in results if is_number(leaf)}
         found |= {path: leaf for path, leaf in results if isinstance(leaf, torch.Tensor)}
-        return found | {f"{_ARGUMENT}{at}": each for at, each in enumerate(copies)}
+        return found | {f"{_ARGUMENT}{at}": piece for at, piece in enumerate(copies)}
 
     @functools.cached_property
     def flaw(self) -> Flaw | None:
@@ -118,7 +118,7 @@ class GatheredCall:
         values = {at: whole.value for at, whole in self._inputs.items()}
         if not values or not (expected := attempt(self._run, values)):
             return None
-        if any(each.raised for each in self.seen.values()):
+        if any(seen.raised for seen in self.seen.values()):
             return Flaw.RAISES
         strictness = replace(self.strictness, check_values=not self._rule.uninitialised)
         diffs: dict[Key, Difference] = {}
@@ -143,18 +143,18 @@ class GatheredCall:
 
     def _differences(self, key: str, due: torch.Tensor, strictness: Strictness) -> dict[Key, Difference]:
         """Each rank's Python number is a result of its own."""
-        pieces = {rank: each.outputs[key] for rank, each in self.seen.items() if key in each.outputs}
+        pieces = {rank: seen.outputs[key] for rank, seen in self.seen.items() if key in seen.outputs}
         if len(pieces) < len(self.seen):
             return {}  # a backward op may leave out a gradient that nobody asked for
         check_declared(pieces, due, strictness)
         if key not in self.first.numbers:
             whole = assemble(pieces, strictness, due)
             return {key: Difference(whole, due, coarsest(whole.value.dtype, due.dtype), strictness)}
-        precision = coarsest(due.dtype, *(each.dtype for each in self.first.inputs))
+        precision = coarsest(due.dtype, *(piece.dtype for piece in self.first.inputs))
         precision = precision if due.is_floating_point() or due.is_complex() else due.dtype
         return {
-            f"{key}@{rank}": Difference(Whole(each.local, each.layout), due, precision, strictness)
-            for rank, each in pieces.items()
+            f"{key}@{rank}": Difference(Whole(piece.local, piece.layout), due, precision, strictness)
+            for rank, piece in pieces.items()
         }
 
     def _accept_other_answers(self, values: Tensors, expected: Results, diffs: dict[Key, Difference]) -> None:
@@ -165,7 +165,7 @@ class GatheredCall:
         _, args, kwargs = self._arguments(values)
         kwargs, actual = without_out(self.call.function, kwargs), [diffs[key].actual.value for key in keys]
         got, due = (
-            each[0] if len(keys) == 1 else tuple(each) for each in (actual, [expected[k] for k in keys])
+            side[0] if len(keys) == 1 else tuple(side) for side in (actual, [expected[k] for k in keys])
         )
         try:
             if rule.compare:
@@ -187,12 +187,12 @@ class GatheredCall:
         """The layouts before and after a redistribution that has changed the value of an input."""
         for at, layout in enumerate(self.call.decision().inputs or ()):
             whole, first = self._inputs.get(at), self.first.inputs[at]
-            is_readable = all(each.kind != "partial" or each in PARTIALS for each in layout.sbp)
-            was_seen = all(len(each.received) == len(each.inputs) for each in self.seen.values())
+            is_readable = all(sbp.kind != "partial" or sbp in PARTIALS for sbp in layout.sbp)
+            was_seen = all(len(seen.received) == len(seen.inputs) for seen in self.seen.values())
             if whole is None or whole.layout == layout or not (is_readable and was_seen):
                 continue
             pieces = {
-                r: replace(first, local=each.received[at], layout=layout) for r, each in self.seen.items()
+                r: replace(first, local=seen.received[at], layout=layout) for r, seen in self.seen.items()
             }
             try:
                 moved = assemble(pieces, self.strictness)

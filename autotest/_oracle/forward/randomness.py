@@ -55,11 +55,11 @@ def _answers(draws: torch.Tensor, columns: torch.Tensor, thresholds: torch.Tenso
 
 def describe_support(support: Support, shape: Any, position: int) -> str:
     low, high, *only = (
-        torch.as_tensor(each, dtype=torch.float64).expand(shape).reshape(-1)[position].item()
-        for each in (support.low, support.high, *support.only)
+        torch.as_tensor(bound, dtype=torch.float64).expand(shape).reshape(-1)[position].item()
+        for bound in (support.low, support.high, *support.only)
     )
     if only or low == high:
-        return " or ".join(f"{each:g}" for each in only or [low])
+        return " or ".join(f"{value:g}" for value in only or [low])
     number = "a whole number" if support.whole else "a number"
     return f"{number} from {low:g} to {high:g}"
 
@@ -84,10 +84,12 @@ def outside_support(
     if support.whole:
         outside |= values != values.round()
     if support.only and not draws.is_complex():
-        options = [at_positions(each).expand(values.shape) for each in support.only]
-        sizes = [size_of(at_positions(each)).expand(values.shape) * 4 for each in (of_terms or support).only]
+        options = [at_positions(value).expand(values.shape) for value in support.only]
+        sizes = [
+            size_of(at_positions(value)).expand(values.shape) * 4 for value in (of_terms or support).only
+        ]
         pairs = zip(options, sizes, strict=True)
-        misses = [differing(values, each, draws.dtype, Strictness(), size) for each, size in pairs]
+        misses = [differing(values, value, draws.dtype, Strictness(), size) for value, size in pairs]
         outside |= torch.stack(misses).all(0)
     return outside
 
@@ -97,7 +99,7 @@ def strongest_statistic(
 ) -> Statistic:
     """The first three have a row for each draw. Their columns are the shards' elements, `shards` of each."""
     target, reference, pilot = (
-        each.nan_to_num(nan=1e30, posinf=1e30, neginf=-1e30) for each in (target, reference, pilot)
+        draws.nan_to_num(nan=1e30, posinf=1e30, neginf=-1e30) for draws in (target, reference, pilot)
     )
     count = target.shape[1]
     ordered = pilot.sort(0).values

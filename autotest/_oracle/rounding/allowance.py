@@ -82,7 +82,7 @@ def rule_out_rounding(
 
 
 def _same(first: Results, second: Results) -> bool:
-    return all(identical(each, second.get(key, each)) for key, each in first.items())
+    return all(identical(tensor, second.get(key, tensor)) for key, tensor in first.items())
 
 
 class _RoundingCheck:
@@ -94,11 +94,11 @@ class _RoundingCheck:
         self.reference, self.inputs, self.diffs = reference, inputs, diffs
         tensors = [
             *(whole.value for whole in inputs.values()),
-            *(each.expected for each in diffs.values()),
+            *(diff.expected for diff in diffs.values()),
         ]
-        dtypes = {each.dtype.to_real() for each in tensors if is_inexact(each.dtype)}
+        dtypes = {tensor.dtype.to_real() for tensor in tensors if is_inexact(tensor.dtype)}
         self.mixed = reference.custom or reference.casts or len(dtypes) > 1
-        self.large = sum(each.numel() for each in tensors) > _LARGE
+        self.large = sum(tensor.numel() for tensor in tensors) > _LARGE
         self.is_automatic = not next(iter(diffs.values())).strictness.given  # no `rtol` or `atol` is given
         self.has_pending_sum = any(whole.terms for whole in inputs.values())
         self.rejects_float64 = False
@@ -108,7 +108,7 @@ class _RoundingCheck:
 
     def settle(self) -> None:
         self._explain()
-        if any(each.diff.wrong.any() and each.is_hopeless(self.large) for each in self.far_off):
+        if any(trials.diff.wrong.any() and trials.is_hopeless(self.large) for trials in self.far_off):
             for diff in self.put_off:
                 diff.wrong.zero_()
         elif self.put_off:  # what was far off has turned out to be a discontinuity
@@ -156,11 +156,11 @@ class _RoundingCheck:
         """Only floats can be perturbed, so use them for integers that the op converts to floats anyway."""
         if any(is_inexact(whole.value.dtype) for whole in self.inputs.values()):
             return
-        precision = coarsest(*(each.precision for each in self.diffs.values()))
+        precision = coarsest(*(diff.precision for diff in self.diffs.values()))
         dtype = precision.to_real() if is_inexact(precision) else torch.float32
         floats = {key: replace(whole, value=whole.value.to(dtype)) for key, whole in self.inputs.items()}
         again = self.reference({key: whole.value for key, whole in floats.items()})
-        if all(key in again and identical(each.expected, again[key]) for key, each in self.diffs.items()):
+        if all(key in again and identical(diff.expected, again[key]) for key, diff in self.diffs.items()):
             self.inputs = floats
 
     def _find_precisions(self) -> None:
@@ -199,11 +199,12 @@ class _RoundingCheck:
             # The slightest perturbation also crosses a discontinuity that an operand sits on, as that of
             # `ceil` at 1. So it drops out of the difference between the two runs, and excuses nothing.
             operands = self._perturbed(precision, trial + 1)
-            near, far = (self._run_wide(operands(margin(precision) * each)) for each in (_SLIGHTLY, 1))
+            near, far = (self._run_wide(operands(margin(precision) * scale)) for scale in (_SLIGHTLY, 1))
             del operands  # they are as large as the step's own
-            for key, each in trials.items():
-                each.add_sensitivity(near.pop(key, None), far.pop(key, None))
-            if not (trials := {key: each for key, each in trials.items() if each.diff.wrong.any()}):
+            for key, measured in trials.items():
+                measured.add_sensitivity(near.pop(key, None), far.pop(key, None))
+            trials = {key: measured for key, measured in trials.items() if measured.diff.wrong.any()}
+            if not trials:
                 return
             if trial % 2 and trial >= (_FEWEST_TRIALS - 1 if self.large else 0):
                 self._measure_own_error(trials, precision, trial + 1)
@@ -212,28 +213,28 @@ class _RoundingCheck:
 
     def _is_decided(self, trials: dict[Key, "_Trials"]) -> bool:
         """One large result that is far off decides the step, and the trials of the others are cut short."""
-        hopeless = {key for key, each in trials.items() if each.is_hopeless(self.large)}
+        hopeless = {key for key, measured in trials.items() if measured.is_hopeless(self.large)}
         if self.hasty and hopeless:
-            self.put_off += [each.diff for key, each in trials.items() if key not in hopeless]
+            self.put_off += [measured.diff for key, measured in trials.items() if key not in hopeless]
             self.far_off += [trials[key] for key in hopeless]
             return True
         return len(hopeless) == len(trials)
 
     def _measure_own_error(self, trials: dict[Key, "_Trials"], precision: torch.dtype, trial: int) -> None:
         """What the roundings inside the step do shows as the reference's own error, on operands nearby."""
-        if any(each.bias is None for each in trials.values()):
+        if any(measured.bias is None for measured in trials.values()):
             wide = self._run_wide({key: widened(whole.value) for key, whole in self.inputs.items()})
-            for key, each in trials.items():
-                each.set_bias(wide.get(key))
+            for key, measured in trials.items():
+                measured.set_bias(wide.get(key))
             if self.has_pending_sum:
                 wide = self._run_wide({key: whole.exact() for key, whole in self.inputs.items()})
-            for key, each in trials.items():
-                each.set_precise(wide.pop(key, None))
+            for key, measured in trials.items():
+                measured.set_precise(wide.pop(key, None))
         rounded = self._narrowed(self._perturbed(precision, trial)(max(margin(precision), _NEARBY)))
         low = self.reference(rounded)
         high = self._run_wide({key: widened(rounded.pop(key)) for key in list(rounded)})
-        for key, each in trials.items():
-            each.add_error(low.get(key), high.get(key))
+        for key, measured in trials.items():
+            measured.add_error(low.get(key), high.get(key))
 
 
 @dataclass(frozen=True)
@@ -275,7 +276,7 @@ class _Trials:
         self.bias: torch.Tensor | None = None  # that error on the operands as they are
 
     def _fit(self, *results: torch.Tensor | None) -> bool:
-        return all(each is not None and each.shape == self.answer.shape for each in results)
+        return all(result is not None and result.shape == self.answer.shape for result in results)
 
     def _grown(
         self, old: torch.Tensor | None, gap: Callable[..., torch.Tensor], *of: torch.Tensor | None

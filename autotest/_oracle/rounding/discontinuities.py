@@ -23,7 +23,7 @@ def nudged_answers(run: Run, inputs: Mapping[Hashable, Whole]) -> Iterator[Resul
     values, other_orders = {key: whole.value for key, whole in inputs.items()}, _OtherOrders()
     generator = torch.Generator().manual_seed(0)
     for trial in range(_MIXES):
-        yield attempt(run, {key: _nudged(each, generator) for key, each in values.items()})
+        yield attempt(run, {key: _nudged(value, generator) for key, value in values.items()})
         if trial % 2 == 0:
             with other_orders:
                 results = attempt(run, values)
@@ -75,7 +75,11 @@ class _OtherOrders(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket.__name__ in _ADDING and result.is_floating_point():
-            terms = [each for each in args if isinstance(each, torch.Tensor) and each.is_floating_point()]
-            if not all(has_few_digits(each).all() for each in terms):
+            terms = [
+                argument
+                for argument in args
+                if isinstance(argument, torch.Tensor) and argument.is_floating_point()
+            ]
+            if not all(has_few_digits(term).all() for term in terms):
                 result.copy_(_nudge(result, self._generator))
         return result

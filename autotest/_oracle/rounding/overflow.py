@@ -39,8 +39,8 @@ def accept_overflow(run_wide: Run, inputs: Mapping[Hashable, Whole], diffs: dict
         if not any((diffs[key].wrong & mask).any() for key, mask in suspects.items()):
             return
         base, *parts = (at_suspects({name: part}) for part in _parts(whole))
-        for key in (key for key in precise if all(key in each for each in (base, *parts))):
-            diff, mask, answers = diffs[key], suspects[key], [each[key] for each in parts]
+        for key in (key for key in precise if all(key in results for results in (base, *parts))):
+            diff, mask, answers = diffs[key], suspects[key], [part[key] for part in parts]
             terms = [base[key], *(answer - base[key] for answer in answers)]
             adds_up = (sum(terms) - precise[key]).abs() <= _ADDS_UP * sum(term.abs() for term in terms)
             adds_up &= precise[key].isfinite()

@@ -21,13 +21,17 @@ def _rounds(dtype: Any) -> bool:
 
 def _floats(node: Any) -> list[torch.Tensor]:
     tensors = leaves_of_type(torch.Tensor, node)
-    return [each for each in tensors if _rounds(each.dtype) and each.layout is torch.strided]
+    return [tensor for tensor in tensors if _rounds(tensor.dtype) and tensor.layout is torch.strided]
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The arguments that a kernel declares that it writes to."""
-    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
-    names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    names = (
+        argument.name
+        for argument in func._schema.arguments
+        if argument.alias_info and argument.alias_info.is_write
+    )
     return leaves_of_type(torch.Tensor, [given.get(name) for name in names])
 
 
@@ -54,9 +58,11 @@ class Roundings(TorchDispatchMode):
         if func is _aten.copy_.default and args[0].nbytes == args[0].untyped_storage().nbytes():
             operands = _floats(args[1])
         inherited = coarsest(torch.float64, *map(self.of, operands))
-        for each in _floats((result, written_by(func, args, kwargs))):
-            is_copy = func in _COPYING and all(source.dtype == each.dtype for source in operands)
-            self._dtypes[each.untyped_storage()] = inherited if is_copy else coarsest(inherited, each.dtype)
+        for tensor in _floats((result, written_by(func, args, kwargs))):
+            is_copy = func in _COPYING and all(source.dtype == tensor.dtype for source in operands)
+            self._dtypes[tensor.untyped_storage()] = (
+                inherited if is_copy else coarsest(inherited, tensor.dtype)
+            )
         return result
 
 
@@ -70,7 +76,7 @@ class Widening(TorchDispatchMode):
         written = written_by(func, args, kwargs)
 
         def wide(leaf: Any) -> Any:
-            is_operand = bool(_floats(leaf)) and not any(leaf is each for each in written)
+            is_operand = bool(_floats(leaf)) and not any(leaf is tensor for tensor in written)
             return widened(leaf) if is_operand else leaf
 
         if _rounds(kwargs.get("dtype")) and not written:

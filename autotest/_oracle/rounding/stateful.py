@@ -23,8 +23,10 @@ def explain_by_tape(tape: Tape, step: int, diffs: dict[Key, Difference], counter
     slots = _slots_of(tape, step, {key: diff.expected for key, diff in diffs.items()})
     everywhere = Layout.broadcast(next(iter(diffs.values())).actual.layout.placement)
     inputs: dict[Hashable, Whole] = {
-        slot: next((whole for own, whole in counterparts if identical(own, each)), Whole(each, everywhere))
-        for slot, each in tape.operands_of(step).items()
+        slot: next(
+            (whole for own, whole in counterparts if identical(own, operand)), Whole(operand, everywhere)
+        )
+        for slot, operand in tape.operands_of(step).items()
     }
 
     def run(operands: Tensors) -> Results:
@@ -60,9 +62,9 @@ def _slots_of(tape: Tape, step: int, results: Results) -> dict[Key, Slot]:
     replayed = attempt(lambda operands: tape.replay(step, operands), dict(tape.operands_of(step)))  # type: ignore[arg-type, return-value]
     found = {}
     for key, result in results.items():
-        for slot, each in reversed(replayed.items()):
-            is_number = not result.ndim and each.numel() == 1 and each.is_complex() == result.is_complex()
-            if identical(each.reshape(()).to(result.dtype) if is_number else each, result):
+        for slot, tensor in reversed(replayed.items()):
+            is_number = not result.ndim and tensor.numel() == 1 and tensor.is_complex() == result.is_complex()
+            if identical(tensor.reshape(()).to(result.dtype) if is_number else tensor, result):
                 found[key] = slot
                 break
     return found  # type: ignore[return-value]

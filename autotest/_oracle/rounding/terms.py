@@ -83,7 +83,7 @@ class _TermByTerm(TorchDispatchMode):
             return self._size(args[name == "copy"]), False
         if name not in ("add", "sub", "mul", "div") or kwargs.get("rounding_mode"):
             return None, False
-        first, second = sizes = [self._size(each) for each in args[:2]]
+        first, second = sizes = [self._size(operand) for operand in args[:2]]
         if first is None and (second is None or name == "div"):
             return None, False
         one, two = (abs(arg) if size is None else size for arg, size in zip(args, sizes, strict=False))

@@ -97,7 +97,7 @@ class CustomCall(CustomReferenceCall):
     def _forget_old_gradients(self) -> None:
         """Nobody can see one that the reference has replaced, so the target may have written to it."""
         in_use = {id(gradient_of(leaf.reference)) for leaf in self.leaves}
-        in_use |= {id(each) for survey in self.surveys for each in survey.leaves.values()}
+        in_use |= {id(leaf) for survey in self.surveys for leaf in survey.leaves.values()}
         for gradient in self.earlier_gradients.values():
             old = self.known(gradient)
             if old and id(gradient) not in in_use and old.handle() is None and old not in self.changed:
@@ -111,8 +111,8 @@ class CustomCall(CustomReferenceCall):
     def _note_matching(
         self, matching: Matching, is_touched: Callable[[str], bool] = lambda _: True, is_state: bool = False
     ) -> dict[int, Any]:
-        for each in matching.mismatches:
-            self.note_mismatch(each.kind, each.message, each.path)
+        for mismatch in matching.mismatches:
+            self.note_mismatch(mismatch.kind, mismatch.message, mismatch.path)
         for path, due, got in matching.leaves:
             if isinstance(due, torch.Tensor):
                 self._note_tensor(path, due, got, is_touched(path), is_state)
@@ -171,7 +171,7 @@ class CustomCall(CustomReferenceCall):
             return super().agree(ok)
         if (replies := recorder.meet(index, ok, own)) is None:
             return False
-        self._record_others([each for reply in replies.values() for each in reply["others"]])
+        self._record_others([other for reply in replies.values() for other in reply["others"]])
         self._drop(set.intersection(*(set(reply["unmatched"]) for reply in replies.values())))
         for at, (key, pair) in enumerate(pairs.items()):
             pair.target = self.partners.get(key) if ok else None
@@ -183,7 +183,7 @@ class CustomCall(CustomReferenceCall):
 
     def _record_others(self, others: list[list[str]]) -> None:
         trace = self.recorder.trace
-        for path, first in {each[0]: each[1] for each in others}.items():
+        for path, first in {other[0]: other[1] for other in others}.items():
             due = next(survey.found[first] for survey in self.surveys if first in survey.found)
             trace.expected[self.index][RESULT + path] = frozen(due)
             value = self.known(due)

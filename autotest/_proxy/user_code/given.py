@@ -38,7 +38,7 @@ class Given:
         self._copier = Copier(self._convert)
         self.arguments = self._copier((tuple(args), kwargs))
         self.attributes: dict[Value, dict[str, Any]] = {}
-        while more := [(v, each) for v, each in self.tensors.items() if v not in self.attributes]:
+        while more := [(v, tensor) for v, tensor in self.tensors.items() if v not in self.attributes]:
             for value, tensor in more:  # an attribute may hold further tensors
                 self.attributes[value] = self._copier(attributes_of(tensor)) if tensor is not None else {}
 
@@ -71,7 +71,9 @@ class Given:
         """The step's `args`, `kwargs`, `attributes` and `ids`. All inputs must have their layouts by now."""
         named = Copier(lambda node: node.placed if isinstance(node, Value) else LOOK_INSIDE, in_place=True)
         args, kwargs = named(self.arguments)
-        attributes = {value.placed: named(each) for value, each in self.attributes.items() if each}
+        attributes = {
+            value.placed: named(attributes) for value, attributes in self.attributes.items() if attributes
+        }
         whole = Survey({"args": args, "kwargs": kwargs, "": list(attributes.values())}, closures=False)
         keys = {
             key
@@ -81,15 +83,15 @@ class Given:
             if looks_like_address(key)
         }
         ids = {
-            id(each): value.placed
+            id(held): value.placed
             for value, tensor in self.tensors.items()
-            for each in (tensor, value.reference)
-            if id(each) in keys
+            for held in (tensor, value.reference)
+            if id(held) in keys
         }
         return (
-            tuple(boxed(each, whole.repeated) for each in args),
-            {name: boxed(each, whole.repeated) for name, each in kwargs.items()},
-            {var: boxed(each, always=True) for var, each in attributes.items()},
+            tuple(boxed(argument, whole.repeated) for argument in args),
+            {name: boxed(argument, whole.repeated) for name, argument in kwargs.items()},
+            {var: boxed(held, always=True) for var, held in attributes.items()},
             ids,
         )
 
@@ -107,12 +109,12 @@ def boxed(node: Any, repeated: set[int] | None = None, always: bool = False) -> 
         always
         or bool(survey.repeated or (repeated and repeated.intersection(survey.paths)))
         or any(len(path) > _DEEPEST or BY_POSITION in path for path in survey.found)
-        or not all(is_plain(each) for each in survey.found.values() if id(each) in survey.parts)
+        or not all(is_plain(part) for part in survey.found.values() if id(part) in survey.parts)
     )
     return Box(node, variables) if needs_box else node
 
 
 def _is_plain_nest(node: Any) -> bool:
     if type(node) is ModuleState:
-        return all(isinstance(each, Var) for each in node.values())
+        return all(isinstance(value, Var) for value in node.values())
     return type(node) in (list, dict, slice) or (isinstance(node, tuple) and not attributes_of(node))

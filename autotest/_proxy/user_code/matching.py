@@ -62,7 +62,7 @@ def _pickled(thing: Any) -> bytes | None:
 
 def _has_equality(thing: Any) -> bool:
     if isinstance(thing, set | frozenset | tuple):
-        return all(_has_equality(each) or isinstance(each, type | torch.dtype) for each in thing)
+        return all(_has_equality(item) or isinstance(item, type | torch.dtype) for item in thing)
     is_value = not is_compared_by_identity(thing) and not isinstance(thing, torch.Tensor)
     return thing is None or is_value or form_of(type(thing)) is Form.BUFFER or isinstance(thing, Enum)
 
@@ -102,7 +102,7 @@ def outline(node: Any) -> str:
 
 
 def _names(steps: Any) -> str:
-    return _brief.repr([each.removeprefix(".") if each[0] == "." else each[1:-1] for each in steps]).replace(
+    return _brief.repr([step.removeprefix(".") if step[0] == "." else step[1:-1] for step in steps]).replace(
         '"', ""
     )
 
@@ -209,7 +209,7 @@ class Matching:
             else:
                 self._differ("shape", path, f"{len(ours)} items", f"{len(theirs)}")
             return {}
-        return {step: (each, theirs[step]) for step, each in ours.items() if step in theirs}
+        return {step: (part, theirs[step]) for step, part in ours.items() if step in theirs}
 
     def _attributes(
         self, path: str, ours: dict[str, Any], theirs: dict[str, Any]
@@ -218,13 +218,13 @@ class Matching:
         for step in ours:
             if step not in theirs and not step.startswith("._"):
                 self._differ("shape", path, f"the attribute {step[1:]}", "none", at=path + step)
-        for step, each in theirs.items():
+        for step, part in theirs.items():
             is_extra = (
-                step not in ours and not step.startswith("._") and not _describes_the_target(None, each)
+                step not in ours and not step.startswith("._") and not _describes_the_target(None, part)
             )
             if is_extra and (self.is_touched is None or self.is_touched(path + step)):
-                self._differ("shape", path, f"no attribute {step[1:]}", outline(each))
-        return {step: (each, theirs[step]) for step, each in ours.items() if step in theirs}
+                self._differ("shape", path, f"no attribute {step[1:]}", outline(part))
+        return {step: (part, theirs[step]) for step, part in ours.items() if step in theirs}
 
     def _objects(
         self, path: str, due: Any, got: Any, ours: dict[str, Any], theirs: dict[str, Any]
@@ -232,15 +232,15 @@ class Matching:
         kind, other = plain_class(due), plain_class(got)
         if kind.__name__ == other.__name__:
             # A cached property is an attribute only on a side that has used it.
-            return self._attributes(path, *(_without_cached(kind, each) for each in (ours, theirs)))
+            return self._attributes(path, *(_without_cached(kind, side) for side in (ours, theirs)))
         if not (self.any_class or (has_methods(kind) and has_methods(other))):
             self._differ("value", path, outline(due), outline(got))
             return {}
         # Two implementations of one thing. They share their public attributes, and what they inherit.
         related = issubclass(kind, other) or issubclass(other, kind)
-        for step, each in ours.items():
+        for step, part in ours.items():
             is_missing = step not in theirs and not step.startswith("._") and not hasattr(other, step[1:])
-            held = Survey({"": each}, closures=False).leaves.values() if is_missing else ()
+            held = Survey({"": part}, closures=False).leaves.values() if is_missing else ()
             if is_missing and (self.is_touched is not None or any(map(torch.is_tensor, held))):
                 self._differ("shape", path, f"the attribute {step[1:]}", "none", at=path + step)
         common = (step for step in ours if step in theirs and (related or not step.startswith("._")))
@@ -258,17 +258,17 @@ class Matching:
                     for at, name in enumerate(due.__code__.co_freevars)
                     if name in names
                 }
-                kept = {step: each for step, each in theirs.items() if not step.startswith(".__")}
+                kept = {step: part for step, part in theirs.items() if not step.startswith(".__")}
                 if due.__code__.co_varnames == got.__code__.co_varnames:
-                    kept |= {step: each for step, each in theirs.items() if "defaults" in step}
+                    kept |= {step: part for step, part in theirs.items() if "defaults" in step}
                 theirs = kept | {step: theirs[there] for step, there in moved.items() if there in theirs}
-        return {step: (each, theirs[step]) for step, each in ours.items() if step in theirs}
+        return {step: (part, theirs[step]) for step, part in ours.items() if step in theirs}
 
 
 def _without_cached(kind: type, parts: dict[str, Any]) -> dict[str, Any]:
     return {
-        step: each
-        for step, each in parts.items()
+        step: part
+        for step, part in parts.items()
         if type(getattr(kind, step[1:], None)).__name__ != "cached_property"
     }
 
@@ -277,4 +277,4 @@ def _describes_the_target(due: Any, got: Any) -> bool:
     """Whether the target has a handle where the reference has nothing, such as a tensor's mesh."""
     is_nothing = due is None or (isinstance(due, tuple | list) and not due)
     held = got if isinstance(got, tuple | list) and got else [got]
-    return is_nothing and all(is_handle(each) and type(each) is not object for each in held)
+    return is_nothing and all(is_handle(part) and type(part) is not object for part in held)

@@ -21,9 +21,9 @@ from autotest._proxy.tensors.tensor import DualTensor
 def all_attributes(module: torch.nn.Module) -> dict[str, object]:
     """The attributes of the module and its children that are not torch's, by full name."""
     return {
-        f"{prefix}.{name}".lstrip("."): each
+        f"{prefix}.{name}".lstrip("."): value
         for prefix, part in module.named_modules(remove_duplicate=False)
-        for name, each in own_attributes(part).items()
+        for name, value in own_attributes(part).items()
     }
 
 
@@ -33,14 +33,14 @@ def module_state(module: torch.nn.Module) -> ModuleState:
     twin, origins = vars(module).get("_twin") or (module, None)
     state.modules = {"reference": with_tensors(module, {}), "target": with_tensors(twin, {})}
     own = vars(module).get(TARGETS_OWN, {})
-    modes = {name: each for name, each in ours.items() if name.rpartition(".")[2] == "training"}
+    modes = {name: value for name, value in ours.items() if name.rpartition(".")[2] == "training"}
     for part in state.modules["target"].modules():
         part.training = module.training
-    for name, each in (modes | own).items():
-        set_attribute(state.modules["target"], name, ours.get(name, ABSENT) if each is SHARED else each)
-    for name, each in ours.items():
-        if type(each) not in ATOMS and _has_dual_tensors(each):
-            state[name] = each
+    for name, value in (modes | own).items():
+        set_attribute(state.modules["target"], name, ours.get(name, ABSENT) if value is SHARED else value)
+    for name, value in ours.items():
+        if type(value) not in ATOMS and _has_dual_tensors(value):
+            state[name] = value
             for side in state.modules.values():
                 set_attribute(side, name, ABSENT)
     snapshot = Copier(lambda _: LOOK_INSIDE)  # the body, or a later step, may change a list in place
@@ -52,4 +52,4 @@ def module_state(module: torch.nn.Module) -> ModuleState:
 
 
 def _has_dual_tensors(node: object) -> bool:
-    return any(isinstance(each, DualTensor) for each in Survey({"": node}, closures=False).leaves.values())
+    return any(isinstance(leaf, DualTensor) for leaf in Survey({"": node}, closures=False).leaves.values())

@@ -89,7 +89,7 @@ class CustomReferenceCall(DualCall):
     def _state_of(self, side: str) -> Changes:
         """An object from outside the case differs between the sides once the target has missed a call."""
         roots = {root: getattr(pair, side) for root, pair in self.objects.items() if not pair._is_behind}
-        return Changes(roots, closures=any(form_of(type(each)) is Form.CALLABLE for each in roots.values()))
+        return Changes(roots, closures=any(form_of(type(root)) is Form.CALLABLE for root in roots.values()))
 
     def may_keep_state(self) -> bool:
         return bool(self.objects) or super().may_keep_state()
@@ -130,9 +130,9 @@ class CustomReferenceCall(DualCall):
         self.addresses |= {address(value.reference) + _offset(value) for value in self.inputs} - {0}
         for path, leaf in self.returned.leaves.items():
             self._note_reference_leaf(path, leaf)
-        for each in (changes, self.state):
-            for path, leaf in each.after.leaves.items():
-                if each.is_touched(path):
+        for watched in (changes, self.state):
+            for path, leaf in watched.after.leaves.items():
+                if watched.is_touched(path):
                     self._note_reference_leaf(path, leaf)
                 if value := self.known(leaf):
                     places.setdefault(value.key, path)

@@ -81,7 +81,7 @@ class WriteBack:
         if not is_frozen(node) and (original := self._original(node)) is not None:
             return original
         if isinstance(node, Replay):
-            items = [self._copier.start(each) for each in node.items]
+            items = [self._copier.start(item) for item in node.items]
             if node.rest is None:
                 return Items(items)
             self.endless.append((node, DualObject(node.rest, None, stateful=True)))
@@ -104,7 +104,7 @@ class WriteBack:
                 ):
                     self._unattributed.append((own, node))
             elif original is node:
-                if not all(each.startswith("._") for each in changes.changed_parts(node)):
+                if not all(step.startswith("._") for step in changes.changed_parts(node)):
                     raise UsageError(
                         f"{name} changed{changes.before.paths[id(node)]}, which cannot be copied, "
                         "as it is a module-level constant or has a __del__; pass an object made in the body"
@@ -183,10 +183,10 @@ def _touched(module: torch.nn.Module, changes: Changes) -> list[str]:
     for prefix, part in module.named_modules(remove_duplicate=False) if changed else ():
         tensors = {*part._parameters, *part._buffers, *part._modules}
         found = [
-            each[1:] for each in changes.changed_parts(part) if each[0] == "." and each[1:] not in tensors
+            step[1:] for step in changes.changed_parts(part) if step[0] == "." and step[1:] not in tensors
         ]
-        for name, each in own_attributes(part).items():
-            if type(each) not in ATOMS and changed & Survey({"": each}, closures=False).paths.keys():
+        for name, value in own_attributes(part).items():
+            if type(value) not in ATOMS and changed & Survey({"": value}, closures=False).paths.keys():
                 found.append(name)
         names += [f"{prefix}.{name}".lstrip(".") for name in found]
     return names
@@ -195,10 +195,10 @@ def _touched(module: torch.nn.Module, changes: Changes) -> list[str]:
 def _replaced_tensors(module: torch.nn.Module, changes: Changes) -> dict[str, Any]:
     """Buffers that are new or have another shape, as a cache that grows."""
     return {
-        f"{prefix}.{name}".lstrip("."): each
+        f"{prefix}.{name}".lstrip("."): buffer
         for prefix, part in module.named_modules(remove_duplicate=False)
         if id(part) in changes.refilled
-        for name, each in part._buffers.items()
+        for name, buffer in part._buffers.items()
         if f".{name}" in changes.changed_parts(part)
     }
 

@@ -67,8 +67,8 @@ def page_data(report: Json, folder: Path) -> Json:
 
 def _has_stripes(tests: list[Json]) -> bool:
     called = (name for test in tests for row in (test.get("calls") or {}).values() for name in row)
-    found = (name for test in tests for each in test["findings"] for name in classes_of(each))
-    return any(STRIPED in each for each in (*called, *found))
+    found = (name for test in tests for finding in test["findings"] for name in classes_of(finding))
+    return any(STRIPED in layout for layout in (*called, *found))
 
 
 def _facts(report: Json) -> list[list[str]]:
@@ -92,7 +92,7 @@ def _facts(report: Json) -> list[list[str]]:
 def _backward(tests: list[Json]) -> dict[str, int] | None:
     """None for a report from a release that did not count backward passes."""
     counted = [test["backward"] for test in tests if test.get("backward")]
-    return {key: sum(each.get(key, 0) for each in counted) for key in BACKWARD_KEYS} if counted else None
+    return {key: sum(test.get(key, 0) for test in counted) for key in BACKWARD_KEYS} if counted else None
 
 
 def _compiled(tests: list[Json]) -> dict[str, int]:
@@ -129,14 +129,18 @@ def _ops(tests: list[Json]) -> list[Json]:
         add_calls(forward, _forward_calls(test))
         add_calls(backward, test["backward_calls"])
     # A zero marks a finding whose calls were not counted: shrinking led there, or the report has no counts.
-    for test, finding in ((each, finding) for each in tests for finding in each["findings"]):
+    findings = [(test, finding) for test in tests for finding in test["findings"]]
+    for test, finding in findings:
         counts = backward if not test.get("mixes_passes") and finding["in_backward"] else forward
         for layout in classes_of(finding):
             counts.setdefault(finding["op"], {}).setdefault(layout, {}).setdefault(_result(finding), 0)
 
     def order(op: str) -> tuple[bool, bool, str]:
         results = {
-            result for each in (forward, backward) for cell in each.get(op, {}).values() for result in cell
+            result
+            for counts in (forward, backward)
+            for cell in counts.get(op, {}).values()
+            for result in cell
         }
         return "silent" not in results, results.isdisjoint(("silent", "loud")), op.lower()
 
@@ -170,7 +174,7 @@ def _groups(tests: list[Json], folder: Path) -> list[Json]:
             )
             group["known"] &= bool(finding.get("known"))
             group["seen_in"] = sorted({*group["seen_in"], *classes_of(finding)})
-            inputs = [_input(json.dumps(each)) for each in finding.get("inputs", [])]
+            inputs = [_input(json.dumps(given)) for given in finding.get("inputs", [])]
             more = {"test": test["id"], "inputs": inputs}
             more["place"] = re.sub(r",.*\]$", "]", test["id"]) if test["models"] else op
             group["findings"].append({**finding, **more, **_script(finding, folder)})
@@ -220,12 +224,12 @@ def _script(finding: Json, folder: Path) -> Json:
 
 def _test(test: Json) -> Json:
     reasons = _counted(test["unchecked_because"])
-    reasons += [f"not compiled: {each}" for each in _counted(test["not_compiled_because"])]
+    reasons += [f"not compiled: {reason}" for reason in _counted(test["not_compiled_because"])]
     told = "".join(test["unchecked_because"])
     more = {why: n for why, n in test["backward_unchecked_because"].items() if why not in told}
-    reasons += [f"no gradient: {each}" for each in _counted(more)]
+    reasons += [f"no gradient: {reason}" for reason in _counted(more)]
     reasons += [f"{op} was never compared: {why}" for op, why in test["never_compared"].items()]
-    reasons += [f"not compared: {each}" for each in _counted(test["left_out"])]
+    reasons += [f"not compared: {reason}" for reason in _counted(test["left_out"])]
     return {
         "id": test["id"],
         "backward": test.get("backward") or {},

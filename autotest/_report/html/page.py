@@ -16,7 +16,7 @@ _SCRIPTS = ("pictures", "layers", "matrix", "findings", "tests", "summary", "add
 
 def write_html(report: dict[str, Any], path: Path) -> None:
     """`report` is the JSON report's content. The scripts that its findings name go into the page too."""
-    style, script = _asset("report.css"), "".join(_asset(f"{each}.js") for each in _SCRIPTS)
+    style, script = _asset("report.css"), "".join(_asset(f"{name}.js") for name in _SCRIPTS)
     # Text from tests reaches the page only as this JSON, in which no "<" is left to end the element.
     data = json.dumps(page_data(report, path.parent), separators=(",", ":")).replace("<", "\\u003c")
     page = Template(_asset("report.html")).substitute(

@@ -29,7 +29,7 @@ def reach(path: str, result: str = "result") -> str:
 
 def returns_iterators(step: Call) -> bool:
     result = step.result.content if type(step.result) is Box else step.result
-    return any(isinstance(each, Replay) for each in Survey({"": result}, closures=False).found.values())
+    return any(isinstance(node, Replay) for node in Survey({"": result}, closures=False).found.values())
 
 
 def by_name(source: Source, step: Call) -> tuple[list[str], Call]:
@@ -38,13 +38,13 @@ def by_name(source: Source, step: Call) -> tuple[list[str], Call]:
         raise Unscriptable("an argument has the id of a tensor for a key")
     copier: Copier = Copier(lambda node: copier.start(node.content) if type(node) is Box else LOOK_INSIDE)
     roots = copier({"args": list(step.args), "kwargs": step.kwargs})
-    roots |= {f"{var.key}.__dict__": copier(each) for var, each in step.code.attributes.items()}
+    roots |= {f"{var.key}.__dict__": copier(attributes) for var, attributes in step.code.attributes.items()}
     survey = Survey(roots, closures=False)
     if any(len(path) > _DEEPEST for path in survey.found):
         raise Unscriptable("an argument is nested too deeply to be written down")
     aliases = _cut_aliases(survey)
     lines = [f"{name} = {source.value(roots.pop(name))}" for name in ("args", "kwargs")]
-    lines += [f"{name}.update({source.value(each)})" for name, each in roots.items()]
+    lines += [f"{name}.update({source.value(root)})" for name, root in roots.items()]
     args = tuple(Name(f"args[{at}]") for at in range(len(step.args)))
     kwargs = {name: Name(f"kwargs[{name!r}]") for name in step.kwargs}
     return [*lines, *aliases], replace(step, args=args, kwargs=kwargs)
@@ -56,7 +56,7 @@ def _cut_aliases(survey: Survey) -> list[str]:
     for key, parts in survey.parts.items():
         path = survey.paths[key]
         again = [
-            id(each) in survey.repeated and survey.paths[id(each)] != path + at for at, each in parts.items()
+            id(part) in survey.repeated and survey.paths[id(part)] != path + at for at, part in parts.items()
         ]
         if not any(again):
             continue
@@ -65,8 +65,8 @@ def _cut_aliases(survey: Survey) -> list[str]:
         cuts = iter(again)
         fill(node, node, lambda each, cuts=cuts: None if next(cuts) else each, keys=False)  # type: ignore[misc]
         lines += [
-            f"{path}{at} = {survey.paths[id(each)]}"
-            for (at, each), is_cut in zip(parts.items(), again, strict=True)
+            f"{path}{at} = {survey.paths[id(part)]}"
+            for (at, part), is_cut in zip(parts.items(), again, strict=True)
             if is_cut
         ]
     return lines

@@ -51,7 +51,7 @@ def with_relative_paths(script: str, folder: Path) -> str:
             f"os.path.join(os.path.dirname(__file__), {os.path.relpath(root, folder.resolve())!r})"
             for root in roots
         ]
-        inside = [repr(os.path.relpath(each)) for each in roots if Path(each).is_relative_to(Path.cwd())]
+        inside = [repr(os.path.relpath(root)) for root in roots if Path(root).is_relative_to(Path.cwd())]
         return f"{_PATH_LINE}[{', '.join([*beside, *inside])}]"
 
     return re.sub(rf"(?m)^{re.escape(_PATH_LINE)}(\[.*\])$", relative, script, count=1)

@@ -55,7 +55,7 @@ def process_group_lines() -> list[str]:
 
 def _header(finding: Finding, target: Target) -> list[str]:
     message = re.sub(r"(?<![\w.])/[^\s:\"']+\.py\b", lambda path: _without_home(path[0]), finding.message)
-    lines = [each.strip() for each in message.splitlines()[:3]]
+    lines = [line.strip() for line in message.splitlines()[:3]]
     about = [
         f"{finding.kind} finding in {finding.op}, on {target.name} {target.version()}. "
         f"Run: torchrun --nproc_per_node {finding.script_ranks} <this file>",
@@ -72,7 +72,7 @@ def _without_home(file: str) -> str:
 
 def _functions(main: str, definitions: dict[str, str], modules: tuple[ModuleType, ...]) -> list[str]:
     helpers = {
-        name: each for home in modules for name, each in vars(home).items() if inspect.isfunction(each)
+        name: value for home in modules for name, value in vars(home).items() if inspect.isfunction(value)
     }
     used = {name: _bare(text) for name, text in definitions.items()}
     while missing := [
@@ -101,6 +101,6 @@ def _needed(imports: str, body: str) -> list[str]:
     """Lines of the form `from a import b, c`, without the names that the script does not use."""
     names: dict[str, list[str]] = {}
     for start, _, given in (line.rpartition(" import ") for line in imports.splitlines()):
-        for name in (each for each in given.split(", ") if re.search(rf"(?<![\w.]){each}\b", body)):
+        for name in (name for name in given.split(", ") if re.search(rf"(?<![\w.]){name}\b", body)):
             names.setdefault(start, []).append(name)
     return [f"{start} import {', '.join(used)}" for start, used in names.items()]

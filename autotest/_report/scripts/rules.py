@@ -24,7 +24,7 @@ def compare_ending(source: Source, step: Call) -> list[str]:
     function = step.op.reference
     function = function.func if isinstance(function, functools.partial) else function
     name = f"torch.Tensor.{function.name}" if isinstance(function, Method) else source.value(function)
-    if any(each.is_out for each in parameters_of(function)):  # the rule's arguments have no `out`
+    if any(parameter.is_out for parameter in parameters_of(function)):  # the rule's arguments have no `out`
         name = name.rpartition(".")[0]
     return [
         "actual, args, kwargs = gather_all(program(sharded=True))",
@@ -35,7 +35,7 @@ def compare_ending(source: Source, step: Call) -> list[str]:
 
 def inner_ending(source: Source, inner: Inner) -> list[str]:
     """Lines that check a decomposition inside the user's function, whose matrix the script cannot reach."""
-    expected = [tensor_source(each) for each in inner.factors]
+    expected = [tensor_source(factor) for factor in inner.factors]
     actual = [
         f"actual{inner.returned[number][0]}" if number in inner.returned else f"expected[{number}]"
         for number in range(len(expected))

@@ -44,9 +44,9 @@ def describe(proven: Proven, excerpts: list[Excerpt], target: Target, test: Call
         finding.call = f"{step.reads[0].key}.to_global(sbp={list(step.op.reference.layout.sbp)})"  # type: ignore[attr-defined]
     if isinstance(step, Call):
         names = [
-            [var.key for var in each] for each in (step.reads, dict.fromkeys([*step.reads, *step.changed]))
+            [var.key for var in group] for group in (step.reads, dict.fromkeys([*step.reads, *step.changed]))
         ]
-        finding.input_names = next((each for each in names if len(each) == len(finding.inputs)), [])
+        finding.input_names = next((group for group in names if len(group) == len(finding.inputs)), [])
     source = Source(sys.modules.get(test.__module__), rules=target.sharding_rules)
     try:
         source.import_unless_torchs(proven.rule_module)
@@ -81,7 +81,7 @@ class _Script:
         ranks = sorted({rank for placement in self.meshes for rank in members(placement)})
         needed = max(map(ranks_needed, self.meshes), default=0) if self.short else 0
         self.finding.script_ranks = needed or world.size
-        is_on_all = all(len(members(each)) == world.size for each in self.meshes)
+        is_on_all = all(len(members(mesh)) == world.size for mesh in self.meshes)
         failure = script_endings.Failure(
             self.source, self.finding, program[kept[-1]], self.follows, self.short, is_on_all
         )
@@ -112,8 +112,8 @@ class _Script:
         if self.finding.kind in ("hang", "desync"):
             lines.append(f"faulthandler.dump_traceback_later({_PATIENCE}, exit=True)")
         return lines + [
-            f"{name} = {self.target.script.mesh_source(each.type, each.ranks)}"
-            for each, name in self.meshes.items()
+            f"{name} = {self.target.script.mesh_source(mesh.type, mesh.ranks)}"
+            for mesh, name in self.meshes.items()
         ]
 
     def _layout(self, layout: Layout) -> str:
@@ -164,7 +164,11 @@ class _Script:
                     self.follows |= bool(following)
                     lines += following
                 gradients = step.all_gradients.items()
-                lines += [f"{each.key} = {leaf.key}.grad" for leaf, each in gradients if each.key in used]
+                lines += [
+                    f"{gradient.key} = {leaf.key}.grad"
+                    for leaf, gradient in gradients
+                    if gradient.key in used
+                ]
         return lines
 
     def _with_gradients(self, step: Call, call: list[str]) -> list[str]:
@@ -254,7 +258,7 @@ class _Script:
             return f"({theirs}) if sharded else {self.source.call(step.op.reference, step.args, step.kwargs)}"
         source, op, args = self.source, step.op, step.args
         reference, target = (
-            each.function if isinstance(each, WithModules) else each for each in (op.reference, op.target)
+            side.function if isinstance(side, WithModules) else side for side in (op.reference, op.target)
         )
         self.custom |= op.custom
         if compiled := script_graph.compiled_call(source, step, self._expression):
@@ -286,7 +290,7 @@ def _casts(step: Step) -> bool:
     if not isinstance(step, Call):
         return False
     inner = step.op.reference.steps if isinstance(step.op.reference, Graph) else ()
-    return any(each.modes.autocast for each in (step, *inner))
+    return any(call.modes.autocast for call in (step, *inner))
 
 
 def _indented(lines: list[str]) -> list[str]:

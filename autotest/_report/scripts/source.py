@@ -133,9 +133,8 @@ class Source:
         if type(given) is Box or _is_built(given):
             return self._built(given.content if type(given) is Box else given)
         if type(given) is dict:
-            return (
-                "{" + ", ".join(f"{self.value(key)}: {self.value(each)}" for key, each in given.items()) + "}"
-            )
+            entries = (f"{self.value(key)}: {self.value(item)}" for key, item in given.items())
+            return "{" + ", ".join(entries) + "}"
         if isinstance(given, slice):
             return f"slice({self.arguments((given.start, given.stop, given.step), {})})"
         if hasattr(given, "_fields"):
@@ -185,8 +184,8 @@ class Source:
 
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> str:
         named = (
-            f"{name}={self.value(each)}" if name.isidentifier() else f"**{self.value({name: each})}"
-            for name, each in kwargs.items()
+            f"{name}={self.value(value)}" if name.isidentifier() else f"**{self.value({name: value})}"
+            for name, value in kwargs.items()
         )
         return ", ".join([*map(self.value, args), *named])
 
@@ -194,7 +193,7 @@ class Source:
         if isinstance(function, Method):
             return f"{self.value(args[0])}.{function.name}({self.arguments(args[1:], kwargs)})"
         if inspect.isbuiltin(function) and function in _SYMBOLS:
-            left, right = (self.value(each) for each in args)
+            left, right = (self.value(argument) for argument in args)
             return f"{f'({left})' if left.startswith('-') else left} {_SYMBOLS[function]} {right}"
         if function is operator.getitem:
             return f"{self.value(args[0])}[{self._index(args[1])}]"
@@ -205,13 +204,13 @@ class Source:
     def _without_defaults(self, function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """torch's Python functions pass every argument on to `__torch_function__`."""
         parameters = inspect.signature(function).parameters if inspect.isfunction(function) else {}
-        defaults = {name: repr(each.default) for name, each in parameters.items()}
-        return {name: each for name, each in kwargs.items() if defaults.get(name) != repr(each)}
+        defaults = {name: repr(parameter.default) for name, parameter in parameters.items()}
+        return {name: value for name, value in kwargs.items() if defaults.get(name) != repr(value)}
 
     def _index(self, index: Any) -> str:
         if isinstance(index, slice):
             parts = [
-                "" if each is None else self.value(each) for each in (index.start, index.stop, index.step)
+                "" if bound is None else self.value(bound) for bound in (index.start, index.stop, index.step)
             ]
             return ":".join(parts).removesuffix(":" if index.step is None else "")
         return (
@@ -276,11 +275,11 @@ class Source:
 
     def _register(self, op: Any) -> None:
         """Import what registers a user's op and its rule: their own modules, or else the test's."""
-        overloads = [getattr(op, each) for each in op.overloads()] if hasattr(op, "overloads") else [op]
-        for each in (each for each in overloads if each.namespace not in ("aten", "prims")):
-            if home := defining_module(each) or self.test_module:
+        overloads = [getattr(op, name) for name in op.overloads()] if hasattr(op, "overloads") else [op]
+        for overload in (overload for overload in overloads if overload.namespace not in ("aten", "prims")):
+            if home := defining_module(overload) or self.test_module:
                 self.import_unless_torchs(home.__name__)
-            if rule := self._rules and self._rules.rule_of(each):
+            if rule := self._rules and self._rules.rule_of(overload):
                 self.import_unless_torchs(rule.module)
 
     def import_unless_torchs(self, name: str) -> None:
@@ -309,7 +308,7 @@ class Source:
             return name
         found = f" = importlib.import_module({name!r})"
         fresh = f"module{len(self.modules)}_{re.sub(r'[^A-Za-z0-9]', '_', name.rpartition('.')[2])}"
-        variable = next((key for key, each in self.modules.items() if each == key + found), fresh)
+        variable = next((key for key, module in self.modules.items() if module == key + found), fresh)
         self.modules[variable] = variable + found
         return variable
 
@@ -318,9 +317,9 @@ def _users_path() -> list[str]:
     """What pytest and the user's code added to the import path, where a module may look for its imports."""
     usual = {*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(Path(__file__).parents[3])}
     return [
-        each
-        for each in sys.path
-        if each not in usual and not each.startswith((sys.prefix, sys.base_prefix)) and Path(each).is_dir()
+        entry
+        for entry in sys.path
+        if entry not in usual and not entry.startswith((sys.prefix, sys.base_prefix)) and Path(entry).is_dir()
     ]
 
 

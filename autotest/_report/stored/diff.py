@@ -81,18 +81,26 @@ class _Test:
         op = finding["op"]
         if not finding["in_backward"]:
             return self.cell_as_in(other, op, layout).get("unsupported", 0)
-        return sum(each(op, layout).get("unsupported", 0) for each in (self.cell, self.backward_cell))
+        return sum(cell_of(op, layout).get("unsupported", 0) for cell_of in (self.cell, self.backward_cell))
 
     def cell(self, op: str, layout: str) -> dict[str, int]:
         return (self.calls or {}).get(op, {}).get(layout, {})
 
     def classes(self, like: Json) -> set[str]:
         """The layout classes in which the test has findings of the same op and kind."""
-        alike = [each for each in self.findings if (each["op"], each["kind"]) == (like["op"], like["kind"])]
-        return {layout for each in alike for layout in classes_of(each)}
+        alike = [
+            finding
+            for finding in self.findings
+            if (finding["op"], finding["kind"]) == (like["op"], like["kind"])
+        ]
+        return {layout for finding in alike for layout in classes_of(finding)}
 
     def kinds(self, op: str, layout: str) -> set[str]:
-        return {each["kind"] for each in self.findings if each["op"] == op and layout in each["seen_in"]}
+        return {
+            finding["kind"]
+            for finding in self.findings
+            if finding["op"] == op and layout in finding["seen_in"]
+        }
 
     def right(self, finding: Json, layout: str) -> int:
         """How many calls that could have shown the finding were compared, and right."""
@@ -104,7 +112,7 @@ class _Test:
 
     @property
     def fails_unexplained(self) -> bool:
-        return self.outcome == "failed" and all(each.get("known") for each in self.findings)
+        return self.outcome == "failed" and all(finding.get("known") for finding in self.findings)
 
 
 def changes(old: Json, new: Json) -> list[Change]:
@@ -244,7 +252,7 @@ def _backward(name: str, was: _Test, now: _Test) -> Iterator[Change]:
     """
     for op, row in was.backward_calls.items():
         # One layout class may go without a gradient by chance, so only the loss of all of an op's counts.
-        has_finding = any(each["op"] == op for each in now.findings)
+        has_finding = any(finding["op"] == op for finding in now.findings)
         unseen = not (now.backward_calls.get(op) or has_finding or now.is_fuzzed)
         for layout, before in row.items():
             trend = _trend_of_support(before, now.backward_cell(op, layout), "right")

@@ -16,11 +16,11 @@ def merged(reports: Mapping[str, Json]) -> Json:
     _check_alike(reports)
     _check_whole(reports)
     shards = sorted(reports.values(), key=lambda each: each["shard"][0])
-    whole = {name: each for name, each in shards[0].items() if name != "shard"}
-    whole["versions"] = {name: each for report in shards for name, each in report["versions"].items()}
+    whole = {name: value for name, value in shards[0].items() if name != "shard"}
+    whole["versions"] = {name: version for report in shards for name, version in report["versions"].items()}
     turns = itertools.zip_longest(*map(_units, shards), fillvalue=[])
     whole["tests"] = [test for turn in turns for unit in turn for test in unit]
-    if accounts := [each["rules"] for each in shards if each.get("rules")]:
+    if accounts := [shard["rules"] for shard in shards if shard.get("rules")]:
         whole["rules"] = _added(accounts)
     return whole
 
@@ -34,9 +34,9 @@ def _check_alike(reports: Mapping[str, Json]) -> None:
             raise ValueError(f"{path} does not say which shard it is; only sweep and models have --shard")
     (first_path, first), *others = reports.items()
     for path, report in others:
-        fields = [{name: each.get(name) for name in _SHARED} for each in (first, report)]
-        for own, each in zip(fields, (first, report), strict=True):
-            own |= {"number of shards": each["shard"][1], **(own.pop("options") or {})}
+        fields = [{name: compared.get(name) for name in _SHARED} for compared in (first, report)]
+        for own, compared in zip(fields, (first, report), strict=True):
+            own |= {"number of shards": compared["shard"][1], **(own.pop("options") or {})}
         for name in first["versions"].keys() & report["versions"].keys():
             fields[0][f"version of {name}"], fields[1][f"version of {name}"] = (
                 e["versions"][name] for e in (first, report)
@@ -78,10 +78,12 @@ def _units(report: Json) -> list[list[Json]]:
 
 def _added(accounts: list[Json]) -> Json:
     total: dict[str, Any] = {
-        name: sum(each[name] for each in accounts) for name in ("registered", "exercised")
+        name: sum(account[name] for account in accounts) for name in ("registered", "exercised")
     }
-    total["missed"] = sorted((one for each in accounts for one in each["missed"]), key=lambda one: one["op"])
+    total["missed"] = sorted(
+        (miss for account in accounts for miss in account["missed"]), key=lambda miss: miss["op"]
+    )
     strategies = Counter[str]()
-    for each in accounts:
-        strategies.update(each["strategies"])
+    for account in accounts:
+        strategies.update(account["strategies"])
     return total | {"strategies": dict(strategies)}

@@ -117,9 +117,9 @@ def _flaw(value: Any, form: Any, where: str) -> str | None:
         return f"{where} {'is missing' if value is None else f'must be {_NAMES[kind]}'}"
     parts: list[tuple[Any, Any, str]] = []
     if isinstance(form, list):
-        parts = [(each, form[0], f"{where}[{at}]") for at, each in enumerate(value)]
+        parts = [(item, form[0], f"{where}[{at}]") for at, item in enumerate(value)]
     elif isinstance(form, dict) and "*" in form:
-        parts = [(each, form["*"], f"{where}[{name!r}]") for name, each in value.items()]
+        parts = [(item, form["*"], f"{where}[{name!r}]") for name, item in value.items()]
     elif isinstance(form, dict):
         for field, inner in form.items():
             name = field.removesuffix("?")

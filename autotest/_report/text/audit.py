@@ -20,9 +20,9 @@ def audit_lines(tallies: Mapping[str, Tally], firsts: Mapping[str, str]) -> list
     """`firsts` has the plan of each test that is the first of its model and plan."""
     lines = []
     for plan in dict.fromkeys(firsts.values()):
-        own = [tallies[test] for test, each in firsts.items() if each == plan and test in tallies]
+        own = [tallies[test] for test, first in firsts.items() if first == plan and test in tallies]
         lines.append(
-            f"{plan}: {sum(bool(each.cases['checked']) for each in own)} of {len(own)} models were checked"
+            f"{plan}: {sum(bool(tally.cases['checked']) for tally in own)} of {len(own)} models were checked"
         )
     unchecked = {
         test: tally for test, tally in tallies.items() if not tally.cases["checked"] and not tally.findings
@@ -44,9 +44,9 @@ def audit_lines(tallies: Mapping[str, Tally], firsts: Mapping[str, str]) -> list
     if len(models) <= _IN_FULL:
         lines += [f"{test}: {coverage_text(model)}" for test, model in models if model["passed"]]
         return lines + [
-            each.strip()
-            for each in summary_of_models([model for _, model in models])
-            if "not compared" in each
+            line.strip()
+            for line in summary_of_models([model for _, model in models])
+            if "not compared" in line
         ]
     whole = [test for test, model in models if test in firsts and splits_little(model)]
     partly = {

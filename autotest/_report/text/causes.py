@@ -18,7 +18,7 @@ class CauseGroup:
 
     @property
     def is_silent(self) -> bool:
-        return any(each.kind in SILENT_KINDS for _, each in self.findings)
+        return any(finding.kind in SILENT_KINDS for _, finding in self.findings)
 
     @property
     def example(self) -> tuple[str, Finding]:
@@ -26,23 +26,24 @@ class CauseGroup:
 
     @property
     def reach(self) -> list[str]:
-        return reach_of((test, each.op, each.of_model) for test, each in self.findings)
+        return reach_of((test, finding.op, finding.of_model) for test, finding in self.findings)
 
 
 def reach_of(places: Iterable[tuple[str, str, bool]]) -> list[str]:
     """The ops, or the tests if it is of a model. A model without an option stands for its variants too."""
     names = list(dict.fromkeys(test if of_model else op for test, op, of_model in places))
-    return [each for each in names if "," not in each or f"{each.partition(',')[0]}]" not in names]
+    return [name for name in names if "," not in name or f"{name.partition(',')[0]}]" not in names]
 
 
 def by_cause(tallies: Mapping[str, Tally]) -> list[CauseGroup]:
     """Silent ones first, and then those that reach furthest."""
     groups: dict[str, CauseGroup] = {}
     for test, tally in tallies.items():
-        for each in tally.findings:
-            if each.cause and not each.known:
-                groups.setdefault(each.cause.id, CauseGroup(each.cause, [])).findings.append((test, each))
-    return sorted(groups.values(), key=lambda each: (not each.is_silent, -len(each.reach), each.cause.id))
+        for finding in tally.findings:
+            if finding.cause and not finding.known:
+                group = groups.setdefault(finding.cause.id, CauseGroup(finding.cause, []))
+                group.findings.append((test, finding))
+    return sorted(groups.values(), key=lambda group: (not group.is_silent, -len(group.reach), group.cause.id))
 
 
 def strategy_text(cause: Cause) -> str:

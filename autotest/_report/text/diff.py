@@ -13,22 +13,22 @@ _MOST_NAMED = 5
 
 
 def diff_lines(old: Json, new: Json, changes: Sequence[Change]) -> list[str]:
-    lines = [_side("OLD", old), _side("NEW", new), *(f"note: {each}" for each in _cautions(old, new))]
+    lines = [_side("OLD", old), _side("NEW", new), *(f"note: {caution}" for caution in _cautions(old, new))]
     entries: dict[Change, list[str]] = {}  # with their layout classes
     for change in changes:
         entries.setdefault(replace(change, layout=""), []).append(change.layout)
     for trend in Trend:
-        if chosen := [each for each in entries if each.trend is trend]:
+        if chosen := [change for change in entries if change.trend is trend]:
             lines += ["", f"{trend.value} ({len(chosen)})"]
             for group in _by_cause(chosen):
-                own = [line for each in group for line in _entry(each, entries[each])]
+                own = [line for change in group for line in _entry(change, entries[change])]
                 if cause := group[0].cause:
                     head = f"  cause {cause.id}: {cause.summary}"
                     if cause.source:
                         head += f" ({cause.source})"
                     own = [head, *(f"  {line}" for line in own)]
                 lines += own
-    broke, fixed = (sum(each.trend in trends for each in entries) for trends in (BREAKS, [Trend.FIXED]))
+    broke, fixed = (sum(change.trend in trends for change in entries) for trends in (BREAKS, [Trend.FIXED]))
     other = len(entries) - broke - fixed
     lines += ["", f"{broke} broke, {fixed} fixed, {other} changed otherwise"] if entries else [""]
     if why := why_not_comparable(old, new):
@@ -41,11 +41,11 @@ def diff_lines(old: Json, new: Json, changes: Sequence[Change]) -> list[str]:
 def _by_cause(changes: Sequence[Change]) -> list[list[Change]]:
     """Silent ones first, and then those that reach furthest. A change without a cause stands alone."""
     groups: dict[str | int, list[Change]] = {}
-    for at, each in enumerate(changes):
-        groups.setdefault(each.cause.id if each.cause else at, []).append(each)
+    for at, change in enumerate(changes):
+        groups.setdefault(change.cause.id if change.cause else at, []).append(change)
 
     def order(group: list[Change]) -> tuple[bool, int]:
-        reach = len({(each.op, each.test) for each in group}) if group[0].cause else 0
+        reach = len({(change.op, change.test) for change in group}) if group[0].cause else 0
         return group[0].kind not in SILENT_KINDS, -reach
 
     return sorted(groups.values(), key=order)
@@ -56,7 +56,7 @@ def _side(name: str, report: Json) -> str:
     findings = sum(len(test["findings"]) for test in report["tests"])
     cases = f"; checked cases: {sum(test['cases'].get('checked', 0) for test in report['tests'])}"
     if backward := [test["backward"] for test in report["tests"] if test.get("backward")]:
-        cases += f" forward, {sum(each.get('checked', 0) for each in backward)} backward"
+        cases += f" forward, {sum(counts.get('checked', 0) for counts in backward)} backward"
     return (
         f"{name}: {versions}; {report['target']} on {report['world_size']} ranks, seed {report['seed']}; "
         f"tests: {len(report['tests'])}, findings: {findings}{cases}"
@@ -99,4 +99,4 @@ def _entry(change: Change, layouts: list[str]) -> list[str]:
 
 def _printable(line: str) -> str:
     """Text from tests must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)

@@ -26,4 +26,4 @@ def unsplit_text(counts: Iterable[tuple[int, int | None]], size: int) -> str:
 
 
 def unsplit_warning(tallies: Iterable[Tally], size: int) -> str:
-    return unsplit_text(((each.cases["checked"], each.split_cases) for each in tallies), size)
+    return unsplit_text(((tally.cases["checked"], tally.split_cases) for tally in tallies), size)

@@ -80,8 +80,12 @@ def finding_text(
 
 
 def failure_text(tally: Tally, seed: int, size: int, command: Sequence[str]) -> str:
-    new = [finding_text(each, seed, size, command) for each in in_order(tally.findings) if not each.known]
-    known = [f"known: {headline(each)}: {each.reason}" for each in tally.findings if each.known]
+    new = [
+        finding_text(finding, seed, size, command)
+        for finding in in_order(tally.findings)
+        if not finding.known
+    ]
+    known = [f"known: {headline(finding)}: {finding.reason}" for finding in tally.findings if finding.known]
     layers = [text for text in map(layers_text, tally.models) if text][: len(new)]
     counts = [f"cases: {counts_text(tally.cases, CASE_KEYS)}", *_backward_lines([tally]), tally.stopped]
     return "\n\n".join([*new, *layers, *known, "\n".join(filter(None, counts))])
@@ -89,24 +93,28 @@ def failure_text(tally: Tally, seed: int, size: int, command: Sequence[str]) -> 
 
 def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: Sequence[str]) -> str:
     """A command's new findings, silent ones first. Many are grouped by cause, or else by op and kind."""
-    new = [each for tally in tallies.values() for each in tally.findings if not each.known]
+    new = [finding for tally in tallies.values() for finding in tally.findings if not finding.known]
     new = in_order(sorted(new, key=lambda each: (each.op, each.kind, len(each.layout_class))))
-    tests = {id(each): test for test, tally in tallies.items() for each in tally.findings if each.of_model}
+    tests = {
+        id(finding): test for test, tally in tallies.items() for finding in tally.findings if finding.of_model
+    }
     lines, causes = [], by_cause(tallies)
     if len(new) <= _IN_FULL:
-        for each in new:
-            text = finding_text(each, seed, size, command, "--replay")
-            lines += ["", f"{tests[id(each)]}: {text}" if id(each) in tests else text]
-        if all(len(each.reach) == 1 for each in causes):
+        for finding in new:
+            text = finding_text(finding, seed, size, command, "--replay")
+            lines += ["", f"{tests[id(finding)]}: {text}" if id(finding) in tests else text]
+        if all(len(group.reach) == 1 for group in causes):
             return "\n".join([*lines, ""])
         new = []
     for silent, title in ((True, "Silently wrong"), (False, "Loud")):
         groups: dict[tuple[str, str], list[str]] = {}
-        for each in new:
-            if (each.kind in SILENT_KINDS) == silent and not each.cause:
-                places = [tests[id(each)]] if id(each) in tests else [each.layout_class, *each.seen_in]
-                groups.setdefault((each.op, each.kind), []).extend(places)
-        caused = [line for each in causes if each.is_silent == silent for line in group_lines(each)]
+        for finding in new:
+            if (finding.kind in SILENT_KINDS) == silent and not finding.cause:
+                places = (
+                    [tests[id(finding)]] if id(finding) in tests else [finding.layout_class, *finding.seen_in]
+                )
+                groups.setdefault((finding.op, finding.kind), []).extend(places)
+        caused = [line for group in causes if group.is_silent == silent for line in group_lines(group)]
         lines += ["", f"{title}:", *caused] if groups or caused else []
         if groups and caused:
             lines.append("  No cause is known for these:")
@@ -117,7 +125,7 @@ def campaign_text(tallies: Mapping[str, Tally], seed: int, size: int, command: S
 
 
 def tally_line(tally: Tally) -> str:
-    kinds = Counter("known" if each.known else each.kind for each in tally.findings)
+    kinds = Counter("known" if finding.known else finding.kind for finding in tally.findings)
     found = f"; findings: {counts_text(kinds, list(kinds))}" if kinds else ""
     found += f"; {tally.stopped}" if tally.stopped else ""
     if not tally.cases.total() and tally.reasons:
@@ -158,10 +166,10 @@ def _backward_lines(tallies: Sequence[Tally]) -> list[str]:
 def _gap_lines(tallies: Mapping[str, Tally]) -> list[str]:
     """The tests that compared no gradient, each with its commonest reason, and all else that was left out."""
     lacking = {
-        test: Counter(each.reasons)
+        test: Counter(gradients.reasons)
         for test, tally in tallies.items()
-        for each in tally.without_gradient.values()
-        if each.reasons
+        for gradients in tally.without_gradient.values()
+        if gradients.reasons
     }
     lines = [f"  {test}: {reasons.most_common(1)[0][0]}" for test, reasons in lacking.items()]
     if len(lines) > _NAMED:
@@ -198,7 +206,7 @@ def reasons_text(tally: Tally) -> str:
 
 def _reference_lines(tallies: Sequence[Tally]) -> list[str]:
     """A pass must not look like NumPy's where it is torch's."""
-    if all(each.reference != "numpy" for each in tallies):
+    if all(tally.reference != "numpy" for tally in tallies):
         return []
     counts: References = {}
     for tally in tallies:
@@ -213,7 +221,7 @@ def _reference_lines(tallies: Sequence[Tally]) -> list[str]:
 
 
 def _shapes_only_lines(tallies: Sequence[Tally]) -> list[str]:
-    counts = [each.shapes_only for each in tallies if each.shapes_only]
+    counts = [tally.shapes_only for tally in tallies if tally.shapes_only]
     return [f"{SHAPES_ONLY}: {sum(counts)} checked case(s) of {len(counts)} test(s)"] if counts else []
 
 
@@ -230,13 +238,13 @@ def _compiled_lines(tallies: Sequence[Tally]) -> list[str]:
 
 def summary_lines(by_test: Mapping[str, Tally], seed: int, size: int) -> list[str]:
     tallies = list(by_test.values())
-    cases = sum((each.cases for each in tallies), Counter[str]())
-    layouts = sum((each.layouts for each in tallies), Counter[str]())
+    cases = sum((tally.cases for tally in tallies), Counter[str]())
+    layouts = sum((tally.layouts for tally in tallies), Counter[str]())
     findings = [finding for tally in tallies for finding in tally.findings]
     known = sum(finding.known for finding in findings)
-    stopped = sum(bool(each.stopped) for each in tallies)
-    targets = ", ".join(sorted({f"{each.target} {each.version}" for each in tallies if each.target}))
-    devices = next((each.devices for each in tallies if each.devices), {})
+    stopped = sum(bool(tally.stopped) for tally in tallies)
+    targets = ", ".join(sorted({f"{tally.target} {tally.version}" for tally in tallies if tally.target}))
+    devices = next((tally.devices for tally in tallies if tally.devices), {})
     return [
         f"{targets + ' on ' if targets else ''}{size} ranks, seed {seed}",
         *([devices_text(devices)] if devices.get("type", "cpu") != "cpu" or devices.get("shared") else []),

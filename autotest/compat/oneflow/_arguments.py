@@ -9,7 +9,9 @@ from typing import Any
 def GenCartesianProduct(sets: Iterable[Iterable[Any]]) -> list[tuple[Any, ...]]:
     """With `ONEFLOW_TEST_CPU_ONLY` set, the value "cuda" is left out."""
     left_out = "cuda" if os.getenv("ONEFLOW_TEST_CPU_ONLY") else None
-    kept = [[each for each in values if not (isinstance(each, str) and each == left_out)] for values in sets]
+    kept = [
+        [value for value in values if not (isinstance(value, str) and value == left_out)] for values in sets
+    ]
     return list(itertools.product(*kept))
 
 

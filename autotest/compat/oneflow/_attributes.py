@@ -41,7 +41,7 @@ def _call_with_results(case: Case, function: Any, args: Any, kwargs: Any, name: 
     def plain(argument: Any) -> Any:
         return tuple(argument) if isinstance(argument, _DualTuple) else argument
 
-    kwargs = {key: plain(each) for key, each in kwargs.items()}
+    kwargs = {key: plain(value) for key, value in kwargs.items()}
     result = _call_torch(case, function, tuple(map(plain, args)), kwargs, name)
     return _DualTuple(result) if type(result) is tuple else result
 
@@ -128,7 +128,7 @@ def _on_target(tensor: DualTensor) -> torch.Tensor:
     held = {rank: replies[rank] for rank in members(value.placement)}
     if not all(held.values()):
         return value.reference
-    pieces = {rank: piece_from_json(each) for rank, each in held.items()}
+    pieces = {rank: piece_from_json(piece) for rank, piece in held.items()}
     try:
         return assemble(pieces, replace(case.recorder.strictness, check_values=False)).value
     except Malformed:

@@ -63,8 +63,8 @@ def _for_pytest(function: _Function) -> _Function:
 
 def _with_backward(result: Any, required: bool, from_sum: bool) -> Any:
     """Unlike the core's `auto_backward=True`, OneFlow's lets a body return no tensor at all."""
-    tensors = [each for _, each in leaves(result) if isinstance(each, torch.Tensor)]
-    if required and tensors and not any(each.requires_grad for each in tensors):
+    tensors = [leaf for _, leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
+    if required and tensors and not any(tensor.requires_grad for tensor in tensors):
         with required_case("auto_backward").rejecting():
             raise RuntimeError("no returned tensor requires a gradient; give auto_backward=False or 'auto'")
 

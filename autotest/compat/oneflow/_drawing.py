@@ -105,7 +105,7 @@ def random_dtype(seq_names: Sequence[str]) -> Generator:
     """A dtype of one of the named groups, such as `["float", "int"]`."""
     if not seq_names or any(name not in _DTYPE_GROUPS for name in seq_names):
         raise ValueError(f"random_dtype: needs a list of names from {list(_DTYPE_GROUPS)}, got {seq_names!r}")
-    drawn = autotest.oneof(*dict.fromkeys(each for name in seq_names for each in _DTYPE_GROUPS[name]))
+    drawn = autotest.oneof(*dict.fromkeys(dtype for name in seq_names for dtype in _DTYPE_GROUPS[name]))
     return _Dtype(lambda *_: drawn.value(), f"random_dtype({seq_names!r})")
 
 

@@ -78,9 +78,13 @@ class _Pick(Generator):
 
 def _placements(device: str) -> Listing:
     """OneFlow's tests take it for granted that every rank holds a part of each tensor."""
-    whole = (each for each in autotest.all_placement() if list(members(each)) == list(range(world.size)))
-    whole = (each for at, each in enumerate(whole) if not at or min(mesh_shape(each)) > 1)
-    return Listing(FlowPlacement(device, each.ranks) for each in whole)
+    whole = (
+        placement
+        for placement in autotest.all_placement()
+        if list(members(placement)) == list(range(world.size))
+    )
+    whole = (placement for at, placement in enumerate(whole) if not at or min(mesh_shape(placement)) > 1)
+    return Listing(FlowPlacement(device, placement.ranks) for placement in whole)
 
 
 def all_placement() -> Listing:

@@ -36,7 +36,7 @@ def _rank() -> int:
     return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
 
-_DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _MACHINES = ((1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (2, 4))
 
 flow: Any = _Names(
