@@ -210,7 +210,7 @@ def test_flags_and_paths_in_the_text_exist(page, pytest_flags):
                 assert list((ROOT / "autotest").rglob(word)), f"the package has no {word}"
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_resolve(page):
     for link in re.findall(r"\]\((?!\w+:)([^)]+)\)", prose(page)):
         path, _, anchor = link.partition("#")
