@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 import subprocess
 import sys
 from importlib.metadata import distribution
@@ -13,6 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
+from pages import PAGES
 
 import autotest
 from autotest._adapters import registered_target
@@ -280,3 +282,13 @@ def test_the_known_findings_file():
     assert known.FORMAT == KNOWN_FORMAT
     assert set(known._REQUIRED) == set(KNOWN_REQUIRED.split())
     assert set(known._OPTIONAL) == set(KNOWN_OPTIONAL.split())
+
+
+def test_the_manual_names_the_interface():
+    manual = " ".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "architecture.md")
+    lists = [MODULES["autotest"], MODULES["autotest.sbp"], TARGET, TARGET_OPTIONAL, MARKER]
+    lists += [*AUTOTEST_OPTIONS, *REPORT.values(), KNOWN_REQUIRED, KNOWN_OPTIONAL]
+    due = {name for text in lists for name in members(text)}
+    due |= {f"--autotest-{name}" for name in PYTEST_OPTIONS.split()}
+    due |= {flag for command, flags in COMMANDS.items() if command for flag in re.findall(r"--\S+", flags)}
+    assert not due - set(re.findall(r"[\w-]+", manual))
