@@ -1,5 +1,6 @@
 """Judge the tensors that lie as a weight does: parameters, buffers, gradients and an optimizer's state."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -32,11 +33,15 @@ class _Joined:
     sums: Sums
     layout: str
     missing: int = 0
+    terms: int = 1  # see `Row`
 
 
 def _by_assembly(assembly: Assembly, seen: Observation) -> _Joined:
     cells = [seen.pieces[rank][0] for rank, _ in assembly.grid.cells]
-    return _Joined(assembly.wholes(cells), assembly.holders, sums_of(assembly, cells), str(assembly))
+    terms = math.prod(axis.size for axis in assembly.along("partial") if axis.splits_batch)
+    return _Joined(
+        assembly.wholes(cells), assembly.holders, sums_of(assembly, cells), str(assembly), 0, terms
+    )
 
 
 def _by_positions(seen: Observation, expected: Expected) -> _Joined:
@@ -183,6 +188,7 @@ class Weights:
             row.symptom = symptom_of(joined.replicas, joined.sums, expected, self.axes)
         else:
             row.status, row.assembled, row.missing = Status.RIGHT, joined.replicas[0], joined.missing
+            row.terms = joined.terms
         if row.status == Status.RIGHT and row.phase == Phase.PARAMETER and not row.missing:
             _check_small_update(pair, row, joined, expected)
         if row.missing:

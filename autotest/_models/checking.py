@@ -44,6 +44,7 @@ class ModelCheck:
     ) -> None:
         self._parts, self._template, self._training, self._batches = parts, template, training, batches
         self._ranks, self._summary = parts.ranks, parts.summary
+        self._steps = 0  # that the user has asked for
         self._lookups: dict[str, Lookup] = {}
         self._moved: dict[str, torch.Tensor] = {}  # rank 0's values count
         self.recordings: list[Recording] = []  # of the first run: the reference's, and the parallel model's
@@ -52,6 +53,7 @@ class ModelCheck:
         """Each batch is taken `steps` times."""
         ranks, mesh, coverage = self._ranks, self._parts.mesh, self._summary.coverage
         run = ModelRun(self._parts, self._template, self._training)
+        self._steps = steps * len(self._batches)
         self.recordings = [run.reference.recording, run.recording]
         with rewinding():
             run.parallelize()
@@ -94,14 +96,18 @@ class ModelCheck:
             added = [(ids, "token ids that the batches do not have") for ids in tokens]
             if numbers := varied_input(self._batches[0]):
                 added.append((numbers, "random numbers in place of the constant input"))
-            return [list(self._moved), added, shrinks]
+            return [list(self._moved), added, shrinks, summary.has_summed_state]
 
-        names, added, shrinks = self._ranks.on_rank_0(choose)
+        names, added, shrinks, doubts_a_sum = self._ranks.on_rank_0(choose)
         self._moved = {name: self._moved.get(name, template.values[name]) for name in names}
         changes = []
         if shrinks and training.before_step:
             training = replace(training, before_step=with_idle_clipping(training.before_step))
             changes.append("the gradients scaled down ahead of before_step, so that no clipping acts")
+        if doubts_a_sum and self._steps == 1:  # a count may be a position too, which only the next step uses
+            added = [({}, ""), ({}, "a second step, since the first has left state that is a sum"), *added]
+        elif changes or self._moved:
+            added = [({}, ""), *added]
         self._run_with(training, changes, added)
 
     def require_coverage(self) -> None:
@@ -110,21 +116,23 @@ class ModelCheck:
         gap, is_behind_loss = self._ranks.on_rank_0(lambda: [coverage.gap(), coverage.is_blinded_by_loss])
         if is_behind_loss and not training.own_step:
             change = "the outputs under random weights as the loss, since the given one hides the gradients"
-            self._run_with(replace(training, loss=Loss(reach=Reach.OTHERS)), [change], [])
+            self._run_with(replace(training, loss=Loss(reach=Reach.OTHERS)), [change], [({}, "")])
         if gap:
             raise UsageError(f"check_model: {gap}")
 
     def _run_with(self, training: Training, changes: list[str], added: list[tuple[NewInputs, str]]) -> None:
-        """`changes` say how `training` differs from the user's. Each of the `added` has such a text too."""
+        """`changes` say how `training` differs from the user's. Each `added` step has such a text too."""
         reclaim(sum(values.numel() for values in self._template.values.values()))  # FSDP's model has cycles
         with rewinding():
-            if (run := self._parallelized(training, is_needed=bool(changes or added))) is None:
+            if (
+                run := self._parallelized(training, is_needed=bool(changes) or any(text for _, text in added))
+            ) is None:
                 return
             if self._moved:
                 changes = [f"the constant weights moved ({_listed(self._moved)})", *changes]
             self._set_remark(changes)
             run.start()
-            for number, (new, change) in enumerate([({}, ""), *added] if changes else added):
+            for number, (new, change) in enumerate(added):
                 batch = with_inputs(self._batches[0], new)
                 if (outline := self._ranks.on_rank_0(partial(self._tried, run, batch))) is None:
                     continue

@@ -24,6 +24,7 @@ class Summary:
         self.found: set[str] = set()  # the weights that the parallel model was seen to hold
         self.changed: set[str] = set()  # the buffers that some step has changed
         self.was_rescaled = False  # see `StageResult`
+        self.has_summed_state = False  # a buffer or an attribute was right only as a sum over the ranks
         self.notes: list[str] = []  # on the inputs that we have added to the user's
 
     def add(self, result: StageResult, reference: Recording) -> None:
@@ -33,6 +34,7 @@ class Summary:
         self._symptoms |= {found.op: symptom_to_json(found.symptom) for found in reversed(result.divergences)}
         self.changed.update(reference.steps[result.step].changed)
         self.was_rescaled |= result.was_rescaled
+        self.has_summed_state |= result.stage == Stage.STATE and any(row.terms > 1 for row in result.rows)
         if result.stage == Stage.START:
             self.found |= {
                 reference.first_names[row.name] for row in result.rows if row.status == Status.RIGHT

@@ -370,6 +370,24 @@ def half_the_count_on_each_rank(dtype):
     counting(dtype, 1)
 
 
+class Queueing(Counting):
+    """Its count of rows also tells which slot comes next."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("slots", torch.zeros(16))
+
+    def forward(self, x):
+        self.slots[self.rows] += 0.5
+        return super().forward(x)
+
+
+@fault("value", "slots", "a second step")
+def count_of_the_own_rows_is_a_position(dtype):
+    plan = lambda model, mesh: fully_shard(model, mesh=mesh)  # noqa: E731
+    check_model(Queueing().to(dtype), plan, torch.randn(4, WIDTH, dtype=dtype), **DP)
+
+
 @mistake("the plan splits nothing")
 def plan_that_changes_nothing(dtype):
     check_model(Lm(), lambda model, mesh: None, batch())
