@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from autotest._core.disk import cannot_write, is_full
+from autotest._core.stack import with_room_for_frames
 from autotest._core.world import world
 from autotest._ranks import devices
 from autotest._ranks.activity import start_observing
@@ -100,7 +101,7 @@ class Worker:
         while True:
             job = self._jobs.receive()
             self.link.status.begin_job(*job["budget"])
-            handle(job)
+            with_room_for_frames(handle, job)
             spent = self.plan["process_group"] and (not dist.is_initialized() or devices.is_broken())
             self.tell("done", spent=spent)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from autotest._core.objects.tree import leaves, map_leaves
+from autotest._core.stack import ShortStackTraces
 from autotest._oracle.tensors.results import RESULT, SCALAR, as_tensor, is_number
 from autotest._program.steps import Call, Modes, Op
 from autotest._proxy.calls.dual_call import DualCall, listed
@@ -52,7 +53,7 @@ class TorchCall(DualCall):
             lambda x: tensor(x) if isinstance(x, Value) else x.target if isinstance(x, Pair) else x,
             self.arguments,
         )
-        with target_autocast(self):
+        with target_autocast(self), ShortStackTraces():
             return self.target_side.run(self, args, kwargs)
 
     def note_results(self, result: Any) -> Any:
