@@ -18,6 +18,8 @@ _MOVES = slice(20, 24)  # how many positions it has published
 _BUDGET, _BUDGET_AT = struct.Struct("<If"), 24  # a job's number, and the share of its budget that is used
 _ACTIVITY, _ACTIVITY_AT = struct.Struct("<dfI"), 32  # when it was seen, `Reading.in_one_trace`, and its flags
 _PAGES, _PAGE_SIZE = 48, 1 << 16
+_HEAD = struct.Struct("<dB")  # of a page: when the worker last moved, and what `enter` has said since
+_PHASES = ("", "reference", "target", "body")
 
 
 @dataclass(frozen=True)
@@ -100,23 +102,33 @@ class WorkerStatus:
     def update(self, **changes: Any) -> None:
         """The two pages take turns, so a kill never leaves half of one."""
         self._position = position = self._position | changes
-        data = marshal.dumps((monotonic(), position))  # many times in each case, for which JSON is too slow
+        head = _HEAD.pack(monotonic(), 0)
+        data = head + marshal.dumps(position)  # many times in each case, for which JSON is too slow
         if len(data) > _PAGE_SIZE:
-            data = marshal.dumps((monotonic(), {**position, "inputs": position["inputs"][:16]}))
+            data = head + marshal.dumps({**position, "inputs": position["inputs"][:16]})
         moves = self._moves[0] % (1 << 31) + 1
         start = _PAGES + moves % 2 * _PAGE_SIZE
         self._memory[start : start + len(data)] = data
         self._moves[0] = moves
 
+    def enter(self, phase: str) -> None:
+        """Like `update(phase=phase)` for a phase of a step, but without writing the whole position again."""
+        self._position = {**self._position, "phase": phase}
+        start = _PAGES + self._moves[0] % 2 * _PAGE_SIZE
+        self._memory[start : start + _HEAD.size] = _HEAD.pack(monotonic(), _PHASES.index(phase))
+
     def read(self) -> Reading:
-        moves, page = 0, marshal.dumps((monotonic(), {}))
+        moves, page = 0, _HEAD.pack(monotonic(), 0) + marshal.dumps({})
         while moves != self._moves[0]:  # again, if the worker moved meanwhile
             moves = self._moves[0]
             start = _PAGES + moves % 2 * _PAGE_SIZE
             page = self._memory[start : start + _PAGE_SIZE]
         started, allowed = _CLOCK.unpack_from(self._memory)
         observed, in_one_trace, flags = _ACTIVITY.unpack_from(self._memory, _ACTIVITY_AT)
-        (moved, position), now, waiting = marshal.loads(page), monotonic(), bool(self._memory[_WAITING])
+        (moved, phase), position = _HEAD.unpack_from(page), marshal.loads(page[_HEAD.size :])
+        if phase:
+            position["phase"] = _PHASES[phase]
+        now, waiting = monotonic(), bool(self._memory[_WAITING])
         return Reading(
             now - started, allowed, waiting, position, now - moved, flags, now - observed, in_one_trace
         )

@@ -1,6 +1,8 @@
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import psutil
@@ -10,6 +12,8 @@ import torch.distributed as dist
 from autotest._ranks import files, zygote
 from autotest._ranks.channel import Channel
 from autotest._ranks.launchers import OWNER, Launch, detect, signature
+from autotest._ranks.pipes import Pipe
+from autotest._ranks.status import WorkerStatus
 from autotest._ranks.store import open_store
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_PORT": "1"}
@@ -74,3 +78,31 @@ def test_the_workers_files_go_elsewhere_if_the_temporary_folder_is_full(monkeypa
     folder = zygote.Zygote(print, "", []).folder
     folder.rmdir()
     assert str(folder.parent) == "/dev/shm"
+
+
+def test_lines_leave_a_pipe_in_order_however_long_they_are_and_however_late_they_come(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    store = dist.HashStore()
+    writer, reader = (Pipe(str(path), Channel(store, "long")) for _ in range(2))
+    lines = [b"a", b"b" * 100_000, b"c" * 10_000, b"d"] * 5
+
+    def write():
+        for number, line in enumerate(lines):
+            time.sleep(0.01 if number % 7 == 6 else 0)
+            writer.write(line)
+
+    with ThreadPoolExecutor(2) as threads:
+        read = threads.submit(lambda: [reader.read() for _ in lines])
+        threads.submit(write).result(timeout=60)
+        assert read.result(timeout=60) == lines
+
+
+def test_the_supervisor_reads_the_phase_that_the_worker_entered_last(tmp_path):
+    with closing(WorkerStatus(tmp_path / "s")) as worker, closing(WorkerStatus(tmp_path / "s")) as reader:
+        worker.move(step=1, phase="reference")
+        worker.enter("target")
+        assert reader.read().position == worker.position == {"step": 1, "phase": "target"}
+        worker.update(op="sin")
+        assert reader.read().position == {"step": 1, "phase": "target", "op": "sin"}
+        worker.move(phase="teardown")  # on the page that said "target"
+        assert reader.read().position == {"phase": "teardown"}

@@ -129,7 +129,11 @@ class Recorder:
     def end(self, index: int) -> None:
         self.reached = index + 1
         self.link.step = None
-        self.link.status.update(phase="body", raised=None)
+        status = self.link.status
+        if status.position.get("raised"):
+            status.update(phase="body", raised=None)
+        else:
+            status.enter("body")
         if index == self.limits.last:
             raise Stop
 
@@ -163,8 +167,9 @@ class Recorder:
     def attempt(self, index: int, action: Callable[[], Any]) -> Any:
         """Run the target. Returns `FAILED` if it raised, which is noted and judged later."""
         status, blamed = self.link.status, index if self.blame is None else self.blame
-        status.update(phase="target")
-        hung_before = step_name(self.trace.program[blamed]) in self.limits.hangs
+        status.enter("target")
+        hangs = self.limits.hangs
+        hung_before = bool(hangs) and step_name(self.trace.program[blamed]) in hangs
         if hung_before:
             status.restart_clock(max(self.limits.timeout / 10, min(self.limits.timeout, _LEAST_PATIENCE)))
         error: BaseException | None = None
