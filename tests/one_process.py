@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -36,8 +37,8 @@ def run_here(body, n=1, **options):
     return test.tally
 
 
-def judged(function, given, given_sbp, held, held_sbp, events=()):
-    """The verdict on `function(given)`, for a target whose ranks return the tensors in `held`.
+def traces(function, given, given_sbp, held, held_sbp, events=()):
+    """Each rank's trace of `function(given)`, for a target whose ranks return the tensors in `held`.
 
     The ranks are in a row. `events` has the rank and the `Event` of anything else that they saw.
     """
@@ -47,11 +48,21 @@ def judged(function, given, given_sbp, held, held_sbp, events=()):
     call = Call(op, (Var(0),), {}, mesh, Modes.now(), Var(1))
     trace = Trace([Place(Var(0), given, before, [given], False), call])
     trace.expected[1]["x1"] = expected
-    ranks = {}
+    found = []
     for rank, local in enumerate(held):
         seen = RankTrace(events=[event for where, event in events if where == rank])
         own = shard(given, before.indices(given.shape, rank))
         seen.actual[0]["x0"] = Piece(own, tuple(given.shape), given.dtype, before)
         seen.actual[1]["x1"] = Piece(local, tuple(expected.shape), expected.dtype, after)
-        ranks[rank] = RankTrace.from_json(seen.to_json([]), [])
-    return judge(GatheredCase(trace, ranks, Strictness()), len(trace.program))
+        found.append(replace(trace, seen=RankTrace.from_json(seen.to_json([]), [])))
+    return found
+
+
+def verdict_on(traces, strictness):
+    ranks = {rank: trace.seen for rank, trace in enumerate(traces)}
+    return judge(GatheredCase(traces[0], ranks, strictness), len(traces[0].program))
+
+
+def judged(*arguments, **keywords):
+    """The verdict on what `traces` makes of these arguments."""
+    return verdict_on(traces(*arguments, **keywords), Strictness())
