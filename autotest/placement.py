@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,7 +44,7 @@ class Placement:
         return np.reshape(self._key[2], self._shape).tolist()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Placement) and self._key == other._key
+        return self is other or (isinstance(other, Placement) and self._key == other._key)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -89,6 +89,13 @@ class Layout:
     sbp: tuple[Sbp, ...]
     balanced: bool = False  # the target sizes shards by `balanced_chunk`
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.placement, self.sbp, self.balanced))
+
     @classmethod
     def broadcast(cls, placement: Placement) -> "Layout":
         return cls(placement, (broadcast,) * len(mesh_shape(placement)))
@@ -123,7 +130,7 @@ class Layout:
         axes = zip(self.sbp, mesh_shape(self.placement), strict=True)
         return math.prod(count for sbp, count in axes if sbp.kind == kind)
 
-    @property
+    @cached_property
     def pending(self) -> Sbp | None:
         """The reduction that the ranks' terms still wait for."""
         for sbp in self.sbp:
@@ -131,7 +138,7 @@ class Layout:
                 return sbp
         return None
 
-    @property
+    @cached_property
     def divisor(self) -> int | None:
         """What the sum of the terms is divided by, if each pending reduction is a sum or a mean."""
         axes = [
@@ -153,6 +160,12 @@ class Layout:
                 sizes = {len(positions[dim]) for positions in held}
                 found.add("empty" if 0 in sizes else "uneven" if len(sizes) > 1 else "even")
         return found
+
+
+@lru_cache(maxsize=4096)
+def shared_layout(placement: Placement, sbp: tuple[Sbp, ...]) -> Layout:
+    """One object for equal layouts. A case looks its layouts up many times, and identity is quick to tell."""
+    return Layout(placement, sbp)
 
 
 @dataclass(frozen=True)

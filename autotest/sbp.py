@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 __all__ = ["broadcast", "partial_avg", "partial_max", "partial_min", "partial_sum", "split"]
@@ -36,7 +37,12 @@ def split(dim: int, stripes: int = 1) -> Sbp:
             raise TypeError(f"sbp.split: {name} must be an integer, got {given!r}")
     if not 1 <= stripes <= _MOST_STRIPES:
         raise ValueError(f"sbp.split: stripes must be from 1 to {_MOST_STRIPES}, got {stripes}")
-    return Sbp("split", operator.index(dim), stripes=operator.index(stripes))
+    return _split(operator.index(dim), operator.index(stripes))
+
+
+@lru_cache(maxsize=1024)
+def _split(dim: int, stripes: int) -> Sbp:
+    return Sbp("split", dim, stripes=stripes)
 
 
 broadcast = Sbp("broadcast")

@@ -23,7 +23,9 @@ _MOST_DIMENSIONS = 32
 
 
 def _given(argument: Any, hint: Any = None, default: Any = None) -> Any:
-    value = argument if argument is None else resolve(argument, hint)
+    if argument is None:
+        return None
+    value = resolve(argument, hint)
     return default if value is NOTHING else value
 
 

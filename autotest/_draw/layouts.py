@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,12 +13,13 @@ from autotest._core.world import world
 from autotest._draw.aims import SPLIT, Nesting, is_hollow
 from autotest._draw.choices import Choices, Kind
 from autotest._draw.meshes import can_nest
-from autotest.placement import Layout, Placement, members, mesh_shape, split_class
+from autotest.placement import Layout, Placement, members, mesh_shape, shared_layout, split_class
 from autotest.sbp import Sbp
 
 PARTIALS = (sbp.partial_sum, sbp.partial_avg, sbp.partial_max, sbp.partial_min)
 _MOST_STRIPES = 32  # that are drawn
 _KINDS = (sbp.broadcast, SPLIT, *PARTIALS)
+_WEIGHTS = {"broadcast": 2, "split": 5, "partial": 1}
 
 
 def can_hold(kind: Sbp, dtype: torch.dtype) -> bool:
@@ -72,9 +73,7 @@ def draw_layout(
                 return _KINDS.index(sbp.broadcast)
             if wanted in allowed and (axis == main or rng.random() < 0.5):
                 return _KINDS.index(wanted)
-            return _KINDS.index(
-                rng.choices(allowed, [5 if k == SPLIT else 2 - (k in PARTIALS) for k in allowed])[0]
-            )
+            return _KINDS.index(rng.choices(allowed, [_WEIGHTS[each.kind] for each in allowed])[0])
 
         def draw_dim(axis: int = axis, count: int = count) -> int:
             if nesting is Nesting.SAME_DIM and axis > main and chosen[main].kind == "split":
@@ -108,7 +107,7 @@ def draw_layout(
         elif kind in PARTIALS:
             allowed = [each for each in allowed if each not in PARTIALS or each == kind]
         chosen.append(kind)
-    return Layout(placement, tuple(chosen))
+    return shared_layout(placement, tuple(chosen))
 
 
 def _stripes(size: int, count: int, inner: int) -> int:
@@ -170,6 +169,11 @@ def as_sbp(given: Any) -> tuple[Sbp, ...]:
 
 
 def checked_layout(placement: Placement, given: tuple[Sbp, ...], tensor: torch.Tensor) -> Layout:
+    return _checked_layout(placement, given, tensor.shape)
+
+
+@lru_cache(maxsize=1024)
+def _checked_layout(placement: Placement, given: tuple[Sbp, ...], shape: torch.Size) -> Layout:
     axes = len(mesh_shape(placement))
     if len(given) != axes:
         raise ValueError(
@@ -177,14 +181,14 @@ def checked_layout(placement: Placement, given: tuple[Sbp, ...], tensor: torch.T
             f"{axes} mesh axes"
         )
     for each in given:
-        if each.kind == "split" and not -tensor.ndim <= each.dim < tensor.ndim:
+        if each.kind == "split" and not -len(shape) <= each.dim < len(shape):
             raise ValueError(
                 f"sbp=split({each.dim}) splits dimension {each.dim}, which a tensor of shape "
-                f"{tuple(tensor.shape)} lacks"
+                f"{tuple(shape)} lacks"
             )
     if len({each for each in given if each.kind == "partial"}) > 1:
         raise ValueError(f"sbp={list(given)} mixes kinds of partial, whose order of reduction is undefined")
-    return Layout(
+    return shared_layout(
         placement,
-        tuple(replace(each, dim=each.dim % tensor.ndim) if each.kind == "split" else each for each in given),
+        tuple(replace(each, dim=each.dim % len(shape)) if each.kind == "split" else each for each in given),
     )

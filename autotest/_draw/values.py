@@ -81,6 +81,8 @@ def draw_gradient(choices: Choices, name: str, shape: Sequence[int], dtype: torc
 def _tensor(flat: np.ndarray, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if not flat.size:  # whose strides differ between NumPy and torch
         return torch.empty(tuple(shape), dtype=dtype)
+    if dtype is torch.float32:  # NumPy converts a small array in a third of the time
+        return torch.from_numpy(flat.astype(np.float32).reshape(shape)).clone()
     return torch.from_numpy(flat.reshape(shape)).to(dtype, copy=True)
 
 

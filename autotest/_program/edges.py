@@ -86,11 +86,15 @@ class Edges:
                 if gradient is not None:
                     receive(step, gradient)
 
-        with ExitStack() as hooks:
+        hooks = []
+        try:
             for step in steps:
                 for root in dict.fromkeys(self._roots.get(step, [])):
-                    hooks.enter_context(root.register_prehook(partial(report, step)))
+                    hooks.append(root.register_prehook(partial(report, step)))
             yield
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     def _follow(self, step: int, node: Any, waiting: list[Any]) -> dict[int, Edge]:
         """Queue the node's successors within the step, and name those that belong to earlier steps."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -21,7 +22,7 @@ from autotest._core.objects.tree import map_leaves
 from autotest._core.world import world
 from autotest._draw.meshes import larger_mesh_of
 from autotest._program.replay import copied
-from autotest.placement import Layout, Placement, members
+from autotest.placement import Layout, Placement, members, shared_layout
 from autotest.targets._origins import origin_of, unwrapped
 from autotest.targets.protocol import Piece
 
@@ -114,7 +115,7 @@ class DTensorTarget:
         self._pending: dict[int, Any] = {}  # the partial placements of this case's results
         self._placements: dict[DeviceMesh, Placement] = {}
         self._layouts: dict[tuple[int, int, int], tuple[Layout, Any, Any]] = {}
-        self._spec_templates: dict[Layout, dict[str, Any]] = {}
+        self._spec_template = lru_cache(_MOST_LAYOUTS)(self._new_spec_template)
         self.sharding_rules = DTensorRules(self.read)
 
     def version(self) -> str:
@@ -144,11 +145,15 @@ class DTensorTarget:
 
     def place(self, piece: Piece, stride: Sequence[int], requires_grad: bool) -> DTensor:
         layout = piece.layout
-        if (template := self._spec_templates.get(layout)) is None:
-            mesh = self._meshes[layout.placement]
-            template = self._spec_templates[layout] = internals.spec_template(mesh, map(to_torch, layout.sbp))
+        template = self._spec_template(layout, tuple(piece.shape), tuple(stride), piece.local.dtype)
         local = piece.local if layout.placement.type == "cpu" else piece.local.to(layout.placement.type)
-        return internals.from_local(local, template, piece.shape, stride, requires_grad)
+        return internals.from_local(local, template, requires_grad)
+
+    def _new_spec_template(
+        self, layout: Layout, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype
+    ) -> dict[str, Any]:
+        placements = tuple(map(to_torch, layout.sbp))
+        return internals.spec_template(self._meshes[layout.placement], placements, shape, stride, dtype)
 
     def copy(self, tensor: DTensor, local: torch.Tensor | None = None) -> DTensor:
         return _copy(tensor, local)
@@ -212,7 +217,8 @@ class DTensorTarget:
                 self._layouts.clear()
             if mesh not in self._placements:
                 self._placements[mesh] = placement_of(mesh)
-            layout = Layout(self._placements[mesh], tuple(from_torch(each, ndim) for each in placements))
+            axes = tuple(from_torch(each, ndim) for each in placements)
+            layout = shared_layout(self._placements[mesh], axes)
             self._layouts[key] = layout, mesh, placements  # which keeps the addresses taken
         return self._layouts[key][0]
 

@@ -57,20 +57,19 @@ def has_elements(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter, AsyncCollectiveTensor) and not tensor.is_meta
 
 
-def spec_template(mesh: DeviceMesh, placements: Iterable[Any]) -> dict[str, Any]:
-    return vars(DTensorSpec(mesh, tuple(placements)))
+def spec_template(
+    mesh: DeviceMesh, placements: tuple[Any, ...], shape: Sequence[int], stride: Sequence[int], dtype: Any
+) -> dict[str, Any]:
+    """The attributes of a spec, with the hash that it keeps. Each tensor still gets a spec of its own."""
+    spec = DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), tuple(stride), dtype))
+    hash(spec)
+    return vars(spec)
 
 
-def from_local(
-    local: torch.Tensor,
-    template: dict[str, Any],
-    shape: Sequence[int],
-    stride: Sequence[int],
-    requires_grad: bool,
-) -> DTensor:
+def from_local(local: torch.Tensor, template: dict[str, Any], requires_grad: bool) -> DTensor:
     """A leaf as from `DTensor.from_local`, which takes ten times as long. See `spec_template`."""
     spec = object.__new__(DTensorSpec)
-    vars(spec).update(template, tensor_meta=TensorMeta(torch.Size(shape), tuple(stride), local.dtype))
+    vars(spec).update(template)
     return _new(DTensor, local, spec, requires_grad=requires_grad)
 
 

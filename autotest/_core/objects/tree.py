@@ -30,7 +30,10 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     if kind is tuple or kind is list:
         mapped = []
         for child in node:
-            mapped.append(map_leaves(function, child))
+            if type(child) in _UNMAPPED:
+                mapped.append(child)
+            else:
+                mapped.append(map_leaves(function, child) if is_container(type(child)) else function(child))
         return mapped if kind is list else tuple(mapped)
     if kind in _UNMAPPED:
         return node

@@ -96,6 +96,7 @@ def run_case(
         as_data = partial(_as_data, recorder.trace, hooks, watched)
         judged = judge_on_rank_0(recorder, level, endings, as_data)
     outcome, error = _conclude(setup, case, facts, judged, endings, error)
+    recorder.release()  # or its tensors, which point back to it, would wait for the garbage collector
     return outcome, recorder.trace, error
 
 
