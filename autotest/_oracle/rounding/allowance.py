@@ -342,5 +342,7 @@ class _Trials:
     def is_hopeless(self, large: bool) -> bool:
         """Whether no further trial could excuse it. In a large tensor, one such element is enough."""
         wrong = self.diff.wrong
+        if not large and wrong.any() and not (wrong & (self.diff.expected != 0)).any():
+            return False  # terms that cancel give an exact zero more often than not, which shows no error
         far_off = self.diff.beyond(self.answer, _HOPELESS)
         return not (wrong & ~far_off).any() or (large and bool((wrong & far_off).any()))
