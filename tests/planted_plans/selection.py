@@ -2,10 +2,11 @@
 
 import json
 
-from planted_plans import faults, later
+from planted_plans import faults, held_out, realistic
 from planted_plans.plans import SOUND, run_sound
+from planted_plans.switches import UNHARMED
 
-FAULTS = {"first": faults.FAULTS, "later": later.FAULTS}
+FAULTS = {"generic": faults.FAULTS, "realistic": realistic.FAULTS, "held_out": held_out.FAULTS}
 DTYPES = ("float32", "bfloat16")
 
 
@@ -22,7 +23,7 @@ def selected(request):
         ("sound", name, dtype, seed) for seed in range(asked["seeds"]) for name in SOUND for dtype in DTYPES
     ]
     if asked["seeds"]:
-        checks += [("sound", name, dtype, 0) for name in later.UNHARMED for dtype in DTYPES]
+        checks += [("sound", name, dtype, 0) for name in UNHARMED for dtype in DTYPES]
     return checks[asked["start"] :: asked["every"]]
 
 
@@ -32,7 +33,7 @@ def run(what, name, dtype, number):
     elif name in SOUND:
         run_sound(name, dtype, number)
     else:
-        later.UNHARMED[name].run(dtype)
+        UNHARMED[name].run(dtype)
 
 
 def record(check, test):
@@ -43,7 +44,7 @@ def record(check, test):
     if what == "sound":
         return entry | {
             "name": f"{name}, seed {number}",
-            "kind": (SOUND | later.UNHARMED)[name].kind,
+            "kind": (SOUND | UNHARMED)[name].kind,
             "as_due": test["outcome"] == "passed",
         }
     fault = FAULTS[what][number]

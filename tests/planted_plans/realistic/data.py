@@ -7,7 +7,7 @@ from torch import nn
 from training_plans.nets import DP, VOCABULARY, WIDTH, Mlp, both_ways, gathered, summed
 
 from autotest import check_model
-from planted_plans.later.switches import (
+from planted_plans.switches import (
     average_gradients,
     averaged,
     become,

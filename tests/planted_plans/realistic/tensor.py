@@ -17,7 +17,7 @@ from training_plans.nets import (
 )
 
 from autotest import check_model
-from planted_plans.later.switches import become, clip, entering, largest, leaving, shard, with_bugs
+from planted_plans.switches import become, clip, entering, largest, leaving, shard, with_bugs
 
 SMOOTHING, ROWS = 0.1, (VOCABULARY + 1) // 2
 

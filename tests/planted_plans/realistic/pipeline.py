@@ -9,7 +9,7 @@ from training_plans.accumulation import whole_step
 from training_plans.nets import VOCABULARY, WIDTH, Mlp, batch, cross_entropy, summed
 
 from autotest import check_model
-from planted_plans.later.switches import clip, is_plain, squared_norm, with_bugs
+from planted_plans.switches import clip, is_plain, squared_norm, with_bugs
 
 PP, PENALTY = {"mesh": {"pp": 2}}, 0.1
 

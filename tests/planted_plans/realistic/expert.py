@@ -8,7 +8,7 @@ from training_plans.experts import exchanged, travel
 from training_plans.nets import DP, WIDTH, Mlp, summed
 
 from autotest import check_model
-from planted_plans.later.switches import averaged, become, entering, leaving, shard, with_bugs
+from planted_plans.switches import averaged, become, entering, leaving, shard, with_bugs
 
 EXPERTS, OWN, BALANCE = 4, 2, 0.1
 

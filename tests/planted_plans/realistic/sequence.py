@@ -19,7 +19,7 @@ from training_plans.nets import (
 )
 
 from autotest import check_model
-from planted_plans.later.switches import (
+from planted_plans.switches import (
     average_gradients,
     become,
     gathered_for_own_use,

@@ -1,6 +1,7 @@
 """The register of plans and their bugs, and the pieces that several plans share."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from training_plans.nets import both_ways, gathered, own_part, summed
 
 from planted_plans.faults import Fault
 
-FAULTS, UNHARMED = [], {}
+_FAULTS_BY_MODULE, UNHARMED = defaultdict(list), {}
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,15 @@ def with_bugs(kind, **places):
         UNHARMED[plan.__name__] = UnharmedPlan(kind, functools.partial(plan, bug=None))
         for bug, names in places.items():
             run = functools.partial(plan, bug=bug)
-            FAULTS.append(Fault(f"{bug} in {plan.__name__}", kind, run, tuple(names.split())))
+            fault = Fault(f"{bug} in {plan.__name__}", kind, run, tuple(names.split()))
+            _FAULTS_BY_MODULE[plan.__module__].append(fault)
         return plan
 
     return register
+
+
+def faults_of(*modules):
+    return [fault for module in modules for fault in _FAULTS_BY_MODULE[module.__name__]]
 
 
 def become(module, parallel_class, bug):
@@ -67,6 +73,11 @@ def leaving(x):
 def gathered_for_own_use(x, dim):
     """Each rank does other work with the whole, so their gradients add up."""
     return both_ways(x, lambda own: gathered(own, dim), lambda whole: own_part(summed(whole), dim))
+
+
+def gathered_as_replica(x, dim):
+    """All ranks do the same work with the whole, so each has the whole gradient."""
+    return both_ways(x, lambda own: gathered(own, dim), lambda whole: own_part(whole, dim))
 
 
 def clip(gradients, norm, limit):
