@@ -51,6 +51,8 @@ def floor(op: Function, cases: Sequence[Case], mesh: DeviceMesh) -> None:
 
     def own_part(whole: torch.Tensor, placement: Any) -> DTensor:
         local = whole.detach()
+        if getattr(placement, "split_factor", 1) > 1:
+            return distribute_tensor(local, mesh, [placement], src_data_rank=None)
         if placement.is_shard():
             dim = placement.dim
             local = [*local.chunk(mesh.size(), dim), *[local.narrow(dim, 0, 0)] * mesh.size()][
