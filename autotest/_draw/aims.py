@@ -81,10 +81,11 @@ _MAGNITUDES = (
 # dimension to split, the layout of the other tensors, and whether it takes only the fewest ranks.
 _HOLLOW: tuple[dict[int, tuple[int, Sbp, bool]], ...] = (
     {3: (0, SPLIT, False)},
-    {6: (-1, SPLIT, False), 9: (0, sbp.broadcast, True)},
+    {3: (0, sbp.broadcast, True), 6: (-1, SPLIT, False)},
     {3: (1, sbp.broadcast, False)},
     {6: (-1, SPLIT, True)},
 )
+_STRIPED_ON_ONE_AXIS, _FEWEST_FOR_TWO_AXES = 3 * AIMS, 4  # that attempt; else nearly all stripes are nested
 _FEWEST_FOR_HOLLOW = 3  # ranks; on two, only a single row leaves a shard empty
 
 
@@ -115,7 +116,7 @@ def aim_for(attempt: int, first_style: int, rng: random.Random) -> Aim:
         others,
         leader=0 if cycle % 2 == 0 else rng.choice((0, 1, 1, 2)),
         dim=dim,
-        plain_mesh=attempt < 3,
+        plain_mesh=attempt < 3 or (ranks >= _FEWEST_FOR_TWO_AXES and attempt == _STRIPED_ON_ONE_AXIS),
         style=style,
         striped=aim in _STRIPED[cycle % len(_STRIPED)],
         nesting=_NESTED.get(aim),

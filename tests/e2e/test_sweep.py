@@ -99,7 +99,7 @@ def test_a_shard_under_torchrun_with_known_findings(own, tmp_path):
 
 def test_a_bug_of_ours_on_one_rank_is_no_finding(tmp_path):
     with (with_own_ops(tmp_path) / "own_ops.py").open("a") as file:
-        file.write("\nfrom autotest._engine import settle\n\nsettle.judge = None\n")
+        file.write("\nfrom autotest._engine.case import settle\n\nsettle.judge = None\n")
     run = run_command(tmp_path, "sweep", "wrong_when_even", *OWN)
     assert run.status == 1 and "error: in wrong_when_even, autotest itself failed" in run.output
     entry = run.test("wrong_when_even")

@@ -94,7 +94,8 @@ def test_expert_parallelism_and_fsdp_under_a_launcher(tmp_path):
         each["id"] for each in run.report["tests"]
     }
     for [model] in (each["models"] for each in run.report["tests"]):
-        assert model["compared_elements"] == model["trainable_elements"] and model["split_parameters"]
+        assert model["compared_elements"] + model["zero_elements"] == model["trainable_elements"]
+        assert model["compared_elements"] > model["zero_elements"] and model["split_parameters"]
 
 
 def test_a_checkpoint_that_does_not_load_is_explained_and_converted(tmp_path):
