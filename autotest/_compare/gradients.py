@@ -102,6 +102,8 @@ class Backward:
                 row.status = Status.BLANK
                 row.note = f"it is {'zero' if row.is_finite else 'not finite'} on both sides"
         early = [row for row in self.early if row is wrong]
+        if wrong and wrong.phase == Phase.GRADIENT and self.early and not origins.first_wrong(self.early):
+            wrong.note += "\nall gradients were right until before_step changed them"
         rows = [*sorted([*self._inner, *early, *self._final, *self._inputs], key=self._time), *self._returned]
         if origin and wrong:
             pairs = [(origin, wrong), *further]
