@@ -11,6 +11,11 @@ from autotest._recording.format import INPUTS, Phase, Recording, Status
 _OWN_LOSS = re.compile(r"|\['loss'\]|\.loss")  # the paths at which a model's output has its loss
 
 
+def _compact(mask: torch.Tensor) -> torch.Tensor:
+    """Most masks are true throughout, and then need no memory."""
+    return torch.tensor(True).expand_as(mask) if mask.all() else mask
+
+
 class Coverage:
     """It adds up the results of any number of comparisons of one model."""
 
@@ -25,12 +30,12 @@ class Coverage:
 
     @property
     def compared_elements(self) -> int:
-        return sum(int(shown.sum()) for shown in self._shown.values())
+        return sum(int(shown.count_nonzero()) for shown in self._shown.values())
 
     @property
     def zero_elements(self) -> int:
         """Those whose gradient was zero on both sides each time."""
-        return sum(int(finite.sum()) for finite in self._finite.values()) - self.compared_elements
+        return sum(int(finite.count_nonzero()) for finite in self._finite.values()) - self.compared_elements
 
     def add(self, result: StageResult, reference: Recording) -> None:
         """The reference must still have the stage's tensors."""
@@ -63,8 +68,8 @@ class Coverage:
                     step.tensors[row.phase][row.tensor.key].pieces[0][0],
                 )
                 finite = value.isfinite()
-                self._finite[name] = finite | self._finite.get(name, False)
-                self._shown[name] = finite & (value != 0) | self._shown.get(name, False)
+                self._finite[name] = _compact(finite | self._finite.get(name, False))
+                self._shown[name] = _compact(finite & (value != 0) | self._shown.get(name, False))
 
     @property
     def lacks_gradients(self) -> bool:

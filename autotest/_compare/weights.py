@@ -15,7 +15,7 @@ from autotest._compare.symptoms import MissingReduction, Sums, sums_of, symptom_
 from autotest._compare.thresholds import Expected, error_between
 from autotest._core.findings import name_ranks
 from autotest._oracle.tensors.closeness import epsilon
-from autotest._recording.format import Observation, Phase, Size, Status, TensorId
+from autotest._recording.format import Observation, Phase, Size, Status, TensorId, sample_of
 from autotest._recording.mesh import Axis, Mesh
 
 NOT_FOUND = "no rank was found to hold it"
@@ -205,16 +205,17 @@ def _check_small_update(pair: StepPair, row: Row, joined: _Joined, expected: Exp
     if (updates := pair.expected.tensors.get(Phase.UPDATE, {}).get(row.tensor.key)) is None:
         return
     precise, own = (update.double() for update in updates.pieces[0])
-    length = Size.of(precise).norm
+    if not (length := Size.of(precise).norm):
+        return
+    due, dtype = sample_of(expected.value).double(), expected.noise.dtype
 
     def share(update: torch.Tensor) -> float:
         return float((update * precise).sum()) / length**2
 
-    rounding = Size.of(expected.value.double() * precise).norm * epsilon(expected.noise.dtype) / 2 / length**2
-    room = _LEAST_ROOM + _MOST_DEVIATIONS * rounding
-    right = [1, share(own), 1 + share(expected.value.to(expected.noise.dtype).double() - expected.value)]
+    room = _LEAST_ROOM + _MOST_DEVIATIONS * Size.of(due * precise).norm * epsilon(dtype) / 2 / length**2
+    right = [1, share(own), 1 + share(due.to(dtype).double() - due)]
     low, high = min(right), max(right)
-    shares = [1 + share(replica.double() - expected.value) for replica in joined.replicas]
+    shares = [1 + share(sample_of(replica).double() - due) for replica in joined.replicas]
     if odd := [number for number, taken in enumerate(shares) if not low - room <= taken <= high + room]:
         row.ranks = sorted(set().union(*map(joined.holders, odd))) or row.ranks
         kind = "value" if len(odd) == len(shares) else "replica"

@@ -122,7 +122,7 @@ class ModelCheck:
 
     def _run_with(self, training: Training, changes: list[str], added: list[tuple[NewInputs, str]]) -> None:
         """`changes` say how `training` differs from the user's. Each `added` step has such a text too."""
-        reclaim(sum(values.numel() for values in self._template.values.values()))  # FSDP's model has cycles
+        reclaim(self._template.elements)  # the earlier run's model has cycles
         with rewinding():
             if (
                 run := self._parallelized(training, is_needed=bool(changes) or any(text for _, text in added))
@@ -139,7 +139,9 @@ class ModelCheck:
                 noted = [*changes, change] if change else changes
                 self._set_remark(noted)
                 try:
-                    run.step(batch, Outline.from_json(outline), optimizes=number == 0, changed=new)
+                    # Only the last updates the weights, so that the reference keeps no further copy of them.
+                    optimizes = bool(changes) and number == len(added) - 1
+                    run.step(batch, Outline.from_json(outline), optimizes, changed=new)
                 except InputsIgnored:
                     self._note("no other inputs were tried, since a step does not read those that it gets")
                     break

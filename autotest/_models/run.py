@@ -27,6 +27,7 @@ from autotest._models.reference.model import Outline, ReferenceModel
 from autotest._models.summary import Summary
 from autotest._models.template import Template, with_own_leaves
 from autotest._models.training import Training, call
+from autotest._program.memory import trim_heap
 from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import part_of, rows_of
 from autotest._recording.capture.names import mark_stages
@@ -70,6 +71,7 @@ class ModelRun:
         self._pending: list[StageResult] = []  # the result of the start, until the parallel model is settled
 
     def _record(self, phase: Phase, own: Callable[[], dict[Key, LocalPieces]]) -> None:
+        trim_heap(self._template.elements)
         observe = partial(self._ranks.observe, phase.name.lower())
         self.recording.steps[-1].tensors[phase] = self._ranks.comparing(
             self._template.title, lambda: observe(own())
@@ -103,6 +105,7 @@ class ModelRun:
 
     def _end_stage(self) -> None:
         result = self._ranks.on_rank_0(lambda: as_ours(self._next_result))
+        trim_heap(self._template.elements)
         if result["obstacle"]:
             raise UsageError(result["obstacle"])
         for finding in result["findings"]:

@@ -63,6 +63,7 @@ class Template:
         self.first_name = {name: first.setdefault(id(tensor), name) for name, tensor in self.tensors.items()}
         self.distinct = {name: self.tensors[name] for name in first.values()}
         self.values = {name: tensor.detach() for name, tensor in self.distinct.items()}
+        self.elements = sum(tensor.numel() for tensor in self.distinct.values())
         self.parameters = dict(self.model.named_parameters(remove_duplicate=False))
         self.trainable = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
         self.buffers = [name for name in self.tensors if name not in self.parameters]

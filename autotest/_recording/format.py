@@ -31,8 +31,8 @@ class Phase(str, Enum):
     BUFFER = "buffer"
     ATTRIBUTE = "attribute"  # what the step has left on a module
     OPTIMIZER = "optimizer's "  # the path goes on with "state" or "settings"
-    # Of the reference, and only where it is too small to show in the parameter: what the optimizer adds to
-    # it in the higher precision, and then what it adds in the plain model.
+    # Of the reference, and only where it is too small to show in the parameter: a `sample_of` what the
+    # optimizer adds to it in the higher precision, and then of what it adds in the plain model.
     UPDATE = "update"
     PARAMETER = "parameter"
     LATE_BUFFER = "buffer after the optimizer's step"
@@ -56,6 +56,11 @@ Pieces = dict[int, list[torch.Tensor]]  # by rank, and then in the order of call
 
 def is_absent(tensor: torch.Tensor) -> bool:
     return tensor.dtype == ABSENT.dtype and tensor.shape == ABSENT.shape
+
+
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    """At most 65,536 of its elements, from all over it."""
+    return tensor.flatten()[:: (tensor.numel() >> 16) + 1 | 1]
 
 
 class TensorId(NamedTuple):

@@ -37,6 +37,7 @@ from autotest._recording.format import (
     Status,
     Step,
     TensorId,
+    sample_of,
 )
 from autotest._recording.mesh import ONE_RANK, Coordinates
 
@@ -356,5 +357,5 @@ class ReferenceModel(RecordedThresholds):
             return
         if 0 < error_between(before, expected.value).norm < _SMALL_UPDATE * expected.allowed.norm:
             for number, value in enumerate((expected.value, after)):
-                update = (value.double() - before).to(torch.bfloat16)  # enough for a direction
+                update = (sample_of(value).double() - sample_of(before)).to(torch.bfloat16)
                 self._keep(Phase.UPDATE, tensor._replace(call=number), update)

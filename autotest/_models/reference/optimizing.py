@@ -38,7 +38,7 @@ class PlainOptimizer:
         self, state: ModelState, gradients: dict[str, torch.Tensor], take: Take
     ) -> tuple[ModelState, OptimizerSettings]:
         """It empties `gradients` as it goes, to save memory."""
-        trim_heap(elements := sum(value.numel() for value in state.values.values()))
+        trim_heap(elements := self._template.elements)
         with self._host.running(state, self._precision, self._notes) as model:
             parameters = dict(model.named_parameters())
             stepper = self._made(parameters, state)

@@ -18,6 +18,7 @@ from autotest._models.template import Template, with_own_leaves
 from autotest._models.training import Training, call
 from autotest._oracle.tensors.closeness import identical
 from autotest._program.autocast import reference_autocast
+from autotest._program.memory import trim_heap
 from autotest._program.replay import overwrite
 from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import rows_of
@@ -54,6 +55,7 @@ class Pass:
     """Call `forward` or `backward`, once. What stays afterwards holds no copy of the weights."""
 
     def __init__(self, step: StepInputs, precision: Precision, take: Take) -> None:
+        trim_heap(step.template.elements)
         self._step, self._precision, self._take = step, precision, take
         self._leaves = with_own_leaves(step.batch, precision.convert)
         self._batch = map_tensors(torch.clone, self._leaves)
