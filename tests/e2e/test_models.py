@@ -16,7 +16,7 @@ FAULTS = {
     "unsynced_norms": ("gradient", "blocks.0.norm.weight", ALONE),
     "frozen": ("gradient", "blocks.0.up.weight", "zero or missing"),
     "untied": ("gradient", "head.weight", "ties it to embed.weight"),
-    "local_clipping": ("gradient", "head.weight", "right until before_step changed them\nit is"),
+    "local_clipping": ("gradient", "head.weight", "right until before_step changed them\nthe replicas are"),
     "fault_before_clipping": ("gradient", "blocks.1.up", "ahead of before_step"),
     "a_quarter_off": ("value", "blocks.0.up", "1.25 times the reference"),
     "drifting_replicas": ("replica", "head.bias", "the replicas differ"),

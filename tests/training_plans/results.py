@@ -159,6 +159,16 @@ def output_has_another_part(dtype):
     telling(dtype, nothing, change=after(lambda args, output: (output[0], 1.0)))
 
 
+@right()
+def other_part_is_left_out(dtype):
+    telling(dtype, nothing, change=after(lambda args, output: (output[0], 1.0)), layouts={"[1]": None})
+
+
+@right(words="layouts leaves it out")
+def attribute_is_left_out(dtype):
+    telling(dtype, WAYS["in_a_layers_attribute"][1], False, layouts={"act.seen": None})
+
+
 @fault("replica", "Telling", "it is missing on rank 1")
 def part_of_the_output_is_lost_on_one_rank(dtype):
     lose = after(lambda args, output: (output[0], None if dist.get_rank() else output[1]))

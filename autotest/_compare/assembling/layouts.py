@@ -31,7 +31,9 @@ class Layouts:
         self._stated = {pattern: _checked(pattern, sbp, mesh) for pattern, sbp in given.items()}
 
     def check_used(self, keys: Collection[Key]) -> None:
-        for pattern in self._stated:
+        for pattern, stated in self._stated.items():
+            if stated is None and pattern.startswith(("[", ".")):
+                continue  # a part of the model's output, which only the parallel model may have
             if not any(fnmatch.fnmatchcase(key[0], pattern) or _names_output(pattern, key) for key in keys):
                 raise UsageError(
                     f"check_model: no submodule, output, attribute or weight matches layouts[{pattern!r}]"
