@@ -36,8 +36,7 @@ def _optimizers_in(root: Any) -> list[Any]:
     for outer in list(found.values()):  # torch's own wrappers are closed to a survey
         inner = [value for value in vars(outer).values() if isinstance(value, torch.optim.Optimizer)]
         found |= {id(optimizer): optimizer for optimizer in inner}
-    own = [root] if id(root) not in found and not found else []
-    return [optimizer for optimizer in [*found.values(), *own] if hasattr(optimizer, "param_groups")]
+    return [optimizer for optimizer in list(found.values()) or [root] if hasattr(optimizer, "param_groups")]
 
 
 @dataclass
@@ -51,7 +50,7 @@ class Stepper:
         """Take a step of both. Returns the settings of each tensor that the optimizer holds."""
         self.optimizer.step()
         settings: dict[torch.Tensor, GroupSettings] = {}
-        for tensor, optimizer, group in self._held():
+        for tensor, optimizer, group in self.held():
             declared = [*getattr(optimizer, "defaults", ()), "initial_lr", STEP_COUNTER]
             settings.setdefault(tensor, GroupSettings(type(optimizer).__name__, _values(group), declared))
             if state := getattr(optimizer, "state", {}).get(tensor):
@@ -60,12 +59,12 @@ class Stepper:
                     settings[tensor].values[STEP_COUNTER] = _as_json(state["step"])
         if self.scheduler is not None:
             self.scheduler.step()
-        for tensor, _, group in self._held():
+        for tensor, _, group in self.held():
             for label, value in _values(group).items():
                 settings[tensor].values.setdefault(label + NEXT, value)
         return settings
 
-    def _held(self) -> Iterator[tuple[torch.Tensor, Any, Mapping[str, Any]]]:
+    def held(self) -> Iterator[tuple[torch.Tensor, Any, Mapping[str, Any]]]:
         for optimizer in _optimizers_in(self.optimizer):
             for group in optimizer.param_groups:
                 for tensor in group["params"]:
@@ -74,7 +73,7 @@ class Stepper:
     def state(self) -> dict[str, dict[torch.Tensor, torch.Tensor]]:
         """The state of each tensor, by a label such as "state exp_avg". Step counters are settings."""
         found: dict[str, dict[torch.Tensor, torch.Tensor]] = defaultdict(dict)
-        for tensor, optimizer, _ in self._held():
+        for tensor, optimizer, _ in self.held():
             state = getattr(optimizer, "state", {}).get(tensor)
             for name, entry in state.items() if isinstance(state, Mapping) else ():
                 for path, value in results_in(entry) if name != "step" else ():
@@ -104,12 +103,7 @@ def master_copies(stepper: Stepper, parameters: Sequence[torch.Tensor]) -> dict[
 
     Call it before the first step, while a copy in a higher precision still has its parameter's values.
     """
-    held = dict.fromkeys(
-        tensor
-        for optimizer in _optimizers_in(stepper.optimizer)
-        for group in optimizer.param_groups
-        for tensor in group["params"]
-    )
+    held = dict.fromkeys(tensor for tensor, _, _ in stepper.held())
     own = dict.fromkeys(parameters)
     free, copies = [tensor for tensor in held if tensor not in own], {}
     for parameter in (tensor for tensor in own if tensor not in held):
