@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-SILENT_KINDS = ("value", "shape", "dtype", "replica", "gradient", "random", "accepted", "optimizer")
+SILENT_KINDS = ("value", "shape", "dtype", "replica", "gradient", "random", "accepted", "optimizer", "data")
 KINDS = (*SILENT_KINDS, "error", "desync", "hang", "crash")
 STRIPED = "striped"
 LAYOUT_KEYS = ("even", "uneven", "empty", STRIPED, "partial", "broadcast")
@@ -26,6 +26,7 @@ BY_NUMPY = "numpy"
 TRANSFORMERS = "transformers"  # the target of `autotest models`, whose version its findings go by
 PLANS = ("tp", "ep", "fsdp")  # that `autotest models` knows
 BODY = "test body"  # the op of a finding that no step is to blame for
+SCRIPT = "script"  # that of a finding in a user's script that names no weight; the report has null
 NO_GRADIENT = "no gradient was compared"
 UNJUDGED = "the gradient cannot be judged"
 SHAPES_ONLY = "only shapes were compared, not values"
@@ -90,6 +91,10 @@ class Finding:
     cause: Cause | None = None
     script_ranks: int | None = None  # that its script needs
     input_names: list[str] = field(default_factory=list)  # as in `call`
+    optimizer_step: int | None = None  # of a user's script, counted from 1
+    factor: float | None = None  # if the wrong tensor is that multiple of the right one
+    settings: dict[str, str] | None = None  # from `search`: the fewest that still show it
+    command: str | None = None  # from `search`: the `autotest compare` that shows it alone
 
     @property
     def layout_class(self) -> str:
@@ -112,7 +117,7 @@ class Finding:
     def in_report(self) -> dict[str, Any]:
         return {
             "kind": self.kind,
-            "op": self.op,
+            "op": None if self.op == SCRIPT else self.op,
             "ranks": self.ranks,
             "known": self.known,
             "message": "\n".join(filter(None, [self.message, self.context and f"in {self.context}"])),
@@ -131,6 +136,10 @@ class Finding:
             "picture": self.picture,
             "in_backward": self.in_backward,
             "cause": self.cause and vars(self.cause),
+            "step": self.optimizer_step,
+            "factor": self.factor,
+            "settings": self.settings,
+            "command": self.command,
         }
 
 
@@ -249,6 +258,7 @@ class Tally(Comparisons):
     strategies: dict[str, int] = field(
         default_factory=dict
     )  # cases, by the inputs of each that a rule offered
+    run: dict[str, Any] | None = None  # of a user's script, as in the report
 
     @property
     def ran(self) -> dict[str, list[str]]:
@@ -303,6 +313,7 @@ class Tally(Comparisons):
             "with_numpy": {op: row[BY_NUMPY] for op, row in self.references.items() if BY_NUMPY in row},
             "without_numpy": without_numpy(self.references),
             "strategies": self.strategies,
+            "run": self.run,
         }
 
 

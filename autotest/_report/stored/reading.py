@@ -4,14 +4,21 @@ import json
 from pathlib import Path
 from typing import Any
 
-from autotest._core.findings import CallCounts, add_calls, count_call, present_name
+from autotest._core.findings import SCRIPT, CallCounts, add_calls, count_call, present_name
 from autotest._report.stored.json_file import FORMAT
 
 Json = dict[str, Any]
 
 # What readers rely on. A name that ends in "?" may be missing or null, and "*" stands for any name.
 _CAUSE = {"id": str, "summary?": str, "op?": str, "strategy?": str, "source?": str}
-_FINDING = {"kind": str, "op": str, "message": str, "layout_class?": str, "seen_in?": [str], "cause?": _CAUSE}
+_FINDING = {
+    "kind": str,
+    "op?": str,
+    "message": str,
+    "layout_class?": str,
+    "seen_in?": [str],
+    "cause?": _CAUSE,
+}
 _TEST = {
     "id": str,
     "outcome": str,
@@ -75,7 +82,7 @@ def upgraded(report: Json) -> Json:
 def _upgraded_test(test: Json) -> Json:
     has_cases = test["outcome"] == "passed" or test["findings"] or test["cases"].get("checked")
     calls = None if test.get("calls") is None else _renamed(test["calls"])
-    new = {"compared": bool(has_cases), **{name: {} for name in _COUNTS}, **test, "calls": calls}
+    new = {"compared": bool(has_cases), "run": None, **{name: {} for name in _COUNTS}, **test, "calls": calls}
     new["models"] = [_UNTOLD_OF_MODELS | model for model in test.get("models", [])]
     new["findings"] = [_upgraded_finding(finding) for finding in test["findings"]]
     if test.get("backward_calls") is None:
@@ -88,7 +95,7 @@ def _upgraded_finding(finding: Json) -> Json:
     in_backward = finding["kind"] == "gradient" or finding["message"].startswith("in backward")
     layout = finding.get("layout_class") or "none"
     return finding | {
-        "op": present_name(finding["op"]),
+        "op": present_name(finding.get("op") or SCRIPT),
         "in_backward": bool(finding.get("in_backward", in_backward)),
         "layout_class": layout,
         "seen_in": finding.get("seen_in") or [layout],
