@@ -1,0 +1,1 @@
+"""`watch`, `compare` and `search`, which check a user's own script from outside."""
