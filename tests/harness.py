@@ -52,6 +52,7 @@ def command(launcher, ranks, *arguments):
 
 
 _FORKS = Forks(clean_env())
+warm_python = _FORKS.python
 
 
 def start(arguments, folder, cold=False, **options):

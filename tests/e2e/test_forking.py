@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import BIN, clean_env, finish, kill_tree, leftovers, processes_in, start, wait_for
+from harness import BIN, clean_env, finish, kill_tree, leftovers, processes_in, start, wait_for, warm_python
 
 SELF_PORTRAIT = """
 import atexit, json, os, sys
@@ -16,6 +16,13 @@ facts = [sys.argv, os.getcwd(), sys.path, os.environ["WORD"], input(), __name__]
 atexit.register(print, json.dumps(facts))
 print("torch" in sys.modules, file=sys.stderr)
 sys.exit(7)
+"""
+HOOKS = """
+import atexit, sys, traceback
+def hook(kind, error, frames):
+    print(kind.__name__, [frame.name for frame in traceback.extract_tb(frames)])
+sys.excepthook = hook
+atexit.register(print, "at exit")
 """
 WAITING = """
 import pathlib, subprocess, time
@@ -40,6 +47,18 @@ def test_a_fork_sees_what_a_new_interpreter_sees(tmp_path, way):
     )
     assert fork.status == new.status == 7
     assert fork.output.splitlines() == ["True", new.output.splitlines()[1]]
+
+
+def test_a_warm_python_takes_the_hooks_of_a_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HOOKS)
+    program(tmp_path, "def fail():\n    raise KeyError\nfail()")
+    env = clean_env(PYTHONPATH=str(tmp_path))
+    fork, new = (
+        finish(start([python, "program.py"], tmp_path, env=env), tmp_path, 60)
+        for python in (warm_python(), sys.executable)
+    )
+    assert fork.status == new.status == 1
+    assert fork.output == new.output == "KeyError ['<module>', 'fail']\nat exit\n"
 
 
 def test_a_variable_that_torch_reads_at_its_import_gets_a_new_interpreter(tmp_path):

@@ -31,6 +31,19 @@ _MODULES = (
 # Its import changes torch a little, so only the commands that need it anyway get it.
 _OP_DB = ("torch.testing._internal.common_methods_invocations",)
 _NEED_OP_DB = {"sweep", "fuzz"}
+# What the scripts in `tests/scripts` import besides.
+TRAINING = (
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.optim",
+    "torch.distributed.pipelining",
+)
+TRANSFORMERS = (
+    "accelerate",
+    "transformers.trainer",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.t5.modeling_t5",
+)
 # The interpreter or those modules read such variables once, so it is too late to set them in a fork.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "TORCH", "PYTORCH", "CUDA", "OMP_", "MKL_", "HF_")
 _READ_LATER = ("PYTHONPATH", "PYTHON_EXEC", "TORCHELASTIC_", "TORCHINDUCTOR_CACHE_DIR")
@@ -67,10 +80,14 @@ class Forks:
         customized = any(Path(folder, "sitecustomize.py").exists() for folder in path)
         if sys.platform != "linux" or not arguments or customized or _settings(env) != _settings(self._env):
             return line, env
-        python = self._python(sys.executable, _MODULES)
-        if _NEED_OP_DB.intersection(arguments) and "pytest" not in arguments:
-            python = self._python(python, _OP_DB)
+        needs_op_db = _NEED_OP_DB.intersection(arguments) and "pytest" not in arguments
+        python = self.python(*_OP_DB) if needs_op_db else self.python()
         return [python, *arguments], {"PYTHON_EXEC": python, **env}
+
+    def python(self, *modules):
+        """The path of a stand-in for `python` that has imported torch and these modules."""
+        python = self._python(sys.executable, _MODULES)
+        return self._python(python, modules) if modules else python
 
     def _start_server(self, parent, modules):
         """Returns the path of a program that takes the place of `python`. `parent` may be such a one."""

@@ -91,19 +91,34 @@ def become_new(folder, env):
         torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
 
 
+def customize():
+    """As `site` does at the start of an interpreter. It is how `autotest watch` gets into a script."""
+    sys.modules.pop("sitecustomize", None)
+    if importlib.util.find_spec("sitecustomize"):
+        importlib.import_module("sitecustomize")
+
+
 def run(arguments):
     sys.orig_argv = [sys.executable, *arguments]
     if arguments[0] == "-u":  # as torchrun passes it
         arguments = arguments[1:]
         sys.stdout.reconfigure(line_buffering=True)
-    if arguments[0] == "-m":
-        sys.argv = arguments[1:]
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = arguments
-        sys.path.insert(0, os.path.dirname(os.path.realpath(arguments[0])))
-        runpy.run_path(arguments[0], run_name="__main__")
+    is_module = arguments[0] == "-m"
+    sys.argv = arguments[1:] if is_module else arguments
+    customize()
+    try:
+        if is_module:
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(arguments[0])))
+            runpy.run_path(arguments[0], run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__.tb_next
+        while frames and frames.tb_frame.f_globals is vars(runpy):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(1)
 
 
 def main(path, *modules):
