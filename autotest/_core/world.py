@@ -13,6 +13,7 @@ class World:
     size: int = 2
     device: str = "cpu"
     mesh: tuple[int, ...] | None = None  # the sizes of the axes, if the run pins one
+    imports: tuple[str, ...] = ()  # the modules that `--import` has named
     host: str = LOOPBACK  # in a worker: where the others reach rank 0
     devices: dict[str, Any] = field(default_factory=dict)  # in a worker: as in the report
 

@@ -1,11 +1,13 @@
 """Give each rank its device, choose the backend that connects them, and tell whether a device still works."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from autotest._core.device_types import full_precision
 from autotest._core.world import world
 
 
@@ -24,7 +26,11 @@ def accelerator() -> str | None:
 
 
 def claim(kind: str, place: int, machine: str) -> Device:
-    """Make a device the current one. `place` counts the ranks of this machine, which take turns."""
+    """Make a device the current one. `place` counts the ranks of this machine, which take turns.
+
+    Libraries such as transformers take device number `LOCAL_RANK` of the type that torch says it has. So both
+    are made to name this device.
+    """
     module = torch.get_device_module(kind)
     if not module.is_available():
         raise RuntimeError(
@@ -36,16 +42,14 @@ def claim(kind: str, place: int, machine: str) -> Device:
         full_precision()
     elif hasattr(module, "set_device"):
         module.set_device(index)
+    if kind != "cpu":
+        os.environ["LOCAL_RANK"] = str(index)
+    if accelerator() not in (None, kind):
+        torch._C._get_accelerator = lambda *_, **__: torch.device(kind)
     about = module.get_device_properties(index) if hasattr(module, "get_device_properties") else None
     if about is None:
         return Device("cpu", None) if kind == "cpu" else Device(f"{kind}:{index}", f"{machine} {index}")
     return Device(f"{kind}:{index} ({about.name})", str(getattr(about, "uuid", f"{machine} {index}")))
-
-
-def full_precision() -> None:
-    """TF32 keeps 10 bits of float32's 23. cuDNN uses it by default, and cuBLAS if a variable says so."""
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.set_flags(_allow_tf32=False)  # assigning it fails once `op_db` has been imported
 
 
 def connection(kind: str, devices: list[Device]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Choices that depend on the device, tried without one."""
 
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -46,15 +47,16 @@ def test_ranks_take_the_devices_in_turn(monkeypatch):
     monkeypatch.setattr(torch, "get_device_module", lambda _: module)
     monkeypatch.setattr(torch.accelerator, "set_device_index", current.append)
     monkeypatch.setattr(devices, "accelerator", lambda: "xpu")
+    monkeypatch.setenv("LOCAL_RANK", "2")
     monkeypatch.setattr(devices, "full_precision", lambda: current.append("no TF32"))
     assert [devices.claim("xpu", place, "m").identity for place in (1, 2)] == ["GPU-1", "GPU-0"]
-    assert current == [1, "no TF32", 0, "no TF32"]
+    assert current == [1, "no TF32", 0, "no TF32"] and os.environ["LOCAL_RANK"] == "0"
 
 
 def test_tf32_is_off_whatever_the_environment_says():
     program = """
 import torch
-from autotest._ranks.devices import full_precision
+from autotest._core.device_types import full_precision
 torch.backends.disable_global_flags()  # as importing op_db does
 for _ in range(2):
     cudnn = torch.backends.cudnn

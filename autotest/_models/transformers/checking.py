@@ -82,7 +82,8 @@ class CaseModels:
 
         training = Training(
             Loss(reach=Reach.OWN_LOSS),  # as in a finding's script
-            lambda parameters: torch.optim.SGD(parameters, LEARNING_RATE),
+            # An accelerator's default is `foreach`, which cannot take a plan's mix of tensors and DTensors.
+            lambda parameters: torch.optim.SGD(parameters, LEARNING_RATE, foreach=False),
             micro_batches=1 if self.needs_whole_batch else MICRO_BATCHES,
             step=_accumulating if self.needs_whole_batch else None,
         )

@@ -12,6 +12,7 @@ from autotest._core.findings import SILENT_KINDS, Finding
 from autotest._core.world import world
 from autotest._models.transformers.building import LENGTH, MICRO_BATCHES, NOISE, vocabulary
 from autotest._models.transformers.checking import LEARNING_RATE, CaseModels
+from autotest._report.scripts.frame import rank_setup
 
 _WIDTH = 106
 _START = """\
@@ -24,7 +25,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, DistributedConfig
 
-options = {options}
+{rank_setup}options = {options}
 torch.manual_seed({seed})
 model = AutoModelForCausalLM.from_config(AutoConfig.for_model({model_type!r}, **options))
 for weight in model.state_dict().values():
@@ -46,7 +47,7 @@ for ids in batch.chunk({micro_batches}):  # gradient accumulation
 """
 _STEP = f"""\
 for each in (plain, parallel):
-    torch.optim.SGD(each.parameters(), {LEARNING_RATE}).step()
+    torch.optim.SGD(each.parameters(), {LEARNING_RATE}, foreach=False).step()
 """
 _COMPARE = """
 
@@ -103,6 +104,7 @@ def script_of(finding: Finding, check: CaseModels) -> str:
         torch=torch.__version__.partition("+")[0],
         ranks=world.size,
         imports="from math import inf, nan\n" if re.search(r"\b(inf|nan)\b", options) else "",
+        rank_setup=rank_setup(),
         options=options,
         seed=check.seed,
         model_type=case.model_type,

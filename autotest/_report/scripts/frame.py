@@ -5,6 +5,9 @@ import inspect
 import re
 from types import ModuleType
 
+import torch
+
+from autotest._core.device_types import FULL_PRECISION
 from autotest._core.disk import package_path
 from autotest._core.findings import Finding
 from autotest._core.world import world
@@ -19,16 +22,11 @@ re sys types zlib"""
 
 
 def framed(main: str, finding: Finding, target: Target, source: Source) -> str:
-    own = [path_line(source.roots)] if source.roots else []
-    own += source.modules.values()
+    own = _users_imports(source)
     functions = _functions(main, source.definitions, (target.script, script_checks, staging))
     body = "\n\n".join([*functions, main])
-    named = set(re.findall(r"(?<![\w.])(\w+)\.\w", "\n".join([*own, body]))) | (
-        {"os"} if source.roots else set()
-    )
-    standard = [name for name in _STANDARD_MODULES.split() if name.partition(".")[0] in named]
     short = getattr(target.script, "SHORT", None)
-    imports = [f"import {', '.join(standard)}"] if standard else []
+    imports = _standard_imports([*own, body], source)
     imports += [
         "import torch",
         "import torch.distributed as dist",
@@ -36,6 +34,33 @@ def framed(main: str, finding: Finding, target: Target, source: Source) -> str:
         *(_needed(f"{target.script.IMPORTS}\n{short.IMPORTS}", body) if short else [target.script.IMPORTS]),
     ]
     return "\n".join([*_header(finding, target), *imports, *own, "", body, ""])
+
+
+def _users_imports(source: Source) -> list[str]:
+    """The lines that import the user's modules, among them the back end of the run's device."""
+    backend = getattr(torch.get_device_module(world.device), "__name__", "").partition(".")[0]
+    for name in (*world.imports, backend):
+        source.import_unless_torchs(name)
+    paths = [path_line(source.roots)] if source.roots else []
+    return [*paths, *source.modules.values()]
+
+
+def _standard_imports(lines: list[str], source: Source) -> list[str]:
+    named = set(re.findall(r"(?<![\w.])(\w+)\.\w", "\n".join(lines)))
+    if source.roots:
+        named.add("os")
+    standard = [name for name in _STANDARD_MODULES.split() if name.partition(".")[0] in named]
+    return [f"import {', '.join(standard)}"] if standard else []
+
+
+def rank_setup() -> str:
+    """For a script whose library starts the process group: what the run did otherwise, with its imports."""
+    source = Source(None)
+    own, main = _users_imports(source), "\n".join(process_group_lines())
+    if not own and world.device == "cpu" and not devices.accelerator():
+        return ""
+    lines = [*own, *_functions(main, {}, (staging,)), main]
+    return "\n".join([*_standard_imports(lines, source), *lines, "", ""])
 
 
 def process_group_lines() -> list[str]:
@@ -46,8 +71,11 @@ def process_group_lines() -> list[str]:
         lines[:0] = [
             'index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()',
             "torch.accelerator.set_device_index(index)",
-            "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False",
+            'os.environ["LOCAL_RANK"] = str(index)',
+            FULL_PRECISION,
         ]
+    elif devices.accelerator():
+        lines.insert(0, f"torch._C._get_accelerator = lambda: torch.device({world.device!r})")
     if world.devices.get("through_cpu"):
         lines.append(f"staged = stage_collectives({guard.collectives()})")
     return lines
