@@ -83,9 +83,8 @@ def shrinking_steps(results: Results) -> Iterator[Combination]:
     sightings = smallest_sightings(results)
     for fault in sightings:
         if steps := list(untried_parts(results, fault.combination)):
-            yield next(_guesses(results, fault, sightings), None) or min(
-                steps, key=lambda step: _passes(results, step)
-            )
+            steps.sort(key=lambda step: _passes(results, step))
+            yield next(_guesses(results, fault, sightings), steps[0])
 
 
 def untried_parts(results: Results, combination: Combination) -> Iterator[Combination]:
