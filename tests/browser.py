@@ -73,6 +73,38 @@ class Page:
         code = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent.toWellFormed())"
         return self.browser.execute_script(code, selector)
 
+    def search(self, words, field="#search"):
+        self.one(field).clear()
+        self.one(field).send_keys(words)
+
+    def click(self, text, among="button"):
+        """The first element of that tag whose text has `text`."""
+        self.browser.find_element("xpath", f"//{among}[contains(., {json.dumps(text)})]").click()
+
+    def visit(self, address):
+        """As in a new tab."""
+        self.browser.get("data:,")
+        self.browser.get(address)
+
+    def is_in_view(self, selector):
+        """Whether its first line is on the screen, with nothing painted over it."""
+        code = """const element = document.querySelector(arguments[0]), box = element.getBoundingClientRect();
+            return [box.left + 10, box.right - 10].every((x) =>
+              element.contains(document.elementFromPoint(x, box.top + 8)))"""
+        return self.browser.execute_script(code, selector)
+
+    @contextlib.contextmanager
+    def sized(self, width, height=800):
+        self.browser.set_window_size(width, height)
+        try:
+            yield
+        finally:
+            self.browser.set_window_size(1400, 1000)
+
+    @property
+    def is_too_wide(self):
+        return self.browser.execute_script("return document.documentElement.scrollWidth > innerWidth")
+
     def expect(self, selector, texts):
         deadline = time.monotonic() + 10
         while self.texts(selector) != texts and time.monotonic() < deadline:

@@ -62,11 +62,14 @@ def _figures(row: Row) -> str:
     return f": error {row.error:.2g}, allowed {row.allowed:.2g}, read as [{row.layout}]"
 
 
-def divergence(pair: StepPair, origin: Row, wrong: Row, cause: Row | None = None) -> Divergence:
+def divergence(
+    pair: StepPair, origin: Row, wrong: Row, cause: Row | None = None, *, is_first: bool = True
+) -> Divergence:
     """`wrong` follows from `origin`, or is the same row. `cause` is a setting or a state that explains it."""
     origin.status = Status.WRONG
     when = f"in step {origin.step}" if origin.step else "as parallelize left it"
-    lines = [f"{when}, {_subject(pair, origin)} is the first to diverge{_figures(origin)}"]
+    how = "is the first to diverge" if is_first else "diverges too"
+    lines = [f"{when}, {_subject(pair, origin)} {how}{_figures(origin)}"]
     if untied := pair.reference.names_of(origin.name) - pair.run.names_of(origin.name) - {origin.name}:
         lines.append(f"the plain model ties it to {', '.join(sorted(untied))}, and the parallel one does not")
     lines.append(origin.explanation)

@@ -106,8 +106,8 @@ class Backward:
             wrong.note += "\nall gradients were right until before_step changed them"
         rows = [*sorted([*self._inner, *early, *self._final, *self._inputs], key=self._time), *self._returned]
         if origin and wrong:
-            pairs = [(origin, wrong), *further]
-            return [*rows, *(row for row, _ in pairs)], [divergence(pair, *both) for both in pairs]
+            others = [divergence(pair, *both, is_first=False) for both in further]
+            return [*rows, origin, *(row for row, _ in further)], [divergence(pair, origin, wrong), *others]
         left = [row for row in self._final if row.missing or row.status == Status.UNCOMPARED]
         left = [row for row in left if not pair.layouts.leaves_out(row.name)]
         return rows, [not_compared(left, lost.get(left[0].name, left[0].note))] if left else []

@@ -135,6 +135,7 @@ class Finding:
             "backend": self.backend or None,
             "picture": self.picture,
             "in_backward": self.in_backward,
+            "of_model": self.of_model,
             "cause": self.cause and vars(self.cause),
             "step": self.optimizer_step,
             "factor": self.factor,

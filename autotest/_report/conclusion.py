@@ -9,7 +9,7 @@ from collections import Counter
 from autotest._core.findings import STRIPED, UNJUDGED, Conclusion, Tally, is_split_class
 from autotest._report.text.terminal import headline, no_gradient_text, reasons_text
 
-_BACKWARD_PASSES = ("torch.autograd.backward", "torch.autograd.grad", "torch.Tensor.backward")
+BACKWARD_PASSES = ("torch.autograd.backward", "torch.autograd.grad", "torch.Tensor.backward")
 
 
 def conclude(tally: Tally, *, is_generated: bool = False, needs_cases: bool = True) -> Conclusion:
@@ -60,7 +60,7 @@ def _declined_splits(tally: Tally, is_generated: bool) -> str:
 
     An author has chosen each op of a test, so one declined op is enough. A command tries what it can.
     """
-    results = {op: _on_splits(row) for op, row in tally.calls.items() if op not in _BACKWARD_PASSES}
+    results = {op: _on_splits(row) for op, row in tally.calls.items() if op not in BACKWARD_PASSES}
     declined = [op for op, seen in results.items() if seen == {"unsupported"}]
     if declined and (not is_generated or len(declined) == sum(map(bool, results.values()))):
         takes_stripes = any(

@@ -40,8 +40,8 @@ def test_it_shows_a_models_error_layer_by_layer(page):
         row | {"name": "rope", "status": "not compared", "error": None, "allowed": None},
     ]
     page.open(report(entry() | {"models": [{"model": "Net", "mesh": {"tp": 2}, "layers": rows}]}))
-    page.expect("#models tbody th", ["<b>up", "down", "rope"])
-    page.expect("#models tbody .silent", ["wrong"])
+    page.expect("#models tbody th", ["<b>up", "downfirst divergence", "rope"])
+    page.expect("#models td.silent", ["wrong"])
 
 
 def test_a_models_pass_says_what_was_split(page):
@@ -57,7 +57,7 @@ def test_a_models_pass_says_what_was_split(page):
     }
     model = {"model": "Net", "mesh": {"tp": 2}, "layers": [row], "passed": True, "batch_axes": []}
     page.open(report(entry() | {"models": [model | counts | {"parameters": 37, "split_parameters": 2}]}))
-    assert "2 of 37 parameters were split (5% of the elements)" in page.texts("#models h2")[0]
+    assert "2 of 37 parameters were split (5% of the elements)" in page.texts("#models .about")[0]
 
 
 def test_matrix_search_and_filters(page):
@@ -146,7 +146,7 @@ def test_a_full_sweep_fits_a_phone(page):
     overflow = page.browser.execute_script("return document.documentElement.scrollWidth - innerWidth")
     page.browser.set_window_size(1400, 1000)
     assert overflow <= 0
-    assert (page.texts("#op-count"), len(page.texts(".group"))) == (["750"], 100)
+    assert (page.texts("#row-count"), len(page.texts(".group"))) == (["750"], 100)
     page.browser.execute_script("setInterval(() => document.querySelector('.scroller').scrollBy(0, 1e5), 20)")
     page.expect("#matrix tbody th", sorted(each["id"] for each in tests))
     page.one("#groups > button").click()

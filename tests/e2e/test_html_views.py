@@ -48,28 +48,23 @@ SWEEP = report(
 )
 
 
-def search(page, words):
-    page.one("#search").clear()
-    page.one("#search").send_keys(words)
-
-
 def test_a_search_gives_a_few_causes_with_the_widest_first(page):
     page.open(SWEEP)
-    search(page, "functional.conv")
+    page.search("functional.conv")
     page.expect("#groups > * > summary b", ["wide", "narrow", "loud"])
-    page.expect("#finding-count", ["6 of 9, with 3 causes"])
+    page.expect("#finding-count", ["6 of 9: 3 silent, 3 loud; 3 causes"])
     assert f"{F}.conv1d, {F}.conv2d" in page.texts(".cause summary")[0]
-    search(page, "convert")
+    page.search("convert")
     page.expect("#matrix tbody th", ["torch.to"])
-    search(page, "conv")
-    page.expect("#op-count", ["6 of 9"])
+    page.search("conv")
+    page.expect("#row-count", ["6 of 9"])
 
 
 def test_the_address_brings_the_view_back(page):
     page.open(SWEEP)
-    search(page, "conv")
-    page.expect("#op-count", ["6 of 9"])
-    page.one(".cause:nth-child(2) summary").click()
+    page.search("conv")
+    page.expect("#row-count", ["6 of 9"])
+    page.one(".cause:nth-of-type(2) summary").click()
     page.expect("article .message", ["wrong"])
     parts = ("#matrix tbody th", "#groups details[open] > summary", "#selection:not([hidden])")
     for step in (lambda: None, lambda: page.one("#matrix tr:nth-child(2) td.silent").click()):
@@ -90,13 +85,79 @@ def test_the_address_brings_the_view_back(page):
 def test_cells_count_what_the_filters_keep(page):
     page.open(SWEEP)
     page.one("option[value=gradient]").click()
-    page.expect("#matrix tbody :is(th, td.silent)", ["torch.mul", "·← ✕1"])
+    page.expect("#matrix tbody :is(th, td.silent)", ["torch.mul", "…← ✕1"])
     page.one("#matrix td.silent").click()
     page.expect(".group .badge", ["✕ gradient"])
     page.one("[type=reset]").click()
     page.one("#new").click()
-    search(page, "torch.to")
+    page.search("torch.to")
     page.expect("#matrix td.silent", [])
+
+
+def test_silent_and_loud_findings_are_counted_apart_and_listed_as_in_the_terminal(page):
+    mixed = failing("torch.conv_error", "error", WIDE)
+    page.open(
+        report(
+            *SWEEP["tests"], mixed, failing("torch.abs", "error"), failing("torch.Z", why=cause("0", "tie"))
+        )
+    )
+    entries = page.texts(
+        "#groups > :is(h3, h4), #groups > .cause > summary b, #groups > .group > summary code"
+    )
+    uncaused = "No cause is known for these"
+    assert entries == [
+        *("Silently wrong", "wide", "tie", "narrow", uncaused, "torch.mul", "torch.mul"),
+        *("Loud", "loud", uncaused, "torch.abs"),
+        *("Known", uncaused, "torch.to"),
+    ]
+    assert page.texts(".cause:first-of-type > summary .badge") == ["✕ 2 silent", "▲ 1 loud"]
+    assert page.texts("#finding-count") == ["7 silent, 5 loud; 4 causes, and 4 findings without one"]
+
+
+def test_a_link_leads_to_its_finding(page):
+    page.open(report(*(failing(f"torch.op{number:03}") for number in range(130))))
+    page.click("Show more")
+    page.click("op120", "summary")
+    page.expect(".group[open] > summary code", ["torch.op000", "torch.op120"])
+    typed = page.browser.current_url
+    page.browser.execute_script("navigator.clipboard.writeText = async (text) => { window.copied = text; }")
+    page.one(".group:nth-of-type(121) .buttons button").click()
+    page.expect(".group:nth-of-type(121) .buttons button", ["Copied"])
+    for address in (typed, page.browser.execute_script("return copied")):
+        page.visit(address)
+        assert page.is_in_view(".group:nth-of-type(121) .message")
+
+
+def test_a_cell_that_the_filters_empty_does_not_look_as_if_it_had_not_run(page):
+    page.open(SWEEP)
+    page.search("torch.mul")
+    page.one("option[value=uneven]").click()
+    page.expect("#matrix tbody td", ["…", "✓1← ✕1", "·", "·", "·"])
+    assert page.one("#matrix td.filtered").get_attribute("title") == "even: hidden by the filters"
+
+
+def test_a_tile_shows_as_a_filter_and_the_filters_reach_the_tests(page):
+    page.open(SWEEP)
+    page.unfold()
+    page.click("never supported", "div[@role]")
+    page.expect("#filters select.active :checked", ["never supported"])
+    page.expect("#all tbody th", ["cos"])
+    page.one("#worst option").click()
+    page.expect("#summary [aria-pressed=true]", [])
+    for choice, tests in (("gradient", ["mul"]), ("uneven", ["torch.to", "mul"]), ("unsupported", ["cos"])):
+        page.one("[type=reset]").click()
+        page.one(f"option[value={choice}]").click()
+        page.expect("#all tbody th", tests)
+
+
+def test_backward_is_no_op_and_a_reason_is_given_once(page):
+    backward = entry("back", op="torch.autograd.backward", even={"right": 2})
+    why = {"skipped_because": "torch.cos: no rule", "unchecked_because": {"torch.cos: no rule": 2}}
+    unmet = entry("unmet", outcome="failed") | {"failed_because": "no gradient was compared"}
+    page.open(report(backward, entry(even={"right": 1}), entry("cos", outcome="skipped") | why, unmet))
+    assert page.texts("#matrix tbody th") == ["torch.add"]
+    assert page.texts("#skipped .why") == ["torch.cos: no rule"]
+    assert page.texts("#failed .why") == ["no gradient was compared"]
 
 
 def test_an_entry_says_why_it_is_listed(page):
@@ -188,6 +249,8 @@ def test_a_real_run_with_known_findings_a_model_and_four_ranks(page, tmp_path):
     titles = set(page.texts("figcaption b"))
     assert {"The result", "A tensor that shares memory with an argument", "Input x0"} <= titles
     assert {"max", "Σ", "r3"} <= set(page.texts("td small"))
+    assert page.one(".values small").value_of_css_property("font-size") == "11px"
+    assert "weight" not in page.texts("#matrix tbody th")
     assert "rank 0" in page.texts("article dd") and "each term" in page.texts("article dd")
     assert page.texts("#models tbody .silent") and "known" in page.texts(".tag")
     [issue] = [each for each in page.texts(".issue pre") if "the view is a copy" in each]

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from reports import RELEASED, entry, finding, report
+from script_reports import found, run_report, search_report
 
 from autotest._cli import diff
 from autotest._report.stored import diff as rules
@@ -198,3 +199,37 @@ def test_changes_with_one_cause_are_listed_together(tmp_path, capsys):
     assert (
         text.index("cause 3f9a") < text.index("torch.add") < text.index("torch.sub") < text.index("torch.mul")
     )
+
+
+SCRIPTS = {
+    "sound": run_report("watch"),
+    "short": run_report("watch", steps=2),
+    "same data": run_report("watch", found("data", step=3)),
+    "crashing": run_report("watch", found("crash")),
+    "no step": run_report("watch", steps=0, obstacle="it took no step"),
+}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "trends"),
+    [
+        ("sound", "same data", [Trend.BROKE]),
+        ("short", "same data", [Trend.APPEARED]),
+        ("same data", "same data", []),
+        ("same data", "sound", [Trend.FIXED]),
+        ("same data", "short", [Trend.UNSEEN]),
+        ("same data", "no step", [Trend.UNSEEN]),
+        ("same data", "crashing", [Trend.APPEARED, Trend.MASKED]),
+    ],
+)
+def test_a_scripts_finding_is_fixed_only_by_a_run_that_passes_its_step(old, new, trends):
+    assert [
+        change.trend for change in rules.changes(upgraded(SCRIPTS[old]), upgraded(SCRIPTS[new]))
+    ] == trends
+
+
+def test_it_is_no_change_if_a_search_meets_its_finding_in_another_combination_first():
+    old, new = search_report(), search_report()
+    first, *_, last = (test for test in new["tests"] if test["outcome"] == "failed")
+    first["findings"], last["findings"] = [], first["findings"]
+    assert rules.changes(upgraded(old), upgraded(new)) == []

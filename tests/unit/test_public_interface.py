@@ -147,7 +147,7 @@ REPORT = {  # a run adds `complete` and `devices` at the top, and the commands a
     "layouts": "even uneven empty partial broadcast striped",
     "finding": """
         kind op ranks known message inputs repro replay call layout_class seen_in reproduces no_repro_because
-        reason backend picture in_backward cause input_names repro_ranks
+        reason backend picture in_backward of_model cause input_names repro_ranks
     """,
     "input": "shape dtype sbp placement",
     "kinds": "value shape dtype replica gradient random accepted optimizer error desync hang crash",

@@ -11,7 +11,20 @@ from typing import Any
 from autotest._core.disk import write_whole
 from autotest._report.html.data import page_data
 
-_SCRIPTS = ("pictures", "layers", "matrix", "findings", "tests", "summary", "address", "report")
+_PARTS = (
+    "base",
+    "pictures",
+    "plots",
+    "layers",
+    "matrix",
+    "findings",
+    "tests",
+    "summary",
+    "filters",
+    "address",
+)
+_VIEWS = ("ops", "models", "search", "run")
+_SCRIPTS = (*_PARTS, *_VIEWS, "report")
 
 
 def write_html(report: dict[str, Any], path: Path) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from autotest._core.findings import SILENT_KINDS, CallCounts, Cause, add_calls
-from autotest._report.stored.reading import Json, classes_of
+from autotest._report.stored.reading import Json, classes_of, showing_again
 
 
 class Trend(Enum):
@@ -63,6 +63,7 @@ class _Test:
     why_no_gradient: str = ""
     why_skipped: str = ""
     has_models: bool = False
+    is_of_script: bool = False  # then its cases are optimizer steps
     is_fuzzed: bool = False  # then it is chance which ops take part in a backward pass
 
     def backward_cell(self, op: str, layout: str) -> dict[str, int]:
@@ -104,6 +105,11 @@ class _Test:
 
     def right(self, finding: Json, layout: str) -> int:
         """How many calls that could have shown the finding were compared, and right."""
+        if self.is_of_script:
+            steps = self.cases.get("checked", 0)
+            return (
+                steps if self.outcome in ("passed", "xfailed") and steps >= (finding.get("step") or 0) else 0
+            )
         if not finding["op"].startswith("test ") and (not self.has_models or self.calls):
             cell = self.backward_cell if finding["in_backward"] else self.cell
             return cell(finding["op"], layout).get("right", 0)
@@ -163,12 +169,17 @@ def _tests(report: Json) -> dict[str, _Test]:
         test.findings += entry["findings"]
         test.why_skipped = entry.get("skipped_because") or ""
         test.has_models |= bool(entry.get("models"))
+        test.is_of_script = entry.get("run") is not None
         if entry.get("calls") is not None:
             test.calls = test.calls or {}
             add_calls(test.calls, entry["calls"])
         add_calls(test.backward_calls, entry["backward_calls"])
         test.counts_apart, test.is_fuzzed = not entry.get("mixes_passes"), report.get("command") == "fuzz"
         test.why_no_gradient = next(iter(entry.get("backward_unchecked_because") or ()), "")
+    for finding in (finding for entry in report["tests"] for finding in entry["findings"]):
+        for entry in showing_again(finding, report["tests"]):
+            if finding not in (own := tests[entry["id"]].findings):
+                own.append(finding)
     return tests
 
 
@@ -222,6 +233,10 @@ def _fate(finding: Json, layout: str, was: _Test, now: _Test) -> tuple[Trend, st
         return Trend.UNSEEN, "the test is not in NEW"
     if now.outcome == "skipped":
         return Trend.UNSEEN, "the test was skipped"
+    if now.is_of_script and now.outcome == "failed":
+        return Trend.MASKED, "the script has another finding, which may hide this one"
+    if now.is_of_script:
+        return Trend.UNSEEN, f"NEW ended before step {finding.get('step') or 1}"
     if now.calls is None and now.outcome == "passed" and now.cases.get("checked"):
         return Trend.FIXED, "the test passes; NEW does not say in which layouts"
     if now.calls is None:

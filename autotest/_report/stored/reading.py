@@ -76,25 +76,28 @@ def upgraded(report: Json) -> Json:
     Two gaps remain. `calls` is None if they were not counted. And `mixes_passes` marks a test
     whose `calls` have a declined backward pass as an unsupported call.
     """
-    return report | {"tests": [_upgraded_test(test) for test in report["tests"]]}
+    is_audit = report.get("command") == "models"
+    return report | {"tests": [_upgraded_test(test, is_audit) for test in report["tests"]]}
 
 
-def _upgraded_test(test: Json) -> Json:
+def _upgraded_test(test: Json, is_audit: bool) -> Json:
     has_cases = test["outcome"] == "passed" or test["findings"] or test["cases"].get("checked")
     calls = None if test.get("calls") is None else _renamed(test["calls"])
     new = {"compared": bool(has_cases), "run": None, **{name: {} for name in _COUNTS}, **test, "calls": calls}
     new["models"] = [_UNTOLD_OF_MODELS | model for model in test.get("models", [])]
-    new["findings"] = [_upgraded_finding(finding) for finding in test["findings"]]
+    has_model = is_audit or bool(new["models"])
+    new["findings"] = [_upgraded_finding(finding, has_model) for finding in test["findings"]]
     if test.get("backward_calls") is None:
         return new | {"backward_calls": _right_backward_calls(calls or {}), "mixes_passes": True}
     return new | {"backward_calls": _renamed(test["backward_calls"])}
 
 
-def _upgraded_finding(finding: Json) -> Json:
+def _upgraded_finding(finding: Json, has_model: bool) -> Json:
     """`seen_in` has the classes of the test's own cases. Shrinking may have led to another `layout_class`."""
     in_backward = finding["kind"] == "gradient" or finding["message"].startswith("in backward")
     layout = finding.get("layout_class") or "none"
     return finding | {
+        "of_model": finding.get("of_model", has_model and not finding.get("inputs")),
         "op": present_name(finding.get("op") or SCRIPT),
         "in_backward": bool(finding.get("in_backward", in_backward)),
         "layout_class": layout,
@@ -137,3 +140,11 @@ def _flaw(value: Any, form: Any, where: str) -> str | None:
 
 def classes_of(finding: Json) -> set[str]:
     return {finding["layout_class"], *finding["seen_in"]}
+
+
+def showing_again(finding: Json, tests: list[Json]) -> list[Json]:
+    """A search reports a finding once. These combinations did not pass, and have its settings."""
+    if (needed := finding.get("settings")) is None:
+        return []
+    failed = (test for test in tests if test["outcome"] in ("failed", "xfailed") and test["run"])
+    return [test for test in failed if needed.items() <= (test["run"].get("settings") or {}).items()]

@@ -93,7 +93,8 @@ def _ran(report: Json) -> set[str]:
 def _entry(change: Change, layouts: list[str]) -> list[str]:
     classes = ", ".join(dict.fromkeys(layouts))
     what = f"{change.kind} in {change.op}" if change.kind else change.op
-    head = f"  {what} [{classes}]  test {change.test}" if what else f"  {change.test}"
+    where = "" if classes == "none" else f" [{classes}]"
+    head = f"  {what}{where}  test {change.test}" if what else f"  {change.test}"
     return [head, f"      {change.detail}"] if change.detail else [head]
 
 

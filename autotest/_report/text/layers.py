@@ -64,10 +64,17 @@ def splits_little(model: Model) -> bool:
 
 
 def shortened(model: Model) -> Model:
-    """The table without the rows that are right, except those around the first wrong one."""
+    """The table without the rows that are right, except those around the first wrong one.
+
+    Each row that stays has its place in the whole table.
+    """
     rows = model["layers"]
     first = next((at for at, row in enumerate(rows) if row["status"] == "wrong"), -_AROUND - 1)
-    kept = [row for at, row in enumerate(rows) if row["status"] != "right" or abs(at - first) <= _AROUND]
+    kept = [
+        row | {"row": at}
+        for at, row in enumerate(rows)
+        if row["status"] != "right" or abs(at - first) <= _AROUND
+    ]
     return model | {"layers": kept, "right_rows_left_out": len(rows) - len(kept)}
 
 

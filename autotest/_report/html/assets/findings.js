@@ -1,38 +1,16 @@
 // Findings, by their causes
 
 const NAMED_AT_ONCE = 6;
+const isOfScript = data.view === "run" || data.view === "search";
 
-function button(text, action) {
-  const element = make("button", { type: "button" }, text);
-  element.addEventListener("click", () => action(element));
-  return element;
+/** "ranks 0, 1", and "ranks 0 to 63" for a long run of them. */
+function ranksInWords(ranks) {
+  const isRange = ranks.length > 4 && ranks.every((rank, at) => rank === ranks[0] + at);
+  return `${ranks.length > 1 ? "ranks" : "rank"} ${isRange ? `${ranks[0]} to ${ranks.at(-1)}` : ranks.join(", ")}`;
 }
 
-/** Its content is built when it is first opened, which keeps a long list quick. With a `key`, the address
- * remembers what the reader has done with it. */
-function folded(attributes, summary, content, open = false, key = attributes.id) {
-  const details = make("details", attributes, make("summary", {}, summary));
-  const fill = () => details.open && details.children.length === 1 && details.append(make("div", {}, content()));
-  let wasOpen = opened.get(key) ?? open;
-  details.addEventListener("toggle", () => {
-    fill();
-    if (!key || details.open === wasOpen) return;
-    opened.set(key, wasOpen = details.open);
-    saveView();
-  });
-  details.open = wasOpen;
-  fill();
-  return details;
-}
-
-function copyable(text, ...buttons) {
-  const code = make("pre", { tabindex: 0 }, text);
-  const copy = button("Copy", async (element) => {
-    getSelection().selectAllChildren(code);
-    const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
-    element.textContent = copied ? "Copied" : "Selected";
-  });
-  return [make("p", {}, copy, buttons.flatMap((each) => [" ", each])), code];
+function headline({ kind, op, step }) {
+  return `${kind} finding${op ? ` in ${op}` : ""}${Number.isInteger(step) ? `, step ${count(step)}` : ""}`;
 }
 
 function scriptPart(finding) {
@@ -48,17 +26,21 @@ function scriptPart(finding) {
 }
 
 /** In Markdown. A fence is longer than any run of backticks within it, so that text stays text. */
-function issueText({ kind, op, message, cause, script, repro_ranks: ranks }) {
+function issueText(finding) {
+  const { message, cause, script, command, repro_ranks: ranks } = finding;
+
   function fenced(text, language = "text") {
     const fence = "`".repeat(Math.max(2, ...(text.match(/`+/g) ?? []).map((run) => run.length)) + 1);
     return `${fence}${language}\n${text.trimEnd()}\n${fence}`;
   }
   const where = cause && [cause.summary, strategyOf(cause), cause.source].filter(Boolean).join("\n");
+  const runs = data.facts.filter(([name]) => data.run && ["run", "reference"].includes(name)).map((fact) => fact.join(": "));
   return [
     "### What goes wrong",
-    fenced(`${kind} finding in ${op}\n${message.replace(/\S*[/\\](site|dist)-packages[/\\]/g, "")}`),
+    fenced(`${headline(finding)}\n${message.replace(/\S*[/\\](site|dist)-packages[/\\]/g, "")}`),
     ...(where ? ["### Cause", fenced(where)] : []),
     ...(script ? ["### Script", `Run it with \`torchrun --nproc_per_node ${ranks ?? data.ranks} repro.py\`.`, fenced(script, "python")] : []),
+    ...(command || runs.length ? ["### How to see it", fenced(command ?? runs.join("\n"))] : []),
     "### Versions",
     fenced(data.versions.join("\n")),
   ].join("\n\n");
@@ -66,19 +48,15 @@ function issueText({ kind, op, message, cause, script, repro_ranks: ranks }) {
 
 const strategyOf = (cause) => [cause.op, cause.strategy].filter(Boolean).join(" ");
 
-function definitions(pairs) {
-  return pairs.filter(([, value]) => value).map(([name, value]) =>
-    make("div", {}, make("dt", {}, name), make("dd", {}, value)));
-}
-
 function findingPart(finding) {
   const facts = definitions([
     ["call", finding.call],
-    ["test", finding.test],
-    ["on", finding.ranks?.length && `${finding.ranks.length > 1 ? "ranks" : "rank"} ${finding.ranks.join(", ")}`],
+    [data.search ? "found in" : "test", !data.run && finding.test],
+    ["on", finding.ranks?.length && ranksInWords(finding.ranks)],
+    ["factor", finding.factor && `the wrong tensor is ${shortNumber(finding.factor, 6)} times the right one`],
     ["strategy", finding.cause && strategyOf(finding.cause)],
     ["source", finding.cause?.source],
-    ["seen in", finding.seen_in?.join(", ")],
+    ["seen in", !isOfScript && !finding.of_model && finding.seen_in?.join(", ")],
     ["known", finding.known && (finding.reason || "yes")],
     ["note", finding.reproduces === false && "it did not fail when its case ran again, so it is not shrunk"],
     ["run", finding.repro && `torchrun --nproc_per_node ${finding.repro_ranks ?? data.ranks} ${finding.repro}`],
@@ -90,91 +68,112 @@ function findingPart(finding) {
     finding.picture && figure(name, finding.picture),
     make("div", { class: "inputs" }, finding.inputs.map((each, at) => figure(`Input ${finding.input_names?.[at] ?? at}`, each))),
     make("dl", {}, facts),
+    finding.command && make("div", { class: "command" }, make("h5", {}, "This command shows it alone"), copyable(finding.command)),
     scriptPart(finding),
     folded({ class: "issue" }, "Issue text", () => copyable(issueText(finding))),
     finding.replay && folded({}, "Replay token", () => make("pre", { class: "message" }, finding.replay)));
 }
 
-/** It has the layout class that it was shrunk to, and may be listed for another that it was first seen in. */
-function groupPart(group, open) {
-  const { layout } = filters();
-  const isWanted = (each) => (!layout || isOfKind(each, layout)) && (!selection?.column || inColumn(each, selection.column));
-  const others = isWanted(group.layout) ? [] : group.seen_in.filter(isWanted);
-  const summary = [
-    make("span", { class: `badge ${group.result}` }, `${RESULTS[group.result].sign} ${group.kind}`),
-    make("code", {}, opName(group.op)),
-    make("span", { class: "tag" }, group.layout),
-    others.length > 0 && make("span", { class: "tag" }, `also seen in ${others.join(", ")}`),
-    group.findings.every((each) => each.in_backward) && make("span", { class: "tag" }, "backward"),
-    group.known && make("span", { class: "tag" }, "known"),
-    group.findings.length > 1 && make("span", { class: "dim" }, plural(group.findings.length, "finding")),
-  ];
-  return folded({ class: "group" }, summary, () => group.findings.map(findingPart), open, group.key);
+function groupButtons(group) {
+  const address = linkTo(group.cause, group.key);
+  const holder = make("code", { hidden: "" }, address);
+  const [{ test, step }] = group.findings;
+  const showTensors = () => {
+    showStep(step === openingStep() ? "" : step);
+    byId("tensors").scrollIntoView();
+  };
+  return make("p", { class: "buttons" }, copyButton("Copy link", address, holder),
+    !group.layout && modelTests.has(test) && button("Show its layers", () => reveal(testKeys.get(test))),
+    tensorsByStep.has(step) && button("Show its step's tensors", showTensors), holder);
 }
 
-const reachOf = (groups) => [...new Set(groups.flatMap((group) => group.findings.map((each) => each.place)))];
+/** An op's group has the layout class that it was shrunk to, and may be listed for another that it was first seen in. */
+function layoutTags(group) {
+  const { layout } = filters();
+  const isWanted = (name) => (!layout || isOfKind(name, layout)) && (!selection?.column || inColumn(name, selection.column));
+  const others = isWanted(group.layout) ? [] : group.seen_in.filter(isWanted);
+  const isBackward = group.findings.every((finding) => finding.in_backward);
+  return [group.layout, others.length > 0 && `also seen in ${others.join(", ")}`, isBackward && "backward"];
+}
+
+function placeTags({ of_model: ofModel, test, step, settings }) {
+  const needed = settings ? settingsInWords(settings) : [];
+  return [ofModel && test, ...needed, settings && !needed.length && "with the first values", Number.isInteger(step) && `step ${count(step)}`];
+}
+
+function groupPart(group, open) {
+  const tags = [...(group.layout ? layoutTags(group) : placeTags(group.findings[0])), group.known && "known"];
+  const summary = [
+    badge(group.result, `${RESULTS[group.result].sign} ${group.kind}`),
+    group.op && make("code", {}, opName(group.op)),
+    ...tags.filter(Boolean).map(tag),
+    group.findings.length > 1 && make("span", { class: "dim" }, plural(group.findings.length, "finding")),
+  ];
+  return folded({ class: "group" }, summary, () => [...group.findings.map(findingPart), groupButtons(group)], open, group.key);
+}
+
+const findingsIn = (groups) => groups.reduce((total, group) => total + group.findings.length, 0);
+const reachOf = (groups) => [...new Set(groups.flatMap((group) => group.findings.map((finding) => finding.place)))];
+
+/** Pairs of "silent" or "loud" and how many findings are so. */
+function countsByResult(groups) {
+  const counts = ["silent", "loud"].map((result) => [result, findingsIn(groups.filter((group) => group.result === result))]);
+  return counts.filter(([, findings]) => findings);
+}
 
 function causePart(groups, open) {
   const [{ cause }, reach] = [groups[0].findings[0], reachOf(groups)];
   const more = reach.length > NAMED_AT_ONCE ? ` and ${reach.length - NAMED_AT_ONCE} more` : "";
   const summary = [
-    make("span", { class: `badge ${groups[0].result}` }, `${RESULTS[groups[0].result].sign} ${plural(findingsIn(groups), "finding")}`),
+    ...countsByResult(groups).map(([result, findings]) => badge(result, `${RESULTS[result].sign} ${count(findings)} ${result}`)),
     make("b", {}, cause.summary ?? strategyOf(cause)),
-    groups.every((group) => group.known) && make("span", { class: "tag" }, "known"),
+    groups.every((group) => group.known) && tag("known"),
     make("code", { class: "dim" }, [cause.id, cause.source].filter(Boolean).join("  ")),
     make("code", {}, reach.slice(0, NAMED_AT_ONCE).join(", ") + more),
   ];
   return folded({ class: "cause" }, summary, () => groups.map((group, at) => groupPart(group, !at)), open, cause.id);
 }
 
-/** Lists of groups, one for each cause or for a group without any. Silent and new first, then by reach. */
+const SECTIONS = ["Silently wrong", "Loud", "Known"];
+
+function sectionOf(groups) {
+  const fresh = groups.filter((group) => !group.known);
+  return SECTIONS[!fresh.length ? 2 : fresh.some((group) => group.result === "silent") ? 0 : 1];
+}
+
+/** Lists of groups, one for each cause or for a group without any. A script's stay in the order of cause and effect. */
 function byCause(groups) {
   const lists = [...grouped(groups, (group) => group.cause ?? group).values()];
-  const order = ([first, ...rest]) =>
-    [first.result !== "silent", first.known, !first.cause, first.cause ? -reachOf([first, ...rest]).length : 0];
-  const keys = new Map(lists.map((list) => [list, order(list)]));
-  return lists.sort((a, b) => keys.get(a).map((key, at) => key - keys.get(b)[at]).find(Boolean) ?? 0);
+  return isOfScript ? lists : lists.sort((a, b) => SECTIONS.indexOf(sectionOf(a)) - SECTIONS.indexOf(sectionOf(b)));
 }
 
-function drawSelection() {
-  byId("selection").hidden = !selection;
-  if (!selection) return;
-  const { row, column } = selection;
-  const counts = [countsIn(row.cells, column), countsIn(row.backward, column)];
-  const [words, isDeclined] = [bothInWords(...counts), counts.some((each) => "unsupported" in each)];
-  byId("selection").replaceChildren(make("code", {}, row.op), `${column ? `, ${column}` : ""}: ${words} `,
-    button("Show all", () => {
-      pick(null);
-      byId("findings-title").focus();
-    }), ...(isDeclined ? row.why.map((why) => make("span", { class: "why" }, why)) : []));
+function findingsInWords(groups, entries) {
+  const kinds = countsByResult(groups).map(([result, findings]) => `${count(findings)} ${result}`).join(", ");
+  const causes = entries.filter(([group]) => group.cause).length;
+  const without = findingsIn(groups.filter((group) => !group.cause));
+  const total = share(findingsIn(groups), findingsIn(data.groups));
+  return [
+    kinds && groups.length < data.groups.length ? `${total}: ${kinds}` : kinds || total,
+    causes > 0 && `; ${plural(causes, "cause")}`,
+    causes > 0 && without > 0 && `, and ${plural(without, "finding")} without one`,
+  ].filter(Boolean).join("");
 }
 
-function drawFindings(matching) {
-  const groups = matching.filter((group) => !selection || (group.op === selection.row.op &&
-    (!selection.column || group.seen_in.some((layout) => inColumn(layout, selection.column)))));
-  const [list, entries] = [byId("groups"), byCause(groups)];
-  const isOnlyOne = entries.length === 1;
-  const entryPart = (own, isFirst) => (own[0].cause ? causePart(own, isOnlyOne) : groupPart(own[0], isFirst));
+function drawFindings(groups) {
+  const entries = byCause(groups);
+  const hasCauses = data.groups.some((group) => group.cause);
 
-  function extend(start) {
-    const stop = start + GROUPS_AT_ONCE;
-    const parts = entries.slice(start, stop).map((own, at) => entryPart(own, start + at === 0));
-    list.append(...parts);
-    if (start) parts[0].firstChild.focus();
-    if (stop >= entries.length) return;
-    list.append(button(`Show more (${count(entries.length - stop)} left)`, (element) => {
-      element.remove();
-      extend(stop);
-    }));
+  function parts(own, at) {
+    const [{ cause }, before] = [own[0], entries[at - 1]];
+    const startsSection = !before || sectionOf(before) !== sectionOf(own);
+    return [
+      !isOfScript && startsSection && make("h3", {}, sectionOf(own)),
+      hasCauses && !cause && (startsSection || before[0].cause) && make("h4", {}, "No cause is known for these"),
+      cause ? causePart(own, entries.length === 1) : groupPart(own[0], at === 0),
+    ];
   }
 
-  list.replaceChildren();
-  extend(0);
-  if (!groups.length) list.append(make("p", { class: "hint" }, data.groups.length ? "No finding here." : "None."));
-  const causes = entries.filter((own) => own[0].cause).length;
-  byId("finding-count").textContent = share(findingsIn(groups), findingsIn(data.groups)) +
-    (causes ? `, with ${plural(causes, "cause")}` : "");
-  drawSelection();
+  fillList(byId("groups"), entries, parts, (own) => own.flatMap((group) => [group.cause, group.key]));
+  if (!groups.length) byId("groups").append(make("p", { class: "hint" }, data.groups.length ? "No finding here." : "None."));
+  byId("finding-count").textContent = findingsInWords(groups, entries);
 }
-
-const findingsIn = (groups) => groups.reduce((total, group) => total + group.findings.length, 0);

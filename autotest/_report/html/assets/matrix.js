@@ -1,75 +1,49 @@
-// The matrix
+// The matrix. What its rows, columns and cells are is up to the view.
 
-function columnsOf(rows) {
-  const layouts = new Set(rows.flatMap((row) => Object.keys({ ...row.cells, ...row.backward })));
-  if (!byId("exact").checked) return [...data.layouts, ...(layouts.has("none") ? ["none"] : [])];
-  const order = (layout) => layout.split("+").map((key) => [...data.layouts, "none"].indexOf(key)).join("");
-  return [...layouts].sort((a, b) => order(a).length - order(b).length || order(a) - order(b));
-}
+const UNRUN = "·";
+const HIDDEN = { sign: "…", name: "hidden by the filters" };
 
-function countsIn(cells, column) {
-  const total = {};
-  for (const [layout, cell] of Object.entries(cells)) {
-    if (column && !inColumn(layout, column)) continue;
-    for (const [result, calls] of Object.entries(cell)) total[result] = (total[result] ?? 0) + calls;
-  }
-  return total;
-}
+let selection = null; // the cell that was picked: { row, column }, with no column for the whole row
+let shown = { rows: [], columns: [] };
 
-const resultsIn = (counts) => Object.keys(RESULTS).filter((result) => result in counts);
+const resultsIn = (counts) => Object.keys(view.results).filter((result) => result in counts);
+const inSigns = (counts) => resultsIn(counts).map((result) => view.results[result].sign + (counts[result] || "")).join(" ");
 
 function inWords(counts) {
-  const words = resultsIn(counts).map((result) => `${counts[result] || "a finding:"} ${RESULTS[result].name}`);
-  return words.join(", ") || UNRUN.name;
+  const words = resultsIn(counts).map((result) => `${counts[result] || "a finding:"} ${view.results[result].name}`);
+  return words.join(", ") || view.matrix.unrun;
 }
 
-function bothInWords(forward, backward) {
-  if (!resultsIn(backward).length) return resultsIn(forward).length ? `forward ${inWords(forward)}` : UNRUN.name;
-  return `forward ${inWords(forward)}; backward ${inWords(backward)}`;
+function matrixCell(look, about, ...content) {
+  return make("td", { class: look, title: about, "aria-label": about }, ...content);
 }
 
-const inSigns = (counts) => resultsIn(counts).map((result) => RESULTS[result].sign + (counts[result] || "")).join(" ");
-
-/** Backward has a line of its own. The cell has the colour of the worst result in either pass. */
-function matrixCell(row, column) {
-  const [forward, backward] = [countsIn(row.cells, column), countsIn(row.backward, column)];
-  const about = `${column}: ${bothInWords(forward, backward)}`;
-  const look = resultsIn({ ...forward, ...backward })[0] ?? "unrun";
-  const declined = look === "right" && resultsIn(backward)[0] === "unsupported";
-  const below = inSigns(backward) && make("small", { class: declined ? "unsupported" : "" }, `${BACK} ${inSigns(backward)}`);
-  return make("td", { class: look, title: about, "aria-label": about }, inSigns(forward) || UNRUN.sign, below || []);
+/** A cell without counts. One that the filters have emptied must not look as if nothing had run. */
+function emptyCell(name, isHidden) {
+  if (isHidden) return matrixCell("filtered", `${name}: ${HIDDEN.name}`, HIDDEN.sign);
+  return matrixCell("unrun", `${name}: ${view.matrix.unrun}`, UNRUN);
 }
 
-/** With the namespace dimmed, and a chance to wrap after each dot. */
-function opName(op) {
-  const cut = op.lastIndexOf(".") + 1;
-  const spaces = op.slice(0, cut).split(/(?<=\.)/).flatMap((part) => [part, make("wbr", {})]);
-  return [make("span", { class: "dim" }, spaces), op.slice(cut)];
-}
-
-function drawMatrix(rows) {
-  const columns = columnsOf(rows);
+function drawMatrix(now, groups, tests) {
+  const { rows, columns, total } = view.matrix.layOut(now, groups, tests);
   shown = { rows, columns };
-  const heads = columns.map((column) => make("th", { scope: "col" }, column.replaceAll("+", "\n+")));
+  const heads = columns.map((column) => make("th", { scope: "col" }, view.matrix.columnHead(column)));
   byId("matrix").replaceChildren(
-    make("thead", {}, make("tr", {}, make("th", { scope: "col" }, "op"), heads)),
+    make("thead", {}, make("tr", {}, make("th", { scope: "col" }, view.matrix.corner), heads)),
     make("tbody", {}));
   byId("matrix").parentNode.scrollTop = 0;
   extendMatrix();
   byId("matrix").querySelector("tbody th")?.setAttribute("tabindex", 0);
-  byId("op-count").textContent = share(rows.length, data.ops.length);
-  byId("mixtures").hidden = byId("exact").checked;
+  byId("row-count").textContent = total === undefined ? "" : share(rows.length, total);
 }
 
 /** Rows are added as they come near, since laying out a whole sweep would stall each keystroke. */
 function extendMatrix() {
   const body = byId("matrix").tBodies[0];
-  const rows = shown.rows.slice(body.rows.length, body.rows.length + ROWS_AT_ONCE);
+  const rows = shown.rows.slice(body.rows.length, body.rows.length + AT_ONCE);
   body.append(...rows.map((row) => make("tr", {},
-    make("th", { scope: "row" }, opName(row.op)), shown.columns.map((column) => matrixCell(row, column)))));
+    make("th", { scope: "row" }, view.matrix.rowHead(row)), shown.columns.map((column) => view.matrix.cell(row, column)))));
 }
-
-const share = (part, whole) => (part === whole ? count(whole) : `${count(part)} of ${count(whole)}`);
 
 /** The matrix is one stop for the tab key, at the cell that was last used. */
 function focusCell(cell) {
@@ -84,7 +58,7 @@ function focusCell(cell) {
 }
 
 function selectByName(cell) {
-  const [down, across] = [shown.rows.findIndex((row) => row.op === cell?.op), shown.columns.indexOf(cell?.column)];
+  const [down, across] = [shown.rows.findIndex((row) => row.name === cell?.row), shown.columns.indexOf(cell?.column)];
   selection = down < 0 ? null : { row: shown.rows[down], column: shown.columns[across] };
   if (!selection) return;
   const { rows } = byId("matrix").tBodies[0];
@@ -101,7 +75,7 @@ function pick(cell) {
     cell.setAttribute("aria-selected", true);
     selection = { row: shown.rows[cell.parentNode.sectionRowIndex], column: shown.columns[cell.cellIndex - 1] };
   }
-  drawFindings(matchingGroups(filters()));
+  drawLists(filters());
   saveView();
   if (!selection) return;
   // Where the findings lie below the matrix, the focus goes along, or it would be left off screen.
@@ -126,4 +100,67 @@ function onMatrixKey(event) {
   else if (event.key === "Escape") pick(null);
   else return;
   event.preventDefault();
+}
+
+function drawSelection() {
+  byId("selection").hidden = !selection;
+  if (!selection) return;
+  const { row, column } = selection;
+  const [words, ...more] = view.matrix.describe(selection);
+  const showAll = button("Show all", () => {
+    pick(null);
+    byId("findings-title").focus();
+  });
+  const name = column && column !== row.name ? `, ${column}` : "";
+  byId("selection").replaceChildren(make("code", {}, row.name), `${name}: ${words} `, showAll, ...more);
+}
+
+function startMatrix() {
+  const { title, hint, unrun, legend = [] } = view.matrix;
+  const keys = [...Object.entries(view.results), ["unrun", { sign: UNRUN, name: unrun }], ["filtered", HIDDEN], ...legend];
+  byId("matrix-title").prepend(title);
+  byId("matrix-hint").prepend(hint);
+  byId("legend").append(...keys.map(([look, { sign, name }]) => make("li", {}, badge(look, sign), ` ${name}`)));
+  byId("matrix").parentNode.addEventListener("scroll", ({ target }) => {
+    if (target.scrollTop + 2 * target.clientHeight >= target.scrollHeight) extendMatrix();
+  });
+  byId("matrix").addEventListener("keydown", onMatrixKey);
+  byId("matrix").addEventListener("click", (event) => {
+    const cell = event.target.closest("tbody :is(td, th)");
+    if (!cell) return;
+    focusCell(cell);
+    pick(cell);
+  });
+}
+
+// A matrix whose cells count tests. Each test names its cells.
+
+const testsAt = (tests, row, column) =>
+  tests.filter((test) => test.cells.some((cell) => cell[0] === row && (!column || cell[1] === column)));
+
+const severity = (test) => Object.keys(view.results).indexOf(test.result);
+const worstFirst = (tests) => tests.toSorted((a, b) => severity(a) - severity(b));
+
+function resultsOf(tests) {
+  return Object.fromEntries([...grouped(tests, (test) => test.result)].map(([result, own]) => [result, own.length]));
+}
+
+/** A row for each name, with `all` its tests and those that the filters have `kept`. */
+function rowsOfTests(names, tests) {
+  const [rows, kept] = [new Map(names.map((name) => [name, new Set()])), new Set(tests)];
+  for (const test of data.tests) for (const [name] of test.cells) rows.get(name)?.add(test);
+  return [...rows].map(([name, all]) => ({ name, all: [...all], kept: [...all].filter((test) => kept.has(test)) }));
+}
+
+const selectedTests = ({ row, column }) => testsAt(row.kept, row.name, column);
+
+function narrowToTests(picked, groups) {
+  const tests = selectedTests(picked);
+  const ids = new Set(tests.map((test) => test.id));
+  return [groups.filter((group) => group.tests.some((id) => ids.has(id))), tests];
+}
+
+function selectionInWords(picked) {
+  const [tests, { row, column }] = [selectedTests(picked), picked];
+  return !tests.length && testsAt(row.all, row.name, column).length ? HIDDEN.name : inWords(resultsOf(tests));
 }

@@ -1,22 +1,4 @@
-"use strict";
 // Pictures of tensors: which rank holds what, and which elements are wrong.
-
-/** Strings among the children become text nodes. Nothing on this page is ever parsed as markup. */
-function make(tag, attributes, ...children) {
-  const element = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  for (const child of children.flat()) if (child || child === 0) element.append(child);
-  return element;
-}
-
-function grouped(items, keyOf) {
-  const groups = new Map();
-  for (const item of items) {
-    if (!groups.has(keyOf(item))) groups.set(keyOf(item), []);
-    groups.get(keyOf(item)).push(item);
-  }
-  return groups;
-}
 
 const TINTS = 6;
 const tuple = (numbers) => `(${numbers.join(", ")}${numbers.length === 1 ? "," : ""})`;

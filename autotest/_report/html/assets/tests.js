@@ -1,17 +1,16 @@
 // Where torch stood in for NumPy
 
 function referenceTable(ops) {
-  const heads = ["op", "calls judged against NumPy", "against torch because"];
   const row = ({ op, judged, why }) => make("tr", {},
     make("th", { scope: "row" }, op), make("td", {}, judged), make("td", { class: "why" }, why.join("\n")));
-  return make("div", { class: "scroller", tabindex: 0 }, make("table", {},
-    make("thead", {}, make("tr", {}, heads.map((head) => make("th", { scope: "col" }, head)))),
-    make("tbody", {}, ops.map(row))));
+  return table(["op", "calls judged against NumPy", "against torch because"], ops.map(row));
 }
 
-function drawReferences({ found }) {
+function drawReferences({ found, result, kind, layout, worst }) {
   const [id, all] = ["without-numpy", data.without_numpy];
-  const ops = all.filter(({ op, why }) => found(op.toLowerCase(), why.join("\n").toLowerCase()));
+  const kept = new Set(shown.rows.map((row) => row.name));
+  const isNarrowed = result || kind || layout || worst;
+  const ops = all.filter(({ op, why }) => kept.has(op) || (!isNarrowed && found(op.toLowerCase(), why.join("\n").toLowerCase())));
   const heading = make("h2", {}, "Judged against torch instead of NumPy ", make("span", {}, share(ops.length, all.length)));
   const open = all.length <= 20;
   byId("references").replaceChildren(...(all.length ? [folded({ id }, heading, () => referenceTable(ops), open)] : []));
@@ -33,13 +32,10 @@ function testTable(tests) {
       ...ifCompiled(compiled), findings]
       .map((each) => make("td", {}, each)),
     make("td", { class: "why" }, why.join("\n")));
-  return make("div", { class: "scroller", tabindex: 0 }, make("table", {},
-    make("thead", {}, make("tr", {}, heads.map((head) => make("th", { scope: "col" }, head)))),
-    make("tbody", {}, tests.map(row))));
+  return table(heads, tests.map(row));
 }
 
-function drawTests({ found }) {
-  const tests = data.tests.filter((test) => found(test.id.toLowerCase(), test.why.join("\n").toLowerCase()));
+function drawTests(tests) {
   const lists = [
     ["failed", "Tests that failed without a finding", (test) => test.outcome === "failed" && !test.findings],
     ["failing", "Tests that failed", (test) => test.outcome === "failed"],
