@@ -87,7 +87,7 @@ def test_a_table_of_layers_opens_at_the_first_wrong_row_with_nothing_over_it(pag
         page.one(".cause summary").click()
         page.expect(".group[open] .buttons button", ["Copy link", "Show its layers"])
         page.click("Show its layers")
-        assert page.texts(".tensors th:has(.badge)") == [f"{layer_name(60)}first divergence"]
+        assert page.texts(".tensors tr:has(+ .note .badge) th") == [layer_name(60)]
         assert page.is_in_view("[aria-current] + .note div") and not page.is_too_wide
         assert page.one(".tensors").size["width"] > 0.9 * page.one("main").size["width"]
         lines = """return [...document.querySelectorAll(".tensors tr:not(.note, .gap) > *")].map((cell) => {

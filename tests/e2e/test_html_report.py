@@ -40,7 +40,7 @@ def test_it_shows_a_models_error_layer_by_layer(page):
         row | {"name": "rope", "status": "not compared", "error": None, "allowed": None},
     ]
     page.open(report(entry() | {"models": [{"model": "Net", "mesh": {"tp": 2}, "layers": rows}]}))
-    page.expect("#models tbody th", ["<b>up", "downfirst divergence", "rope"])
+    page.expect("#models tbody th", ["<b>up", "down", "rope"])
     page.expect("#models td.silent", ["wrong"])
 
 

@@ -63,7 +63,7 @@ def test_a_comparison_opens_at_the_first_divergence(page):
     page.open(COMPARED)
     assert page.texts("#step :checked") == ["2: 2 wrong, 1,598 right"]
     assert page.texts("#forced li") == ["dropout is off on both sides"]
-    assert page.texts("[aria-current] th") == ["model.layers.350.weightfirst divergence"]
+    assert page.texts("[aria-current]:has(+ .note .badge) th") == ["model.layers.350.weight"]
     assert page.one("#tensor-plots figure + figure path.is-wrong").get_attribute("d").count("M") == 2
     page.click("Show its step's tensors")
     assert page.is_in_view("[aria-current] + .note div")

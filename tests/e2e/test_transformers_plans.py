@@ -31,6 +31,8 @@ def test_each_fault_of_one_model_is_found(run):
     assert run.status == 1
     names = "mlp.act_fn.alpha_p", "mlp.act_fn.alpha_n", "self_attn.k_norm.weight", "self_attn.q_norm.weight"
     assert ops(run, "apertus[tp]") == [("gradient", each) for each in names]
+    firsts = ["is the first to diverge" in finding["message"] for finding in run.findings("apertus[tp]")]
+    assert firsts == [True, False, False, False]
 
 
 def test_faults_behind_options_are_found(run):

@@ -70,14 +70,13 @@ def _as_in_terminal(groups: list[Json]) -> list[Json]:
     def order(group: Json) -> tuple[Any, ...]:
         kind = KINDS.index(group["kind"]) if group["kind"] in KINDS else len(KINDS)
         cause = not group["cause"], -reach.get(group["cause"], 0), group["cause"] or ""
-        return (
-            *cause,
-            group["known"],
-            group["result"] != "silent",
-            group["op"] or "",
-            kind,
-            group["layout"] or "",
+        # Within a cause, a model's findings stay together, with the first divergence first.
+        place = (
+            ("", 0, "")
+            if group["cause"] and not group["layout"]
+            else (group["op"] or "", kind, group["layout"] or "")
         )
+        return *cause, group["known"], group["result"] != "silent", *place
 
     return sorted(groups, key=order)
 

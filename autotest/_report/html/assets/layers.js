@@ -30,13 +30,14 @@ function tensorTable(rows, first, at = first) {
   // A note has a line of its own, where it is in view however wide the names are.
   function lines(row) {
     if (typeof row === "string") return [across("gap", row)];
-    const line = make("tr", { class: row.note ? "noted" : "" },
-      make("th", { scope: "row" }, row.name, row === first && badge("silent", "first divergence")),
+    const note = [row === first && badge("silent", "first divergence"), row.note].filter(Boolean);
+    const line = make("tr", { class: note.length ? "noted" : "" },
+      make("th", { scope: "row" }, row.name),
       make("td", {}, row.what), make("td", {}, String(row.step)),
       make("td", { class: LOOKS[row.status] ?? "" }, row.status), make("td", {}, errorBar(row)),
       [scientific(row.error), scientific(row.allowed), ...(hasLayouts ? [row.layout] : [])].map((text) => make("td", {}, text)));
     if (row === at) line.setAttribute("aria-current", true);
-    return row.note ? [line, across("note", row.note)] : [line];
+    return note.length ? [line, across("note", note)] : [line];
   }
 
   function rest(start, stop, isAbove) {
