@@ -1,0 +1,75 @@
+"""The private APIs of torch that the probe's own machinery needs. Those of wrappers are in `trainers/`."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from autotest._recording.script.events import Ranks
+
+F = TypeVar("F", bound=Callable[..., Any])
+_LIBRARY: list[torch.library.Library] = []  # its kernels go when it does
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Selective checkpointing and FLOP counters count each op that their mode sees."""
+    core = torch._C
+    with core.DisableTorchFunction(), core._DisableTorchDispatch(), core._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def _skip(function: Any, with_callees: bool) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """As `torch.compiler.disable`, whose import of dynamo would take seconds."""
+    _skip(function, with_callees=True)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
+def transparent_to_dynamo(function: F) -> F:
+    """Dynamo compiles what it calls, as if it were not there."""
+    _skip(function, with_callees=False)
+    return function
+
+
+def is_capturing(devices: Collection[torch.device]) -> bool:
+    """While a device's graph is captured, no kernel runs, and ours would become part of it."""
+    modules = (torch.get_device_module(device.type) for device in devices if device.type != "cpu")
+    return any(getattr(module, "is_current_stream_capturing", bool)() for module in modules)
+
+
+def register(op: Any, kernel: Callable[..., Any], key: str) -> None:
+    _LIBRARY[:] = _LIBRARY or [torch.library.Library("aten", "IMPL")]
+    _LIBRARY[0].impl(op, transparent_to_dynamo(kernel), key, with_keyset=True)
+
+
+def around(op: Any, before: Callable[..., Any], after: Callable[..., Any] = lambda *_: None) -> None:
+    """Hook an op that has no kernel for `BackendSelect`. Unlike a mode, it changes no other op's path."""
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        before(op, args)
+        result = op.redispatch(keys & below, *args, **kwargs)
+        after(op, args, result)
+        return result
+
+    register(op, kernel, "BackendSelect")
+
+
+def collective_counts() -> dict[Ranks, int]:
+    """How many collectives and messages this rank has begun, by the ranks of each group."""
+    counts: dict[Ranks, int] = {}
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        for group, ranks in torch.distributed.distributed_c10d._world.pg_group_ranks.items():
+            if len(ranks) > 1 and group.name() in ("gloo", "nccl", "xccl", "ucc", "undefined"):
+                members = tuple(sorted(ranks))
+                counts[members] = counts.get(members, 0) + group._get_sequence_number_for_group()
+    return counts

@@ -1,0 +1,250 @@
+"""Find a process's models, and name their weights as the unwrapped model does."""
+
+import gc
+import sys
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from autotest._recording.script.events import Piece
+from autotest._recording.script.tensors import is_dtensor, local_values
+from autotest._recording.script.trainers import deepspeed, dtensor, fsdp
+from autotest._recording.script.trainers.slots import Slot, Stretch, ranks_of
+
+_WRAPPED = (
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+    "_original_module",
+)
+Placed = tuple[str, Module, Module | None]  # a module with its name and its data-parallel wrapper
+
+
+@dataclass
+class Weight:
+    """A weight or a buffer. Its tensors belong to the script, so it is never kept beyond one hook."""
+
+    slot: Slot
+    fields: dict[str, Any]  # of its `Piece`, apart from the layout
+
+    def piece(self, stretch: Stretch) -> Piece:
+        return Piece(**self.fields | stretch.layout)
+
+    @property
+    def key(self) -> str:
+        name, twin = self.fields["name"], self.fields["twin"]
+        return f"{name}#{twin}" if twin else name
+
+
+def _children(module: Module) -> list[tuple[str, Module]]:
+    return [(key, child) for key, child in vars(module).get("_modules", {}).items() if child is not None]
+
+
+def _walk(root: Module) -> Iterator[Placed]:
+    waiting: list[Placed] = [("", root, None)]
+    ancestors = set()
+    while waiting:
+        name, module, wrapper = waiting.pop()
+        yield name, module, wrapper
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel) or deepspeed.is_engine(module):
+            wrapper = module
+        children = _children(module) if id(module) not in ancestors else []
+        ancestors.add(id(module))
+        for key, child in reversed(children):
+            is_wrapped = key in _WRAPPED or (key == "module" and (len(children) == 1 or wrapper is module))
+            waiting.append((name if is_wrapped else f"{name}.{key}".lstrip("."), child, wrapper))
+
+
+def _tensor_ids(module: Module) -> set[int]:
+    own = (vars(inner) for _, inner, _ in _walk(module))
+    kinds = ("_parameters", "_buffers")
+    return {
+        id(tensor)
+        for fields in own
+        for kind in kinds
+        for tensor in fields.get(kind, {}).values()
+        if tensor is not None
+    }
+
+
+def _declared(wrapper: Any, name: str, slot: Slot) -> dict[str, Any]:
+    if wrapper is None:
+        return {}
+    if not getattr(slot.parameter.tensor, "allreduce", True):  # DeepSpeed's experts
+        return {"is_local": True}
+    if deepspeed.is_engine(wrapper):
+        ranks = deepspeed.data_ranks(wrapper)
+        return {"data_ranks": ranks, "peers": ranks}
+    if name in wrapper.parameters_to_ignore:
+        return {"is_local": True}
+    ranks = ranks_of(wrapper.process_group)
+    is_broadcast = slot.is_buffer and vars(wrapper).get(
+        "forward_sync_buffers", vars(wrapper).get("broadcast_buffers")
+    )
+    return {"data_ranks": ranks, "peers": ranks, "is_broadcast": bool(is_broadcast)}
+
+
+def _own_slots(module: Module) -> Iterator[Slot]:
+    for is_buffer, tensors in ((False, module._parameters), (True, module._buffers)):
+        for attribute, tensor in tensors.items():
+            if tensor is not None and attribute != "_flat_param" and not torch.nn.parameter.is_lazy(tensor):
+                stretch = Stretch(
+                    tensor,
+                    dtensor.layout_of(tensor) if is_dtensor(tensor) else {"shape": tuple(tensor.shape)},
+                )
+                deepspeed.partition(slot := Slot(module, attribute, stretch, stretch, is_buffer=is_buffer))
+                yield slot
+
+
+class Models:
+    """It holds no model alive."""
+
+    def __init__(self) -> None:
+        self._roots: list[tuple[weakref.ref[Module], dict[str, int]]] = []  # with the twin of each name
+        self._names: dict[int, tuple[weakref.ref[Module], str | None, bool]] = {}
+        self._twins = Counter[str]()
+        self._masters: dict[str, weakref.ref[torch.Tensor]] = {}
+        self.stages: list[int] = []
+
+    def knows(self, module: Module) -> bool:
+        entry = self._names.get(id(module))
+        return entry is not None and entry[0]() is module
+
+    def name_of(self, module: Module) -> str | None:
+        return self._names[id(module)][1] if self.knows(module) else None
+
+    def has_tensors(self, module: Module) -> bool:
+        return self.knows(module) and self._names[id(module)][2]
+
+    def _remember(self, module: Module, name: str | None) -> None:
+        names, key = self._names, id(module)
+        has_tensors = bool(_tensor_ids(module))
+        names[key] = weakref.ref(module, lambda _: names.pop(key, None)), name, has_tensors
+
+    def roots(self) -> list[Module]:
+        return [root for reference, _ in self._roots if (root := reference()) is not None]
+
+    def discover(self, called: Module | None, optimized: Iterable[torch.Tensor]) -> None:
+        """Find the models that have this module or these tensors.
+
+        A script may call only the parts of its model, and a module does not know its parent. So all objects
+        are searched. Models that are trained come first, so that they keep their names beside their copies.
+        """
+        own = _tensor_ids(called) if called is not None else set()
+        if called is not None and (not own or own <= set().union(*map(_tensor_ids, self.roots()))):
+            if own and any(inner is root for root in self.roots() for _, inner, _ in _walk(called)):
+                self._add(called)  # a new wrapper
+            else:
+                self._remember(called, "" if own else None)  # a slice of a `Sequential`, or a loss
+            return
+        objects = gc.get_objects()
+        modules = [node for node in objects if issubclass(type(node), Module) and "_modules" in vars(node)]
+        stage: Any = getattr(
+            sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None
+        )
+        self.stages = sorted(node.stage_index for node in objects if stage and stage in type(node).__mro__)
+        del objects
+        parents, owners = defaultdict(list), {}
+        for module in modules:
+            owners.update({id(tensor): module for tensor in vars(module).get("_parameters", {}).values()})
+            for _, child in _children(module):
+                parents[id(child)].append(module)
+        wanted = [owners[id(tensor)] for tensor in optimized if id(tensor) in owners]
+        for module in [*wanted, *([called] if called is not None else [])]:
+            if not self.knows(module):
+                self._add(_top(module, parents))
+
+    def _add(self, root: Module) -> None:
+        inside = {id(module) for _, module, _ in _walk(root)}
+        twins: dict[str, int] = {}
+        for reference, old in self._roots:  # a wrapper has been put around it since
+            twins |= old if id(reference()) in inside else {}
+        self._roots = [entry for entry in self._roots if entry[0]() is not None]
+        self._roots.append((weakref.ref(root), twins))
+        for name, module, _ in reversed(list(_walk(root))):
+            self._remember(module, name)
+
+    def weights(self) -> list[Weight]:
+        found: dict[tuple[int, int], Weight] = {}
+        models = [
+            (list(_walk(root)), twins)
+            for reference, twins in self._roots
+            if (root := reference()) is not None
+        ]
+        wrapped = {id(module) for modules, _ in models for _, module, _ in modules[1:]}
+        for modules, twins in models:
+            if id(modules[0][1]) not in wrapped:
+                self._collect(modules, twins, found)
+        for weight in found.values():
+            if (master := self._masters.get(weight.key, lambda: None)()) is not None:
+                weight.slot.master = Stretch(master, weight.slot.parameter.layout)
+        return list(found.values())
+
+    def _collect(
+        self, modules: list[Placed], twins: dict[str, int], found: dict[tuple[int, int], Weight]
+    ) -> None:
+        sharded: dict[int, dict[str, Slot]] = defaultdict(dict)
+        for _, module, _ in modules:
+            for slot in (*fsdp.fsdp2_slots(module), *fsdp.fsdp1_slots(module)):
+                sharded[id(slot.module)][slot.attribute] = slot
+        own, mesh_ranks = [], set[int]()
+        for prefix, module, wrapper in modules:
+            slots = {slot.attribute: slot for slot in _own_slots(module)} | sharded.get(id(module), {})
+            for slot in slots.values():
+                name, layout = f"{prefix}.{slot.attribute}".lstrip("."), slot.values.layout
+                identity = id(slot.parameter.tensor), slot.number
+                if (tied := found.get(identity)) is not None:
+                    tied.fields["aliases"] = (*tied.fields.get("aliases", ()), name)
+                    continue
+                if name not in twins:
+                    twins[name] = self._twins[name]
+                    self._twins[name] += 1
+                fields = {
+                    "name": name,
+                    "twin": twins[name],
+                    "owner": type(module).__name__.removeprefix("FSDP"),
+                }
+                fields |= {"is_buffer": slot.is_buffer, "is_trainable": slot.parameter.tensor.requires_grad}
+                own.append(Weight(slot, fields | _declared(wrapper, name, slot)))
+                found[identity] = own[-1]
+                if is_dtensor(slot.parameter.tensor) and layout["peers"] != layout.get("data_ranks"):
+                    mesh_ranks.update(layout["peers"])
+        for weight in own:
+            weight.fields["mesh_ranks"] = tuple(sorted(mesh_ranks))
+
+    def pair_masters(self, optimized: Iterable[torch.Tensor]) -> None:
+        """Find the copies that an optimizer holds in the place of weights, while they are still equal."""
+        weights, free = self.weights(), {id(tensor): tensor for tensor in optimized}
+        missed = [weight for weight in weights if free.pop(id(weight.slot.stepped.tensor), None) is None]
+        for weight in missed:
+            parameter = weight.slot.parameter
+            own = local_values(parameter.tensor)
+            if (
+                own is None
+                or weight.slot.master
+                or parameter.start is not None
+                or not weight.fields["is_trainable"]
+            ):
+                continue
+            for key, candidate in free.items():
+                values = local_values(candidate)
+                if values is not None and values.shape == own.shape and torch.equal(values.to(own), own):
+                    self._masters[weight.key] = weakref.ref(free.pop(key))
+                    break
+
+
+def _top(module: Module, parents: dict[int, list[Module]]) -> Module:
+    """Of several, the one with the most modules in it."""
+    ancestors, waiting = {id(module): module}, [module]
+    while waiting:
+        for parent in parents.get(id(waiting.pop()), ()):
+            if id(parent) not in ancestors:
+                ancestors[id(parent)] = parent
+                waiting.append(parent)
+    return max(ancestors.values(), key=lambda ancestor: sum(1 for _ in _walk(ancestor)))

@@ -1,0 +1,122 @@
+"""Replicas must be the same, bit for bit."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from autotest._core.findings import name_ranks
+from autotest._recording.script.events import Seen
+from autotest._runs.sightings import Sighting, Stage, named, sighting, some
+from autotest._runs.steps import Step
+from autotest._runs.watching.layout import Entries, Layout, Place, entries_of
+
+_NO_GRADIENT = Seen((), "", "zero", 0.0)
+
+
+class Replicas:
+    """A weight whose replicas have parted is not looked at again."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.parted: set[Hashable] = set()
+        self._started: set[Place] = set()
+        self._buffers: dict[Place, str] = {}  # their last digests
+        self._agreed: set[str] = set()  # buffers that have changed, and stayed the same on all replicas
+        self._local: dict[str, None] = {}
+
+    def _unequal(self, entries: Entries) -> list[list[Place]]:
+        groups = (group for group in self._layout.replicas(entries) if self._layout.whole(group[0]) not in self.parted)
+        return [group for group in groups if len({entries[place][1].digest for place in group}) > 1]
+
+    def _sighting(
+        self, step: Step, stage: Stage, kind: str, what: str, entries: Entries, groups: list[list[Place]], advice: str = ""
+    ) -> Iterator[Sighting]:
+        if not groups:
+            return
+        self.parted |= {self._layout.whole(group[0]) for group in groups}
+        (key, _), versions = groups[0][0], dict[str, list[Place]]()
+        for place in groups[0]:
+            versions.setdefault(entries[place][1].digest, []).append(place)
+        sizes = sorted(map(len, versions.values()))
+        odd = [place for places in versions.values() for place in places if len(places) < sizes[-1] or sizes[-1] == sizes[-2]]
+        names = list(dict.fromkeys(key for key, _ in groups[0]))
+        subject = f"{named(key)}{f', which is tied to {some(names[1:])},' if len(names) > 1 else ''}"
+        norms = [
+            f"{norm:.8g} on {name_ranks([rank for _, rank in places])}"
+            for places in versions.values()
+            if (norm := entries[places[0]][1].norm) is not None
+        ]
+        others = [other for other in dict.fromkeys(group[0][0] for group in groups[1:]) if other != key]
+        yield sighting(
+            step.number,
+            stage,
+            kind,
+            key,
+            (rank for _, rank in odd),
+            f"{what.format(subject)} differs between {name_ranks([rank for _, rank in groups[0]])}, which hold replicas",
+            f"its norm is {', '.join(norms)}" if norms else "",
+            f"the same holds for {some(others)}" if others else "",
+            advice,
+        )
+
+    def at_start(self, step: Step) -> Iterator[Sighting]:
+        """Of the tensors that are seen for the first time. A buffer of whole numbers may be the rank's own."""
+        entries = {
+            place: (piece, seen)
+            for place, (piece, seen) in entries_of(step, "start", lambda held: held.weight).items()
+            if place not in self._started and not (piece.is_buffer and (seen.norm is None or not seen.shape))
+        }
+        self._started.update(entries)
+        for place, (piece, seen) in entries_of(step, "start", lambda held: held.weight).items():
+            if piece.is_buffer:
+                self._buffers.setdefault(place, seen.digest)
+        advice = "give all ranks one seed for the model, or broadcast it from one rank"
+        groups = [group for group in self._unequal(entries) if step.number == 1 or not entries[group[0]][0].is_buffer]
+        when = "before the first step" if step.number == 1 else f"at the start of step {step.number}"
+        yield from self._sighting(step, Stage.WEIGHTS, "replica", f"{when}, {{}}", entries, groups, advice)
+
+    def gradients(self, step: Step) -> Iterator[Sighting]:
+        """Backward comes to the last weight first. No gradient is as good as one of zeros."""
+        entries = entries_of(step, "before", lambda held: held.gradient if held.gradient and held.gradient.norm != 0 else _NO_GRADIENT)
+        what = f"at the optimizer's step {step.number}, the gradient of {{}}"
+        advice = "an all-reduce is missing, or the gradient was changed after it on each rank alone"
+        yield from self._sighting(step, Stage.GRADIENT, "replica", what, entries, self._unequal(entries)[::-1], advice)
+
+    def state(self, step: Step) -> Iterator[Sighting]:
+        names = dict.fromkeys(name for own in step.ranks.values() for held in own.after.values() for name in held.state)
+        counters = entries_of(step, "after", lambda held: None if held.counter is None else replace(_NO_GRADIENT, digest=str(held.counter), norm=None))
+        what = f"after step {step.number}, the optimizer's step counter for {{}}"
+        yield from self._sighting(step, Stage.OPTIMIZER, "optimizer", what, counters, self._unequal(counters))
+        for name in names:
+            entries = entries_of(step, "after", lambda held, name=name: held.state.get(name))  # type: ignore[misc]
+            what = f"after step {step.number}, the optimizer's {name.replace('{', '(')} for {{}}"
+            yield from self._sighting(step, Stage.OPTIMIZER, "optimizer", what, entries, self._unequal(entries))
+
+    def updated(self, step: Step) -> Iterator[Sighting]:
+        """Ranks that share an optimizer's work exchange their weights after its step."""
+        ends = entries_of(step, "end", lambda held: held.weight)
+        afters = entries_of(step, "after", lambda held: held.weight)
+        for entries in (afters, {place: entry for place, entry in ends.items() if not entry[0].is_buffer}):
+            what = f"after step {step.number}, {{}}"
+            yield from self._sighting(step, Stage.UPDATE, "replica", what, entries, self._unequal(entries))
+        yield from self._changed_buffers(step, ends)
+
+    def _changed_buffers(self, step: Step, ends: Entries) -> Iterator[Sighting]:
+        """Statistics of a rank's own batch differ from their first change on. Others have agreed until now."""
+        entries = {place: entry for place, entry in ends.items() if entry[0].is_buffer and not entry[0].is_broadcast}
+        unequal, wrong = self._unequal(entries), []
+        for group in self._layout.replicas(entries):
+            key, (piece, _) = group[0][0], entries[group[0]]
+            changed = [self._buffers.get(place, entries[place][1].digest) != entries[place][1].digest for place in group]
+            if group not in unequal:
+                self._agreed |= {key} if any(changed) and entries[group[0]][1].variety else set()
+            elif key not in self._local and any(changed) and (key in self._agreed or "Sync" in piece.owner or step.ranks[group[0][1]].is_set_outside(key)):
+                wrong.append(group)
+            else:
+                self._local[key] = None
+        self._buffers |= {place: seen.digest for place, (_, seen) in entries.items()}
+        what = f"after step {step.number}, the buffer {{}}"
+        yield from self._sighting(step, Stage.UPDATE, "replica", what, entries, wrong)
+
+    def doubts(self) -> list[str]:
+        why = "differ between replicas, as statistics of each rank's own batch do"
+        return [f"the buffers {some(list(self._local))} {why}"] if self._local else []

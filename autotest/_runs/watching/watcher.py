@@ -1,0 +1,43 @@
+"""Enter what the checks of one run find into its verdict."""
+
+from autotest._runs.launching.logs import Attempt
+from autotest._runs.launching.run import Run
+from autotest._runs.session import Session
+from autotest._runs.sightings import Sighting, Stage
+from autotest._runs.steps import Step
+from autotest._runs.verdict import Verdict
+from autotest._runs.watching.checks import Checks
+from autotest._runs.watching.curves import add_points
+
+
+class Watcher:
+    """`offset` is added to the numbers of the steps, for a run that goes on from another."""
+
+    def __init__(self, verdict: Verdict, session: Session) -> None:
+        self._verdict, self._session = verdict, session
+        self._checks: dict[int, Checks] = {}  # by the attempt
+
+    def take(self, attempt: Attempt, step: Step) -> None:
+        checks = self._checks.get(id(attempt)) or self._checks.setdefault(id(attempt), Checks(self._verdict.is_known))
+        if step.has_stepped:
+            add_points(self._verdict.curves, step)
+            self._verdict.steps = max(self._verdict.steps, step.number)
+        if step.ranks:
+            self.enter(checks.check(step))
+
+    def enter(self, sightings: list[Sighting]) -> None:
+        for found in sightings:
+            if self._verdict.add(found):
+                self._session.on_finding(found.finding)
+
+    def finish(self, run: Run, is_cut_short: bool = False, offset: int = 0) -> None:
+        verdict, is_whole_run = self._verdict, not (is_cut_short or run.is_halted or run.failure)
+        for checks in self._checks.values():
+            self.enter(checks.finish(is_whole_run))
+            verdict.layout = list(dict.fromkeys([*verdict.layout, *checks.layout.sentences()]))
+            verdict.doubts = list(dict.fromkeys([*verdict.doubts, *checks.doubts()]))
+        verdict.leave_undecided(run.notes)
+        verdict.ranks = verdict.ranks or run.world
+        if failure := run.failure:
+            failure.optimizer_step = failure.optimizer_step and failure.optimizer_step + offset
+            self.enter([Sighting(failure.optimizer_step or offset, Stage.FAILURE, failure)])
