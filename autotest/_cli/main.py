@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autotest import __version__
-from autotest._cli import diff, merge
+from autotest._cli import diff, merge, script_options
 from autotest._core.findings import PLANS
 from autotest._core.imports import collector_paused
 from autotest._engine import parsing
@@ -20,7 +20,15 @@ from autotest._report.stored.earlier import EarlierReports
 
 _MOST_JOBS = 128
 # Each is in the module of its name.
-_CAMPAIGNS = {"sweep": "Sweep", "rules": "RuleSweep", "fuzz": "Fuzz", "models": "Models", "doctor": "Doctor"}
+_CAMPAIGNS = {
+    "sweep": "Sweep",
+    "rules": "RuleSweep",
+    "fuzz": "Fuzz",
+    "models": "Models",
+    "doctor": "Doctor",
+    "watch": "Watch",
+    "compare": "Compare",
+}
 _DEVICES = "cpu, cuda or another accelerator"
 _DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 
@@ -185,6 +193,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
 
 def _parsers() -> dict[str, argparse.ArgumentParser]:
     about = {
+        **script_options.SCRIPT_COMMANDS,
         "sweep": "Try single ops on varied samples, in every kind of layout, forward and backward.",
         "fuzz": "Try short random programs whose intermediate results stay distributed.",
         "models": "Check the parallel plans of Hugging Face transformers on tiny models.",
@@ -243,6 +252,8 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     fuzz.set_defaults(modules=False, dtype=[])
     _add_models(parsers["models"])
     _add_doctor(parsers["doctor"])
+    script_options.add_watch(parsers["watch"], _parsed)
+    script_options.add_compare(parsers["compare"], _parsed)
     diff.add_arguments(parsers["diff"])
     merge.add_arguments(parsers["merge"])
     return {"": top, **parsers}
@@ -260,7 +271,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or not words[0] or words[0] not in parsers:
         parsers[""].parse_args(words)  # which gives the help, the version or an error, and exits
     command = words[0]
-    arguments = parsers[command].parse_intermixed_args(words[1:])
+    if command in script_options.SCRIPT_COMMANDS:
+        arguments = script_options.parse(parsers[command], words[1:])
+    else:
+        arguments = parsers[command].parse_intermixed_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # a finding's text may be more than the terminal can show
         sys.stdout.reconfigure(errors="backslashreplace")
     earlier = EarlierReports(_reports_to_come(command, arguments))  # before the seconds of importing torch

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotest._core.findings import Finding
 from autotest._engine.known.entries import Entry
 
 DEFAULT_STEPS, DEFAULT_TIMEOUT = 10, 600.0
@@ -19,3 +20,4 @@ class Session:
     say: Callable[[str], None] = print
     shows_output: bool = True
     imports: tuple[str, ...] = ()
+    on_finding: Callable[[Finding], None] = lambda _: None  # as soon as it is seen

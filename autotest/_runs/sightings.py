@@ -27,12 +27,20 @@ class Sighting:
 
 
 def sighting(
-    step: int, stage: Stage, kind: str, key: str | None, ranks: Iterable[int], *lines: str, factor: float | None = None
+    step: int,
+    stage: Stage,
+    kind: str,
+    key: str | None,
+    ranks: Iterable[int],
+    *lines: str,
+    factor: float | None = None,
 ) -> Sighting:
     """`key` is that of a weight's piece, or the name of a module."""
     op = (key or SCRIPT).partition("#")[0]
     message = "\n".join(filter(None, lines))
-    return Sighting(step, stage, Finding(kind, op, sorted(set(ranks)), message, optimizer_step=step, factor=factor))
+    return Sighting(
+        step, stage, Finding(kind, op, sorted(set(ranks)), message, optimizer_step=step, factor=factor)
+    )
 
 
 def named(key: str) -> str:

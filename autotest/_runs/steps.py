@@ -37,6 +37,7 @@ class RankStep:
     before: dict[str, Held] = field(default_factory=dict)  # what the optimizers had
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     optimizers: dict[str, str] = field(default_factory=dict)  # their classes
+    buffers: dict[str, Seen] = field(default_factory=dict)  # at the first call of an optimizer
     foreign: int = 0
     clip_factor: float | None = None
     after: dict[str, Held] = field(default_factory=dict)
@@ -65,7 +66,11 @@ class RankStep:
     def _take_update(self, update: Update) -> None:
         """Of nested calls, the outermost has the gradient, and the innermost the settings and the state."""
         self.has_stepped = True
-        self.foreign, self.clip_factor = max(self.foreign, update.foreign), update.clip_factor or self.clip_factor
+        self.buffers |= update.buffers
+        self.foreign, self.clip_factor = (
+            max(self.foreign, update.foreign),
+            update.clip_factor or self.clip_factor,
+        )
         for held in update.held:
             key = held.piece.key
             if update.is_done:
@@ -96,14 +101,18 @@ class RankStep:
     def data_calls(self, with_skipped: bool = False) -> list[Call]:
         """Those whose arguments are the step's data. A frozen model counts where a trained one goes on from it."""
         fed = {call.number for call in self.fed_calls(with_skipped)}
-        produced = {value.number for call in self.calls if call.number in fed for value in call.layers[-1].outputs}
+        produced = {
+            value.number for call in self.calls if call.number in fed for value in call.layers[-1].outputs
+        }
         found, last_with_data = [], None
         for call in self.calls:
             inputs = call.layers[-1].inputs
             if call.number not in fed:
                 last_with_data = call if any(data_in(call)) else last_with_data
                 continue
-            if last_with_data and any(value.seen is None and value.number not in produced for value in inputs):
+            if last_with_data and any(
+                value.seen is None and value.number not in produced for value in inputs
+            ):
                 found.append(last_with_data)
             found, last_with_data = [*found, call] if any(data_in(call)) else found, None
         return found

@@ -7,6 +7,7 @@ from typing import Any
 
 from autotest._core.findings import Conclusion, Finding, Tally
 from autotest._engine.known.entries import Entry
+from autotest._runs.sightings import Sighting
 
 TARGET = "torch"
 Curves = dict[str, dict[int, list[tuple[int, float | None]]]]  # by quantity and rank; None is not finite
@@ -25,6 +26,7 @@ class Verdict:
     version: str = "0"  # of the script's torch
     steps: int = 0  # that were checked
     findings: list[Finding] = field(default_factory=list)
+    sightings: list[Sighting] = field(default_factory=list)  # the same, with their places in that order
     obstacle: str = ""  # why it cannot pass, although it may have no finding
     is_refused: bool = False  # every rank exited before any forward pass
     has_reference_failed: bool = False  # `obstacle` says how
@@ -40,16 +42,31 @@ class Verdict:
     def new(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.known]
 
-    def add(self, finding: Finding) -> bool:
-        """Marks it if it is known. False if the same was found in an earlier step."""
-        for entry in self.known:
-            if entry.is_for(self.name) and entry.applies(TARGET, self.version) and entry.matches(finding):
-                finding.known, finding.reason = True, entry.reason
-                self.matched.add(entry.number)
+    def _entries_for(self, finding: Finding) -> list[Entry]:
+        entries = (
+            entry for entry in self.known if entry.is_for(self.name) and entry.applies(TARGET, self.version)
+        )
+        return [entry for entry in entries if entry.matches(finding)]
+
+    def is_known(self, finding: Finding) -> bool:
+        return bool(self._entries_for(finding))
+
+    def add(self, found: Sighting) -> bool:
+        """Marks it if it is known. False if the same was found before."""
+        finding = found.finding
+        for entry in self._entries_for(finding):
+            finding.known, finding.reason = True, entry.reason
+            self.matched.add(entry.number)
         if any((old.identity, old.known) == (finding.identity, finding.known) for old in self.findings):
             return False
-        self.findings.append(finding)
+        self.sightings = sorted([*self.sightings, found])
+        self.findings = [sighting.finding for sighting in self.sightings]
         return True
+
+    def withdraw(self, found: Sighting) -> None:
+        """For one that another finding explains."""
+        self.sightings = [sighting for sighting in self.sightings if sighting is not found]
+        self.findings = [sighting.finding for sighting in self.sightings]
 
     def leave_undecided(self, notes: Iterable[str]) -> None:
         self.undecided = list(dict.fromkeys([*self.undecided, *notes]))

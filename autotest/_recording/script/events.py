@@ -195,6 +195,7 @@ class Update(Event):
     optimizer: str
     held: list[Held]
     settings: list[dict[str, Any]] = field(default_factory=list)
+    buffers: dict[str, Seen] = field(default_factory=dict)  # with the first call of a step
     foreign: int = 0  # tensors that it holds, and that belong to no model
     clip_factor: float | None = None  # by which a trainer says that it has multiplied the gradients
 

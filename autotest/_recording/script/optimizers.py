@@ -172,6 +172,8 @@ class OptimizerWatch:
         optimized = set(map(id, self._probe.optimized()))
         for weight in self._probe.models.weights():
             stretch = weight.slot.parameter
+            if weight.slot.is_buffer and (values := stretch.of(stretch.tensor)) is not None:
+                update.buffers[weight.key] = self._probe.see(values, False)
             if (
                 not weight.slot.master
                 and id(stretch.tensor) not in optimized

@@ -68,6 +68,11 @@ class JsonReport:
         )
         self.data["tests"], self._lines = [test for test, _ in pairs], [line for _, line in pairs]
 
+    def write_to(self, path: Path, outputs: Outputs) -> None:
+        """For a report that was put together in memory."""
+        self._path, self._outputs = path, outputs
+        self.write()
+
     def write(self, is_first: bool = False) -> None:
         """Write the file again. Call this also after changing a top-level field of `data`."""
         if self._path is None:

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,7 +24,9 @@ _LONGEST_TRACEBACK = 8000
 def _status_text(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
-    return f"was killed by {signal.Signals(-status).name if -status < signal.SIGRTMIN else f'signal {-status}'}"
+    return (
+        f"was killed by {signal.Signals(-status).name if -status < signal.SIGRTMIN else f'signal {-status}'}"
+    )
 
 
 def _stack(logs: Logs, log: ProcessLog) -> str:
@@ -32,7 +35,9 @@ def _stack(logs: Logs, log: ProcessLog) -> str:
     return "\n".join(line for line in lines if "/_recording/script/" not in line).strip()
 
 
-def _finding(kind: str, log: ProcessLog | None, ranks: list[int], lines: Sequence[str], error: str = "") -> Finding:
+def _finding(
+    kind: str, log: ProcessLog | None, ranks: list[int], lines: Sequence[str], error: str = ""
+) -> Finding:
     step = log.stepped + 1 if log and log.has_model else None
     return Finding(kind, SCRIPT, ranks, "\n".join(filter(None, lines)), error_type=error, optimizer_step=step)
 
@@ -42,8 +47,10 @@ def has_lost_peer(log: ProcessLog) -> bool:
 
 
 def failure(logs: Logs, job: Job, ended: dict[int, float], has_ranks: bool) -> Finding:
-    """`ended` has the time at which each of the job's own processes was found ended. With `has_ranks`, they are
-    the ranks. Otherwise a launcher stands between, whose own error says less than its ranks' do."""
+    """`ended` has the time at which each of the job's own processes was found ended.
+
+    With `has_ranks` those are the ranks. Otherwise it may be a launcher, whose error says less than theirs.
+    """
     statuses, causes = job.statuses(), list[tuple[int, float, Finding]]()
     is_anyone_lost = any(map(has_lost_peer, logs.processes))
     by_rank = {log.hello.rank: log for log in sorted(logs.processes, key=lambda log: log.has_model)}
@@ -62,6 +69,12 @@ def failure(logs: Logs, job: Job, ended: dict[int, float], has_ranks: bool) -> F
             lines = [f"rank {rank} {how} first, with no exception", _stack(logs, log), job.last_words(0)]
             when = log.goodbye.time if log.goodbye else log.vanished or 0
             causes.append((0 if is_anyone_lost else 1, when, _finding("crash", log, [rank], lines)))
+        elif is_rank and is_anyone_lost and log is by_rank[rank] and log.hello.host != socket.gethostname():
+            lines = [
+                f"rank {rank} on {log.hello.host} stopped reporting, and the others lost it",
+                _stack(logs, log),
+            ]
+            causes.append((2, 0, _finding("crash", log, [rank], lines)))
     for number, when in ended.items():
         own, status = by_rank.get(number) if has_ranks or len(by_rank) == 1 else None, statuses[number] or 0
         if (own and own.raised) or not (status or (is_anyone_lost and has_ranks)):
@@ -70,7 +83,13 @@ def failure(logs: Logs, job: Job, ended: dict[int, float], has_ranks: bool) -> F
         head = f"{who} {_status_text(status)}{'' if status else ', while the others still needed it'}"
         lines = [head, _stack(logs, own) if own else "", job.last_words(number)]
         weight = 0 if has_ranks else 2 if len(by_rank) > 1 else 0
-        causes.append((weight, own.goodbye.time if own and own.goodbye else when, _finding("crash", own, [number], lines)))
+        causes.append(
+            (
+                weight,
+                own.goodbye.time if own and own.goodbye else when,
+                _finding("crash", own, [number], lines),
+            )
+        )
     return min(causes, key=lambda cause: cause[:2])[2]
 
 

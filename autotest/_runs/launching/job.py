@@ -54,13 +54,21 @@ def _as_torchrun(ranks: int, env: Mapping[str, str]) -> list[dict[str, str]]:
 class Job:
     """Each process's output goes to a file in `logs`, and to ours as it comes if `shows_output`."""
 
-    def __init__(self, command: Command, orders: Orders, logs: Path, shows_output: bool, has_input: bool) -> None:
+    def __init__(
+        self, command: Command, orders: Orders, logs: Path, shows_output: bool, has_input: bool
+    ) -> None:
         self.shows_output, self._mark = shows_output, uuid.uuid4().hex
         self.processes: list[subprocess.Popen[bytes]] = []
         self._tails: dict[tuple[int, int], bytes] = {}
         self._copiers: list[threading.Thread] = []
         self._seen: set[psutil.Process] = set()
-        env = {"PYTHONUNBUFFERED": "1", **os.environ, **command.env, VARIABLE: encode(orders), _MARK: self._mark}
+        env = {
+            "PYTHONUNBUFFERED": "1",
+            **os.environ,
+            **command.env,
+            VARIABLE: encode(orders),
+            _MARK: self._mark,
+        }
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, env.get("PYTHONPATH")]))
         logs.mkdir(parents=True, exist_ok=True)
         for number, own in enumerate(_as_torchrun(command.ranks, env) if command.ranks else [{}]):
@@ -80,7 +88,9 @@ class Job:
                 raise CannotStart(f"cannot run {command.words[0]!r}: {error.strerror}") from None
             self.processes.append(process)
             for stream, source in ((1, process.stdout), (2, process.stderr)):
-                copier = threading.Thread(target=self._copy, args=(source, (number, stream), log), daemon=True)
+                copier = threading.Thread(
+                    target=self._copy, args=(source, (number, stream), log), daemon=True
+                )
                 self._copiers.append(copier)
                 copier.start()
 
@@ -124,7 +134,7 @@ class Job:
         return [process for process in self._seen if is_running(process)]
 
     def end(self, at_once: bool = False, first: int = signal.SIGTERM) -> None:
-        """A launcher gets the time to end its ranks on other machines. What they say about it is not shown."""
+        """A launcher gets the time to end its ranks on other machines. What they say then is not shown."""
         self.drain()
         family, self.shows_output = self._family(), False
         for number in [signal.SIGKILL] * 2 if at_once else [first, signal.SIGKILL, signal.SIGKILL]:

@@ -8,7 +8,17 @@ from pathlib import Path
 
 from autotest._recording.script.channel import answers_file, events_file
 from autotest._recording.script.encoding import EventDecoder, encode
-from autotest._recording.script.events import Alive, Answer, Backward, Event, Fault, Goodbye, Hello, Note, Raised
+from autotest._recording.script.events import (
+    Alive,
+    Answer,
+    Backward,
+    Event,
+    Fault,
+    Goodbye,
+    Hello,
+    Note,
+    Raised,
+)
 from autotest._runs.steps import RankStep, Step
 
 _MOST_BYTES = 1 << 18  # of one process at a time, so that all are read at one pace
@@ -64,7 +74,7 @@ class ProcessLog:
 
 @dataclass
 class Attempt:
-    """The ranks of one launch. A command has several if it restarts them, or runs one script after another."""
+    """The ranks of one launch. A command has several if it restarts them, or runs several scripts."""
 
     world: int
     job: str
@@ -77,7 +87,9 @@ class Attempt:
         """When the run is over, the last is what came after the last call of an optimizer."""
         while True:
             number, logs = self.taken + 1, self.ranks.values()
-            is_ready = len(logs) == self.world and all(log.complete >= number or log.has_ended for log in logs)
+            is_ready = len(logs) == self.world and all(
+                log.complete >= number or log.has_ended for log in logs
+            )
             lead = max(log.stepped for log in logs)
             if number > lead + is_over or not (is_over or is_ready or lead - number > _MOST_LAG):
                 return
@@ -121,7 +133,9 @@ class _Tail:
 class Logs:
     """Those of all processes that write into one folder."""
 
-    def __init__(self, folder: Path, kept_steps: int, answer: Callable[[ProcessLog, Event], Answer] | None) -> None:
+    def __init__(
+        self, folder: Path, kept_steps: int, answer: Callable[[ProcessLog, Event], Answer] | None
+    ) -> None:
         self.folder, self._kept_steps, self._answer = folder, kept_steps, answer
         self.processes: list[ProcessLog] = []
         self.attempts: list[Attempt] = []
@@ -147,7 +161,10 @@ class Logs:
             if log.has_backward:
                 self._place(log)
             elif not self._kept_steps:  # it only evaluates, perhaps for days
-                log.steps[1].calls, log.steps[1].loading = log.steps[1].calls[-64:], log.steps[1].loading[-256:]
+                log.steps[1].calls, log.steps[1].loading = (
+                    log.steps[1].calls[-64:],
+                    log.steps[1].loading[-256:],
+                )
         return is_new
 
     def _place(self, log: ProcessLog) -> None:

@@ -21,7 +21,8 @@ from autotest._runs.launching.logs import Attempt, Logs, ProcessLog
 from autotest._runs.session import DEFAULT_TIMEOUT, Session
 from autotest._runs.steps import Step
 
-EVENTS = "events"  # the subfolder, while the run lasts
+EVENTS = ".events"  # the subfolder, while the run lasts
+JOINED = "joined"  # the file in it which says that commands on other machines write there too
 _FOR_LAST_WORDS = 0.5  # seconds that the other ranks get after one has failed
 _FOR_LAUNCHER = 10.0  # that a launcher gets to end or restart its ranks after one has failed
 _FOR_OTHER_MACHINES = 30.0  # of silence, after the command on this machine has ended
@@ -40,12 +41,14 @@ class Run:
         has_input: bool = False,
     ) -> None:
         self.command, self._session, self._events = command, session, (folder / EVENTS).resolve()
-        self._events.mkdir(parents=True, exist_ok=True)
-        self.orders = replace(orders, folder=str(self._events), seed=orders.seed + session.seed, imports=session.imports)
+        shutil.rmtree(self._events, ignore_errors=True)  # of a command that was killed
+        self._events.mkdir(parents=True)
+        self.orders = replace(
+            orders, folder=str(self._events), seed=orders.seed + session.seed, imports=session.imports
+        )
         self.logs = Logs(self._events, orders.recorded_steps, answer)
         self.failure: Finding | None = None
         self.is_halted = False  # after its last step, and not at its own end
-        self.has_company = False  # commands on other machines write into the same folder
         self.stalls: list[str] = []
         self._local: dict[str, psutil.Process] = {}
         self._ended: dict[int, float] = {}
@@ -55,7 +58,9 @@ class Run:
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
         self.end(is_interrupted=kind is KeyboardInterrupt)
         shutil.rmtree(self._events, ignore_errors=True)
 
@@ -66,13 +71,14 @@ class Run:
         with suppress(OSError):
             (self._events / ENDED).touch()
 
-    def steps(self) -> Iterator[tuple[Attempt, Step]]:
+    def steps(self, on_news: Callable[[Logs], None] = lambda _: None) -> Iterator[tuple[Attempt, Step]]:
         """Each step as soon as all ranks have finished it. Afterwards the run has ended."""
         pause = 0.002 if self.orders.follows else 0.05
         while True:
             is_over = self._is_over() if not (is_new := self.logs.read()) else False
             if is_new:
                 self._progress = time.monotonic()
+                on_news(self.logs)
             yield from self._complete_steps(is_over=False)
             if is_over:
                 break
@@ -139,9 +145,13 @@ class Run:
         for attempt in self.logs.attempts:
             logs, last = attempt.ranks.values(), self.orders.last_step or 0
             if any(log.goodbye and log.goodbye.is_halted for log in logs):
-                others = [log for log in self.logs.processes if log.has_model and log.hello.world == attempt.world]
+                others = [
+                    log for log in self.logs.processes if log.has_model and log.hello.world == attempt.world
+                ]
                 is_everyone = len({log.hello.rank for log in others}) == attempt.world
-                return is_everyone and all(log.has_ended or (log.begun > last and self._is_quiet()) for log in logs)
+                return is_everyone and all(
+                    log.has_ended or (log.begun > last and self._is_quiet()) for log in logs
+                )
         return False
 
     def _is_quiet(self) -> bool:
@@ -158,7 +168,10 @@ class Run:
         if any(not log.has_ended and log.name in self._local for log in ranks):
             return True
         is_unfinished = any(not log.has_ended for log in ranks)
-        is_short = any(len(attempt.ranks) < attempt.world for attempt in self.logs.attempts) and self.has_company
+        is_short = (
+            any(len(attempt.ranks) < attempt.world for attempt in self.logs.attempts)
+            and (self._events / JOINED).exists()
+        )
         return (is_unfinished or is_short) and quiet < _FOR_OTHER_MACHINES
 
     def _fail(self) -> bool:
@@ -173,7 +186,9 @@ class Run:
 
     @property
     def world(self) -> int:
-        worlds = [attempt.world for attempt in self.logs.attempts] or [log.hello.world for log in self.logs.processes]
+        worlds = [attempt.world for attempt in self.logs.attempts] or [
+            log.hello.world for log in self.logs.processes
+        ]
         return max(worlds, default=self.command.ranks or 1)
 
     @property
@@ -184,14 +199,16 @@ class Run:
     @property
     def is_refused(self) -> bool:
         """Whether it ended before any forward pass."""
-        return not any(log.has_model for log in self.logs.processes) and not (self.failure and self.failure.kind == "hang")
+        return not any(log.has_model for log in self.logs.processes) and not (
+            self.failure and self.failure.kind == "hang"
+        )
 
     @property
     def notes(self) -> list[str]:
         stragglers = sorted({rank for attempt in self.logs.attempts for rank in attempt.stragglers})
         notes = [note for log in self.logs.processes for note in log.notes]
         if stragglers and not self.failure:
-            notes.append(f"{name_ranks(stragglers)} took fewer steps than the others, whose later steps were checked alone")
+            notes.append(f"{name_ranks(stragglers)} took fewer steps than the others, which went on alone")
         return [*notes, *(stall.partition("\n")[0] for stall in self.stalls)]
 
     def blind_spot(self, needs_steps: bool = True) -> str:
@@ -199,14 +216,22 @@ class Run:
         logs = self.logs
         if faults := [(log, fault) for log in logs.processes for fault in log.faults]:
             log, fault = faults[0]
-            return fault.text if fault.is_of_disk else f"autotest failed on rank {log.hello.rank}, and watched it no longer:\n{fault.text}"
+            return (
+                fault.text
+                if fault.is_of_disk
+                else f"autotest failed on rank {log.hello.rank}, and watched it no longer:\n{fault.text}"
+            )
         if not any(log.has_model for log in logs.processes):
             return (
-                "no process of the command called a torch.nn.Module, so there was no step to check. A Python that is "
-                "started with -I, -E or -S, in a container, or with another PYTHONPATH cannot be watched"
+                "the script took no step: none of its processes was seen to call a torch.nn.Module. A Python "
+                "that is started with -I, -E or -S, or with another PYTHONPATH, cannot be watched"
             )
         if needs_steps and not any(log.stepped for log in logs.processes):
-            what = "called no optimizer of torch.optim after its backward pass" if any(log.has_backward for log in logs.processes) else "ran no backward pass"
+            what = (
+                "called no optimizer of torch.optim after its backward pass"
+                if any(log.has_backward for log in logs.processes)
+                else "ran no backward pass"
+            )
             return f"the script took no step: it {what}. `autotest compare` can compare it call by call"
         for attempt in logs.attempts:
             silent = [rank for rank in range(attempt.world) if rank not in attempt.ranks]

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from autotest._core.findings import Finding
-from autotest._runs.sightings import Sighting
+from autotest._runs.sightings import Sighting, Stage
 from autotest._runs.steps import Step
-from autotest._runs.watching.data import Epochs, SharedSamples
+from autotest._runs.watching.data import SharedSamples
+from autotest._runs.watching.epochs import Epochs
 from autotest._runs.watching.finite import first_not_finite
 from autotest._runs.watching.layout import Layout
 from autotest._runs.watching.replicas import Replicas
@@ -41,7 +42,7 @@ class Checks:
             self.layout.learn(step)
             yield from self._until_new("samples", self._shared.check(step), "epochs")
             yield from self._until_new("epochs", self._epochs.check(step))
-            if not_finite is None or not_finite.stage > 1:
+            if not_finite is None or not_finite.stage > Stage.WEIGHTS:
                 yield from self._until_new("replicas", replicas.at_start(step))
         if not_finite:
             yield from self._until_new("finite", [not_finite], "replicas", "updates")

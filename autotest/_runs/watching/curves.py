@@ -12,7 +12,10 @@ def add_points(curves: Curves, step: Step) -> None:
     """Beyond the limit every other point goes, but the last and the first that is not finite stay."""
     for rank, own in step.ranks.items():
         norms = [held.gradient.norm or 0 for held in own.before.values() if held.gradient]
-        values = {"loss": sum(own.losses) if own.losses else None, "gradient_norm": math.hypot(*norms) if norms else None}
+        values = {
+            "loss": sum(own.losses) if own.losses else None,
+            "gradient_norm": math.hypot(*norms) if norms else None,
+        }
         for name, value in values.items():
             if value is None:
                 continue
@@ -23,7 +26,11 @@ def add_points(curves: Curves, step: Step) -> None:
             points.append((step.number, float(f"{value:.6g}") if math.isfinite(value) else None))
             if len(points) > _MOST_POINTS + 1:
                 last = len(points) - 1
-                points[:] = [point for at, point in enumerate(points) if not (point[0] - 1) % stride or at == last or _is_turn(points, at)]
+                points[:] = [
+                    point
+                    for at, point in enumerate(points)
+                    if not (point[0] - 1) % stride or at == last or _is_turn(points, at)
+                ]
 
 
 def _is_turn(points: list[tuple[int, float | None]], at: int) -> bool:

@@ -16,7 +16,9 @@ def _is_bad(seen: Seen | None) -> bool:
     return seen is not None and not math.isfinite(seen.norm or 0)
 
 
-def _in_weights(step: Step, phase: str, stage: Stage, kind: str, what: str, part: Callable[[Held], Seen | None]) -> Iterator[Sighting]:
+def _in_weights(
+    step: Step, phase: str, stage: Stage, kind: str, what: str, part: Callable[[Held], Seen | None]
+) -> Iterator[Sighting]:
     """A buffer may be a mask that is meant to be infinite."""
     bad: dict[str, dict[int, float]] = {}
     for rank, own in step.ranks.items():
@@ -30,7 +32,9 @@ def _in_weights(step: Step, phase: str, stage: Stage, kind: str, what: str, part
 
 def _in_forward(step: Step) -> Iterator[Sighting]:
     """Masks and masked logits are infinite on purpose, so an input or an output counts only if the loss is hit."""
-    losses = {rank: loss for rank, own in step.ranks.items() for loss in own.losses if not math.isfinite(loss)}
+    losses = {
+        rank: loss for rank, own in step.ranks.items() for loss in own.losses if not math.isfinite(loss)
+    }
     if not losses:
         return
     when = f"in step {step.number}"
@@ -39,11 +43,20 @@ def _in_forward(step: Step) -> Iterator[Sighting]:
             for call in own.fed_calls() if is_output else own.data_calls():
                 layer = call.layers[-1]
                 values = layer.outputs if is_output else [value for value, _ in data_in(call)]
-                if path := next((value.path or " " for value in values if value.seen and math.isnan(value.seen.norm or 0)), None):
+                if path := next(
+                    (
+                        value.path or " "
+                        for value in values
+                        if value.seen and math.isnan(value.seen.norm or 0)
+                    ),
+                    None,
+                ):
                     what = f"the {'output' if is_output else 'input'}{path.strip()} of {layer.name or layer.kind}"
                     head = f"{when}, {what} on rank {rank} is the first value that is not finite: it has NaN"
                     stage = Stage.OUTPUT if is_output else Stage.DATA
-                    yield sighting(step.number, stage, "value", layer.name, [rank], head, "the loss is not finite either")
+                    yield sighting(
+                        step.number, stage, "value", layer.name, [rank], head, "the loss is not finite either"
+                    )
                     return
     head = f"{when}, the loss is the first value that is not finite: it is {_how(min(losses.items())[1])}"
     yield sighting(step.number, Stage.OUTPUT, "value", None, losses, head)
@@ -52,11 +65,34 @@ def _in_forward(step: Step) -> Iterator[Sighting]:
 def first_not_finite(step: Step) -> Sighting | None:
     def candidates() -> Iterator[Sighting]:
         number = step.number
-        yield from _in_weights(step, "start", Stage.WEIGHTS, "value", f"at the start of step {number}, {{}}", lambda held: held.weight)
+        yield from _in_weights(
+            step,
+            "start",
+            Stage.WEIGHTS,
+            "value",
+            f"at the start of step {number}, {{}}",
+            lambda held: held.weight,
+        )
         yield from _in_forward(step)
-        yield from _in_weights(step, "before", Stage.GRADIENT, "gradient", f"in step {number}, the gradient of {{}}", lambda held: held.gradient)
+        yield from _in_weights(
+            step,
+            "before",
+            Stage.GRADIENT,
+            "gradient",
+            f"in step {number}, the gradient of {{}}",
+            lambda held: held.gradient,
+        )
         what = f"after step {number}, the optimizer's state for {{}}"
-        yield from _in_weights(step, "after", Stage.OPTIMIZER, "optimizer", what, lambda held: next(filter(_is_bad, held.state.values()), None))
-        yield from _in_weights(step, "after", Stage.UPDATE, "value", f"after step {number}, {{}}", lambda held: held.weight)
+        yield from _in_weights(
+            step,
+            "after",
+            Stage.OPTIMIZER,
+            "optimizer",
+            what,
+            lambda held: next(filter(_is_bad, held.state.values()), None),
+        )
+        yield from _in_weights(
+            step, "after", Stage.UPDATE, "value", f"after step {number}, {{}}", lambda held: held.weight
+        )
 
     return next(candidates(), None)

@@ -21,7 +21,9 @@ Entries = Mapping[Place, tuple[Piece, Seen]]
 _LEARNING_STEPS = 20
 
 
-def entries_of(step: Step, phase: str, part: Callable[[Held], Seen | None]) -> dict[Place, tuple[Piece, Seen]]:
+def entries_of(
+    step: Step, phase: str, part: Callable[[Held], Seen | None]
+) -> dict[Place, tuple[Piece, Seen]]:
     """`phase` names one of the dicts of a `RankStep`."""
     return {
         (key, rank): (held.piece, seen)
@@ -53,14 +55,17 @@ class Layout:
         self._talks: dict[int, set[int]] = defaultdict(set)  # in forward, other than through a wrapper
         self._gathers: set[int] = set()  # ranks whose wrapper communicates in forward
         self._roles: dict[int, Hashable] = {}
-        self._is_pipeline = False
+        self.is_pipeline = False
         self._has_same_data: set[tuple[int, int]] = set()
         self._steps = 0
         self.ties: dict[str, str] = {}
         self.data_groups: list[list[int]] = []
 
     def whole(self, place: Place) -> Hashable:
-        return self._wholes[place] if place in self._wholes else place
+        return self._wholes[place] if place in self._wholes else place  # noqa: SIM401
+
+    def has_copies(self, place: Place) -> bool:
+        return place in self._wholes and self._wholes.subset_size(place) > 1
 
     def replicas(self, entries: Entries) -> Iterator[list[Place]]:
         """Each group of two or more that should be equal."""
@@ -76,7 +81,11 @@ class Layout:
 
     def learn(self, step: Step) -> None:
         self._steps += 1
-        new = {place: entry for place, entry in entries_of(step, "start", lambda held: held.weight).items() if place not in self._pieces}
+        new = {
+            place: entry
+            for place, entry in entries_of(step, "start", lambda held: held.weight).items()
+            if place not in self._pieces
+        }
         if not new and self._steps > _LEARNING_STEPS:
             return
         for (key, rank), (piece, seen) in new.items():
@@ -90,21 +99,28 @@ class Layout:
         gradients = entries_of(step, "before", lambda held: held.gradient)
         for entries in (gradients, entries_of(step, "after", lambda held: held.weight)):
             for places in self._equal(entries):
-                self._join([place for place in places if place in gradients or not self._is_pipeline])
+                self._join([place for place in places if place in gradients or not self.is_pipeline])
         if new:
-            self._learn_from_start(new, gradients)
+            self._learn_from_start(new)
             self._learn_ties(new, gradients)
         self.data_groups = self._data_groups(sorted(step.ranks))
 
     def _learn_roles(self, step: Step) -> None:
         owns = step.ranks
-        self._is_pipeline = any(own.stages for own in owns.values()) or len({own.is_early_stage for own in owns.values()}) > 1
+        self.is_pipeline = (
+            any(own.stages for own in owns.values()) or len({own.is_early_stage for own in owns.values()}) > 1
+        )
         data = {rank: data_digests(own) for rank, own in owns.items()}
-        self._has_same_data = {(one, two) for one, two in itertools.product(owns, owns) if data[one] == data[two]}
+        self._has_same_data = {
+            (one, two) for one, two in itertools.product(owns, owns) if data[one] == data[two]
+        }
         for rank, own in owns.items():
-            has_data = any(not value.needs_gradient for call in own.data_calls() for value, _ in data_in(call))
+            has_data = any(
+                not value.needs_gradient for call in own.data_calls() for value, _ in data_in(call)
+            )
             is_middle = own.is_early_stage and not has_data  # two of those may be one stage, or two
-            self._roles[rank] = tuple(own.stages) or (rank if is_middle else own.is_early_stage and "first") if self._is_pipeline else ()
+            role = f"middle {rank}" if is_middle else "first" if own.is_early_stage else "last"
+            self._roles[rank] = (tuple(own.stages) or role) if self.is_pipeline else ()
             wrapped = self._data.subset(rank) if rank in self._data else {rank}
             for call in own.fed_calls():
                 self._talks[rank] |= set(call.talks_with) - wrapped
@@ -118,7 +134,7 @@ class Layout:
                 groups[key, _region(piece), seen.digest].append((key, rank))
         return [places for places in groups.values() if len(places) > 1]
 
-    def _learn_from_start(self, new: Entries, gradients: Entries) -> None:
+    def _learn_from_start(self, new: Entries) -> None:
         by_rank: dict[int, dict[str, tuple[Piece, Seen]]] = defaultdict(dict)
         for (key, rank), entry in new.items():
             if not entry[0].is_local:
@@ -133,13 +149,17 @@ class Layout:
                 if not [other for other in kinds if self._relate(other, rank, by_rank[other], by_rank[rank])]:
                     kinds.append(rank)
 
-    def _relate(self, one: int, two: int, own: dict[str, tuple[Piece, Seen]], other: dict[str, tuple[Piece, Seen]]) -> bool:
+    def _relate(
+        self, one: int, two: int, own: dict[str, tuple[Piece, Seen]], other: dict[str, tuple[Piece, Seen]]
+    ) -> bool:
         """Join the weights that are copies on these two ranks. True if all are."""
         shared = [key for key in own if key in other and _region(own[key][0]) == _region(other[key][0])]
         open_keys = [key for key in shared if self.whole((key, one)) != self.whole((key, two))]
         telling = [key for key in open_keys if is_telling(own[key][1]) and not own[key][0].is_buffer]
         equal = [key for key in telling if own[key][1].digest == other[key][1].digest]
-        is_related = bool(equal) or any(self.whole((key, one)) == self.whole((key, two)) for key in own if key in other)
+        is_related = bool(equal) or any(
+            self.whole((key, one)) == self.whole((key, two)) for key in own if key in other
+        )
         has_same_data, talks = (one, two) in self._has_same_data, two in self._talks[one]
         is_on_mesh = any(two in piece.mesh_ranks for piece, _ in own.values())
         if is_on_mesh and has_same_data and (not equal or equal == telling):
@@ -158,13 +178,15 @@ class Layout:
         """Stages that were built from one seed have many equal weights. A tie is an embedding, or has one gradient."""
         groups = defaultdict(list)
         for place, (piece, seen) in new.items():
-            if self._is_pipeline and is_telling(seen) and place in gradients:
+            if self.is_pipeline and is_telling(seen) and place in gradients:
                 groups[_region(piece), seen.digest].append(place)
         for places in groups.values():
             if len({self._roles.get(rank) for _, rank in places}) < 2:
                 continue
             owners = {new[place][0].owner for place in places}
-            is_embedding = any("Embed" in owner for owner in owners) and (len(owners) > 1 or len(places) == len({key for key, _ in places}) or len(groups) > 1)
+            is_embedding = any("Embed" in owner for owner in owners) and (
+                len(owners) > 1 or len(places) == len({key for key, _ in places}) or len(groups) > 1
+            )
             if is_embedding or len({gradients[place][1].digest for place in places}) == 1:
                 self._join(places)
                 self.ties |= {key: places[0][0] for key, _ in places}
@@ -179,7 +201,12 @@ class Layout:
         for rank in ranks:
             if keys[rank] and not any(rank in group for group in declared):
                 group = alike[frozenset(keys[rank])]
-                meshes = {other for (_, own), piece in self._pieces.items() if own == rank for other in piece.mesh_ranks}
+                meshes = {
+                    other
+                    for (_, own), piece in self._pieces.items()
+                    if own == rank
+                    for other in piece.mesh_ranks
+                }
                 if not (self._talks[rank] | meshes) & set(group):
                     group.append(rank)
         return [*declared, *(group for group in alike.values() if len(group) > 1)]
@@ -202,14 +229,22 @@ class Layout:
                 copied[tuple(ranks)] += len(ranks) > 1
             if any(piece.box or (piece.span and len(groups) > 1) for piece in pieces.values()):
                 split[tuple(pieces)] += 1
-        lines = [f"{name_ranks(list(ranks))} hold replicas of {count} weight(s)" for ranks, count in copied.items() if count]
-        lines += [f"{name_ranks(list(ranks))} hold shards of {count} weight(s)" for ranks, count in split.items()]
-        if self._is_pipeline:
+        lines = [
+            f"{name_ranks(list(ranks))} hold replicas of {count} weight(s)"
+            for ranks, count in copied.items()
+            if count
+        ]
+        lines += [
+            f"{name_ranks(list(ranks))} hold shards of {count} weight(s)" for ranks, count in split.items()
+        ]
+        if self.is_pipeline:
             stages = defaultdict(list)
             for rank, role in self._roles.items():
                 stages[role].append(rank)
             lines.append(f"the stages of a pipeline are on {'; '.join(map(name_ranks, stages.values()))}")
-        lines += [f"{key} is a copy of {first} on another stage" for key, first in self.ties.items() if key != first]
+        lines += [
+            f"{key} is a copy of {first} on another stage" for key, first in self.ties.items() if key != first
+        ]
         return [*lines, *(f"{name_ranks(group)} should get different data" for group in self.data_groups)]
 
     def doubts(self) -> list[str]:
@@ -217,7 +252,9 @@ class Layout:
         differing, alike = [], []
         for key, pieces in self._by_key().items():
             for one, two in itertools.pairwise(sorted(pieces, key=lambda rank: str(self._roles.get(rank)))):
-                is_peer = self._roles.get(one) == self._roles.get(two) and _region(pieces[one]) == _region(pieces[two])
+                is_peer = self._roles.get(one) == self._roles.get(two) and _region(pieces[one]) == _region(
+                    pieces[two]
+                )
                 if is_peer and pieces[one].is_trainable and self.whole((key, one)) != self.whole((key, two)):
                     is_equal = self._first[key, one].digest == self._first[key, two].digest
                     (alike if is_equal else differing).append(key)

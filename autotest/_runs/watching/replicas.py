@@ -1,5 +1,6 @@
 """Replicas must be the same, bit for bit."""
 
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
@@ -10,6 +11,15 @@ from autotest._runs.steps import Step
 from autotest._runs.watching.layout import Entries, Layout, Place, entries_of
 
 _NO_GRADIENT = Seen((), "", "zero", 0.0)
+
+
+def _is_set_between_steps(step: Step, place: Place) -> bool:
+    """Whether forward and backward have left a buffer alone. A single number may be a rank's own metric."""
+    key, own = place[0], step.ranks[place[1]]
+    first, late = own.start.get(key), own.buffers.get(key)
+    return bool(
+        first and first.weight and late and late.digest == first.weight.digest and math.prod(late.shape) > 1
+    )
 
 
 class Replicas:
@@ -24,11 +34,22 @@ class Replicas:
         self._local: dict[str, None] = {}
 
     def _unequal(self, entries: Entries) -> list[list[Place]]:
-        groups = (group for group in self._layout.replicas(entries) if self._layout.whole(group[0]) not in self.parted)
+        groups = (
+            group
+            for group in self._layout.replicas(entries)
+            if self._layout.whole(group[0]) not in self.parted
+        )
         return [group for group in groups if len({entries[place][1].digest for place in group}) > 1]
 
     def _sighting(
-        self, step: Step, stage: Stage, kind: str, what: str, entries: Entries, groups: list[list[Place]], advice: str = ""
+        self,
+        step: Step,
+        stage: Stage,
+        kind: str,
+        what: str,
+        entries: Entries,
+        groups: list[list[Place]],
+        advice: str = "",
     ) -> Iterator[Sighting]:
         if not groups:
             return
@@ -37,7 +58,12 @@ class Replicas:
         for place in groups[0]:
             versions.setdefault(entries[place][1].digest, []).append(place)
         sizes = sorted(map(len, versions.values()))
-        odd = [place for places in versions.values() for place in places if len(places) < sizes[-1] or sizes[-1] == sizes[-2]]
+        odd = [
+            place
+            for places in versions.values()
+            for place in places
+            if len(places) < sizes[-1] or sizes[-1] == sizes[-2]
+        ]
         names = list(dict.fromkeys(key for key, _ in groups[0]))
         subject = f"{named(key)}{f', which is tied to {some(names[1:])},' if len(names) > 1 else ''}"
         norms = [
@@ -70,26 +96,46 @@ class Replicas:
             if piece.is_buffer:
                 self._buffers.setdefault(place, seen.digest)
         advice = "give all ranks one seed for the model, or broadcast it from one rank"
-        groups = [group for group in self._unequal(entries) if step.number == 1 or not entries[group[0]][0].is_buffer]
+        groups = [
+            group
+            for group in self._unequal(entries)
+            if step.number == 1 or not entries[group[0]][0].is_buffer
+        ]
         when = "before the first step" if step.number == 1 else f"at the start of step {step.number}"
         yield from self._sighting(step, Stage.WEIGHTS, "replica", f"{when}, {{}}", entries, groups, advice)
 
     def gradients(self, step: Step) -> Iterator[Sighting]:
         """Backward comes to the last weight first. No gradient is as good as one of zeros."""
-        entries = entries_of(step, "before", lambda held: held.gradient if held.gradient and held.gradient.norm != 0 else _NO_GRADIENT)
+        entries = entries_of(
+            step,
+            "before",
+            lambda held: held.gradient if held.gradient and held.gradient.norm != 0 else _NO_GRADIENT,
+        )
         what = f"at the optimizer's step {step.number}, the gradient of {{}}"
         advice = "an all-reduce is missing, or the gradient was changed after it on each rank alone"
-        yield from self._sighting(step, Stage.GRADIENT, "replica", what, entries, self._unequal(entries)[::-1], advice)
+        yield from self._sighting(
+            step, Stage.GRADIENT, "replica", what, entries, self._unequal(entries)[::-1], advice
+        )
 
     def state(self, step: Step) -> Iterator[Sighting]:
-        names = dict.fromkeys(name for own in step.ranks.values() for held in own.after.values() for name in held.state)
-        counters = entries_of(step, "after", lambda held: None if held.counter is None else replace(_NO_GRADIENT, digest=str(held.counter), norm=None))
+        names = dict.fromkeys(
+            name for own in step.ranks.values() for held in own.after.values() for name in held.state
+        )
+        counters = entries_of(
+            step,
+            "after",
+            lambda held: (
+                None if held.counter is None else replace(_NO_GRADIENT, digest=str(held.counter), norm=None)
+            ),
+        )
         what = f"after step {step.number}, the optimizer's step counter for {{}}"
         yield from self._sighting(step, Stage.OPTIMIZER, "optimizer", what, counters, self._unequal(counters))
         for name in names:
             entries = entries_of(step, "after", lambda held, name=name: held.state.get(name))  # type: ignore[misc]
             what = f"after step {step.number}, the optimizer's {name.replace('{', '(')} for {{}}"
-            yield from self._sighting(step, Stage.OPTIMIZER, "optimizer", what, entries, self._unequal(entries))
+            yield from self._sighting(
+                step, Stage.OPTIMIZER, "optimizer", what, entries, self._unequal(entries)
+            )
 
     def updated(self, step: Step) -> Iterator[Sighting]:
         """Ranks that share an optimizer's work exchange their weights after its step."""
@@ -102,14 +148,23 @@ class Replicas:
 
     def _changed_buffers(self, step: Step, ends: Entries) -> Iterator[Sighting]:
         """Statistics of a rank's own batch differ from their first change on. Others have agreed until now."""
-        entries = {place: entry for place, entry in ends.items() if entry[0].is_buffer and not entry[0].is_broadcast}
+        entries = {
+            place: entry for place, entry in ends.items() if entry[0].is_buffer and not entry[0].is_broadcast
+        }
         unequal, wrong = self._unequal(entries), []
         for group in self._layout.replicas(entries):
             key, (piece, _) = group[0][0], entries[group[0]]
-            changed = [self._buffers.get(place, entries[place][1].digest) != entries[place][1].digest for place in group]
+            changed = [
+                self._buffers.get(place, entries[place][1].digest) != entries[place][1].digest
+                for place in group
+            ]
             if group not in unequal:
                 self._agreed |= {key} if any(changed) and entries[group[0]][1].variety else set()
-            elif key not in self._local and any(changed) and (key in self._agreed or "Sync" in piece.owner or step.ranks[group[0][1]].is_set_outside(key)):
+            elif (
+                key not in self._local
+                and any(changed)
+                and (key in self._agreed or "Sync" in piece.owner or _is_set_between_steps(step, group[0]))
+            ):
                 wrong.append(group)
             else:
                 self._local[key] = None

@@ -9,8 +9,6 @@ from autotest._runs.sightings import Sighting, Stage, named, sighting
 from autotest._runs.steps import Step
 from autotest._runs.watching.layout import Layout
 
-CLASS = "class"
-
 
 def show(value: Any) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value)
@@ -23,7 +21,9 @@ def unequal_settings(step: Step, layout: Layout) -> Iterator[tuple[Sighting, lis
     """
     owns = {rank: own for rank, own in step.ranks.items() if own.settings}
     first = next(iter(owns.values()), None)
-    if first is None or all(own.settings == first.settings and own.optimizers == first.optimizers for own in owns.values()):
+    if first is None or all(
+        own.settings == first.settings and own.optimizers == first.optimizers for own in owns.values()
+    ):
         return
     by_weight: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     by_class: dict[tuple[str, str], dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
@@ -31,14 +31,19 @@ def unequal_settings(step: Step, layout: Layout) -> Iterator[tuple[Sighting, lis
         for key, settings in own.settings.items():
             for name, value in settings.items():
                 by_class[own.optimizers[key], name][rank].setdefault(show(value), key)
-                if not layout.is_pipeline or layout.whole((key, rank)) != (key, rank) or layout.has_copies((key, rank)):
+                if not layout.is_pipeline or layout.has_copies((key, rank)):
                     by_weight[name, key][rank] = show(value)
     wrong: dict[str, dict[str, dict[int, str]]] = defaultdict(dict)
     for (name, key), values in by_weight.items():
         if len(set(values.values())) > 1:
             wrong[name][key] = values
     for (_, name), used in by_class.items():
-        if name not in wrong and len(used) > 1 and not set.intersection(*map(set, used.values())) and name != "weight_decay":
+        if (
+            name not in wrong
+            and len(used) > 1
+            and not set.intersection(*map(set, used.values()))
+            and name != "weight_decay"
+        ):
             key = next(iter(list(used.values())[-1].values()))
             wrong[name][key] = {rank: " and ".join(values) for rank, values in used.items()}
     for name, weights in wrong.items():
@@ -49,4 +54,9 @@ def unequal_settings(step: Step, layout: Layout) -> Iterator[tuple[Sighting, lis
         head = f"in step {step.number}, the optimizer's {name} for {named(key)} differs between the ranks"
         details = "; ".join(f"{value} on {name_ranks(own)}" for value, own in ranks.items())
         advice = "every rank must step the scheduler, and derive its settings from the same numbers"
-        yield sighting(step.number, Stage.OPTIMIZER, "optimizer", key, values, head, f"it is {details}", advice), list(weights)
+        yield (
+            sighting(
+                step.number, Stage.OPTIMIZER, "optimizer", key, values, head, f"it is {details}", advice
+            ),
+            list(weights),
+        )

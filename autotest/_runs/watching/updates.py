@@ -13,7 +13,12 @@ from autotest._runs.watching.layout import Layout
 _PATIENCE = 2  # steps; a warm-up may begin at a learning rate of 0
 _FOR_ALTERNATION = 50  # steps that an optimizer may wait for its turn
 _FEWEST_TO_TELL = 10  # for that, in a run that was cut short
-_VISIBLE = {"float64": 2.0**-48, "float32": 2.0**-19, "float16": 2.0**-6, "bfloat16": 2.0**-3}  # of a weight's size
+_VISIBLE = {
+    "float64": 2.0**-48,
+    "float32": 2.0**-19,
+    "float16": 2.0**-6,
+    "bfloat16": 2.0**-3,
+}  # of a weight's size
 
 _REASONS = {
     "unheld": "gets a gradient, but is in no optimizer, and does not change",
@@ -80,7 +85,11 @@ class Updates:
     def _note_model(self, history: _History, held: Held) -> None:
         digest = held.weight.digest if held.weight else ""
         history.has_changed |= history.model not in ("", digest)
-        history.model, history.is_trainable, history.has_optimizer = digest, held.piece.is_trainable, held.has_optimizer
+        history.model, history.is_trainable, history.has_optimizer = (
+            digest,
+            held.piece.is_trainable,
+            held.has_optimizer,
+        )
 
     def _reason(self, history: _History, held: Held, own: RankStep) -> str | None:
         """What is wrong with this step's update; None if it says nothing either way."""
@@ -89,7 +98,13 @@ class Updates:
         is_unchanged = end is not None and end.weight is not None and end.weight.digest == history.model
         history.has_had_gradient |= has_gradient
         if after is None or after.weight is None:
-            return None if not has_gradient else "unheld" if is_unchanged or (end is None and not history.has_changed) else ""
+            return (
+                None
+                if not has_gradient
+                else "unheld"
+                if is_unchanged or (end is None and not history.has_changed)
+                else ""
+            )
         previous, history.held, history.was_stepped = history.held or history.model, after.weight.digest, True
         rate = own.settings.get(key, {}).get("lr") or 0.0
         history.has_rate |= bool(rate)
@@ -101,7 +116,9 @@ class Updates:
             return "stale" if held.is_copy else "dropped"
         if after.rounded and is_unchanged and after.rounded.digest != history.model:
             return "unwritten"
-        is_visible = gradient and rate * min(_rms(gradient), 1) > _VISIBLE.get(after.weight.dtype, 1) * _rms(after.weight)
+        is_visible = gradient and rate * min(_rms(gradient), 1) > _VISIBLE.get(after.weight.dtype, 1) * _rms(
+            after.weight
+        )
         if previous == history.held:
             return "stuck" if has_gradient and is_visible and not history.has_changed else None
         return ""
@@ -113,10 +130,21 @@ class Updates:
             history.count += 1
 
     def _note_idle(self) -> None:
-        stepped = {self._layout.whole(place) for place, history in self._histories.items() if history.was_stepped}
+        stepped = {
+            self._layout.whole(place) for place, history in self._histories.items() if history.was_stepped
+        }
         for place, history in self._histories.items():
-            if history.reached and not history.has_changed and not history.reason and self._layout.whole(place) not in stepped:
-                history.reason, history.since, history.count = "idle" if history.has_optimizer else "", history.reached, _PATIENCE
+            if (
+                history.reached
+                and not history.has_changed
+                and not history.reason
+                and self._layout.whole(place) not in stepped
+            ):
+                history.reason, history.since, history.count = (
+                    "idle" if history.has_optimizer else "",
+                    history.reached,
+                    _PATIENCE,
+                )
 
     def _sightings(self, patience: int) -> Iterator[Sighting]:
         found: dict[tuple[int, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -137,12 +165,18 @@ class Updates:
         if self._steps >= (_PATIENCE if is_whole_run else _FEWEST_TO_TELL):
             self._note_idle()
         trained = [history for history in self._histories.values() if history.was_stepped]
-        is_still = not any(history.has_changed for history in trained) or not any(h.has_had_gradient for h in trained)
+        is_still = not any(history.has_changed for history in trained) or not any(
+            h.has_had_gradient for h in trained
+        )
         if self._steps > _PATIENCE and is_still and not self._told:
             for history in trained:
                 if not history.reason:
                     is_zero = not history.has_had_gradient
-                    history.reason, history.since, history.count = "dropped" if is_zero else "still", history.reached or 1, 1
+                    history.reason, history.since, history.count = (
+                        "dropped" if is_zero else "still",
+                        history.reached or 1,
+                        1,
+                    )
         yield from self._sightings(patience=1 if self._steps == 1 or is_still else _PATIENCE)
 
     def doubts(self) -> list[str]:
@@ -157,6 +191,10 @@ class Updates:
                     reasons["never got a gradient, so they are unused or cut off from the loss"].append(key)
             elif not any(history.has_changed for history in histories):
                 has_rate = any(history.has_rate for history in histories)
-                why = "whose updates may be too small for their dtype" if has_rate else "which no optimizer stepped with a learning rate"
-                reasons[f"never changed, {why.replace('whose', 'as their').replace('which', 'as').replace('stepped with', 'stepped them with')}"].append(key)
+                why = (
+                    "the updates may be too small for the dtype"
+                    if has_rate
+                    else "no step had a learning rate for them"
+                )
+                reasons[f"never changed; {why}"].append(key)
         return [f"{some(keys)} {why}" for why, keys in reasons.items()]

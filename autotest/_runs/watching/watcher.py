@@ -11,14 +11,15 @@ from autotest._runs.watching.curves import add_points
 
 
 class Watcher:
-    """`offset` is added to the numbers of the steps, for a run that goes on from another."""
-
     def __init__(self, verdict: Verdict, session: Session) -> None:
         self._verdict, self._session = verdict, session
+        self.doubts: list[str] = []  # what a comparison would decide
         self._checks: dict[int, Checks] = {}  # by the attempt
 
     def take(self, attempt: Attempt, step: Step) -> None:
-        checks = self._checks.get(id(attempt)) or self._checks.setdefault(id(attempt), Checks(self._verdict.is_known))
+        checks = self._checks.get(id(attempt)) or self._checks.setdefault(
+            id(attempt), Checks(self._verdict.is_known)
+        )
         if step.has_stepped:
             add_points(self._verdict.curves, step)
             self._verdict.steps = max(self._verdict.steps, step.number)
@@ -35,7 +36,7 @@ class Watcher:
         for checks in self._checks.values():
             self.enter(checks.finish(is_whole_run))
             verdict.layout = list(dict.fromkeys([*verdict.layout, *checks.layout.sentences()]))
-            verdict.doubts = list(dict.fromkeys([*verdict.doubts, *checks.doubts()]))
+            self.doubts += checks.doubts()
         verdict.leave_undecided(run.notes)
         verdict.ranks = verdict.ranks or run.world
         if failure := run.failure:
