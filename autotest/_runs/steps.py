@@ -99,7 +99,10 @@ class RankStep:
         return [call for call in self.calls if call.has_grad]
 
     def data_calls(self, with_skipped: bool = False) -> list[Call]:
-        """Those whose arguments are the step's data. A frozen model counts where a trained one goes on from it."""
+        """Those whose arguments are the step's data.
+
+        A frozen model counts where a trained one goes on from it.
+        """
         fed = {call.number for call in self.fed_calls(with_skipped)}
         produced = {
             value.number for call in self.calls if call.number in fed for value in call.layers[-1].outputs

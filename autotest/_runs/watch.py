@@ -45,7 +45,8 @@ def watch(
         verdict.obstacle = "the run was interrupted" if is_interrupted else run.blind_spot()
         if draft and (kept := recordings.finish(draft, run, verdict.command)) >= 0:
             session.say(
-                f"recorded {f'{kept} step(s)' if kept else 'the calls'}; compare with --reference {session.out}"
+                f"recorded {f'{kept} step(s)' if kept else 'the calls'}; compare with --reference "
+                f"{session.out}"
             )
     if is_interrupted:
         raise KeyboardInterrupt

@@ -26,7 +26,7 @@ from autotest._recording.script.events import (
     Value,
 )
 from autotest._recording.script.probe import Probe
-from autotest._recording.script.tensors import is_term, local_values, overwrite, tensors_in
+from autotest._recording.script.tensors import has_own_dispatch, is_term, local_values, overwrite, tensors_in
 from autotest._recording.script.weights import WeightWatch
 
 # How many calls without gradients are recorded in full: between two backward passes, and with no optimizer.
@@ -137,7 +137,7 @@ class CallWatch:
 
     def _is_result(self, tensor: torch.Tensor) -> bool:
         """Whether it is a view of what a model has returned, as after `detach`."""
-        if tensor._python_dispatch or tensor.layout is not torch.strided or tensor.is_nested:
+        if has_own_dispatch(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
             return False
         storage = tensor.untyped_storage()
         return (reference := self._results.get(id(storage))) is not None and reference() is storage
@@ -178,7 +178,7 @@ class CallWatch:
         value.seen = self._see(
             tensor, values, running.is_recorded, may_sketch=not is_outermost or running.call.has_grad
         )
-        if is_outermost and not tensor._python_dispatch:
+        if is_outermost and not has_own_dispatch(tensor):
             results, storage = self._results, tensor.untyped_storage()
             results[key := id(storage)] = weakref.ref(storage, lambda _: results.pop(key, None))
         if tensor.grad_fn is not None and (is_new or is_outermost):

@@ -58,7 +58,7 @@ class Summary:
         if self.row_count:
             seen.rows = [_hashed(data[at : at + 8])[:10] for at in range(self.norm_bytes, rows_end, 8)]
         ends = rows_end, rows_end + self.sample_count * self.width
-        distinct = len(set(memoryview(data)[slice(*ends)].cast(" BH I   Q"[self.width])))
+        distinct = len(set(struct.iter_unpack(f"{self.width}s", data[slice(*ends)])))
         seen.variety = 0 if distinct < 2 else 1 if distinct * 2 <= self.sample_count else 2
         seen.digest = _hashed(f"{seen.shape}{seen.dtype}".encode(), data[rows_end:])
 

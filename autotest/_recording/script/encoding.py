@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from autotest._recording.script.events import Event, Piece
 
 T = TypeVar("T")
-_EVENTS = {kind.__name__: kind for kind in Event.__subclasses__()}
+_EVENTS: dict[str, Any] = {kind.__name__: kind for kind in Event.__subclasses__()}
 Decode = Callable[[Any, list[Piece]], Any]
 
 
@@ -33,7 +33,7 @@ def encode(record: Any) -> str:
 
 
 def decode(kind: type[T], line: str | bytes) -> T:
-    return _decoder(kind)(json.loads(line), [])
+    return _decoder(typing.cast(Any, kind))(json.loads(line), [])
 
 
 class EventEncoder:

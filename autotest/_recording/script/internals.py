@@ -1,7 +1,7 @@
 """The private APIs of torch that the probe's own machinery needs. Those of wrappers are in `trainers/`."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -69,7 +69,8 @@ def collective_counts() -> dict[Ranks, int]:
     counts: dict[Ranks, int] = {}
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for group, ranks in torch.distributed.distributed_c10d._world.pg_group_ranks.items():
-            if len(ranks) > 1 and group.name() in ("gloo", "nccl", "xccl", "ucc", "undefined"):
-                members = tuple(sorted(ranks))
-                counts[members] = counts.get(members, 0) + group._get_sequence_number_for_group()
+            members = tuple(sorted(ranks))
+            with suppress(RuntimeError):  # its backend does not count them
+                count = group._get_sequence_number_for_group() if len(ranks) > 1 else 0  # type: ignore[attr-defined]
+                counts[members] = counts.get(members, 0) + count
     return counts

@@ -35,7 +35,7 @@ def _state_of(optimizer: Any, stretch: Stretch) -> tuple[dict[str, torch.Tensor]
     state = getattr(optimizer, "state", {}).get(stretch.tensor)
     if not isinstance(state, Mapping):
         return {}, None
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for name, entry in state.items():
         if name != "step" and isinstance(entry, torch.Tensor):
             values = (
@@ -57,7 +57,7 @@ class OptimizerWatch:
         self._flushed = 0
 
     def _entries(self, optimizer: Any) -> Iterator[tuple[dict[str, Any], Weight | None]]:
-        by_tensor = defaultdict(list)
+        by_tensor: dict[int, list[Weight | None]] = defaultdict(list)
         for weight in self._probe.models.weights():
             by_tensor[id(weight.slot.stepped.tensor)].append(weight)
         for group in optimizer.param_groups:

@@ -16,7 +16,8 @@ from autotest._recording.script.models import Models
 from autotest._recording.script.start import Process
 from autotest._recording.script.store import Store, can_store
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _MOST_WAITING = 2000  # events, during a long evaluation
 
 

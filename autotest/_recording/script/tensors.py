@@ -16,13 +16,17 @@ def is_dtensor(tensor: Any) -> bool:
     return isinstance(tensor, getattr(module, "DTensor", ()))
 
 
+def has_own_dispatch(tensor: Any) -> bool:
+    return tensor._python_dispatch
+
+
 def local_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """This rank's numbers as a plain tensor. None if it has none, or keeps them in a form of its own."""
     if is_dtensor(tensor):
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
-    if tensor._python_dispatch or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+    if has_own_dispatch(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return None
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.nn.parameter.is_lazy(tensor):
         return None

@@ -104,7 +104,10 @@ class SharedSamples:
         if (first_step := self._streak(f"overlap {group}", step, is_new and pattern)) is None:
             return None
         ranks = sorted({rank for (one, _), two, _ in pattern for rank in (one, two)})
-        head = f"from step {first_step} on, {name_ranks(ranks)} have {len(pattern)} sample(s) of each step in common"
+        head = (
+            f"from step {first_step} on, {name_ranks(ranks)} have {len(pattern)} sample(s) of each step "
+            "in common"
+        )
         return sighting(first_step, Stage.DATA, "data", None, ranks, head, "their parts of the batch overlap")
 
     def _lagging(self, step: Step, group: list[int], data: dict[int, tuple[str, ...]]) -> Sighting | None:

@@ -51,7 +51,10 @@ class Epochs:
                     current.previous = []
         for current in list(repeating.values())[:1]:
             first = current.first_step
-            head = f"from step {first} on, epoch {current.ordinal + 1} repeats the shuffled order of the one before"
+            head = (
+                f"from step {first} on, epoch {current.ordinal + 1} repeats the shuffled order of the "
+                "one before"
+            )
             advice = "call the sampler's set_epoch before each epoch, and do not seed its generator anew"
             yield sighting(first, Stage.DATA, "data", None, repeating, head, advice)
         yield from self._doubled()
@@ -91,7 +94,8 @@ class Epochs:
             if distinct < min(given, size) and given <= size + sum(one.largest for one in passes.values()):
                 first = min(one.first_step for one in passes.values())
                 head = (
-                    f"in epoch {key[3] + 1}, from step {first} on, {name_ranks(group)} got {given} samples, but "
+                    f"in epoch {key[3] + 1}, from step {first} on, {name_ranks(group)} got {given} "
+                    "samples, but "
                     f"only {distinct} different ones of {size}"
                 )
                 advice = "all ranks must shuffle with one seed, so that their parts do not overlap"

@@ -26,12 +26,17 @@ def _in_weights(
             if (seen := part(held)) and _is_bad(seen) and not held.piece.is_buffer:
                 bad.setdefault(key, {})[rank] = seen.norm or 0
     if keys := list(reversed(bad) if stage == Stage.GRADIENT else bad):
-        head = f"{what.format(named(keys[0]))} is the first value that is not finite: its norm is {_how(min(bad[keys[0]].items())[1])}"
+        head = (
+            f"{what.format(named(keys[0]))} is the first value that is not finite: its norm is "
+            f"{_how(min(bad[keys[0]].items())[1])}"
+        )
         yield sighting(step.number, stage, kind, keys[0], bad[keys[0]], head, also(keys))
 
 
 def _in_forward(step: Step) -> Iterator[Sighting]:
-    """Masks and masked logits are infinite on purpose, so an input or an output counts only if the loss is hit."""
+    """Masks and masked logits are infinite on purpose, so an input or an output counts only if the loss is
+    hit.
+    """
     losses = {
         rank: loss for rank, own in step.ranks.items() for loss in own.losses if not math.isfinite(loss)
     }
@@ -51,7 +56,10 @@ def _in_forward(step: Step) -> Iterator[Sighting]:
                     ),
                     None,
                 ):
-                    what = f"the {'output' if is_output else 'input'}{path.strip()} of {layer.name or layer.kind}"
+                    what = (
+                        f"the {'output' if is_output else 'input'}{path.strip()} of "
+                        f"{layer.name or layer.kind}"
+                    )
                     head = f"{when}, {what} on rank {rank} is the first value that is not finite: it has NaN"
                     stage = Stage.OUTPUT if is_output else Stage.DATA
                     yield sighting(

@@ -143,7 +143,8 @@ class Layout:
         for rank in by_rank:
             by_role[self._roles.get(rank, rank)].append(rank)
         for ranks in by_role.values():
-            # Each rank is held against the first of each kind so far, which keeps this linear in a large world.
+            # Each rank is held against the first of each kind so far, which keeps this linear in a large
+            # world.
             kinds: list[int] = []
             for rank in ranks:
                 if not [other for other in kinds if self._relate(other, rank, by_rank[other], by_rank[rank])]:
@@ -175,7 +176,10 @@ class Layout:
         return len(copies) == len(open_keys) and len(shared) == len(own)
 
     def _learn_ties(self, new: Entries, gradients: Entries) -> None:
-        """Stages that were built from one seed have many equal weights. A tie is an embedding, or has one gradient."""
+        """Stages that were built from one seed have many equal weights.
+
+        A tie is an embedding, or has one gradient.
+        """
         groups = defaultdict(list)
         for place, (piece, seen) in new.items():
             if self.is_pipeline and is_telling(seen) and place in gradients:

@@ -78,14 +78,18 @@ class Replicas:
             kind,
             key,
             (rank for _, rank in odd),
-            f"{what.format(subject)} differs between {name_ranks([rank for _, rank in groups[0]])}, which hold replicas",
+            f"{what.format(subject)} differs between {name_ranks([rank for _, rank in groups[0]])}, "
+            "which hold replicas",
             f"its norm is {', '.join(norms)}" if norms else "",
             f"the same holds for {some(others)}" if others else "",
             advice,
         )
 
     def at_start(self, step: Step) -> Iterator[Sighting]:
-        """Of the tensors that are seen for the first time. A buffer of whole numbers may be the rank's own."""
+        """Of the tensors that are seen for the first time.
+
+        A buffer of whole numbers may be the rank's own.
+        """
         entries = {
             place: (piece, seen)
             for place, (piece, seen) in entries_of(step, "start", lambda held: held.weight).items()
@@ -147,7 +151,10 @@ class Replicas:
         yield from self._changed_buffers(step, ends)
 
     def _changed_buffers(self, step: Step, ends: Entries) -> Iterator[Sighting]:
-        """Statistics of a rank's own batch differ from their first change on. Others have agreed until now."""
+        """Statistics of a rank's own batch differ from their first change on.
+
+        Others have agreed until now.
+        """
         entries = {
             place: entry for place, entry in ends.items() if entry[0].is_buffer and not entry[0].is_broadcast
         }

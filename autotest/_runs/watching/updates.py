@@ -22,7 +22,9 @@ _VISIBLE = {
 
 _REASONS = {
     "unheld": "gets a gradient, but is in no optimizer, and does not change",
-    "stale": "gets a gradient, but the optimizer holds a copy of it that gets none, and not the model's own tensor",
+    "stale": (
+        "gets a gradient, but the optimizer holds a copy of it that gets none, and not the model's own tensor"
+    ),
     "unwritten": "does not change, although the optimizer updates a copy of it. The copy is not written back",
     "dropped": "has a gradient after backward, but none at the optimizer's step, as after an early zero_grad",
     "stuck": "has a gradient and a learning rate, but the optimizer's step leaves it as it was",
@@ -154,7 +156,8 @@ class Updates:
         for (since, reason), ranks in sorted(found.items()):
             self._told.update(keys := list(ranks))
             foreign = (
-                f"an optimizer holds {self._foreign} tensor(s) that belong to no model. Make it after the model has "
+                f"an optimizer holds {self._foreign} tensor(s) that belong to no model. Make it "
+                "after the model has "
                 "been wrapped, sharded or converted, and before the first forward pass"
             )
             head = f"from step {since} on, {named(keys[0])} {_REASONS[reason]}"
