@@ -7,6 +7,7 @@ from a report. `benchmarks/script_faults.py` runs the table.
 
 from pathlib import Path
 
+from forking import TRANSFORMERS
 from scripts.rows import SOUND, Expected, Row, Script
 
 ROWS: list[Row] = []
@@ -299,7 +300,7 @@ inference.fault(
     "sampled_by_rank", Expected("data replica value", None), "SAMPLE=1", source="transformers#36634"
 )
 
-trainer = script("hf_trainer", arguments="--out {tmp}")
+trainer = script("hf_trainer", arguments="--out {tmp}", imports=TRANSFORMERS)
 trainer.sound()
 trainer.sound("PER_DEVICE=2 RECOMPUTE=1")
 trainer.sound(ranks=4)
@@ -317,7 +318,7 @@ trainer.fault(
 trainer.fault("", Expected(WRONG_LOSS, factor=2), "HEAD=masked", **IN_TRAINER)
 trainer.fault("", Expected(WRONG_LOSS, factor=2), "HEAD=seq2seq", **IN_TRAINER)
 
-accelerate = script("accelerate_loop")
+accelerate = script("accelerate_loop", imports=("accelerate",))
 accelerate.sound()
 accelerate.sound("PER_DEVICE=2")
 accelerate.sound("ACCUM=1", ranks=4)

@@ -46,6 +46,7 @@ class Row:
     stop_after: int | None = None  # and then go on with --resume
     then_ranks: int | None = None
     precisions: tuple[str, ...] = PRECISIONS
+    imports: tuple[str, ...] = ()  # slow ones besides torch, for a warm python
     source: str = ""  # the public report of such a fault
     needs: str = ""  # the release that has the fault, as a requirement, where it is not the script's
     is_held_out: bool = False  # written after the last change to the checker
