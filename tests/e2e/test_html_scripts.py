@@ -44,18 +44,25 @@ def test_a_watched_run_has_curves_with_the_finding_marked(page):
 def test_a_curve_breaks_where_it_is_not_finite(page):
     own = curves(5)
     own["loss"] = {0: [(1, 1.0), (2, 1.0), (3, None), (4, 1.0), (5, 1.0)]}
-    own["gradient_norm"] = {0: [(1, None)]}
+    own["gradient_norm"] = {0: [(1, float("nan")), (2, 0.0999999), (3, 0.1)]}
     page.open(run_report("watch", steps=5, curves=own))
     assert page.one("path.curve").get_attribute("d").count("M") == 2
     assert page.texts("li:has(.not-finite)") == ["not finite, first in step 3", "not finite, first in step 1"]
+    assert page.texts("#curves figure + figure [text-anchor=end]") == [
+        "0.0996",
+        "0.0998",
+        "0.1",
+        "0.1002",
+        "0.1004",
+    ]
     assert page.texts("#verdict") == ["Passed: no finding in 5 steps."]
 
 
 def test_a_run_without_a_verdict_does_not_look_passed(page):
     page.open(run_report("compare", steps=0, obstacle="the runs cannot be lined up"))
     assert page.texts("#verdict") == ["No verdict: the runs cannot be lined up"]
-    for command in ("watch", "search"):
-        page.open(report(command=command, complete=False))
+    for content in (run_report("watch"), report(command="watch"), report(command="search")):
+        page.open(content | {"complete": False})
         assert page.one("#incomplete").is_displayed() and not page.texts("#verdict.right, #summary .right")
 
 

@@ -30,8 +30,10 @@ _SCRIPTS = (*_PARTS, *_VIEWS, "report")
 def write_html(report: dict[str, Any], path: Path) -> None:
     """`report` is the JSON report's content. The scripts that its findings name go into the page too."""
     style, script = _asset("report.css"), "".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    # A browser would refuse the whole JSON for one NaN.
+    content = json.loads(json.dumps(page_data(report, path.parent)), parse_constant=lambda _: None)
     # Text from tests reaches the page only as this JSON, in which no "<" is left to end the element.
-    data = json.dumps(page_data(report, path.parent), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
     page = Template(_asset("report.html")).substitute(
         style=style, style_hash=_hash(style), script=script, script_hash=_hash(script), data=data
     )

@@ -54,8 +54,9 @@ def _by_cause(changes: Sequence[Change]) -> list[list[Change]]:
 def _side(name: str, report: Json) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in report["versions"].items())
     findings = sum(len(test["findings"]) for test in report["tests"])
-    cases = f"; checked cases: {sum(test['cases'].get('checked', 0) for test in report['tests'])}"
-    if backward := [test["backward"] for test in report["tests"] if test.get("backward")]:
+    unit = "steps" if any(test["run"] for test in report["tests"]) else "cases"
+    cases = f"; checked {unit}: {sum(test['cases'].get('checked', 0) for test in report['tests'])}"
+    if backward := [test["backward"] for test in report["tests"] if test.get("backward") and not test["run"]]:
         cases += f" forward, {sum(counts.get('checked', 0) for counts in backward)} backward"
     return (
         f"{name}: {versions}; {report['target']} on {report['world_size']} ranks, seed {report['seed']}; "

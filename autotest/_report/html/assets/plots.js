@@ -29,7 +29,8 @@ function roundNumbers(low, high, least = 0) {
 
 function linearScale(values) {
   const [least, most] = values.length ? extent(values) : [0, 1];
-  const margin = Math.max((most - least) / 20, Math.abs(most) * 1e-6) || 1;
+  // A flat curve, such as a clipped norm, must not be stretched until its rounding shows.
+  const margin = Math.max((most - least) / 20, Math.abs(most) / 200) || 1;
   const [low, high] = [least - margin, most + margin];
   const ticks = roundNumbers(low, high).map((value) => [value, shortNumber(value, 8)]);
   return { at: (value) => (100 * (value - low)) / (high - low), ticks };

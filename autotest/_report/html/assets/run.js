@@ -182,6 +182,7 @@ function verdict() {
   if (test.outcome === "failed" && (!firstFinding || firstFinding.known)) return ["loud", `Failed: ${test.why.join("\n")}`];
   if (test.outcome === "failed") return [data.groups.find((group) => !group.known).result, `Failed: ${headline(firstFinding)}`];
   const steps = plural(data.run.steps, "step");
+  if (!data.complete) return ["unsupported", `No new finding in the first ${steps}.`];
   return test.outcome === "xfailed" ? ["unsupported", `Only known findings in ${steps}.`] : ["right", `Passed: no finding in ${steps}.`];
 }
 
