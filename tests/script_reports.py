@@ -70,7 +70,7 @@ def search_report(command="autotest compare --ranks 2 -- ACCUM=4 python train.py
         elif needed.items() <= settings.items() and any(test["findings"] for test in tests):
             fields = {"outcome": "failed", "failed_because": "it shows the gradient finding again"}
         elif needed.items() <= settings.items():
-            verdict.add(
+            verdict.findings.append(
                 found("gradient", "model.norm.weight", 1, factor=2.0, settings=needed, command=command)
             )
         else:
