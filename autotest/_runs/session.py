@@ -21,3 +21,4 @@ class Session:
     shows_output: bool = True
     imports: tuple[str, ...] = ()
     on_finding: Callable[[Finding], None] = lambda _: None  # as soon as it is seen
+    code_list: str = ""  # see `Orders`

@@ -27,6 +27,7 @@ class Orders:
     perturbation: float = 0.0  # each number that it takes over is moved by up to this share of itself
     seed: int = 0
     imports: tuple[str, ...] = ()
+    code_list: str = ""  # the file to which it appends the path of each module that it has loaded
 
 
 INDICES, BATCHES, DRAWN_DATA, ARGUMENTS, DRAWS = SOURCES = "indices", "batches", "data", "arguments", "draws"

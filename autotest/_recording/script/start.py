@@ -17,6 +17,7 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 from autotest._recording.script.channel import Channel, place, stack_file
+from autotest._recording.script.code_list import CodeList
 from autotest._recording.script.encoding import decode
 from autotest._recording.script.events import VARIABLE, Event, Fault, Goodbye, Orders, Raised
 
@@ -31,7 +32,7 @@ class Process:
         self.orders, self.channel = orders, Channel(Path(orders.folder))
         self.before_exit: Callable[[], None] = lambda: None
         self.after_fork: Callable[[], None] = lambda: None
-        self._has_stack_file = False
+        self._has_stack_file, self._code = False, CodeList(orders.code_list)
 
     def tell(self, *events: Event) -> None:
         """With a full disk there is no way to say so. The command sees the silence."""
@@ -45,6 +46,7 @@ class Process:
             faulthandler.register(STACK_SIGNAL, file, all_threads=False)
             if not faulthandler.is_enabled():
                 faulthandler.enable(file, all_threads=False)
+        self._code.update()
         self.channel.send(*events)
 
     def forked(self) -> None:
@@ -60,6 +62,8 @@ class Process:
         self.tell(Raised(time.time(), type(error).__name__, text, child if isinstance(child, int) else None))
 
     def exits(self) -> None:
+        with suppress(OSError):
+            self._code.update()
         if self.channel.hello:
             self.before_exit()
             self.tell(Goodbye(time.time()))

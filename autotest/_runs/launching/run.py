@@ -44,7 +44,11 @@ class Run:
         shutil.rmtree(self._events, ignore_errors=True)  # of a command that was killed
         self._events.mkdir(parents=True)
         self.orders = replace(
-            orders, folder=str(self._events), seed=orders.seed + session.seed, imports=session.imports
+            orders,
+            folder=str(self._events),
+            seed=orders.seed + session.seed,
+            imports=session.imports,
+            code_list=session.code_list,
         )
         self.logs = Logs(self._events, orders.recorded_steps, answer)
         self.failure: Finding | None = None
