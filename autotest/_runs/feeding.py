@@ -21,9 +21,9 @@ class Feed:
         self._waiting: list[Batch] = []
         self._has_run = False
 
-    def batches(self, own: RankStep) -> Iterator[tuple[Epoch, Batch]]:
+    def batches(self, own: RankStep, is_inference: bool = False) -> Iterator[tuple[Epoch, Batch]]:
         """Those of training epochs that this step has fetched, or has first used."""
-        fed = {call.number for call in own.fed_calls(with_skipped=True)}
+        fed = {call.number for call in (own.calls if is_inference else own.fed_calls(with_skipped=True))}
         for event in own.loading:
             if isinstance(event, Epoch):
                 self._epochs[event.number] = event

@@ -127,6 +127,13 @@ class RankStep:
         return [backward.value for backward in own if backward.value is not None]
 
     @property
+    def has_drawn(self) -> bool:
+        """Whether a model has used random numbers."""
+        return any(draw.call is not None for draw in self.draws) or any(
+            call.random_state for call in self.calls
+        )
+
+    @property
     def is_early_stage(self) -> bool:
         return bool(self.backwards) and not self.losses
 

@@ -32,14 +32,12 @@ def watch(
         try:
             invite(run.orders)
             for attempt, step in run.steps(*([room.look] if room else [])):
-                verdict.version = run.version
-                watcher.take(attempt, step)
+                watcher.take(run, attempt, step)
         except KeyboardInterrupt:
             is_interrupted = True
             run.end(is_interrupted=True)
             for attempt, step in run.remaining_steps():
-                watcher.take(attempt, step)
-        verdict.version = run.version
+                watcher.take(run, attempt, step)
         watcher.finish(run, is_cut_short=is_interrupted)
         verdict.leave_undecided(watcher.doubts)
         verdict.obstacle = "the run was interrupted" if is_interrupted else run.blind_spot()

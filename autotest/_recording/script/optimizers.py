@@ -85,7 +85,7 @@ class OptimizerWatch:
         update = Update(False, type(optimizer).__name__, [], step=probe.steps)
         tensors = self._gather(optimizer, update)
         if is_first:
-            self._add_unheld(update)
+            tensors |= self._add_unheld(update)
         if probe.records(probe.steps):
             engines = [root for root in probe.models.roots() if deepspeed.is_engine(root)]
             update.clip_factor = deepspeed.clip_factor(engines[0]) if len(engines) == 1 else None
@@ -168,7 +168,9 @@ class OptimizerWatch:
         self._read(counter, functools.partial(setattr, held, "counter"))
         return state
 
-    def _add_unheld(self, update: Update) -> None:
+    def _add_unheld(self, update: Update) -> dict[str, torch.Tensor]:
+        """Add the buffers, and the gradients that no optimizer will use. Returns the latter."""
+        gradients = {}
         optimized = set(map(id, self._probe.optimized()))
         for weight in self._probe.models.weights():
             stretch = weight.slot.parameter
@@ -180,8 +182,10 @@ class OptimizerWatch:
                 and weight.fields["is_trainable"]
             ):
                 held = Held(weight.piece(stretch), has_optimizer=False)
-                if stretch.tensor.is_leaf and self._see_gradient(held, stretch) is not None:
+                if stretch.tensor.is_leaf and (values := self._see_gradient(held, stretch)) is not None:
                     update.held.append(held)
+                    gradients[label(weight.key, "gradient")] = values
+        return gradients
 
     def after(self, optimizer: Any) -> None:
         probe = self._probe

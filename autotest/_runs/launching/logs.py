@@ -72,7 +72,7 @@ class ProcessLog:
                 self.has_backward, self.complete = True, max(self.complete, event.step - 1)
 
 
-@dataclass
+@dataclass(eq=False)
 class Attempt:
     """The ranks of one launch. A command has several if it restarts them, or runs several scripts."""
 
@@ -154,8 +154,8 @@ class Logs:
             is_new |= events is not None
             for event in events or ():
                 log.take(event)
-                if event.is_question and self._answer:
-                    line = f"{encode(self._answer(log, event))}\n"
+                if self._answer and (answer := self._answer(log, event)) and event.is_question:
+                    line = f"{encode(answer)}\n"
                     with answers_file(self.folder, log.name).open("a", encoding="ascii") as file:
                         file.write(line)
             if log.has_backward:

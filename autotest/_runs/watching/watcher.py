@@ -14,12 +14,15 @@ class Watcher:
     def __init__(self, verdict: Verdict, session: Session) -> None:
         self._verdict, self._session = verdict, session
         self.doubts: list[str] = []  # what a comparison would decide
-        self._checks: dict[int, Checks] = {}  # by the attempt
+        self._checks: dict[Attempt, Checks] = {}
 
-    def take(self, attempt: Attempt, step: Step) -> None:
-        checks = self._checks.get(id(attempt)) or self._checks.setdefault(
-            id(attempt), Checks(self._verdict.is_known)
-        )
+    @property
+    def has_new(self) -> bool:
+        return bool(self._verdict.new)
+
+    def take(self, run: Run, attempt: Attempt, step: Step) -> None:
+        self._verdict.version = run.version
+        checks = self._checks.get(attempt) or self._checks.setdefault(attempt, Checks(self._verdict.is_known))
         if step.has_stepped:
             add_points(self._verdict.curves, step)
             self._verdict.steps = max(self._verdict.steps, step.number)
@@ -38,6 +41,7 @@ class Watcher:
             verdict.layout = list(dict.fromkeys([*verdict.layout, *checks.layout.sentences()]))
             self.doubts += checks.doubts()
         verdict.leave_undecided(run.notes)
+        verdict.version, verdict.is_refused = run.version, run.is_refused and not verdict.steps
         verdict.ranks = verdict.ranks or run.world
         if failure := run.failure:
             failure.optimizer_step = failure.optimizer_step and failure.optimizer_step + offset

@@ -1,0 +1,240 @@
+"""Make the following run see the leader's samples, with as little force as it takes.
+
+It first replaces a loader's indices, then its batches and the data that is drawn at random, and last the
+model's arguments. Where two runs should have the same samples by themselves, nothing is forced, and a
+difference is a finding.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from autotest._recording.script.events import ARGUMENTS, BATCHES, DRAWN_DATA, DRAWS, INDICES
+from autotest._runs.comparing import samples
+from autotest._runs.comparing.runner import Followed
+from autotest._runs.comparing.streams import Loaders, Plan
+from autotest._runs.recordings import Recorded
+from autotest._runs.sightings import Sighting, Stage, sighting
+from autotest._runs.steps import Step, data_in
+
+Follow = Callable[[Plan], Followed]
+
+
+@dataclass
+class LinedUp:
+    """The best try.
+
+    It is good up to the step at which it parted, and `finding` or `obstacle` says why it did.
+    """
+
+    followed: Followed
+    finding: Sighting | None = None
+    obstacle: str = ""
+
+
+def _data(step: Step) -> list[str]:
+    return [
+        seen.digest
+        for own in step.ranks.values()
+        for call in samples.calls_with_data(step, own)
+        for _, seen in data_in(call)
+    ]
+
+
+def _draws_data(steps: list[Step]) -> bool:
+    return any(draw.call is None for step in steps for own in step.ranks.values() for draw in own.draws)
+
+
+class Liner:
+    def __init__(
+        self, leader: Recorded, follow: Follow, ranks: int | None, test_leads: bool, is_stored: bool
+    ) -> None:
+        """`ranks` is the follower's number of ranks, if that is known ahead."""
+        self._leader, self._follow, self._ranks = leader, follow, ranks
+        self._test_leads, self._is_stored = test_leads, is_stored
+        self._passes = Loaders(leader).passes
+        self._has_drawn = any(own.has_drawn for step in leader.steps for own in step.ranks.values())
+        self._is_repeat = (
+            is_stored or leader.resumes_at is not None
+        )  # of a run that should give the same again
+        self.must_draw_alike = False
+
+    def _try(self, plan: Plan) -> Followed:
+        follows_draws = self._has_drawn and not self.must_draw_alike
+        return self._follow(replace(plan, sources=(*plan.sources, DRAWS)) if follows_draws else plan)
+
+    def line_up(self) -> LinedUp:
+        leader, natural = self._leader, None
+        worlds = {len(step.ranks) for step in leader.steps}
+        self.must_draw_alike = self._is_repeat and worlds == {self._ranks or leader.world}
+        needs_other_batches = (
+            self._passes and self._ranks == 1 and len(samples.data_ranks(leader.steps[0])) > 1
+        )
+        if self._is_repeat or not needs_other_batches:
+            natural = self._natural()
+            if natural.parted_at is None:
+                return LinedUp(natural)
+            if self._should_match(natural):
+                return LinedUp(natural, self._data_finding(natural))
+        tries = [natural] if natural else []
+        positions = samples.data_positions(natural.steps[0]) if natural else {0: 0}
+        for plan in self._plans(Plan(positions=positions)):
+            if ARGUMENTS in plan.sources and (found := self._unexplained(tries)):
+                return found
+            for _ in range(3):
+                tries.append(followed := self._try(plan))
+                if followed.parted_at is None and not (followed.failure and followed.guide.forced):
+                    return LinedUp(followed)
+                overlap = followed.overlaps.get(1) if followed.parted_at == 1 else None
+                if (
+                    not (overlap and overlap.leader and overlap.follower)
+                    or overlap.leader == overlap.follower
+                ):
+                    break
+                plan = replace(plan, scale=plan.scale * Fraction(overlap.follower, overlap.leader))
+        if not any(followed.parted_at for followed in tries) and (natural := self._natural()).failure:
+            return LinedUp(natural)
+        best = max(tries, key=lambda followed: followed.parted_at or 0)
+        return LinedUp(best, obstacle=self._why_not(best))
+
+    def lost_place(self) -> Sighting | None:
+        """The finding, if a straight run has the leader's samples up to its resume, and others after it."""
+        natural = self._follow(Plan())
+        is_lost = (natural.parted_at or 0) >= (self._leader.resumes_at or 1) and self._should_match(natural)
+        return self._data_finding(natural) if is_lost else None
+
+    def _natural(self) -> Followed:
+        """Draws that differ before a resume, or in a recording with other ranks, were never going to match."""
+        natural = self._try(Plan())
+        first, own = self._leader.steps[0], natural.steps[:1]
+        is_other_world = own and len(own[0].ranks) != len(first.ranks)
+        is_unseeded = own and not self._is_stored and draws_of(own[0]) != draws_of(first)
+        if self.must_draw_alike and self._has_drawn and (is_other_world or is_unseeded):
+            self.must_draw_alike = False
+            return self._try(Plan())
+        return natural
+
+    def _plans(self, plan: Plan) -> Iterator[Plan]:
+        steps = self._leader.steps
+        if any(batch.indices for current in self._passes for batch in current.round(0)):
+            yield replace(plan, sources=(INDICES,))
+        if self._passes or _draws_data(steps):
+            yield (plan := replace(plan, sources=(INDICES, BATCHES, DRAWN_DATA)))
+            has_rounds = any(
+                len(samples.calls_with_data(steps[0], own)) > 1 for own in steps[0].ranks.values()
+            )
+            if _draws_data(steps) and has_rounds and len(samples.data_ranks(steps[0])) > 1:
+                yield replace(plan, by_rank=True)
+        yield replace(plan, sources=(ARGUMENTS,))
+
+    def _should_match(self, natural: Followed) -> bool:
+        """Whether the runs have shown that they mean to see the same samples, and do so each time."""
+        leader, number = self._leader, natural.parted_at or 1
+        overlap, step = natural.overlaps[number], leader.steps[number - 1]
+        if not leader.trains:
+            return False
+        is_same_world = len(step.ranks) == len(natural.steps[-1].ranks)
+        if number >= (leader.resumes_at or number + 1):
+            before = leader.steps[(leader.resumes_at or 1) - 2]
+            return len(step.ranks) == len(before.ranks) or (
+                overlap.leader == overlap.follower and not self._passes
+            )
+        is_shuffled = any(current.epoch.is_shuffled for current in self._passes)
+        is_alike = is_same_world and overlap.has_same_batches
+        if (
+            not self._is_stored
+            and is_alike
+            and (not natural.pairing.had_same_weights or (is_shuffled and number == 1))
+        ):
+            return False
+        has_lost = not overlap.only_leader if self._test_leads else not overlap.only_follower
+        is_subset = has_lost and (not self._passes or is_same_world) and self._is_of_one_size(natural)
+        if not (is_alike or is_subset):
+            return False
+        if number > 1 or is_subset:
+            return True
+        again = self._try(Plan())
+        return again.parted_at == number and _data(again.steps[-1]) == _data(natural.steps[-1])
+
+    def _is_of_one_size(self, natural: Followed) -> bool:
+        """A run under test with a smaller batch by design has a whole fraction of the reference's samples."""
+        overlap = natural.overlaps[natural.parted_at or 1]
+        test, reference = (
+            (overlap.leader, overlap.follower) if self._test_leads else (overlap.follower, overlap.leader)
+        )
+        return test >= reference or bool(reference % (test or 1)) or natural.parted_at != 1
+
+    def _unexplained(self, tries: list[Followed]) -> LinedUp | None:
+        """Replacing the arguments would hide that the script itself has changed or misplaced the samples."""
+        for followed in tries if self._leader.trains else ():
+            if (number := followed.parted_at) is None:
+                continue
+            overlap, steps = followed.overlaps[number], self._leader.steps[:number]
+            is_unforced = not followed.guide.forced - {"draws"}
+            is_drifting = (
+                is_unforced and number > 1 and overlap.leader == overlap.follower and not self._passes
+            )
+            is_altered = (
+                overlap.is_altered
+                and not _draws_data(steps)
+                and (is_unforced or BATCHES in followed.plan.sources)
+            )
+            if is_drifting or is_altered:
+                return LinedUp(followed, self._data_finding(followed))
+        return None
+
+    def _data_finding(self, followed: Followed) -> Sighting:
+        number = followed.parted_at or 1
+        overlap, leader = followed.overlaps[number], self._leader
+        step, reference = leader.steps[number - 1], followed.steps[-1]
+        counts = (overlap.leader, overlap.only_leader), (overlap.follower, overlap.only_follower)
+        (count, strange), (due, lost) = counts if self._test_leads else counts[::-1]
+        lines = [
+            f"in step {number}, the run has other samples than the reference: it has {count} and "
+            f"the reference {due}"
+        ]
+        if overlap.is_altered:
+            lines = [
+                f"in step {number}, the run has the reference's samples, but {strange} of the "
+                f"{count} have other values"
+            ]
+        else:
+            lines.append(
+                f"{strange} of its samples are not the reference's, and {lost} of the reference's are lost"
+            )
+            lines += ["some of its samples are doubled"] if count - strange > due - lost else []
+        earlier = followed.steps[:-1] if self._test_leads else leader.steps[: number - 1]
+        own = step if self._test_leads else reference
+        for other in earlier:
+            if samples.overlap(own, other, followed.pairing.follower.store).is_same:
+                lines.append(f"they are those of step {other.number}")
+                break
+        if number >= (leader.resumes_at or number + 1):
+            lines.append("the resume has lost its place in the data, or the state of its shuffling")
+        return sighting(number, Stage.DATA, "data", None, own.ranks, *lines)
+
+    def _why_not(self, best: Followed) -> str:
+        who = "the reference" if self._test_leads else "the run"
+        advice = "Give a --reference that reads the same samples in each step"
+        if best.parted_at is None:
+            return (
+                f"{who} fails when it is given the other run's samples. "
+                f"{advice}\n{best.failure.message if best.failure else ''}"
+            )
+        overlap = best.overlaps[best.parted_at]
+        return (
+            f"in step {best.parted_at}, {who} could not be given the other run's samples: it has "
+            f"{overlap.follower}, "
+            f"of which {overlap.only_follower} are not among that run's {overlap.leader}. {advice}"
+        )
+
+
+def draws_of(step: Step) -> list[object]:
+    """All that the models of a step have drawn, rank by rank."""
+    return [
+        [
+            *(draw.seen.digest for draw in own.draws if draw.call is not None),
+            *(call.random_state for call in own.calls if call.random_state),
+        ]
+        for own in step.ranks.values()
+    ]

@@ -1,0 +1,77 @@
+"""Tell the rows that are wrong from those that rounding explains."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from autotest._runs.comparing import differences as kinds
+from autotest._runs.comparing.differences import Differences
+from autotest._runs.comparing.measures import Row, Thresholds
+from autotest._runs.comparing.sides import Sides
+
+_UPDATES = (kinds.STATE, kinds.UPDATE)
+
+
+class CannotLineUp(Exception):
+    """The runs differ, but for a reason that need be no fault. The message says which."""
+
+
+class DrawsDiffer(CannotLineUp):
+    """It may help to switch dropout off."""
+
+
+@dataclass
+class Circumstances:
+    """What the lining up has left open, by step."""
+
+    unmatched_draws: dict[int, str] = field(default_factory=dict)
+    must_draw_alike: bool = False
+    forces_arguments: bool = False
+    growth: float = 1.0  # of the follower's batch
+    has_fixed_divisor: Callable[[], bool] = lambda: False  # its loss, which then grows with the batch
+
+
+class Scales:
+    """Weighs the rows of one comparison, and keeps those that the report shows."""
+
+    def __init__(
+        self, differences: Differences, thresholds: Thresholds, circumstances: Circumstances
+    ) -> None:
+        self.differences, self._thresholds, self.circumstances = differences, thresholds, circumstances
+        self.shown: dict[tuple[int, str], list[Row]] = {}
+        self.notes: list[str] = []
+        self.blank_steps: list[int] = []  # in which all gradients are zero
+
+    def sides(self, number: int) -> Sides:
+        return self.differences.sides(number)
+
+    def rows(self, number: int, what: str) -> list[Row]:
+        return self.differences.rows(number, what)
+
+    def wrong(
+        self, number: int, what: str, is_shown: bool = True, keeps: Callable[[Row], bool] = lambda _: True
+    ) -> list[Row]:
+        rows = list(filter(keeps, self.rows(number, what)))
+        if is_shown:
+            self.shown[number, what] = rows
+        if what in (
+            kinds.WEIGHT,
+            kinds.BUFFER,
+            kinds.LATE_WEIGHT,
+        ):  # nothing has been computed that could round
+            return [row for row in rows if row.excess > 1]
+        return self._thresholds.judge(rows, is_update=what.startswith(_UPDATES))
+
+    def widen(self) -> None:
+        self._thresholds.widen()
+
+    def excuse(self, rows: list[Row], why: str) -> None:
+        for row in rows:
+            row.note = why
+
+    def table(self) -> Iterator[Row]:
+        order = [kinds.WEIGHT, kinds.BUFFER, kinds.OUTPUT, kinds.MODEL_OUTPUT, kinds.CALL_OUTPUT, kinds.LOSS]
+        order += [kinds.FIRST_GRADIENT, kinds.OUTPUT_GRADIENT, kinds.UNCLIPPED, kinds.UNCLIPPED_SCALE]
+        for number, what in sorted(
+            self.shown, key=lambda key: (key[0], order.index(key[1]) if key[1] in order else len(order))
+        ):
+            yield from self.shown[number, what]

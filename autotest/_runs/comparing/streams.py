@@ -1,0 +1,199 @@
+"""Deal the leader's data out to the following run: its loaders' batches, its random data, its models'
+arguments.
+
+A *round* is what the leader's data-parallel ranks got at one time. The follower gets each round whole, in
+parts, or joined with the next, so that it has the same samples at the end of each step.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import torch
+
+from autotest._recording.script.events import Batch, Epoch, Length, Seen
+from autotest._recording.script.store import Store
+from autotest._runs.comparing.samples import data_ranks
+from autotest._runs.feeding import Feed
+from autotest._runs.recordings import Recorded
+from autotest._runs.steps import data_in
+
+Item = Mapping[str, torch.Tensor]  # one rank's part of a round, by path
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is forced in the following run, and what earlier tries have shown about it."""
+
+    sources: tuple[str, ...] = ()
+    scale: Fraction = Fraction(1)  # of the number of batches that a round makes
+    positions: Mapping[int, int] = field(
+        default_factory=lambda: {0: 0}
+    )  # which part of the data each rank takes
+    by_rank: bool = False  # a step's rounds are joined rank by rank
+
+    @property
+    def parts(self) -> int:
+        return len(set(self.positions.values())) or 1
+
+    def per_round(self, own_rows: int, round_rows: Sequence[int]) -> Fraction:
+        """A script that sizes its batch by the number of ranks keeps its size. A fixed size has to change."""
+        is_fixed = own_rows == round_rows[0] or not own_rows
+        return (
+            Fraction(self.parts) if is_fixed else Fraction(sum(round_rows), own_rows).limit_denominator(64)
+        ) * self.scale
+
+    def share(self, number: int, rank: int, per_round: Fraction) -> tuple[range, int, int]:
+        """For a rank's batch of this number: the rounds that it comes from, and which of how many parts it
+        is.
+        """
+        group, part = divmod(number * self.parts + self.positions.get(rank, 0), per_round.numerator)
+        return (
+            range(group * per_round.denominator, (group + 1) * per_round.denominator),
+            part,
+            per_round.numerator,
+        )
+
+
+def joined_part(items: Sequence[Item], part: int, parts: int, dim: int = 0) -> dict[str, torch.Tensor]:
+    """A tensor without a row for each sample is left out, unless all items have the same."""
+    joined = {}
+    rows = [
+        max((own.shape[dim] for own in item.values() if own.ndim > dim + 1), default=None) for item in items
+    ]
+    for path in items[0]:
+        tensors = [item[path] for item in items if path in item]
+        has_rows = all(
+            own.ndim > dim and count in (None, own.shape[dim])
+            for own, count in zip(tensors, rows, strict=False)
+        )
+        shapes = {own.shape[:dim] + own.shape[dim + 1 :] for own in tensors}
+        if has_rows and len(shapes) == 1:
+            joined[path] = torch.cat(tensors, dim).tensor_split(parts, dim)[part]
+        elif not has_rows and len(items) > 1 and all(torch.equal(own, tensors[0]) for own in tensors):
+            joined[path] = tensors[0]
+    return joined
+
+
+def loaded(tensors: Mapping[str, Seen | None], store: Store) -> dict[str, torch.Tensor]:
+    return {path: store.get(seen.file) for path, seen in tensors.items() if seen and seen.file}
+
+
+def rows_in(batch: Batch) -> int:
+    lengths = (value.seen.shape[0] for value in batch.tensors if value.seen and value.seen.shape)
+    return len(batch.indices) if batch.indices else next(lengths, 0)
+
+
+@dataclass
+class Pass:
+    """One training epoch of the leader."""
+
+    epoch: Epoch
+    by_rank: dict[int, list[Batch]] = field(default_factory=lambda: defaultdict(list))
+    has_ended: bool = False
+
+    def round(self, number: int) -> list[Batch]:
+        return [batches[number] for batches in self.by_rank.values() if number < len(batches)]
+
+    @property
+    def samples(self) -> int:
+        return sum(rows_in(batch) for batches in self.by_rank.values() for batch in batches)
+
+
+class Loaders:
+    """The leader's epochs, in the order in which its first rank began them. None stands for an evaluation."""
+
+    def __init__(self, leader: Recorded) -> None:
+        self.epochs: list[tuple[Epoch, Pass | None]] = []
+        self.lengths: dict[str, int] = {}
+        cut = (leader.resumes_at or len(leader.steps) + 1) - 1
+        for steps in filter(None, (leader.steps[:cut], leader.steps[cut:])):
+            self._add(
+                Recorded(leader.command, leader.world, leader.store, steps),
+                is_resumed=bool(leader.resumes_at),
+            )
+
+    def _add(self, run: Recorded, is_resumed: bool) -> None:
+        ranks, passes = (
+            data_ranks(run.steps[0]) or list(run.steps[0].ranks)[:1],
+            dict[tuple[str, int], Pass](),
+        )
+        self.parts, numbers = len(ranks), dict[int, Pass]()
+        for rank in ranks:
+            owns = [step.ranks[rank] for step in run.steps if rank in step.ranks]
+            feed, ordinals = Feed(), defaultdict[str, dict[int, int]](dict)
+            batches = [entry for own in owns for entry in feed.batches(own, is_inference=not run.trains)]
+            used = {
+                seen.digest for own in owns for call in own.calls for _, seen in data_in(call) if seen.variety
+            }
+            is_used = {
+                id(batch): any(v.seen and v.seen.digest in used for v in batch.tensors)
+                for _, batch in batches
+            }
+            for epoch, batch in batches:
+                if is_resumed and any(is_used.values()) and not (batch.is_end or is_used[id(batch)]):
+                    continue  # it was fetched ahead and lost, or skipped
+                own = ordinals[epoch.dataset]
+                current = passes.setdefault(
+                    (epoch.dataset, own.setdefault(epoch.number, len(own))), Pass(epoch)
+                )
+                current.has_ended |= batch.is_end
+                current.by_rank[rank] += [] if batch.is_end else [batch]
+                if rank == ranks[0]:
+                    numbers[epoch.number] = current
+        earlier = list(self.epochs)
+        for event in (event for step in run.steps for event in step.ranks[ranks[0]].loading):
+            if isinstance(event, Length):
+                self.lengths.setdefault(event.site, event.batches)
+            elif isinstance(event, Epoch) and not self._continues(earlier, numbers.get(event.number)):
+                self.epochs.append((event, numbers.get(event.number)))
+
+    def _continues(self, earlier: list[tuple[Epoch, Pass | None]], new: Pass | None) -> bool:
+        """Join the first epoch after a resume to the last one before it, unless that was at its end."""
+        last = next(
+            (old for epoch, old in reversed(earlier) if old and new and epoch.dataset == new.epoch.dataset),
+            None,
+        )
+        if new is None or last is None:
+            return False
+        earlier.clear()
+        is_full = last.epoch.size and last.samples + sum(map(rows_in, new.round(0))) > last.epoch.size
+        if last.has_ended or is_full:
+            return False
+        length = max(map(len, last.by_rank.values()))
+        for rank, batches in new.by_rank.items():
+            last.by_rank[rank] += [*[Batch(0, [])] * (length - len(last.by_rank[rank])), *batches]
+        last.has_ended = new.has_ended
+        return True
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [current for _, current in self.epochs if current and current.round(0)]
+
+    def counterpart(self, epoch: Epoch, earlier: Sequence[Epoch]) -> Pass | None:
+        """`earlier` has the follower's epochs before this one.
+
+        A rank's own part of a dataset has another size.
+        """
+
+        def is_alike(other: Epoch, by_size: bool) -> bool:
+            return other.size == epoch.size if by_size else (other.size is None) == (epoch.size is None)
+
+        by_size = any(is_alike(other, True) for other, _ in self.epochs)
+        theirs = [current for other, current in self.epochs if is_alike(other, by_size)]
+        number = sum(is_alike(other, by_size) for other in earlier)
+        return theirs[number] if number < len(theirs) and theirs[number] and theirs[number].round(0) else None  # type: ignore[union-attr]
+
+    def length_for(self, event: Length, plan: Plan) -> int | None:
+        """If the follower has the same size of batch as each rank of the leader, it is to have as many."""
+        theirs, times = self.lengths.get(event.site), self.parts / plan.parts
+        if (
+            theirs is None
+            or times == 1
+            or abs(event.batches - theirs * times) >= max(times, 1)
+            or event.batches == theirs
+        ):
+            return None
+        return math.ceil(theirs * plan.scale)

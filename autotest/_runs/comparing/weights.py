@@ -1,0 +1,263 @@
+"""Measure the tensors that lie as weights do: weights, buffers, gradients, an optimizer's state and its
+update.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from autotest._recording.script.events import Held, Seen
+from autotest._runs.comparing.measures import EPSILON, Measure, Row, floor_of, is_half
+from autotest._runs.comparing.sides import Sides
+from autotest._runs.comparing.wholes import Aspect, Source, Version, local_shape
+from autotest._runs.steps import Step
+
+GRADIENT = Aspect("before", "gradient")
+_TYPICAL = 0.1  # of the typical element of all gradients, below which a gradient counts as zero
+
+
+@dataclass
+class Pair:
+    """One piece of the follower, and where it is in the leader."""
+
+    rank: int
+    held: Held
+    source: Source
+
+
+def pairs_of(sides: Sides, phase: str) -> dict[str, list[Pair]]:
+    """By key, in the model's order.
+
+    A stage of a pipeline may hold unused copies of the other stages' weights.
+    """
+    found: dict[str, list[Pair]] = defaultdict(list)
+    owns, number = sides.follower.ranks, sides.number
+    trained = {(key, rank) for rank, own in owns.items() for key, held in own.before.items() if held.gradient}
+    is_pipeline = len({own.is_early_stage for own in owns.values()}) > 1
+    trained_keys = {key for key, _ in trained} if is_pipeline else set()
+    for rank, own in sorted(owns.items(), key=lambda entry: (entry[1].stages, entry[0])):
+        sources, helds = sides.pairing.matcher(number, rank, own.start).sources, getattr(own, phase)
+        for key in own.start:
+            if key in helds and key in sources and (key not in trained_keys or (key, rank) in trained):
+                found[key].append(Pair(rank, helds[key], sources[key]))
+    return found
+
+
+def _own(sides: Sides, pair: Pair, seen: Seen | None) -> Version | None:
+    return (
+        Version([pair.rank], functools.partial(sides.store.get, seen.file), seen)
+        if seen and seen.file
+        else None
+    )
+
+
+def _measure(sides: Sides, theirs: Version | None, ours: Version | None) -> Measure:
+    """What is missing on one side counts as zeros."""
+    if theirs and ours and theirs.seen and ours.seen and theirs.seen.digest == ours.seen.digest:
+        norm = ours.seen.norm or 0
+        return Measure(math.prod(ours.seen.shape), norm * norm if math.isfinite(norm) else 0)
+    one, two = (version.load() if version else None for version in (theirs, ours))
+    present = one if one is not None else two
+    if present is None:
+        return Measure()
+    zeros = torch.zeros((), dtype=present.dtype).expand(present.shape)
+    return sides.measure(zeros if one is None else one, zeros if two is None else two)
+
+
+def _row(
+    sides: Sides, what: str, key: str, pairs: list[Pair], aspect: Aspect, missing_is_zero: bool
+) -> Row | None:
+    """Of replicas the worst counts, and shards add up."""
+    worst: dict[object, tuple[Measure, list[int]]] = {}
+    measured: dict[object, Measure] = {}
+    for pair in pairs:
+        seen, piece = aspect.seen(pair.held), pair.held.piece
+        ours = _own(sides, pair, seen)
+        versions: list[Version | None] = [*pair.source.versions(sides.leader, aspect, piece)]
+        if piece.is_broadcast or pair.source.units[0].piece.is_broadcast:
+            versions, ours = versions[:1], ours if pair.rank == min(piece.peers, default=pair.rank) else None
+        if (seen and (seen.is_term or not seen.file)) or (not (ours and versions) and not missing_is_zero):
+            continue
+        if (
+            seen
+            and seen.shape != local_shape(piece)
+            and any(not v or not v.seen or v.seen.shape != seen.shape for v in versions)
+        ):
+            continue  # a factored state, which cannot be cut as its weight is
+        for theirs in versions or [None]:
+            region = piece.box, piece.span
+            identity = (
+                region,
+                seen and seen.digest,
+                tuple(map(id, pair.source.units)),
+                theirs and tuple(theirs.ranks),
+            )
+            measure = measured.get(identity) or measured.setdefault(identity, _measure(sides, theirs, ours))
+            ranks = sides.ordered(
+                theirs.ranks if theirs else [rank for _, rank in pair.source.units[0].places], [pair.rank]
+            )[0]
+            old, old_ranks = worst.get(region, (None, []))
+            if old is None or measure.relative > 2 * old.relative:
+                worst[region] = measure, ranks
+            elif 2 * measure.relative >= old.relative:
+                worst[region] = max(old, measure, key=lambda one: one.relative), [*old_ranks, *ranks]
+    if not worst:
+        return None
+    total = sum((measure for measure, _ in worst.values()), Measure())
+    ranks = sorted({rank for measure, own in worst.values() for rank in own if measure.dd or not total.dd})
+    row = Row(sides.number, what, key, total, ranks, 0.0)
+    row.extra |= {"pairs": pairs, "leader_name": pairs[0].source.units[0].piece.key}
+    return row
+
+
+def _dtype(sides: Sides, row: Row, aspect: Aspect) -> str:
+    """That of the reference's tensor."""
+    pair = row.extra["pairs"][0]
+    helds = [pair.held] if sides.test_leads else [held for _, held in pair.source.helds(sides.leader, aspect)]
+    return next((seen.dtype for held in helds if (seen := aspect.seen(held))), "float32")
+
+
+def _stored_floor(dtype: str, size: float) -> float:
+    """Two kernels may round the same result to neighbouring numbers."""
+    return EPSILON.get(dtype, 0) * (0.5 if is_half(dtype) else 2) * size
+
+
+def model_rows(sides: Sides, what: str, phase: str, of_buffers: bool) -> list[Row]:
+    aspect, rows = Aspect(phase, "weight"), []
+    for key, pairs in pairs_of(sides, phase).items():
+        if pairs[0].held.piece.is_buffer == of_buffers and (
+            row := _row(sides, what, key, pairs, aspect, False)
+        ):
+            dtype, size = _dtype(sides, row, aspect), row.measure.size
+            is_computed = of_buffers and dtype in EPSILON and phase == "end"
+            row.floor = max(
+                sides.floor * size if is_computed else 0,
+                4 * _stored_floor(dtype, size) if not is_half(dtype) else _stored_floor(dtype, size),
+            )
+            rows.append(row)
+    return rows
+
+
+def gradient_rows(sides: Sides, what: str) -> list[Row]:
+    """A weight that the follower keeps frozen has a gradient of zeros."""
+    stepped, rows = pairs_of(sides, "before"), []
+    for key, pairs in pairs_of(sides, "start").items():
+        is_elsewhere = any(key in own.before for own in sides.follower.ranks.values())
+        own = stepped.get(key) or ([] if is_elsewhere or pairs[0].held.piece.is_buffer else pairs)
+        if (row := _row(sides, what, key, own, GRADIENT, True)) and row.measure.count:
+            rows.append(row)
+    total = sum((row.measure for row in rows), Measure())
+    typical = math.sqrt(total.ee / (total.count or 1)) * _TYPICAL
+    for row in rows:
+        floor = max(sides.floor, floor_of(dtype) if (dtype := _dtype(sides, row, GRADIENT)) in EPSILON else 0)
+        row.floor = floor * max(row.measure.size, typical * math.sqrt(row.measure.count))
+    return rows
+
+
+def _rescaling(step: Step, helds: list[tuple[int, Held]], moment: str) -> float | None:
+    """How many times as large as at the step the gradient was at that moment. None if that is not known."""
+    if moment == "unclipped_norm" and (
+        factors := [own.clip_factor for own in step.ranks.values() if own.clip_factor]
+    ):
+        return 1 / factors[0]
+    distinct = {
+        (held.piece.box, held.piece.span, held.gradient.digest): held
+        for _, held in helds
+        if held.gradient and held.gradient.norm
+    }
+    norms = [(getattr(held, moment), held.gradient.norm or 0) for held in distinct.values() if held.gradient]
+    if not norms or any(earlier is None for earlier, _ in norms):
+        return None
+    return math.hypot(*(earlier for earlier, _ in norms)) / math.hypot(*(now for _, now in norms))
+
+
+def rescalings(sides: Sides, row: Row, moment: str) -> tuple[float | None, float | None]:
+    """Of the run under test and of the reference. `moment` is "backward_norm" or "unclipped_norm"."""
+    pairs: list[Pair] = row.extra["pairs"]
+    theirs = [
+        entry
+        for source in {id(pair.source): pair.source for pair in pairs}.values()
+        for entry in source.helds(sides.leader, GRADIENT)
+    ]
+    ours = [(pair.rank, pair.held) for pair in pairs]
+    return sides.ordered(_rescaling(sides.leader, theirs, moment), _rescaling(sides.follower, ours, moment))
+
+
+def earlier_gradient_rows(sides: Sides, what: str, at_step: list[Row], moment: str) -> list[Row]:
+    """Clipping multiplies a gradient by one number, so the norms from before are enough to undo it."""
+    rows = []
+    for row in at_step:
+        actual, expected = (ratio or 1.0 for ratio in rescalings(sides, row, moment))
+        rows.append(replace(row, what=what, measure=row.measure.times(actual / expected), allowed=None))
+    return rows
+
+
+def pooled_row(sides: Sides, what: str, rows: list[Row]) -> list[Row]:
+    """The part of the error of all gradients together that a wrong scale makes. Rounding has little of it."""
+    total = sum((row.measure for row in rows), Measure())
+    if not total.ee or not math.isfinite(total.dd):
+        return []
+    scaled = Measure(total.count, total.ee, total.de, total.de**2 / total.ee)
+    row = Row(sides.number, what, "all weights", scaled, sorted(sides.test.ranks), sides.floor * total.size)
+    row.extra |= {"is_pooled": True, "noise": replace(scaled, dd=max(scaled.dd, total.dd / 16))}
+    return [row]
+
+
+def state_names(sides: Sides) -> list[str]:
+    """Those that both runs' optimizers have."""
+    names = [
+        dict.fromkeys(
+            name for own in step.ranks.values() for held in own.after.values() for name in held.state
+        )
+        for step in (sides.reference, sides.test)
+    ]
+    return [name for name in names[0] if name in names[1]]
+
+
+def state_rows(sides: Sides, what: str, phase: str, name: str) -> Iterator[Row]:
+    """Before its first step an optimizer has no state, which is as good as zeros."""
+    aspect = Aspect(phase, f"state {name}")
+    for key, pairs in pairs_of(sides, phase).items():
+        pairs = [
+            pair
+            for pair in pairs
+            if any(held.has_optimizer for _, held in pair.source.helds(sides.leader, aspect))
+            and pair.held.has_optimizer
+        ]
+        owners = [pair for pair in pairs if name in pair.held.state] or pairs
+        if (row := _row(sides, what, key, owners, aspect, True)) and row.measure.count:
+            dtype = _dtype(sides, row, aspect)
+            row.floor = (2 * floor_of(dtype) if dtype in EPSILON else 0) * row.measure.size
+            yield row
+
+
+def update_rows(sides: Sides, what: str) -> Iterator[Row]:
+    """Both runs stepped from the same numbers. The error is given as a share of the update."""
+    after, before = Aspect("after", "weight"), Aspect("before", "weight")
+    for key, pairs in pairs_of(sides, "after").items():
+        if not (row := _row(sides, what, key, pairs, after, False)):
+            continue
+        dtype, size = _dtype(sides, row, after), row.measure.size
+        if row.measure.dd:
+            changes = [change for pair in pairs for change in _changes(sides, pair, before, after)]
+            row.measure = (
+                max(changes, key=lambda change: change.dd, default=row.measure)
+                if len({(p.held.piece.box, p.held.piece.span) for p in pairs}) == 1
+                else sum(changes, Measure())
+            )
+        row.floor = _stored_floor(dtype, size) + floor_of("float32") * row.measure.size
+        yield row
+
+
+def _changes(sides: Sides, pair: Pair, before: Aspect, after: Aspect) -> Iterator[Measure]:
+    piece, ours = pair.held.piece, _own(sides, pair, pair.held.weight)
+    starts, ends = (pair.source.versions(sides.leader, aspect, piece) for aspect in (before, after))
+    if ours and starts:
+        start = starts[0].load().flatten().float()
+        change = ours.load().flatten().float() - start
+        for end in ends:
+            yield sides.measure(end.load().flatten().float() - start, change)
