@@ -158,7 +158,10 @@ def _wait_for_store(address: Address) -> None:
 
 
 def _under_mpi(launch: Launch) -> tuple[Any, Address]:
-    from mpi4py import MPI
+    try:
+        from mpi4py import MPI
+    except ModuleNotFoundError:
+        raise RuntimeError("under mpiexec the ranks meet through mpi4py; run `pip install mpi4py`") from None
 
     world = MPI.COMM_WORLD
     if world.size != launch.size:

@@ -12,6 +12,7 @@ from autotest._recording.script.events import (
     Epoch,
     Event,
     Held,
+    Labels,
     Length,
     Seen,
     Skipped,
@@ -32,6 +33,7 @@ class RankStep:
     loading: list[Epoch | Batch | Length | Call] = field(default_factory=list)  # in the order of time
     calls: list[Call] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
+    labels: list[Labels] = field(default_factory=list)
     backwards: list[Backward] = field(default_factory=list)
     skipped: list[Backward] = field(default_factory=list)  # by a gradient scaler
     before: dict[str, Held] = field(default_factory=dict)  # what the optimizers had
@@ -52,6 +54,8 @@ class RankStep:
             self.calls.append(event)
         elif isinstance(event, Draw):
             self.draws.append(event)
+        elif isinstance(event, Labels):
+            self.labels.append(event)
         elif isinstance(event, Backward):
             self.backwards.append(event)
         elif isinstance(event, Skipped):

@@ -26,7 +26,7 @@ def in_shape_inference() -> bool:
     while frame := frame and frame.f_back:
         if frame.f_globals.get("__name__") == "torch.distributed.pipelining.stage":
             functions.add(frame.f_code.co_name)
-    return bool(functions) and "forward_one_chunk" not in functions
+    return bool(functions) and not any(name.endswith("_one_chunk") for name in functions)
 
 
 def next_node_number() -> int:

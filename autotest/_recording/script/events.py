@@ -172,6 +172,16 @@ class Draw(Event):
 
 
 @dataclass
+class Labels(Event):
+    """A loss function of torch has got its target, outside any model."""
+
+    loss: str
+    seen: Seen
+    is_mean: bool
+    is_training: bool  # gradients are enabled
+
+
+@dataclass
 class Backward(Event):
     """A backward pass has ended."""
 

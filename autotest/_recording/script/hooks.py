@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
-from autotest._recording.script import draws, internals
+from autotest._recording.script import draws, internals, labels
 from autotest._recording.script.calls import CallWatch
 from autotest._recording.script.loaders import END, LoaderWatch
 from autotest._recording.script.optimizers import OptimizerWatch
@@ -56,6 +56,7 @@ def _replace(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         def call(*args: Any, **kwargs: Any) -> Any:
             return original(*args, **kwargs) if is_compiling() else replacement(original, *args, **kwargs)
 
+        vars(call)["__prepare_scriptable__"] = lambda: original
         internals.transparent_to_dynamo(replacement)
         setattr(owner, name, internals.transparent_to_dynamo(call))
 
@@ -70,6 +71,7 @@ def install(process: Process) -> None:
     _hook_loaders(watches)
     if process.orders.recorded_steps:
         _hook_ops(watches)
+        _hook_losses(watches)
     if process.orders.without_dropout:
         draws.switch_dropout_off()
 
@@ -218,3 +220,22 @@ def _hook_ops(watches: Watches) -> None:
         internals.around(op, before, after)
     for name in _NORMS:
         internals.around(functools.reduce(getattr, name.split("."), torch.ops.aten), at_norm)
+
+
+def _hook_losses(watches: Watches) -> None:
+    labels_for = watches.probe.guarded(functools.partial(labels.labels_for, watches.probe))
+
+    def with_labels(original: Any, *args: Any, **kwargs: Any) -> Any:
+        target = args[1] if len(args) > 1 else kwargs.get("target")
+        if (
+            taken := labels_for(
+                original.__name__, target, kwargs.get("reduction", "mean"), torch.is_grad_enabled()
+            )
+        ) is None:
+            return original(*args, **kwargs)
+        if len(args) > 1:
+            return original(args[0], taken, *args[2:], **kwargs)
+        return original(*args, **kwargs | {"target": taken})
+
+    for name in labels.LOSSES:
+        _replace(torch.nn.functional, name)(with_labels)

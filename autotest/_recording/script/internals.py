@@ -40,8 +40,12 @@ def transparent_to_dynamo(function: F) -> F:
     return function
 
 
-def is_capturing(devices: Collection[torch.device]) -> bool:
-    """While a device's graph is captured, no kernel runs, and ours would become part of it."""
+def is_rehearsal(devices: Collection[torch.device]) -> bool:
+    """No kernel runs while DTensor works out a shape, or while a device's graph is captured."""
+    if torch._C._meta_in_tls_dispatch_include() or torch._C._get_dispatch_mode(
+        torch._C._TorchDispatchModeKey.FAKE
+    ):
+        return True
     modules = (torch.get_device_module(device.type) for device in devices if device.type != "cpu")
     return any(getattr(module, "is_current_stream_capturing", bool)() for module in modules)
 
@@ -70,7 +74,7 @@ def collective_counts() -> dict[Ranks, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for group, ranks in torch.distributed.distributed_c10d._world.pg_group_ranks.items():
             members = tuple(sorted(ranks))
-            with suppress(RuntimeError):  # its backend does not count them
+            with suppress(RuntimeError, AttributeError):  # it is not counted, or this rank is no member
                 count = group._get_sequence_number_for_group() if len(ranks) > 1 else 0  # type: ignore[attr-defined]
                 counts[members] = counts.get(members, 0) + count
     return counts

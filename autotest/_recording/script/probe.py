@@ -53,7 +53,7 @@ class Probe:
                 return None
             self._looking.add(thread)
             try:
-                if internals.is_capturing(self.devices):
+                if internals.is_rehearsal(self.devices):
                     return None
                 with self._lock, internals.unobserved():
                     return hook(*args, **kwargs)

@@ -220,6 +220,7 @@ class Comparison:
             ARGUMENTS in followed.plan.sources,
             float(guide.growth),
         )
+        circumstances.has_own_divisor = guide.has_own_divisor
         circumstances.has_fixed_divisor = lambda: self._has_fixed_divisor(command, followed)
         scales = Scales(differences, self._thresholds(followed, command, differences, count), circumstances)
         try:
@@ -420,6 +421,8 @@ def _forced(followed: Followed, test_leads: bool) -> list[str]:
         )
         size = f", in batches {float(guide.growth):g} times as large as its own" if guide.growth != 1 else ""
         lines.append(f"{who} got the samples of {other} {how}{size}")
+    if "labels" in guide.forced:
+        lines.append(f"the loss functions of {who} got the targets of {other}")
     if "length" in guide.forced:
         lines.append(f"len() of its loaders gave {who} the number of batches that {other} has")
     if "draws" in guide.forced:

@@ -16,6 +16,7 @@ from autotest._recording.script.events import (
     Draw,
     Epoch,
     Event,
+    Labels,
     Length,
     Sampled,
     Seen,
@@ -39,6 +40,7 @@ class _Progress:
     counts: Counter[object] = field(default_factory=Counter)  # of each kind of question
     rows: list[samples.Sample] | None = None  # the leader's, for each row of the present call
     draws: Counter[str] = field(default_factory=Counter)  # since that call began
+    ratio: Fraction | None = None  # batches for each round, in what it was last dealt
     used: set[samples.Sample] = field(default_factory=set)
 
     def next(self, *kind: object) -> int:
@@ -55,6 +57,7 @@ class Guide:
         self._ratios: dict[object, Fraction] = {}
         self._pool: tuple[object, samples.Pool] | None = None
         self.forced: set[str] = set()  # "samples", "length" and "draws", once one has differed
+        self.has_own_divisor = False  # the script may divide a loss by a count of the labels that it had
         self.growth = Fraction(1)  # of the follower's batch
         self.unmatched: dict[int, set[str]] = defaultdict(
             set
@@ -78,6 +81,8 @@ class Guide:
             self.forced |= {"length"} if answer.value else set()
         elif isinstance(event, Calling):
             answer = self._call(rank, step, event)
+        elif isinstance(event, Labels):
+            answer = self._labels(rank, step, event)
         elif isinstance(event, Draw):
             drawn = (
                 self._data_draw(rank, step, event)
@@ -177,6 +182,7 @@ class Guide:
         count = max(map(len, by_rank))
         rows = [max(own.shape[dim] for own in items[0].values() if own.ndim > dim) for items in by_rank]
         ratio, number = self._ratio(stream[1:], own_rows, rows), self._ranks[rank].next(*stream)
+        self._ranks[rank].ratio = ratio
         if self._plan.by_rank and (ratio * count).denominator == 1:
             total = int(ratio * count)
             part = self._plan.positions.get(rank, 0) * (total // self._plan.parts) + number
@@ -248,6 +254,24 @@ class Guide:
         progress.rows, progress.draws = None, Counter()
         if any(draw.call is not None for theirs in step.ranks.values() for draw in theirs.draws):
             progress.rows = self._located(rank, step, layer.name, own)
+        return Answer(files)
+
+    def _labels(self, rank: int, step: Step, event: Labels) -> Answer:
+        """They are dealt as the arguments of the call before them were."""
+        progress, stream = self._ranks[rank], (step.number, event.loss)
+        by_rank = [
+            [
+                {"": self._store.get(own.seen.file or "")}
+                for own in step.ranks[theirs].labels
+                if own.loss == event.loss and own.is_training
+            ]
+            for theirs in samples.data_ranks(step)
+        ]
+        if progress.ratio is None or not event.is_training or not by_rank or not all(by_rank):
+            return Answer()
+        self._ratios[stream[1:]] = progress.ratio
+        files = self._changed(self._dealt(rank, stream, by_rank, 0), {"": event.seen.digest}, "labels")
+        self.has_own_divisor |= bool(files) and not event.is_mean
         return Answer(files)
 
     def _is_frozen(self, step: Step, event: Calling) -> bool:

@@ -104,7 +104,7 @@ class Liner:
         return self._data_finding(natural) if is_lost else None
 
     def _natural(self) -> Followed:
-        """Draws that differ before a resume, or in a recording with other ranks, were never going to match."""
+        """Draws that differ before a resume, or with other ranks, were never going to match."""
         natural = self._try(Plan())
         first, own = self._leader.steps[0], natural.steps[:1]
         is_other_world = own and len(own[0].ranks) != len(first.ranks)

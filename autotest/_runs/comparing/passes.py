@@ -223,7 +223,7 @@ class PassJudge:
         """Replacing a model's arguments leaves the labels that only the loss gets as they were."""
         if self._scales.circumstances.forces_arguments:
             first = self._first_gradient()
-            if first is None or first.excess > 1 or not self._scales.rows(self._number, kinds.GRADIENT):
+            if first is None or first.excess > 1 or self._scales.circumstances.has_own_divisor:
                 raise CannotLineUp(
                     f"{self._when} the two runs' models got the same inputs and gave the same "
                     "outputs, but their losses "

@@ -197,7 +197,9 @@ class Runner:
                 if step.number > count:
                     followed.has_more_steps |= step.has_stepped
                     continue
-                if step.has_stepped != leader.trains:
+                if step.has_stepped and not leader.trains:
+                    raise CannotLineUp("only one of the two runs takes a step of an optimizer")
+                if leader.trains and not step.has_stepped:
                     continue
                 pairing.follower.add(step)
                 if watcher:
