@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from autotest._core.device_types import is_device_type
 from autotest._core.world import world
 from autotest.sbp import Sbp, broadcast, partial_avg, partial_sum
 
@@ -21,8 +22,8 @@ class Placement:
     """A device type and a mesh of ranks, such as `Placement("cpu", ranks=[[0, 1], [2, 3]])`."""
 
     def __init__(self, type: str, ranks: Any) -> None:
-        if type not in ("cpu", "cuda", world.device):
-            raise ValueError(f"Placement: type must be 'cpu', 'cuda' or the run's device, got {type!r}")
+        if not (isinstance(type, str) and (type == world.device or is_device_type(type))):
+            raise ValueError(f"Placement: type must be 'cpu' or another device type of torch, got {type!r}")
         mesh = np.array(ranks, dtype=object)
         members = mesh.reshape(-1).tolist()
         whole = all(isinstance(rank, int | np.integer) and not isinstance(rank, bool) for rank in members)

@@ -41,6 +41,12 @@ def clean_env(**extra):
     return {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)} | extra
 
 
+def stand_in_env(**extra):
+    """For a launch that imports `stand_in`, whose variables go into `extra`."""
+    path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return clean_env(PYTHONPATH=os.pathsep.join(path), **extra)
+
+
 def command(launcher, ranks, *arguments):
     start = {
         "plain": [sys.executable, "-m", "pytest", f"--autotest-ranks={ranks}"],
@@ -125,17 +131,17 @@ def run_pytest(folder, source, *arguments, launcher="plain", ranks=2, timeout=90
     return finish(start(line, folder, **options), folder, timeout)
 
 
-def run_command(folder, *arguments, launcher="plain"):
+def run_command(folder, *arguments, launcher="plain", **options):
     """`autotest sweep` or `autotest fuzz`, with its reports in the folder."""
     torchrun = [BIN / "torchrun", "--standalone", "--nproc_per_node=2", "-m", "--", "autotest"]
     line = [*(torchrun if launcher == "torchrun" else [BIN / "autotest"]), *arguments, "--out=."]
-    return finish(start(line, folder), folder)
+    return finish(start(line, folder, **options), folder)
 
 
-def run_script(path, ranks=2):
+def run_script(path, ranks=2, **variables):
     """In new interpreters, where a script that lacks an import fails."""
     line = [BIN / "torchrun", "--standalone", f"--nproc_per_node={ranks}", path]
-    process = start(line, Path(path).parent, env=clean_env(PYTHON_EXEC=sys.executable))
+    process = start(line, Path(path).parent, env=clean_env(PYTHON_EXEC=sys.executable, **variables))
     return finish(process, Path(path).parent, 120)
 
 

@@ -6,18 +6,16 @@ All of `torch.testing._internal` that the package uses is imported here, and onl
 import difflib
 import fnmatch
 import importlib
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
 
-from autotest._core.imports import collector_paused
+from autotest._core.imports import collector_paused, users_module
 
 
 @dataclass(frozen=True)
@@ -54,28 +52,9 @@ def is_module(info: Any) -> bool:
     return hasattr(info, "module_cls")
 
 
-def users_module(given: str) -> ModuleType:
-    """Import a module by its name, as seen from the working folder, or by the path of its file."""
-    path = Path(given)
-    folder, name = (path.parent, path.stem) if path.suffix == ".py" else (Path(), given)
-    if path.suffix == ".py" and not path.is_file():
-        raise ValueError(f"--ops-from={given}: no such file")
-    if str(folder.resolve()) not in sys.path:
-        sys.path.insert(0, str(folder.resolve()))
-    try:
-        module = importlib.import_module(name)
-    except Exception as error:
-        raise ValueError(
-            f"--ops-from={given}: importing it raised {type(error).__name__}: {error}"
-        ) from error
-    if path.suffix == ".py" and Path(module.__file__ or "").resolve() != path.resolve():
-        raise ValueError(f"--ops-from={given}: another module is called {name!r} already; rename the file")
-    return module
-
-
 def users_infos(given: str) -> list[Subject]:
     torchs_own, kind = {id(info) for info in op_db()}, _internal("opinfo.core").OpInfo
-    module = users_module(given)
+    module = users_module("--ops-from", given)
     members = [value if isinstance(value, list | tuple) else [value] for value in vars(module).values()]
     infos = {id(info): info for member in members for info in member if isinstance(info, kind)}
     return _by_name([info for key, info in infos.items() if key not in torchs_own], module.__name__)

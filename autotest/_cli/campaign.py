@@ -276,6 +276,7 @@ class Campaign(ABC):
         command = ["autotest", self.command, *self.replay_flags()]
         if arguments.device != "cpu":
             command.append(f"--device={arguments.device}")
+        command += [f"--import={module}" for module in arguments.imports]
         return [*command, f"--out={arguments.out / 'replay'}"]
 
 

@@ -15,6 +15,7 @@ import torch
 
 from autotest import __version__
 from autotest._cli.campaign import Campaign
+from autotest._core.device_types import can_hold_mesh, no_mesh_text
 from autotest._core.findings import Tally, name_ranks
 from autotest._engine.joining import slow_imports
 from autotest._explore import doctor
@@ -39,7 +40,11 @@ class Doctor(Campaign):
     command = "doctor"
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        arguments.device = arguments.device or accelerator() or "cpu"
+        self._passed_over = None  # the machine's accelerator, if DTensor cannot run on it
+        if not arguments.device:
+            arguments.device = accelerator() or "cpu"
+            if not can_hold_mesh(arguments.device):
+                self._passed_over, arguments.device = arguments.device, "cpu"
         if arguments.device == accelerator() and not detect():
             arguments.ranks = arguments.ranks or max(torch.accelerator.device_count(), 2)
         arguments.out = Path(tempfile.gettempdir()) / f"autotest-doctor-{secrets.token_hex(8)}"
@@ -61,6 +66,8 @@ class Doctor(Campaign):
         _say(f"autotest {__version__}, torch {torch.__version__}, NumPy {version('numpy')}, ", end="")
         _say(f"Python {platform.python_version()}")
         _say(f"{self.ranks} ranks on {machines} machine{'s' if machines > 1 else ''}, started by {launcher}")
+        if self._passed_over:
+            _say(f"{no_mesh_text(self._passed_over)}, so these checks run on the CPU")
         self.teams.share(range(len(CHECKS)), self._check)
 
     def _check(self, number: int) -> None:

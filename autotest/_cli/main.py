@@ -10,8 +10,10 @@ from typing import Any
 
 from autotest import __version__
 from autotest._cli import diff, merge, script_options
+from autotest._core.device_types import USUAL
 from autotest._core.findings import PLANS
-from autotest._core.imports import collector_paused
+from autotest._core.imports import collector_paused, users_module
+from autotest._core.world import world
 from autotest._engine import parsing
 from autotest._engine.tokens import Token
 from autotest._ranks.launchers import detect
@@ -29,7 +31,7 @@ _CAMPAIGNS = {
     "watch": "Watch",
     "compare": "Compare",
 }
-_DEVICES = "cpu, cuda or another accelerator"
+_DEVICES = f"{', '.join(USUAL)} or another accelerator"
 _DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 
 
@@ -69,6 +71,29 @@ def _plans(text: str) -> list[str]:
     if not set(names) <= set(PLANS):
         raise ValueError(f"choose from {', '.join(PLANS)}")
     return names
+
+
+def _add_device(parser: argparse.ArgumentParser, default: str | None, default_text: str) -> None:
+    add = parser.add_argument
+    add("--device", metavar="TYPE", default=default, help=f"{_DEVICES} (default {default_text})")
+    add(
+        "--import",
+        dest="imports",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="first import this module or file on every rank, as for a back end that does not load by itself",
+    )
+
+
+def _load_device(arguments: argparse.Namespace) -> None:
+    """torch may know the type of `--device` only after `--import`."""
+    world.imports = tuple(users_module("--import", given).__name__ for given in arguments.imports)
+    if arguments.device is not None:
+        try:
+            arguments.device = _parsed(parsing.device)(arguments.device)
+        except argparse.ArgumentTypeError as error:
+            raise ValueError(f"--device {error}; if its back end must be imported, add --import") from None
 
 
 def _add_ops(parser: argparse.ArgumentParser) -> None:
@@ -132,12 +157,7 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
         type=_parsed(parsing.whole(1)),
         help="how many, without a launcher (default one for each device, and at least 2)",
     )
-    add(
-        "--device",
-        metavar="TYPE",
-        type=_parsed(parsing.device),
-        help=f"{_DEVICES} (default this machine's accelerator, or else cpu)",
-    )
+    _add_device(parser, None, "this machine's accelerator, or else cpu")
     add(
         "--timeout",
         metavar="SECONDS",
@@ -164,13 +184,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         help="teams of ranks that share the work (default as many as the cores or devices allow)",
     )
     add("--seed", metavar="N|random", type=_parsed(_seed), default="0", help="(default 0)")
-    add(
-        "--device",
-        metavar="TYPE",
-        type=_parsed(parsing.device),
-        default="cpu",
-        help=f"{_DEVICES} (default cpu)",
-    )
+    _add_device(parser, "cpu", "cpu")
     add(
         "--timeout",
         metavar="SECONDS",
@@ -283,6 +297,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return (diff if command == "diff" else merge).run(arguments)
         name = "rules" if getattr(arguments, "rules", False) else command
         with collector_paused():
+            if command not in script_options.SCRIPT_COMMANDS:  # whose own processes run nothing on a device
+                _load_device(arguments)
             module = importlib.import_module(f"autotest._cli.{name}")
         campaign = getattr(module, _CAMPAIGNS[name])(arguments)
     except ValueError as error:

@@ -25,6 +25,19 @@ def is_device_type(name: str) -> bool:
     return False
 
 
+def can_hold_mesh(kind: str) -> bool:
+    """Whether the device's module has what `DeviceMesh` calls. That of mps has not."""
+    if kind in USUAL:
+        return True
+    import torch
+
+    return hasattr(torch.get_device_module(kind), "is_initialized")
+
+
+def no_mesh_text(kind: str) -> str:
+    return f"DeviceMesh needs torch.{kind}.is_initialized, which this torch lacks"
+
+
 def full_precision() -> None:
     """TF32 keeps 10 bits of float32's 23. cuDNN uses it by default, and cuBLAS if a variable says so."""
     import torch

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autotest._adapters import find_target
+from autotest._core.world import world
 from autotest._engine.settings import Settings
 from autotest._engine.tokens import Token
 from autotest._ranks.launchers import OWNER, Launch, signature
@@ -57,6 +58,7 @@ def worker_plan(
     return {
         "settings": vars(replace(settings, one_machine=leading.leader.address.one_machine)),
         "device": device,
+        "imports": world.imports,
         "mesh": mesh,
         "known": known and str(known),
         "replay": replay and replay.encode(),

@@ -4,16 +4,15 @@ import math
 import re
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from autotest._adapters import find_target
+from autotest._core.device_types import USUAL, can_hold_mesh, is_device_type, no_mesh_text
 from autotest._engine.tokens import Token
 from autotest._ranks.launchers import Launch
 
 _MOST_RANKS = 64  # that are started without a launcher
 _MOST_AXES = 5
-_USUAL_DEVICES = ("cpu", "cuda")
 
 
 def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -38,19 +37,18 @@ def seconds(text: str) -> float:
 
 
 def device(text: str) -> str:
-    if text in _USUAL_DEVICES:
-        return text
-    import torch  # which a run on the usual devices need not wait for
-
-    if text.isidentifier() and hasattr(getattr(torch, text, None), "is_available"):
-        with suppress(RuntimeError):  # torch has such modules for other things than devices too
-            return torch.device(text).type
-    raise ValueError("must be cpu, cuda or another device type that this torch knows, such as xpu or mps")
+    if not is_device_type(text):
+        raise ValueError(
+            f"must be {', '.join(USUAL)} or another device type that this torch knows, such as xpu or mps"
+        )
+    return text
 
 
 def check_device(device: str, target: str) -> None:
-    if device not in _USUAL_DEVICES and target not in ("dtensor", "torch"):
+    if device not in USUAL and target not in ("dtensor", "torch"):
         raise ValueError(f"only the targets dtensor and torch run on {device}, and the run's is {target}")
+    if target == "dtensor" and not can_hold_mesh(device):
+        raise ValueError(f"{no_mesh_text(device)}, so only the target torch runs there")
 
 
 def target(text: str) -> str:

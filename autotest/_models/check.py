@@ -11,6 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autotest._compare.assembling.layouts import Layouts
+from autotest._core.objects.modules import move_to
 from autotest._core.world import world
 from autotest._models.arguments import check_divisible, check_training, checked_batches, checked_mesh
 from autotest._models.checking import ModelCheck
@@ -111,7 +112,7 @@ def run_check(
         training = replace(training, loss=replace(training.loss, reach=Reach.OWN_LOSS))
 
     def plan(copy: torch.nn.Module) -> ParallelModel:
-        returned = parallelize(copy.to(world.device), device_mesh)
+        returned = parallelize(move_to(copy, world.device), device_mesh)
         return ParallelModel(copy if returned is None else returned, template)
 
     locator, summary = Locator(ranks, plan, stated, bool(training.step)), Summary(template, mesh)

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from autotest._core.device_types import CUDA
 from autotest._engine import parsing
 from autotest._engine.tokens import Token
 from autotest._ranks.launchers import Launch
@@ -17,7 +18,7 @@ _OPTIONS = {
     "seed": ("N|random", "the seed of all cases (default 0)"),
     "cases": ("N", "cases for each test, instead of its own n"),
     "target": ("NAME", "the framework under test (default dtensor)"),
-    "device": ("TYPE", "where the target's tensors live: cpu (default), cuda, or another accelerator"),
+    "device": ("TYPE", f"where the target's tensors live: cpu (default), {CUDA}, or another accelerator"),
     "graph": (
         "off|BACKEND",
         "compile a few cases of each test with this torch.compile backend, or none at all",

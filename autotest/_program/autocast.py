@@ -6,7 +6,7 @@ autocast kernels give way to ones that ask the device's, on tensors without data
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autotest._core.world import world
 
+_ENTER, _EXIT = torch.autocast.__enter__, torch.autocast.__exit__
 _replaced: list[str] = []  # the device whose rules are in force, if any
 
 
@@ -30,11 +31,58 @@ def autocast_dtype() -> torch.dtype | None:
 
 @contextmanager
 def reference_autocast(dtype: torch.dtype | None) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(torch.autocast("cpu", dtype, enabled=dtype is not None))
-        if dtype is not None and world.device != "cpu" and not _replaced:
-            stack.enter_context(_rules_of(world.device))
+    with following_autocast(), torch.autocast("cpu", dtype, enabled=dtype is not None):
         yield
+
+
+def following_autocast() -> AbstractContextManager[None]:
+    """For the reference: an `autocast` block for the CPU or the run's device casts as the device does.
+
+    So user code may name the device in its own blocks, or take it from a tensor.
+    """
+    is_needed = world.device != "cpu" and torch.amp.is_autocast_available(world.device)
+    return _following(world.device) if is_needed and torch.autocast.__enter__ is _ENTER else nullcontext()
+
+
+@contextmanager
+def _following(device: str) -> Iterator[None]:
+    blocks: list[ExitStack] = []
+
+    def enter(block: Any) -> Any:
+        blocks.append(stack := ExitStack())
+        _ENTER(block)
+        if block.device in ("cpu", device):
+            state = torch.is_autocast_enabled(block.device), torch.get_autocast_dtype(block.device)
+            stack.enter_context(_state_of(device if block.device == "cpu" else "cpu", *state))
+            if state[0] and not _replaced:
+                stack.enter_context(_rules_of(device))
+        return block
+
+    def leave(block: Any, *error: Any) -> Any:
+        blocks.pop().close()
+        return _EXIT(block, *error)
+
+    # A block that names no dtype takes the default, which is bfloat16 on the CPU and float16 on most devices.
+    is_on = torch.is_autocast_enabled("cpu")
+    with _state_of("cpu", is_on, torch.get_autocast_dtype("cpu" if is_on else device)):
+        torch.autocast.__enter__, torch.autocast.__exit__ = enter, leave  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            torch.autocast.__enter__, torch.autocast.__exit__ = _ENTER, _EXIT  # type: ignore[method-assign]
+
+
+@contextmanager
+def _state_of(device: str, enabled: bool, dtype: torch.dtype) -> Iterator[None]:
+    """Unlike `torch.autocast`, this does not ask whether the device is there."""
+    before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+    torch.set_autocast_enabled(device, enabled)
+    torch.set_autocast_dtype(device, dtype)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device, before[0])
+        torch.set_autocast_dtype(device, before[1])
 
 
 @contextmanager
@@ -68,7 +116,7 @@ def _kernel(name: str, device: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         packet, _, overload = name.removeprefix("aten::").partition(".")
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        with torch.autocast("cpu", enabled=False):
+        with _state_of("cpu", False, torch.get_autocast_dtype("cpu")):
             if (dtype := _result_dtype(op, (args, kwargs), device)) is not None:
                 args, kwargs = tree_map_only(
                     torch.Tensor, lambda each: each.to(dtype) if _is_cast(each) else each, (args, kwargs)
@@ -83,15 +131,9 @@ def _is_cast(tensor: Any) -> bool:
 
 
 def _result_dtype(op: Any, arguments: Any, device: str) -> torch.dtype | None:
-    before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    torch.set_autocast_enabled(device, True)
-    torch.set_autocast_dtype(device, torch.get_autocast_dtype("cpu"))
-    try:
-        with _disable_current_modes(), torch.no_grad(), FakeTensorMode():
-            args, kwargs = tree_map_only(
-                torch.Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device=device), arguments
-            )
-            return next((leaf.dtype for leaf in tree_leaves(op(*args, **kwargs)) if _is_cast(leaf)), None)
-    finally:
-        torch.set_autocast_enabled(device, before[0])
-        torch.set_autocast_dtype(device, before[1])
+    casting = _state_of(device, True, torch.get_autocast_dtype("cpu"))
+    with casting, _disable_current_modes(), torch.no_grad(), FakeTensorMode():
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda each: torch.empty(each.shape, dtype=each.dtype, device=device), arguments
+        )
+        return next((leaf.dtype for leaf in tree_leaves(op(*args, **kwargs)) if _is_cast(leaf)), None)

@@ -37,7 +37,8 @@ def copied(tensor: torch.Tensor) -> torch.Tensor:
     """Like `clone`, but the copy of a conjugate view is one too."""
     copy = tensor.clone()
     if tensor.is_conj():
-        copy.data = copy.data.conj_physical().conj()
+        copy.data.conj_physical_()
+        torch._C._set_conj(copy, True)  # assigning `data` would ask more of a back end than torch does
     return copy
 
 

@@ -8,6 +8,7 @@ import torch as plain_torch
 
 from autotest._catalog.extras import EXTRA_OPS
 from autotest._catalog.names import op_name
+from autotest._core.device_types import is_device_type
 from autotest._core.objects.tree import leaves, map_leaves
 from autotest._draw.values import check_size
 from autotest._oracle.rules import rule_for
@@ -19,7 +20,7 @@ from autotest._proxy.tensors.tensor import on_reference
 __all__ = ["torch"]
 
 # Nothing in these takes a generator or makes a constant, and some have attributes that users assign.
-_UNWRAPPED = ("torch.ops", "torch.backends", "torch.distributed", "torch.cuda", "torch.library", "torch._")
+_UNWRAPPED = ("torch.ops", "torch.backends", "torch.distributed", "torch.library", "torch._")
 # Their result's size comes from numbers alone.
 _SIZED = frozenset(
     [
@@ -86,11 +87,10 @@ class _Namespace(_Proxy):
         found = getattr(module, name)
         if isinstance(found, types.ModuleType):
             path = f"{module.__name__}.{name}"
-            return (
-                found
-                if path.startswith(_UNWRAPPED) or not found.__name__.startswith("torch")
-                else _Namespace(found)
-            )
+            is_for_a_device = module is plain_torch and is_device_type(name)
+            if is_for_a_device or path.startswith(_UNWRAPPED) or not found.__name__.startswith("torch"):
+                return found
+            return _Namespace(found)
         if isinstance(found, type):
             stateful = (plain_torch.nn.Module, plain_torch.optim.Optimizer)
             return _Class(found) if issubclass(found, stateful) and found not in stateful else found

@@ -74,6 +74,22 @@ def backend_string(devices: dict[str, Any]) -> str:
     return "gloo" if devices["type"] == "cpu" else f"cpu:gloo,{devices['type']}:{devices['backend']}"
 
 
+def seed_device(seed: int) -> None:
+    """torch asks a back end for `manual_seed_all`. Only mps, with its one device, has `manual_seed` alone."""
+    module = torch.get_device_module(world.device)
+    if seeding := getattr(module, "manual_seed_all", None) or getattr(module, "manual_seed", None):
+        seeding(seed)
+
+
+def error_of_holding(dtype: torch.dtype) -> Exception | None:
+    """What the device raises for a tensor of this dtype, as mps does for float64."""
+    try:
+        torch.empty(1, dtype=dtype, device=world.device)
+    except Exception as error:
+        return None if is_broken() else error
+    return None
+
+
 def finish_kernels() -> None:
     """A kernel's error is raised only when the host next waits for the device."""
     if synchronize := getattr(torch.get_device_module(world.device), "synchronize", None):

@@ -4,9 +4,9 @@ import errno
 import ipaddress
 import json
 import os
+import re
 import secrets
 import socket
-import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -179,15 +179,20 @@ def _under_mpi(launch: Launch) -> tuple[Any, Address]:
     return server, Address(**json.loads(message))
 
 
+def first_host(nodes: str) -> str:
+    """Of a list in Slurm's notation: "rack2-n07" for "rack[2-3]-n[07,10-12],login".
+
+    `scontrol` would tell, but containers often lack it.
+    """
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
 def _under_slurm(launch: Launch) -> tuple[Any, Address]:
     environ = os.environ
     one_machine = environ.get("SLURM_STEP_NUM_NODES", environ.get("SLURM_NNODES", "1")) == "1"
     name = environ.get("MASTER_ADDR", "")
     if not name and not one_machine:
-        command = ["scontrol", "show", "hostnames", environ["SLURM_STEP_NODELIST"]]
-        name = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split()[
-            0
-        ]
+        name = first_host(environ["SLURM_STEP_NODELIST"])
     # Below the ephemeral ports, and different for the jobs and steps that may share a node.
     own = 20000 + (int(environ.get("SLURM_JOB_ID", 0)) * 37 + int(environ.get("SLURM_STEP_ID", 0))) % 12000
     return _at_known_port(launch, one_machine, name, int(environ.get("MASTER_PORT", own)))

@@ -1,6 +1,7 @@
 """The process that runs distributed work. Only workers own process groups."""
 
 import faulthandler
+import importlib
 import os
 import signal
 import sys
@@ -60,6 +61,9 @@ def enter(plan: dict[str, Any]) -> None:
     for stream in (sys.__stdout__, sys.__stderr__):
         if stream is not None:
             stream.reconfigure(line_buffering=True)
+    world.imports = tuple(plan["imports"])
+    for module in world.imports:
+        importlib.import_module(module)
 
 
 class Worker:

@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from autotest._core.device_types import is_driver_started
 from autotest._core.imports import collector_paused
 from autotest._core.world import world
 from autotest._ranks.files import scratch_folder
@@ -48,9 +49,8 @@ class Zygote:
 
         Threads are counted after the fork, because OpenBLAS stops its own for it.
         """
-        torch = sys.modules.get("torch")
-        # Even `torch.cuda.is_available()`, as in a skip mark, leaves a child unable to use the GPU.
-        if sys.platform != "linux" or world.device != "cpu" or (torch and torch.cuda.is_initialized()):
+        # Even asking whether a GPU is available, as a skip mark does, leaves a child unable to use it.
+        if sys.platform != "linux" or world.device != "cpu" or is_driver_started():
             return None
         self._connection, theirs = Pipe()
         sys.stdout.flush()

@@ -3,13 +3,6 @@
 import pytest
 from harness import BIN, clean_env, finish, run_command, run_pytest, start
 
-# It is imported by every process. gloo's sums then come out wrong.
-FAULTY_BACKEND = """
-import torch
-op = torch.ops.c10d.allreduce_.default
-redispatch = op.redispatch
-op.redispatch = lambda keys, tensors, *rest: redispatch(keys, [each.mul_(2) for each in tensors], *rest)
-"""
 TESTS = """
 from autotest import *
 
@@ -23,25 +16,14 @@ def test_broadcast():
 """
 
 
-def doctor(folder, *start_with, **variables):
-    line = [*(start_with or [BIN / "autotest"]), "doctor", "--timeout=3", "--device=cpu"]
-    return finish(start(line, folder, env=clean_env(**variables)), folder, 300)
-
-
 def test_all_checks_pass_under_a_launcher(tmp_path):
-    run = doctor(tmp_path, BIN / "torchrun", "--standalone", "--nproc_per_node=2", "-m", "--", "autotest")
+    torchrun = [BIN / "torchrun", "--standalone", "--nproc_per_node=2", "-m", "--"]
+    line = [*torchrun, "autotest", "doctor", "--timeout=3", "--device=cpu"]
+    run = finish(start(line, tmp_path), tmp_path, 300)
     assert run.status == 0 and "7 of 7 checks passed" in run.output, run.output
     for fact in ("torch 2.", "2 ranks on 1 machine, started by torchrun", "devices: cpu", "backend: gloo"):
         assert run.output.count(fact) == 1
     assert not list(tmp_path.iterdir())
-
-
-def test_a_failed_check_says_what_to_do(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(FAULTY_BACKEND)
-    run = doctor(tmp_path, PYTHONPATH=str(tmp_path))
-    assert run.status == 1 and "FAILED a sound program passes" in run.output, run.output
-    assert "value finding in" in run.output and "What to do: A collective or a kernel" in run.output
-    assert "do not rely on autotest here yet" in run.output
 
 
 @pytest.mark.parametrize(

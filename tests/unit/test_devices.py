@@ -1,19 +1,29 @@
 """Choices that depend on the device, tried without one."""
 
+import ast
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import clean_env
+from one_process import run_here
 
+import autotest
+from autotest import Placement, random_tensor, sbp
 from autotest._catalog.error_inputs import error_inputs
+from autotest._cli import doctor
+from autotest._cli.main import main
 from autotest._core.world import world
+from autotest._engine import parsing
 from autotest._program.autocast import reference_autocast
 from autotest._program.steps import Modes
+from autotest._proxy.tensors.running import UsageError
 from autotest._ranks import devices
 from autotest._ranks.devices import Device
 from autotest._report.scripts.frame import process_group_lines
@@ -51,6 +61,54 @@ def test_ranks_take_the_devices_in_turn(monkeypatch):
     monkeypatch.setattr(devices, "full_precision", lambda: current.append("no TF32"))
     assert [devices.claim("xpu", place, "m").identity for place in (1, 2)] == ["GPU-1", "GPU-0"]
     assert current == [1, "no TF32", 0, "no TF32"] and os.environ["LOCAL_RANK"] == "0"
+
+
+def test_ranks_that_each_see_their_own_device_as_number_0_do_not_share():
+    own = [Device("xpu:0", "GPU-0"), Device("xpu:0", "GPU-1")]
+    assert not devices.connection("xpu", own)["shared"]
+
+
+def test_one_module_alone_names_cuda():
+    """Prose may, and so may OneFlow's dialect, which has the word in the name of a function."""
+    package, naming = Path(autotest.__file__).parent, set()
+    for path in package.rglob("*.py"):
+        if not re.search("cuda|cudnn", text := path.read_text()):
+            continue
+        tree = ast.parse(text)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = None  # a docstring
+        if re.search(r"\bcuda\b|\b(is|to)_cuda|cudnn", ast.unparse(tree)):
+            naming.add(path.relative_to(package).as_posix())
+    assert naming == {"_core/device_types.py"}
+
+
+def test_a_placement_on_another_device_than_the_runs_says_what_it_needs():
+    with pytest.raises(UsageError, match="needs a run with --autotest-device=xpu"):
+        run_here(lambda: random_tensor(1, 2).to_global(Placement("xpu", [0]), sbp.broadcast))
+
+
+def test_the_doctor_passes_over_an_accelerator_that_holds_no_mesh(monkeypatch):
+    monkeypatch.setattr(doctor, "accelerator", lambda: "mps")
+    monkeypatch.delattr(torch.mps, "is_initialized", raising=False)
+    monkeypatch.setattr(doctor.Campaign, "__init__", lambda self, _: setattr(self, "ranks", 2))
+    doctor.Doctor(arguments := SimpleNamespace(device=None))
+    assert arguments.device == "cpu"
+    parsing.check_device("mps", "torch")
+    with pytest.raises(ValueError, match=r"DeviceMesh needs torch\.mps\.is_initialized"):
+        parsing.check_device("mps", "dtensor")
+
+
+@pytest.mark.parametrize(
+    ("words", "says"),
+    [
+        (["--import=no_such_back_end"], "--import=no_such_back_end: importing it raised ModuleNotFoundError"),
+        (["--device=standin"], "if its back end must be imported, add --import"),
+    ],
+)
+def test_a_back_end_that_is_not_there(monkeypatch, tmp_path, capsys, words, says):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(["sweep", "sin", f"--out={tmp_path}", *words]) == 2 and says in capsys.readouterr().err
 
 
 def test_tf32_is_off_whatever_the_environment_says():

@@ -14,7 +14,7 @@ from autotest._ranks.channel import Channel
 from autotest._ranks.launchers import OWNER, Launch, detect, signature
 from autotest._ranks.pipes import Pipe
 from autotest._ranks.status import WorkerStatus
-from autotest._ranks.store import open_store
+from autotest._ranks.store import first_host, open_store
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_PORT": "1"}
 BATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
@@ -106,3 +106,16 @@ def test_the_supervisor_reads_the_phase_that_the_worker_entered_last(tmp_path):
         assert reader.read().position == {"step": 1, "phase": "target", "op": "sin"}
         worker.move(phase="teardown")  # on the page that said "target"
         assert reader.read().position == {"phase": "teardown"}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("a1,b2", "a1"),
+        ("n[007-012,020],login", "n007"),
+        ("r[2,5]-n[07,10-12].ib", "r2-n07.ib"),
+        ("a,b[1-2]", "a"),
+    ],
+)
+def test_slurms_first_host_is_found_without_scontrol(nodes, first):
+    assert first_host(nodes) == first

@@ -51,6 +51,20 @@ def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
 
 
+def move_to(module: torch.nn.Module, device: str) -> torch.nn.Module:
+    """`module.to(device)`, after which tied weights are still tied and all have their attributes.
+
+    For a back end from outside torch, `to` may replace each parameter by a new one.
+    """
+    before, moved = named_tensors(module), dict[int, torch.Tensor]()
+    for name, tensor in named_tensors(module.to(device)).items():
+        if tensor is not before[name]:
+            vars(tensor).update(vars(before[name]))
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, moved.setdefault(id(before[name]), tensor))
+    return module
+
+
 def with_tensors(module: torch.nn.Module, tensors: Mapping[str, Any], prefix: str = "") -> torch.nn.Module:
     """A copy of the module and its children that holds `tensors`, and shares all else."""
     twin = object.__new__(getattr(type(module), "plain_class", type(module)))

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotest._adapters import load_target
-from autotest._catalog.opinfo import Subject, users_module
+from autotest._catalog.opinfo import Subject
 from autotest._catalog.overloads import family_of, parameters_of
+from autotest._core.imports import users_module
 from autotest.targets._rules import ShardingRules
 
 
@@ -63,7 +64,7 @@ def _spellings(name: str) -> list[str]:
 def select_rules(target: str, patterns: Sequence[str], ops_from: Sequence[str]) -> list[Subject]:
     """Those that the names or globs match, or else all. The user's modules register their rules first."""
     for given in ops_from:
-        users_module(given)
+        users_module("--ops-from", given)
     everything, chosen = _everything(rules_of(target)), set[str]()
     for pattern in patterns:
         wanted = pattern.strip().removeprefix("torch.ops.").replace("::", ".")

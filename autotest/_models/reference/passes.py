@@ -17,7 +17,7 @@ from autotest._models.reference.host import Convert, Host, ModelState, Precision
 from autotest._models.template import Template, with_own_leaves
 from autotest._models.training import Training, call
 from autotest._oracle.tensors.closeness import identical
-from autotest._program.autocast import reference_autocast
+from autotest._program.autocast import following_autocast, reference_autocast
 from autotest._program.memory import trim_heap
 from autotest._program.replay import overwrite
 from autotest._proxy.tensors.running import UsageError
@@ -114,6 +114,7 @@ class Pass:
             stack.enter_context(rewinding())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.watcher.watching(modules))
+            stack.enter_context(following_autocast())
             if self._precision.autocast:
                 stack.enter_context(reference_autocast(self._precision.autocast))
             for mode in self._modes():

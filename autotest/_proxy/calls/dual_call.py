@@ -13,7 +13,7 @@ import torch
 from autotest._core.objects.tree import leaves
 from autotest._oracle.evidence.kinds import WrongStructure, WrongTensor
 from autotest._oracle.tensors.results import RESULT, SCALAR, as_tensor
-from autotest._program.autocast import reference_autocast
+from autotest._program.autocast import following_autocast, reference_autocast
 from autotest._program.replay import gradient_of
 from autotest._program.steps import Call, Draw
 from autotest._program.tape import Tape
@@ -64,7 +64,7 @@ class DualCall(CallState, ABC):
     def call_reference(self) -> Any:
         args, kwargs = self.reference_arguments()
         cast = self.step.modes.autocast
-        with running(None), self._taping(), reference_autocast(cast) if cast else NO_CONTEXT:
+        with running(None), self._taping(), reference_autocast(cast) if cast else following_autocast():
             return self.reference_side.run(self, args, kwargs)
 
     def may_keep_state(self) -> bool:

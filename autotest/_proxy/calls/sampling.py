@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from autotest._core.world import world
 from autotest._oracle.evidence import kinds as evidence
 from autotest._oracle.evidence.problems import show
 from autotest._oracle.evidence.trace import piece_from_json, piece_to_json, tensor_from_json, tensor_to_json
@@ -21,6 +20,7 @@ from autotest._proxy.calls.state import CallState
 from autotest._proxy.target.recorder import FAILED
 from autotest._proxy.tensors.running import running
 from autotest._proxy.tensors.values import Value
+from autotest._ranks.devices import seed_device
 from autotest._ranks.link import Level
 from autotest.placement import members
 from autotest.targets.protocol import Piece, Target
@@ -33,8 +33,7 @@ def seed_generators(target: Target, generators: Sequence[torch.Generator], seed:
     target.seed(seed)
     for generator in generators:
         generator.manual_seed(seed)
-    if world.device != "cpu":
-        torch.get_device_module(world.device).manual_seed(seed)
+    seed_device(seed)
 
 
 class _Broken(Exception):

@@ -23,7 +23,7 @@ from autotest._proxy.target.placing import place
 from autotest._proxy.target.recorder import Recorder, describe
 from autotest._proxy.tensors.external import ExternalTensors
 from autotest._proxy.tensors.running import Stop, UsageError
-from autotest._proxy.tensors.tensor import DualTensor
+from autotest._proxy.tensors.tensor import DualTensor, add_backend_attributes
 from autotest._proxy.tensors.values import Value
 from autotest.placement import Layout, Placement, members, mesh_shape
 from autotest.sbp import Sbp
@@ -37,6 +37,7 @@ class Scope:
     """
 
     def __init__(self, recorder: Recorder, choices: Choices, explicit: bool) -> None:
+        add_backend_attributes()
         self.recorder, self.choices = recorder, choices
         self.explicit = explicit  # under @globaltest, a tensor that is given no layout is broadcast
         self.layouts: dict[str, int] = {}
@@ -140,8 +141,8 @@ class Scope:
         given = None if sbp is None else as_sbp(sbp)
         if placement is not None:
             self._placement = checked_placement(placement)
-            if self._placement.type == "cuda" and world.device != "cuda":
-                raise UsageError(f"placement={placement!r} needs a run with --autotest-device=cuda")
+            if (device := self._placement.type) not in ("cpu", world.device):
+                raise UsageError(f"placement={placement!r} needs a run with --autotest-device={device}")
         elif current is None and self._placement is None and given and (len(given) > 1 or not self.explicit):
             self._placement = draw_placement(self.choices, axes=len(given))
         chosen = placement or current or self.placement()

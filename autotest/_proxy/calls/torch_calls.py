@@ -9,6 +9,7 @@ import torch
 from autotest._core.objects.tree import leaves, map_leaves
 from autotest._core.stack import ShortStackTraces
 from autotest._oracle.tensors.results import RESULT, SCALAR, as_tensor, is_number
+from autotest._program.device_arguments import for_device
 from autotest._program.steps import Call, Modes, Op
 from autotest._proxy.calls.dual_call import DualCall, listed
 from autotest._proxy.calls.objects import DualObject
@@ -53,6 +54,7 @@ class TorchCall(DualCall):
             lambda x: tensor(x) if isinstance(x, Value) else x.target if isinstance(x, Pair) else x,
             self.arguments,
         )
+        args, kwargs = for_device(self.step, (args, kwargs))
         with target_autocast(self), ShortStackTraces():
             return self.target_side.run(self, args, kwargs)
 

@@ -13,7 +13,8 @@ from autotest._core.objects.tree import leaves_of_type
 from autotest._oracle.evidence.trace import Trace
 from autotest._program.replay import dtype_name
 from autotest._program.steps import Call, needed_steps
-from autotest.targets._origins import is_from_kernel, unwrapped
+from autotest._ranks.devices import error_of_holding
+from autotest.targets._origins import is_from_kernel, origin_of, unwrapped
 from autotest.targets.protocol import Target
 
 # How the kernels of torch and of Paddle name a dtype that they lack.
@@ -40,6 +41,7 @@ _C_NAMES = {
     "complexfloat": "complex64",
     "complexdouble": "complex128",
 }
+_UNSUPPORTED = re.compile(r"unsupported|(not|n't) (yet |currently )?(support|implement)", re.I)
 _NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented")
 
 
@@ -54,10 +56,14 @@ class _Asked:
 
 def is_refusal(target: Target, error: BaseException, trace: Trace, index: int) -> bool:
     """Whether `error`, which the target raised in step `index`, says that it does not support that call."""
-    if not (isinstance(error, Exception) and target.refuses(error)):
+    if not isinstance(error, Exception):
         return False
     asked, origin = _asked(trace, index), unwrapped(error)
-    text = str(origin)
+    text, is_on_device = str(origin), asked.device != "cpu" and target.calls is None
+    if is_on_device and _cannot_hold_a_dtype(origin, asked):
+        return True
+    if not (target.refuses(error) or (is_on_device and _kernel_declines(origin, asked))):
+        return False
     if _LACKED_COLLECTIVE.search(text):
         return not asked.dtypes <= _IN_ALL_COLLECTIVES
     if target.calls is not None and not asked.is_users_code:
@@ -69,6 +75,20 @@ def is_refusal(target: Target, error: BaseException, trace: Trace, index: int) -
     # The reference has just run this call on the CPU's kernels. So a target that is built on those same
     # kernels has reached this one by a way of its own, and only one with other kernels can lack it.
     return asked.device != "cpu" or not target.shards or target.calls is not None
+
+
+def _cannot_hold_a_dtype(error: BaseException, asked: _Asked) -> bool:
+    """Whether the call has a dtype that the device lacks altogether, and this is how the device says so."""
+    return any(type(error_of_holding(getattr(torch, name))) is type(error) for name in asked.dtypes)
+
+
+def _kernel_declines(error: BaseException, asked: _Asked) -> bool:
+    """A back end need not use `NotImplementedError`. It must then say that it, or a dtype, is the reason."""
+    origin, text = origin_of(error), str(error)
+    if origin is None or origin.is_decision_of_torch or asked.is_users_code:
+        return False
+    reason = rf"\b({re.escape(asked.device)}|dtypes?|data ?types?)\b"
+    return bool(_UNSUPPORTED.search(text) and (_LACKED_DTYPE.search(text) or re.search(reason, text, re.I)))
 
 
 def _names_what_the_call_lacks(text: str, asked: _Asked) -> bool:

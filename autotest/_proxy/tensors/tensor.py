@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 
 from autotest._catalog.names import BINARY_OPERATORS, COMPARISONS, UNARY_OPERATORS
+from autotest._core.device_types import is_device_type
 from autotest._core.objects.parts import attributes_of
 from autotest._core.objects.tree import map_leaves
 from autotest._draw.generators import resolve
@@ -203,7 +204,7 @@ class DualTensor(torch.Tensor):
     def cpu(self, *args: Any, **kwargs: Any) -> "DualTensor":
         return self
 
-    cuda = pin_memory = cpu
+    pin_memory = cpu
 
     def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         return (
@@ -347,12 +348,22 @@ def _attribute(name: str) -> Any:
     return property(get) if is_fixed else Default(get)
 
 
+def add_backend_attributes() -> None:
+    """A back end that was imported after this module has given `torch.Tensor` its `.npu()` and `.is_npu`."""
+    name = torch._C._get_privateuse1_backend_name()
+    if name not in vars(DualTensor) and hasattr(torch.Tensor, f"is_{name}"):
+        setattr(DualTensor, name, DualTensor.cpu)
+        setattr(DualTensor, f"is_{name}", _attribute(f"is_{name}"))
+
+
 _methods = _special_methods()
 for _name in dir(torch.Tensor):
     if _name in _DESCRIBING:
         _methods[_name] = _describing(_name)
     elif _name in vars(DualTensor) or _name.startswith("_"):
         continue
+    elif is_device_type(_name):
+        setattr(DualTensor, _name, DualTensor.cpu)
     elif callable(getattr(torch.Tensor, _name)):
         _methods[_name] = _calling(Method(_name))
     else:

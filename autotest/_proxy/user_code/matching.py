@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autotest._core.device_types import is_device_type
 from autotest._core.objects.iterators import Replay
 from autotest._core.objects.nests import Survey
 from autotest._core.objects.parts import (
@@ -37,8 +38,9 @@ from autotest._oracle.tensors.results import is_number, place_name
 # Their objects stand for something that each side has of its own, and hold no result.
 _HANDLES = (
     "_thread", "threading", "logging", "weakref", "uuid", "contextlib", "torch.distributed",
-    "torch._C._distributed", "torch.utils.hooks", "torch.autograd", "torch.amp", "torch.cuda",
+    "torch._C._distributed", "torch.utils.hooks", "torch.autograd", "torch.amp",
 )  # fmt: skip
+_TORCHS_HANDLES = (torch.Generator, torch.device, torch.Stream, torch.Event, torch.autograd.graph.Node)
 _HEX_ADDRESS = re.compile(r"\b0x[0-9a-f]{7,16}\b")
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
@@ -49,8 +51,10 @@ def is_handle(thing: Any) -> bool:
     if isinstance(thing, torch.Tensor):
         return False
     is_file = isinstance(thing, io.IOBase) and form_of(kind) is Form.LEAF
-    is_torchs = isinstance(thing, torch.Generator | torch.device | torch.autograd.graph.Node)
-    return kind is object or is_file or is_torchs or str(kind.__module__).startswith(_HANDLES)
+    module = str(kind.__module__)
+    is_for_a_device = module.startswith("torch.") and is_device_type(module.split(".")[1])
+    is_torchs = is_for_a_device or isinstance(thing, _TORCHS_HANDLES)
+    return kind is object or is_file or is_torchs or module.startswith(_HANDLES)
 
 
 def _pickled(thing: Any) -> bytes | None:

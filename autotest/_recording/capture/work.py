@@ -35,7 +35,8 @@ class WorkDigest(internals.WatchingMode):
         for tensor in result if isinstance(result, tuple | list) else [result]:
             local = local_part(tensor) if isinstance(tensor, torch.Tensor) else None
             if type(local) is torch.Tensor and local.is_floating_point() and not local.is_meta:
-                total = local.detach().double().sum().item()
+                wide = torch.float64 if local.is_cpu else torch.float32  # a device may have no float64
+                total = local.detach().to(wide).sum().item()
                 self.digest = zlib.crc32(f"{tuple(local.shape)} {total!r}".encode(), self.digest)
         return result
 

@@ -15,6 +15,7 @@ from autotest._core.world import world
 from autotest._draw.meshes import ranks_needed
 from autotest._oracle.evidence.kinds import OverwrittenGradient, WrongDraw, WrongTensor
 from autotest._oracle.judge import Proven
+from autotest._program import device_arguments
 from autotest._program.edges import Edge
 from autotest._program.graph import Graph
 from autotest._program.steps import Call, Excerpt, Place, Redistribution, Section, Step, Var, variables
@@ -23,7 +24,7 @@ from autotest._report.scripts import endings as script_endings
 from autotest._report.scripts import frame as script_frame
 from autotest._report.scripts import graph as script_graph
 from autotest._report.scripts import rules as script_rules
-from autotest._report.scripts.source import Source, Unscriptable, tensor_source
+from autotest._report.scripts.source import Name, Source, Unscriptable, tensor_source
 from autotest.placement import Layout, Placement, members
 from autotest.targets.mapping import Counterpart
 from autotest.targets.protocol import Target
@@ -279,7 +280,11 @@ class _Script:
         if op.custom and target is not reference:
             either = f"({source.value(target)} if sharded else {source.value(reference)})"
             return f"{either}({source.arguments(args, step.kwargs)})"
-        call = source.call(reference, args, step.kwargs)
+        # A generator belongs to one device, and None stands for the default one of each side.
+        given = device_arguments.replaced(
+            step, (args, step.kwargs), lambda sizes: Name(f"{sizes.key}.cpu()"), lambda _: None
+        )
+        call = source.call(reference, *given)
         evidence = self.proven.evidence
         if reference is torch.autograd.backward and isinstance(evidence, WrongTensor) and evidence.lost_graph:
             return f"{call} if {variables(args)[0].key}.requires_grad else None"

@@ -5,10 +5,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from autotest._core.device_types import CUDA
+
 
 def GenCartesianProduct(sets: Iterable[Iterable[Any]]) -> list[tuple[Any, ...]]:
-    """With `ONEFLOW_TEST_CPU_ONLY` set, the value "cuda" is left out."""
-    left_out = "cuda" if os.getenv("ONEFLOW_TEST_CPU_ONLY") else None
+    """With `ONEFLOW_TEST_CPU_ONLY` set, the value that names CUDA is left out."""
+    left_out = CUDA if os.getenv("ONEFLOW_TEST_CPU_ONLY") else None
     kept = [
         [value for value in values if not (isinstance(value, str) and value == left_out)] for values in sets
     ]

@@ -67,8 +67,8 @@ def _layout(placement: Any, sbp: Any) -> tuple[Any, Any]:
     """The layout in the core's own types, which are the ones that repro scripts can name."""
     placement, sbp = resolve((placement, sbp))
     if isinstance(placement, Placement):
-        if placement.type == "cuda" and world.device != "cuda":
-            raise unittest.SkipTest(f"{placement!r} needs a run with --autotest-device=cuda")
+        if placement.type not in ("cpu", world.device):
+            raise unittest.SkipTest(f"{placement!r} needs a run with --autotest-device={placement.type}")
         placement = Placement(placement.type, placement.ranks)
     return placement, map_leaves(lambda each: each() if isinstance(each, CallableSbp) else each, sbp)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import autotest
+from autotest._core.device_types import CUDA
 from autotest._core.world import world
 from autotest._draw.generators import Generator, resolve
 from autotest.placement import Placement, members, mesh_shape
@@ -97,7 +98,7 @@ def all_cpu_placement() -> Listing:
 
 
 def all_cuda_placement() -> Listing:
-    return _placements("cuda")
+    return _placements(CUDA)
 
 
 def random_placement() -> Generator:

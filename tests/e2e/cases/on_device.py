@@ -1,9 +1,9 @@
-"""What must hold on a GPU, tried on the stand-ins of `stand_ins.py`."""
+"""How workers cope with what an accelerator does: late errors, threads for backward, slow connections."""
 
-import os
 import time
 
-import stand_ins
+import like_nccl
+import stand_in
 import torch as plain
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -11,12 +11,8 @@ from torch.distributed.tensor.debug import _get_fast_path_sharding_prop_cache_st
 
 from autotest import Placement, all_placement, autotest, dual, raises, random_tensor, sbp, torch
 
-stand_ins.device_asserts()
-stand_ins.slow_communicators(4)
-stand_ins.rng_tracker()
-stand_ins.backward_thread()
-stand_ins.nccl_dtypes()
-stand_ins.gpus(lambda: os.environ["RANK"])
+like_nccl.slow_communicators(4)
+like_nccl.nccl_dtypes()
 
 EVERYONE = all_placement()[0]
 
@@ -27,7 +23,7 @@ def rows(layout=None, **options):
 
 @autotest(n=1, auto_backward=False)
 def test_a_first_random_op_on_some_ranks():
-    return torch.rand_like(random_tensor(1, 4).to_global(Placement("cpu", [1]), sbp.broadcast))
+    return torch.rand_like(random_tensor(1, 4).to_global(Placement("standin", [1]), sbp.broadcast))
 
 
 @autotest(n=2)
@@ -47,16 +43,22 @@ def test_fills_the_cache_of_the_backward_thread():
 
 @autotest(n=1, auto_backward=False)
 def test_that_cache_is_cleared():
-    leaf, seen = plain.zeros((), requires_grad=True), []
+    leaf, seen = plain.zeros((), device="standin", requires_grad=True), []
     leaf.register_hook(lambda _: seen.append(cache_stats()))
     leaf.backward()
     assert seen == [(0, 0)]
     return rows().sin()
 
 
+def doubled(x):
+    if isinstance(x, DTensor):
+        stand_in.trip_assert()
+    return x * 2
+
+
 @autotest(n=1)
 def test_a_late_assert():
-    return dual(stand_ins.on_target(stand_ins.trip_assert))(rows())
+    return dual(doubled)(rows())
 
 
 @autotest(n=2)
@@ -68,7 +70,7 @@ def index(x, asserts):
     if not isinstance(x, DTensor):
         raise IndexError("out of range")
     if asserts:
-        stand_ins.trip_assert()
+        stand_in.trip_assert()
     return x
 
 
@@ -87,7 +89,7 @@ def test_a_wrong_call_is_accepted():
 @autotest(n=1)
 def test_an_assert_outside_any_step():
     result = rows(requires_grad=False).sin()
-    stand_ins.trip_assert()
+    stand_in.trip_assert()
     return result
 
 

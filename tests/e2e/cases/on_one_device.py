@@ -1,13 +1,12 @@
-"""Two ranks on one stand-in for a GPU."""
+"""Two ranks that share one device."""
 
-import stand_ins
+import os
+
 import torch as plain
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from autotest import all_placement, all_sbp, autotest, dual, globaltest, random_tensor, sbp
-
-stand_ins.gpus(lambda: "the only one")
 
 EVERYONE = all_placement()[0]
 
@@ -43,7 +42,17 @@ def test_wrong():
 
 @autotest(n=1)
 def test_send():
-    def send():
-        (dist.recv if dist.get_rank() else dist.send)(plain.zeros(1), 1 - dist.get_rank())
+    def sending(x):
+        if isinstance(x, DTensor):
+            (dist.recv if dist.get_rank() else dist.send)(
+                plain.zeros(1, device=x.device), 1 - dist.get_rank()
+            )
+        return x * 2
 
-    return dual(stand_ins.on_target(send))(rows(sbp.split(0)))
+    return dual(sending)(rows(sbp.split(0)))
+
+
+@autotest(n=1)
+def test_local_rank_is_the_number_of_the_device():
+    plain.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))  # as transformers does
+    return rows(sbp.split(0)).sin()
