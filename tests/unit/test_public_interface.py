@@ -119,7 +119,7 @@ PYTEST_OPTIONS = (
 MARKER = "single_rank"
 SHARED_FLAGS = (
     "ops --ops-from --ranks --jobs --seed --target --device --timeout --known --write-known --replay --out"
-    " --resume"
+    " --resume --import"
 )
 COMMANDS = {
     "": "--version command",
@@ -131,7 +131,7 @@ COMMANDS = {
     "models": f"{SHARED_FLAGS.replace('ops --ops-from', 'names')} --plan --dtype --cases --shard",
     "diff": "old new",
     "merge": "reports --out",
-    "doctor": "--ranks --device --timeout",
+    "doctor": "--ranks --device --import --timeout",
 }
 
 REPORT_FORMAT = 1
