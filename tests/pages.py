@@ -51,6 +51,12 @@ FAILURES = {
     for example, shown in pairwise(BLOCKS)
     if shown.language == "text" and re.match(_HEADLINE, shown.text)
 }
+# A training script, the command that checks it, and the beginning of the finding that this prints.
+SCRIPT_FAILURES = {
+    script: (command, shown)
+    for script, command, shown in zip(BLOCKS, BLOCKS[1:], BLOCKS[2:], strict=False)
+    if (script.language, command.language) == ("python", "sh") and re.match(r"\w+ finding in", shown.text)
+}
 
 
 def prose(page):

@@ -12,11 +12,13 @@ from importlib.util import find_spec
 
 import pytest
 import tomlkit
-from harness import BIN, finish, start
-from pages import BLOCKS, FAILURES, PAGES, ROOT, anchors, first_finding, prose, run_examples, with_gaps
+from forking import TRAINING
+from harness import BIN, finish, start, warm_python
+from pages import BLOCKS, FAILURES, PAGES, ROOT, SCRIPT_FAILURES, anchors, first_finding, prose, run_examples, with_gaps
 
 from autotest import __version__
 from autotest._catalog.opinfo import select
+from autotest._cli import script_options
 from autotest._cli.main import _parsers
 from autotest._engine.known.entries import read_known
 from autotest._explore.rules.subjects import select_rules
@@ -42,7 +44,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 ADAPTER = [each for each in BLOCKS if (each.page.name, each.section) == ("targets.md", "Writing an adapter")]
 PYTHON = [block for block in written_in("python") if block not in ADAPTER]
 TESTS = [block for block in PYTHON if block.file.startswith("test_")]
-MODULES = [block for block in PYTHON if block not in TESTS]
+MODULES = [block for block in PYTHON if block not in TESTS and block not in SCRIPT_FAILURES]
 SAVED = {block.file: block.text for block in BLOCKS if not block.file.startswith("test_page_")}
 IN_THE_REPOSITORY = ("autotest/", "benchmarks/", "docs/", "launch/", "tests/", ".github/", ".ci/")
 
@@ -112,6 +114,15 @@ def test_a_module_runs_by_the_command_on_its_page(block, folder):
     assert {each["outcome"] for each in read_report(folder / "autotest-report")["tests"]} == {"passed"}
 
 
+@each_block(SCRIPT_FAILURES)
+def test_a_script_shows_its_finding(block, folder):
+    command, shown = SCRIPT_FAILURES[block]
+    [[_, *arguments]] = commands(command.text)
+    arguments = [warm_python(*TRAINING) if word == "python" else word for word in arguments]
+    done = finish(start([BIN / "autotest", *arguments], folder), folder, 300)
+    assert done.status == 1 and re.search(re.escape(shown.text).replace(r"\.\.\.", ".*"), done.output), done.output
+
+
 @each_block(written_in("toml"))
 def test_toml_is_accepted(block, folder):
     document = tomlkit.parse(block.text).unwrap()
@@ -142,7 +153,7 @@ def check_path(word):
     path = word.partition("::")[0]
     if path.startswith(IN_THE_REPOSITORY):
         assert list(ROOT.glob(path.rstrip("/"))), f"there is no {path}"
-    elif path.endswith(".py"):
+    elif path.endswith(".py") and " " not in path:
         assert path in SAVED, f"no page shows {path}"
 
 
@@ -171,6 +182,8 @@ def check_command(words, pytest_flags):
         case [program, *rest] if program == "pytest" or program.startswith("launch/"):
             assert program == "pytest" or os.access(ROOT / program, os.X_OK)
             assert flags_in(rest) <= pytest_flags
+        case ["autotest", command, *rest] if command in script_options.SCRIPT_COMMANDS:
+            script_options.parse(_parsers()[command], rest)
         case ["autotest", command, *rest]:
             absent = {name for name in ("oneflow", "paddle") if not find_spec(name)}
             given = _parsers()[command].parse_intermixed_args(["torch" if w in absent else w for w in rest])

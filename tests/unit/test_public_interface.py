@@ -121,7 +121,10 @@ SHARED_FLAGS = (
     "ops --ops-from --ranks --jobs --seed --target --device --timeout --known --write-known --replay --out"
     " --resume --import"
 )
+SCRIPT_FLAGS = "--ranks --steps --timeout --known --write-known --seed --out"
 COMMANDS = {
+    "watch": f"{SCRIPT_FLAGS} --record",
+    "compare": f"{SCRIPT_FLAGS} --reference --reference-ranks --then --then-ranks --stop-after",
     "": "--version command",
     "sweep": f"""
         {SHARED_FLAGS} --mesh --dtype --cases --reference --rules --errors --graph --graph-cases --modules
@@ -141,16 +144,16 @@ REPORT = {  # a run adds `complete` and `devices` at the top, and the commands a
         id outcome cases layouts findings unchecked_because skipped_because shapes_only calls models compiled
         not_compiled_because reference with_numpy without_numpy backward backward_unchecked_because
         backward_calls without_gradient never_compared left_out stopped_because strategies split_cases
-        compared failed_because
+        compared failed_because run
     """,
     "cases": "checked rejected unsupported",
     "layouts": "even uneven empty partial broadcast striped",
     "finding": """
         kind op ranks known message inputs repro replay call layout_class seen_in reproduces no_repro_because
-        reason backend picture in_backward of_model cause input_names repro_ranks
+        reason backend picture in_backward of_model cause input_names repro_ranks step factor settings command
     """,
     "input": "shape dtype sbp placement",
-    "kinds": "value shape dtype replica gradient random accepted optimizer error desync hang crash",
+    "kinds": "value shape dtype replica gradient random accepted optimizer data error desync hang crash",
     "calls": "right with_gradient unsupported loud silent",
 }
 KNOWN_FORMAT = 1
