@@ -61,7 +61,7 @@ def finish(draft: Path, run: Run, command: str) -> int:
     """Returns how many steps it has kept; -1 if there was nothing to keep."""
     attempts, limit = run.logs.attempts, run.orders.recorded_steps
     logs = attempts[0].ranks if attempts else {}
-    if not logs or len(logs) < attempts[0].world or any(log.faults for log in logs.values()):
+    if not logs or len(logs) < attempts[0].world or run.logs.problem:
         shutil.rmtree(draft)
         return -1
     checksums = {}

@@ -29,8 +29,8 @@ class Room:
 
     def look(self, logs: Logs) -> None:
         """Says it once the weights are known. Only a comparison is stopped by a lack of it."""
-        log = next((log for log in logs.processes if log.begun and log.steps[1].start), None)
-        if self._is_told or log is None:
+        begun = (log for log in logs.processes if 1 in log.steps and log.steps[1].start)
+        if self._is_told or (log := next(begun, None)) is None:
             return
         self._is_told, needed = True, 0
         for held in log.steps[1].start.values():

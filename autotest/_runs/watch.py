@@ -7,6 +7,7 @@ from pathlib import Path
 from autotest._recording.script.events import Orders
 from autotest._runs import recordings
 from autotest._runs.commands import TMP, Command
+from autotest._runs.launching.logs import Logs
 from autotest._runs.launching.run import Run
 from autotest._runs.room import Room
 from autotest._runs.session import DEFAULT_STEPS, Session
@@ -29,9 +30,15 @@ def watch(
         Run(command.filled(TMP, tmp), session.out / RUN, orders, session, has_input=True) as run,
     ):
         is_interrupted = False
+
+        def on_poll(logs: Logs) -> None:
+            watcher.preview(logs)
+            if room:
+                room.look(logs)
+
         try:
             invite(run.orders)
-            for attempt, step in run.steps(*([room.look] if room else [])):
+            for attempt, step in run.steps(on_poll):
                 watcher.take(run, attempt, step)
         except KeyboardInterrupt:
             is_interrupted = True
@@ -40,7 +47,7 @@ def watch(
                 watcher.take(run, attempt, step)
         watcher.finish(run, is_cut_short=is_interrupted)
         verdict.leave_undecided(watcher.doubts)
-        verdict.obstacle = "the run was interrupted" if is_interrupted else run.blind_spot()
+        verdict.obstacle = "the run was interrupted" if is_interrupted else watcher.fault or run.blind_spot()
         if draft and (kept := recordings.finish(draft, run, verdict.command)) >= 0:
             session.say(
                 f"recorded {f'{kept} step(s)' if kept else 'the calls'}; compare with --reference "

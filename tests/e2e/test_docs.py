@@ -14,7 +14,18 @@ import pytest
 import tomlkit
 from forking import TRAINING
 from harness import BIN, finish, start, warm_python
-from pages import BLOCKS, FAILURES, PAGES, ROOT, SCRIPT_FAILURES, anchors, first_finding, prose, run_examples, with_gaps
+from pages import (
+    BLOCKS,
+    FAILURES,
+    PAGES,
+    ROOT,
+    SCRIPT_FAILURES,
+    anchors,
+    first_finding,
+    prose,
+    run_examples,
+    with_gaps,
+)
 
 from autotest import __version__
 from autotest._catalog.opinfo import select
@@ -120,7 +131,9 @@ def test_a_script_shows_its_finding(block, folder):
     [[_, *arguments]] = commands(command.text)
     arguments = [warm_python(*TRAINING) if word == "python" else word for word in arguments]
     done = finish(start([BIN / "autotest", *arguments], folder), folder, 300)
-    assert done.status == 1 and re.search(re.escape(shown.text).replace(r"\.\.\.", ".*"), done.output), done.output
+    assert done.status == 1 and re.search(re.escape(shown.text).replace(r"\.\.\.", ".*"), done.output), (
+        done.output
+    )
 
 
 @each_block(written_in("toml"))

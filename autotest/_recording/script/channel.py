@@ -28,6 +28,11 @@ def answers_file(folder: Path, process: str) -> Path:
     return folder / f"{process}.answers"
 
 
+def silenced_file(folder: Path, process: str) -> Path:
+    """It says that the process could not write an event. An empty file can be made on a full disk too."""
+    return folder / f"{process}.silenced"
+
+
 def stack_file(folder: Path, process: str) -> Path:
     return folder / f"{process}.stack"
 

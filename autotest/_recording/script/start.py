@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from autotest._recording.script.channel import Channel, place, stack_file
+from autotest._recording.script.channel import Channel, place, silenced_file, stack_file
 from autotest._recording.script.code_list import CodeList
 from autotest._recording.script.encoding import decode
 from autotest._recording.script.events import VARIABLE, Event, Fault, Goodbye, Orders, Raised
@@ -35,9 +35,11 @@ class Process:
         self._has_stack_file, self._code = False, CodeList(orders.code_list)
 
     def tell(self, *events: Event) -> None:
-        """With a full disk there is no way to say so. The command sees the silence."""
-        with suppress(OSError):
+        try:
             self.send(*events)
+        except OSError:
+            with suppress(OSError):
+                silenced_file(self.channel.folder, self.channel.process).touch()
 
     def send(self, *events: Event) -> None:
         if not self._has_stack_file:

@@ -1,5 +1,6 @@
 """`autotest compare`: run the script as often as it takes, and say whether two runs train the same model."""
 
+import itertools
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -110,7 +111,8 @@ class Comparison:
                 reference,
                 "reference",
             )
-            if not leader.steps or (verdict.new and not self._may_precede(leader)):
+            leader.steps = leader.steps[: self._steps_to_compare(leader)]
+            if not leader.steps:
                 return
             if leader.resumes_at == 1:
                 raise CannotLineUp(
@@ -139,14 +141,13 @@ class Comparison:
             lined_up.finding = self._lost_place(leader, command)
         self._judge(lined_up, command, test_leads, liner.must_draw_alike)
 
-    def _may_precede(self, leader: Recorded) -> bool:
-        """Whether a comparison can find something earlier than the run has shown by itself, or say more
-        about it.
-        """
-        first = next(found for found in self._verdict.sightings if not found.finding.known)
-        if first.stage == Stage.FAILURE:
-            return leader.trains and first.finding.kind != "hang"
-        return (first.step, first.stage) > (1, Stage.WEIGHTS)
+    def _steps_to_compare(self, leader: Recorded) -> int:
+        """A comparison may find something earlier than the run has shown by itself, or say more about it."""
+        first = next((found for found in self._verdict.sightings if not found.finding.known), None)
+        if first is None or (first.stage == Stage.FAILURE and leader.trains and first.finding.kind != "hang"):
+            return len(leader.steps)
+        leader.is_whole = False
+        return 0 if first.stage == Stage.FAILURE else first.step - (first.stage <= Stage.OUTPUT)
 
     def _lost_place(self, leader: Recorded, reference: Command) -> Sighting | None:
         """Forcing the samples would hide a resume that has the wrong ones.
@@ -240,7 +241,7 @@ class Comparison:
         own = [
             found for found in verdict.sightings if not found.finding.known and found.stage != Stage.FAILURE
         ]
-        for found in (*_until(sightings, verdict), *filter(None, [last])):
+        for found in itertools.chain(sightings, filter(None, [last])):
             if own and (found > own[0] or (found == own[0] and found.stage != Stage.GRADIENT)):
                 return
             if found.finding.op in (
@@ -370,13 +371,6 @@ class Comparison:
             _STORED_CAP if is_stored else float("inf"),
             by_leader_names=bool(kept),
         )
-
-
-def _until(sightings: Iterator[Sighting], verdict: Verdict) -> Iterator[Sighting]:
-    for found in sightings:
-        yield found
-        if not verdict.is_known(found.finding):
-            return
 
 
 def _unmatched_draws(followed: Followed, must_draw_alike: bool) -> dict[int, str]:

@@ -128,12 +128,12 @@ class Runner:
         recorded: Recorded,
         steps: int,
         watcher: Watcher | None,
-        on_news: Callable[[Logs], None],
+        on_poll: Callable[[Logs], None],
         is_resumed: bool = False,
     ) -> bool:
         """Whether it went on to its end, or to its last step, with no finding."""
         offset, is_cut_short = None if is_resumed else 0, False
-        for attempt, step in run.steps(on_news):
+        for attempt, step in run.steps(lambda logs: _stop_if_blind(logs) or on_poll(logs)):
             if len(run.logs.attempts) > 1:
                 raise CannotLineUp(
                     "the command trains in several launches one after another; compare takes one, "
@@ -160,7 +160,7 @@ class Runner:
         elif run.failure:
             raise ReferenceFailed(f"the reference failed: {run.failure.message}")
         if not run.failure and not (watcher and watcher.has_new):
-            if blind_spot := run.blind_spot(needs_steps=recorded.trains):
+            if blind_spot := (watcher and watcher.fault) or run.blind_spot(needs_steps=recorded.trains):
                 raise (CannotLineUp if watcher else ReferenceFailed)(blind_spot)
             if offset is None:
                 raise CannotLineUp("the --then command took no step, so nothing of the resume was compared")
@@ -193,7 +193,9 @@ class Runner:
             tempfile.TemporaryDirectory(prefix="autotest-", ignore_cleanup_errors=True) as tmp,
             self._run(command, label, own, tmp, label == "run", followed.guide) as run,
         ):
-            for attempt, step in run.steps(lambda logs: self._refuse_own_ranks(command, logs)):
+            for attempt, step in run.steps(
+                lambda logs: _stop_if_blind(logs) or _refuse_own_ranks(command, logs)
+            ):
                 if step.number > count:
                     followed.has_more_steps |= step.has_stepped
                     continue
@@ -211,17 +213,11 @@ class Runner:
             if watcher:
                 watcher.finish(run, is_cut_short)
             followed.failure, followed.is_refused = run.failure, run.is_refused
-            followed.blind_spot = (
-                "" if run.failure or is_cut_short else run.blind_spot(needs_steps=leader.trains)
+            is_whole = not (run.failure or is_cut_short)
+            followed.blind_spot = (watcher and watcher.fault) or (
+                run.blind_spot(leader.trains) if is_whole else ""
             )
         return followed
-
-    def _refuse_own_ranks(self, command: Command, logs: Logs) -> None:
-        if command.ranks == 1 and (world := max(log.hello.world for log in logs.processes)) > 1:
-            raise ReferenceFailed(
-                f"the command starts {world} ranks by itself, so it cannot be its own reference on "
-                "one rank. Give --reference with a command that uses one"
-            )
 
     def _is_alike(self, followed: Followed, step: Step) -> bool:
         pairing = followed.pairing
@@ -234,3 +230,18 @@ class Runner:
             step.number, ()
         )
         return found.is_same and not (has_other_masks and not self.without_dropout)
+
+
+def _stop_if_blind(logs: Logs) -> bool:
+    if logs.problem:
+        raise CannotLineUp(logs.problem)
+    return False
+
+
+def _refuse_own_ranks(command: Command, logs: Logs) -> None:
+    if command.ranks == 1 and (world := max((log.hello.world for log in logs.processes), default=1)) > 1:
+        raise ReferenceFailed(
+            f"the command starts {world} ranks by itself, so it cannot be its own reference on one "
+            "rank. Give "
+            "--reference with a command that uses one"
+        )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotest._recording.script.channel import answers_file, events_file
+from autotest._recording.script.channel import answers_file, events_file, silenced_file
 from autotest._recording.script.encoding import EventDecoder, encode
 from autotest._recording.script.events import (
     Alive,
@@ -40,7 +40,6 @@ class ProcessLog:
         self.raised: Raised | None = None
         self.goodbye: Goodbye | None = None
         self.vanished: float | None = None  # when it was found gone, with no goodbye
-        self.faults: list[Fault] = []
         self.notes: list[str] = []
 
     @property
@@ -48,7 +47,11 @@ class ProcessLog:
         return self.goodbye is not None or self.vanished is not None
 
     def take(self, event: Event) -> None:
-        if self._kept_steps and event.step <= self._kept_steps + 1 and not isinstance(event, Alive | Raised):
+        if (
+            self._kept_steps
+            and event.step <= self._kept_steps + 1
+            and not isinstance(event, Alive | Raised | Fault)
+        ):
             self.events.append(event)
         if isinstance(event, Hello):
             self.hello = event
@@ -58,11 +61,9 @@ class ProcessLog:
             self.raised = self.raised or event
         elif isinstance(event, Goodbye):
             self.goodbye = event
-        elif isinstance(event, Fault):
-            self.faults.append(event)
         elif isinstance(event, Note):
             self.notes.append(event.text)
-        else:
+        elif not isinstance(event, Fault):
             (step := self.steps[event.step]).take(event)
             if step.start or step.calls or step.backwards:
                 self.has_model, self.begun = True, max(self.begun, event.step)
@@ -82,6 +83,15 @@ class Attempt:
     ranks: dict[int, ProcessLog] = field(default_factory=dict)
     taken: int = 0
     stragglers: set[int] = field(default_factory=set)  # ranks that some step was checked without
+
+    def open_step(self) -> Step | None:
+        """The step whose optimizer all ranks have called, though another call may still belong to it."""
+        number = self.taken + 1
+        if len(self.ranks) < self.world or any(log.stepped < number for log in self.ranks.values()):
+            return None
+        return Step(
+            self.offset + number, {rank: log.steps[number] for rank, log in sorted(self.ranks.items())}
+        )
 
     def complete_steps(self, is_over: bool) -> Iterator[Step]:
         """When the run is over, the last is what came after the last call of an optimizer."""
@@ -141,31 +151,53 @@ class Logs:
         self.attempts: list[Attempt] = []
         self._tails: dict[str, _Tail] = {}
         self._placed: set[str] = set()
+        self._finished: set[str] = set()
+        self.problem = ""  # the first reason why some of the run was not seen
 
     def read(self) -> bool:
-        """Whether anything was new."""
-        names, is_new = set(os.listdir(self.folder)), False
+        """Whether anything was new. What cannot be read is a `problem`, and never ends the user's job."""
+        try:
+            names = set(os.listdir(self.folder))
+        except OSError as error:
+            self.problem = self.problem or f"cannot read {self.folder}: {error.strerror}"
+            return False
         for name in sorted(name.removesuffix(".0.events") for name in names if name.endswith(".0.events")):
             if name not in self._tails:
                 self._tails[name] = _Tail(self.folder, name)
                 self.processes.append(ProcessLog(name, self._kept_steps))
-        for log in self.processes:
+        if any(name.endswith(silenced_file(self.folder, "").name) for name in names):
+            self.problem = self.problem or f"a rank could not write to {self.folder}, whose disk may be full"
+        # A list, so that each is read.
+        return any([self._read(log, names) for log in self.processes if log.name not in self._finished])  # noqa: C419
+
+    def _read(self, log: ProcessLog, names: set[str]) -> bool:
+        try:
             events = self._tails[log.name].read(names)
-            is_new |= events is not None
-            for event in events or ():
-                log.take(event)
-                if self._answer and (answer := self._answer(log, event)) and event.is_question:
-                    line = f"{encode(answer)}\n"
-                    with answers_file(self.folder, log.name).open("a", encoding="ascii") as file:
-                        file.write(line)
-            if log.has_backward:
-                self._place(log)
-            elif not self._kept_steps:  # it only evaluates, perhaps for days
-                log.steps[1].calls, log.steps[1].loading = (
-                    log.steps[1].calls[-64:],
-                    log.steps[1].loading[-256:],
-                )
-        return is_new
+        except (OSError, ValueError) as error:
+            self.problem = self.problem or f"cannot read the events of rank {log.hello.rank}: {error}"
+            self._finished.add(log.name)
+            return False
+        if events is None and log.has_ended:
+            self._finished.add(log.name)
+        for event in events or ():
+            log.take(event)
+            if isinstance(event, Fault):
+                failed = f"autotest failed on rank {log.hello.rank}, and watched it no longer:\n{event.text}"
+                self.problem = self.problem or (event.text if event.is_of_disk else failed)
+            if (
+                self._answer
+                and not self.problem
+                and (answer := self._answer(log, event))
+                and event.is_question
+            ):
+                with answers_file(self.folder, log.name).open("a", encoding="ascii") as file:
+                    file.write(f"{encode(answer)}\n")
+        if log.has_backward:
+            self._place(log)
+        elif not self._kept_steps:  # it only evaluates, perhaps for days
+            first = log.steps[1]
+            first.calls, first.loading = first.calls[-64:], first.loading[-256:]
+        return events is not None
 
     def _place(self, log: ProcessLog) -> None:
         if log.name in self._placed:

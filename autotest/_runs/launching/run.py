@@ -75,14 +75,14 @@ class Run:
         with suppress(OSError):
             (self._events / ENDED).touch()
 
-    def steps(self, on_news: Callable[[Logs], None] = lambda _: None) -> Iterator[tuple[Attempt, Step]]:
+    def steps(self, on_poll: Callable[[Logs], None]) -> Iterator[tuple[Attempt, Step]]:
         """Each step as soon as all ranks have finished it. Afterwards the run has ended."""
         pause = 0.002 if self.orders.follows else 0.05
         while True:
             is_over = self._is_over() if not (is_new := self.logs.read()) else False
             if is_new:
                 self._progress = time.monotonic()
-                on_news(self.logs)
+            on_poll(self.logs)
             yield from self._complete_steps(is_over=False)
             if is_over:
                 break
@@ -218,13 +218,8 @@ class Run:
     def blind_spot(self, needs_steps: bool = True) -> str:
         """Why the run was not seen as a whole, if it was not."""
         logs = self.logs
-        if faults := [(log, fault) for log in logs.processes for fault in log.faults]:
-            log, fault = faults[0]
-            return (
-                fault.text
-                if fault.is_of_disk
-                else f"autotest failed on rank {log.hello.rank}, and watched it no longer:\n{fault.text}"
-            )
+        if logs.problem:
+            return logs.problem
         if not any(log.has_model for log in logs.processes):
             return (
                 "the script took no step: none of its processes was seen to call a torch.nn.Module. A Python "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from autotest._core.findings import Finding
 from autotest._runs.sightings import Sighting, Stage
 from autotest._runs.steps import Step
-from autotest._runs.watching.data import SharedSamples
+from autotest._runs.watching.data import SharedSamples, parted_inputs
 from autotest._runs.watching.epochs import Epochs
 from autotest._runs.watching.finite import first_not_finite
 from autotest._runs.watching.layout import Layout
@@ -38,6 +38,10 @@ class Checks:
 
     def _check(self, step: Step) -> Iterator[Sighting]:
         replicas, not_finite = self._replicas, None if "finite" in self._ended else first_not_finite(step)
+        if step.number == 1 and not step.has_stepped:
+            self.layout.learn(step)
+            yield from self._until_new("replicas", replicas.at_start(step))
+            yield from self._until_new("samples", parted_inputs(step))
         if step.has_stepped:
             self.layout.learn(step)
             yield from self._until_new("samples", self._shared.check(step), "epochs")

@@ -20,6 +20,8 @@ def add_points(curves: Curves, step: Step) -> None:
             if value is None:
                 continue
             points = curves.setdefault(name, {}).setdefault(rank, [])
+            while points and points[-1][0] >= step.number:  # a resumed run repeats it
+                points.pop()
             stride = 1 << (step.number // _MOST_POINTS).bit_length()
             if len(points) > 1 and (points[-1][0] - 1) % stride and not _is_turn(points, len(points) - 1):
                 points.pop()

@@ -128,3 +128,35 @@ class SharedSamples:
 
     def doubts(self) -> list[str]:
         return list(self._doubts)
+
+
+def parted_inputs(step: Step) -> Iterator[Sighting]:
+    """In a script without steps: ranks that run one model together, and began with one input, must keep to
+    one.
+    """
+    for rank, own in step.ranks.items():
+        wrapped = {other for held in own.start.values() for other in held.piece.data_ranks}
+        partners = {other for call in own.calls for other in call.talks_with} - wrapped
+        for other in sorted(other for other in partners & step.ranks.keys() if other > rank):
+            inputs = [
+                [[seen.digest for _, seen in data_in(call)] for call in one.calls]
+                for one in (own, step.ranks[other])
+            ]
+            parted = [number for number, (one, two) in enumerate(zip(*inputs, strict=False), 1) if one != two]
+            if parted and parted[0] > 1 and inputs[0][0]:
+                head = (
+                    f"in call {parted[0]}, ranks {rank} and {other} run one model together, but give it "
+                    "different inputs"
+                )
+                found = sighting(
+                    1,
+                    Stage.DATA,
+                    "replica",
+                    None,
+                    [rank, other],
+                    head,
+                    "ranks that sample with seeds of their own do that",
+                )
+                found.finding.optimizer_step = None
+                yield found
+                return

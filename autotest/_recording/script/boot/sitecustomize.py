@@ -1,5 +1,7 @@
 """Python imports this at its start, in each process that has this folder on `PYTHONPATH`."""
 
+from __future__ import annotations
+
 import importlib.machinery
 import importlib.util
 import os
@@ -23,6 +25,7 @@ def _start_probe() -> None:
 
 sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
 try:
-    _start_probe()
+    if sys.hexversion >= 0x030A0000:  # a script may call tools that run on an older Python
+        _start_probe()
 finally:
     _run(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # the user's own, which this one hides
