@@ -1,4 +1,4 @@
-"""accelerate: an epoch's last step is divided by the full accumulation, even if it has fewer micro-batches."""
+"""accelerate: an epoch's short last step is divided by the full number of micro-batches."""
 
 import torch
 from accelerate import Accelerator

@@ -1,4 +1,4 @@
-"""Lightning: an epoch's last step is divided by the full accumulation, even if it has fewer micro-batches."""
+"""Lightning: an epoch's short last step is divided by the full number of micro-batches."""
 
 import lightning
 import torch

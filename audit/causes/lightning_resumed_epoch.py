@@ -1,4 +1,4 @@
-"""Lightning: a run that resumes within an epoch starts again with the epoch's first rows, and loses its last."""
+"""Lightning: a run that resumes within an epoch repeats the epoch's first rows, and loses its last."""
 
 import tempfile
 

@@ -1,4 +1,4 @@
-"""Lightning: a checkpoint has no random state, so a resumed run repeats the first epoch's order and dropout."""
+"""Lightning: a checkpoint has no random state, so a resumed run repeats the first epoch's order."""
 
 import tempfile
 

@@ -1,4 +1,4 @@
-"""Trainer: the router's auxiliary loss is added whole for each micro-batch, so it grows with the accumulation."""
+"""Trainer: the router's auxiliary loss is added whole for each micro-batch."""
 
 import tempfile
 

@@ -1,4 +1,4 @@
-"""TRL: with `sync_ref_model`, DPO's reference model moves but is not saved, so a resumed run has the first one."""
+"""TRL: with `sync_ref_model`, DPO's reference model moves but is not saved, so a resume loses it."""
 
 import copy
 import tempfile

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,19 @@ class Checkpoints:
     def note_code(self, loaded: Fingerprints) -> None:
         self._code.update((file, found) for file, found in loaded)
 
-    def resume(self, users_code: Fingerprints, despite_changes: bool) -> list[Any]:
+    def resume(
+        self, users_code: Fingerprints, despite_changes: bool, others: Mapping[str, str] | None = None
+    ) -> list[Any]:
         """The entries to go on from. There are none if the code has changed, unless the user says so.
 
         `users_code` is what the command line has loaded now, which may have other files than it had then.
+        `others` has the present fingerprints of what is no file.
         """
         entries = list(map(json.loads, read_journal(self._path))) if self._path.exists() else []
         tested = {(file, found) for entry in entries for file, found in entry["code"]}
-        changed = [file for file, found in sorted(tested) if fingerprint(file) != found]
+        changed = [
+            file for file, found in sorted(tested) if ((others or {}).get(file) or fingerprint(file)) != found
+        ]
         changed += [file for file, found in users_code if (file, found) not in tested]
         if entries and changed and not despite_changes:
             print(

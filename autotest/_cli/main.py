@@ -30,6 +30,7 @@ _CAMPAIGNS = {
     "doctor": "Doctor",
     "watch": "Watch",
     "compare": "Compare",
+    "search": "Search",
 }
 _DEVICES = f"{', '.join(USUAL)} or another accelerator"
 _DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
@@ -268,6 +269,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     _add_doctor(parsers["doctor"])
     script_options.add_watch(parsers["watch"], _parsed)
     script_options.add_compare(parsers["compare"], _parsed)
+    script_options.add_search(parsers["search"], _parsed)
     diff.add_arguments(parsers["diff"])
     merge.add_arguments(parsers["merge"])
     return {"": top, **parsers}

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from autotest._engine import parsing
+from autotest._runs.search.space import Setting
 
 Parsed = Callable[[Callable[[str], Any]], Callable[[str], Any]]
 SCRIPT_COMMANDS = {
     "watch": "Check from one run of your training script that its ranks train one model.",
     "compare": "Check that two runs of your training script train the same model.",
+    "search": "Find the combination of your training script's settings that trains another model.",
 }
 _MOST_RANKS = 1024
+_MOST_JOBS = 128
 
 
 def add_shared(parser: argparse.ArgumentParser, parsed: Parsed, steps: str, timeout: str) -> None:
@@ -85,6 +88,55 @@ def add_compare(parser: argparse.ArgumentParser, parsed: Parsed) -> None:
         type=parsed(parsing.whole(1)),
         help="kill the run under test at its first backward pass after step K",
     )
+
+
+def add_search(parser: argparse.ArgumentParser, parsed: Parsed) -> None:
+    add = parser.add_argument
+    add(
+        "--vary",
+        metavar="NAME=a,b",
+        type=_setting(is_for_both=False),
+        action="append",
+        default=[],
+        help="a setting that must not change the result; the reference takes the first value. It goes where "
+        "the command has {NAME}, or else into the environment; `ranks` is the number of ranks",
+    )
+    add(
+        "--both",
+        metavar="NAME=a,b",
+        type=_setting(is_for_both=True),
+        action="append",
+        default=[],
+        help="a setting that may change the result, so both runs get the same value",
+    )
+    add(
+        "--time",
+        metavar="SECONDS",
+        type=parsed(parsing.seconds),
+        default=600.0,
+        help="after that, findings are only shrunk (default 600)",
+    )
+    add(
+        "--jobs",
+        metavar="N",
+        type=parsed(parsing.whole(1, _MOST_JOBS)),
+        default=1,
+        help="comparisons at a time (default 1)",
+    )
+    add("--resume", action="store_true", help="go on with an unfinished search even if its code has changed")
+    add_shared(parser, parsed, "10", "600")
+
+
+def _setting(is_for_both: bool) -> Callable[[str], Setting]:
+    """Unlike other options' values, these keep their spaces."""
+
+    def parse(text: str) -> Setting:
+        try:
+            return Setting.parse(text, is_for_both)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text[:60]!r}: {error}") from None
+
+    return parse
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:

@@ -7,7 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
-from autotest._core.findings import Finding
+from autotest._core.findings import Finding, Tally
 from autotest._engine import parsing
 from autotest._engine.known.entries import add_known, read_known
 from autotest._report.exit_status import ExitStatus, exit_status
@@ -93,21 +93,28 @@ class ScriptCommand(ABC):
             self._outputs.fail(error.filename or self.arguments.out, error)
             self.verdict.obstacle = f"a file could not be written: {error}"
         _ignore_signals()
-        verdict, page = self.verdict, self.arguments.out / "report.html"
-        show("\n".join(["", *self._summary()]))
+        page = self.arguments.out / "report.html"
+        show("\n".join(["", *self.summary()]))
         report = self._write(complete=not status)
         if self.arguments.write_known and not status:
             with self._outputs.writing(self.arguments.known):
-                show(add_known(self.arguments.known, {verdict.name: verdict.tally}))
+                show(add_known(self.arguments.known, self.tallies()))
         with self._outputs.writing(page, replaces_report=True):
             write_html(report.data, page)
             show(f"report: {page}")
-        status = status or exit_status(report.data["tests"])
+        status = status or self.status(report)
         for problem in self._outputs.errors([]):
             status = self._fail(problem, status if status == ExitStatus.FAILED else ExitStatus.UNWRITTEN)
         return status
 
-    def _summary(self) -> list[str]:
+    def tallies(self) -> dict[str, Tally]:
+        """For `--write-known`."""
+        return {self.verdict.name: self.verdict.tally}
+
+    def status(self, report: JsonReport) -> ExitStatus:
+        return exit_status(report.data["tests"])
+
+    def summary(self) -> list[str]:
         """A long run's own output has buried the findings, so they come once more."""
         verdict = self.verdict
         lines = [f"{script_finding_text(finding)}\n" for finding in verdict.findings]

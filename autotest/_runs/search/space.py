@@ -92,6 +92,12 @@ class Space:
         for one, other in itertools.combinations(choices, 2):
             yield from itertools.product(one, other)
 
+    def single_changes(self) -> Iterator[Combination]:
+        """Each value of each setting, among first values."""
+        for at, setting in enumerate(self.settings):
+            for value in range(len(setting.values)):
+                yield tuple(value if other == at else 0 for other in range(len(self.settings)))
+
     def references(self) -> Iterator[Combination]:
         return itertools.product(*(range(len(own.values) if own.is_for_both else 1) for own in self.settings))
 
