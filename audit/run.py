@@ -13,6 +13,7 @@ SPLITS = "--vary ranks=1,2 --vary ACCUM=1,2"
 RECOMPUTE = "--vary RECOMPUTE=no,yes,reentrant"
 PRECISIONS = "--both PRECISION=fp32,autocast,bf16"
 HEADS = "causal,experts,image_text,masked,seq2seq,sequence,regression,token,span,choice,image,ctc"
+AXES = "data_parallel_shard,data_parallel_replicate,tensor_parallel,pipeline_parallel,context_parallel"
 
 # By name: the script and the options of its search.
 SEARCHES = {
@@ -43,6 +44,10 @@ SEARCHES = {
         f"{SPLITS} {RECOMPUTE} --vary STAGE=0,1,2,3 --both NETWORK=plain,shared,branch --both CLIP=0,0.5 "
         "--vary REDUCE=default,prescaled,scattered,all_reduce,small_buckets --both PRECISION=fp32,bf16",
     ),
+    "torchtitan": (
+        "../tests/trainers/titan_llama.py",
+        f"{SPLITS} --vary RECOMPUTE=no,selective,full --both PRECISION=float32,autocast --vary AXIS={AXES}",
+    ),
 }
 # A run that is killed after step 4, in its second epoch, and resumed. By name: the script, ranks and settings.
 RESUMES = {
@@ -65,7 +70,8 @@ def commands(python: str, seconds: str) -> dict[str, list[str]]:
     """The arguments of `autotest` for each part of the audit."""
     parts = {}
     for name, (script, options) in SEARCHES.items():
-        parts[name] = ["search", f"--time={seconds}", *options.split(), "--", python, str(HERE / script)]
+        run = [python, str(HERE / script), *(["{tmp}"] if name == "torchtitan" else [])]
+        parts[name] = ["search", f"--time={seconds}", *options.split(), "--", *run]
     for name, (script, ranks, settings) in RESUMES.items():
         run = [*settings.split(), "STEPS=6", "CHECKPOINTS={tmp}", python, str(HERE / "trainers" / script)]
         both = [f"--ranks={ranks}", f"--reference-ranks={ranks}", f"--reference={shlex.join(run)}"]

@@ -3,6 +3,7 @@
 import titan_on_cpu  # noqa: F401
 
 # isort: split
+import os
 import random
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from datasets import Dataset
 from settings import BUG, PRECISION, SEED, STEPS, WORLD, setting
 from torchtitan.components.tokenizer import BaseTokenizer
+from torchtitan.distributed.activation_checkpoint import FullAC, SelectiveAC
 from torchtitan.hf_datasets import DatasetConfig, text_datasets
 from torchtitan.models.llama3.config_registry import llama3_debugmodel
 from torchtitan.tools.logging import init_logger
@@ -54,6 +56,13 @@ config.parallelism.spmd_backend = "partial_dtensor"  # with the default, `fully_
 training = config.training
 training.steps, training.seq_len, training.local_batch_size, training.disable_cuda_graphs = STEPS, 24, 2, True
 training.mixed_precision_param = "bfloat16" if PRECISION == "autocast" else "float32"
+if "ACCUM" in os.environ:  # the audit's settings, with 4 rows in each step
+    parallelism, axis = config.parallelism, setting("AXIS", "data_parallel_shard")
+    setattr(parallelism, f"{axis}_degree", WORLD)
+    parallelism.pipeline_parallel_schedule, training.global_batch_size = "1F1B", 4
+    training.local_batch_size = 4 // setting("ACCUM", 1) // (WORLD if axis.startswith("data") else 1)
+    recompute = {"selective": SelectiveAC.Config(), "full": FullAC.Config(), "no": None}
+    config.activation_checkpoint = recompute[setting("RECOMPUTE", "selective")]
 
 trainer = config.build()
 if BUG == "divided_by_ranks":  # the loss is already divided by the tokens of all ranks

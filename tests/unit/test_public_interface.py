@@ -125,6 +125,7 @@ SCRIPT_FLAGS = "--ranks --steps --timeout --known --write-known --seed --out"
 COMMANDS = {
     "watch": f"{SCRIPT_FLAGS} --record",
     "compare": f"{SCRIPT_FLAGS} --reference --reference-ranks --then --then-ranks --stop-after",
+    "search": f"{SCRIPT_FLAGS} --vary --both --time --jobs --resume",
     "": "--version command",
     "sweep": f"""
         {SHARED_FLAGS} --mesh --dtype --cases --reference --rules --errors --graph --graph-cases --modules

@@ -112,7 +112,7 @@ def test_each_finding_comes_once_and_other_combinations_point_to_it():
     assert "ranks=4,ACCUM=4;" in tests["ranks=2,ACCUM=2,DTYPE=fp32"][1].findings[0].message
     conclusion, tally = tests["ranks=4,ACCUM=2,DTYPE=bf16"]
     assert conclusion.outcome == "failed" and not tally.findings
-    assert "ranks=2,ACCUM=2,DTYPE=fp32 again: gradient of head" in conclusion.why
+    assert "ranks=2,ACCUM=2,DTYPE=fp32 again: gradient finding in head" in conclusion.why
     assert tally.run["settings"] == {"ranks": "4", "ACCUM": "2", "DTYPE": "bf16"}
     assert Summary(results).status == 1
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from autotest._core.findings import SCRIPT, Conclusion, Finding, Tally
+from autotest._core.findings import Conclusion, Finding, Tally
 from autotest._report.exit_status import ExitStatus
+from autotest._report.text.runs import script_headline
 from autotest._runs.search.results import Results
 from autotest._runs.search.shrinking import Fault, distinct_faults, untried_parts
 from autotest._runs.search.space import Combination, settings_text
@@ -61,7 +62,9 @@ class Summary:
                 return Conclusion("failed")
             fault = next(fault for fault in self.faults if fault.explains(combination, findings[0]))
             where = self._space.name(fault.combination)
-            return Conclusion("failed", f"it shows the finding of {where} again: {headline(findings[0])}")
+            return Conclusion(
+                "failed", f"it shows the finding of {where} again: {script_headline(findings[0])}"
+            )
         if verdict and results.has_passed(combination):
             return verdict.conclusion
         reference = self._space.reference_of(combination)
@@ -87,7 +90,7 @@ class Summary:
         """Reasons wait for the end, where each is given once."""
         results, verdict = self._results, self._results.verdicts[combination]
         if findings := results.findings(combination):
-            outcome = headline(findings[0])
+            outcome = script_headline(findings[0])
         elif results.has_passed(combination):
             outcome = "only known findings" if verdict.findings else "passed"
         else:
@@ -99,13 +102,12 @@ class Summary:
         for fault in self.faults:
             finding = self._reported(fault)
             where = f"with {settings_text(finding.settings)}" if finding.settings else "with the first values"
-            yield from ("", f"{headline(finding)}, {where}", _indented(finding.message))
-            yield f"  To see it alone: {finding.command}"
+            yield from (f"{script_headline(finding)}, {where}", _indented(finding.message))
+            yield from (f"  to see it alone: {finding.command}", "")
         yield from self._reason_lines(
             "Refused by the script", [own for own in results.verdicts if self._is_refused(own)]
         )
         yield from self._reason_lines("Not compared", self._unjudged())
-        yield ""
         if undecided := sum(bool(verdict.undecided) for verdict in results.verdicts.values()):
             yield f"The report lists what could not be decided in {_counted(undecided, 'combination')}."
         yield self._coverage_line()
@@ -134,9 +136,10 @@ class Summary:
             names = [space.name(own) for own in group[:_MOST_NAMED]]
             if len(group) > _MOST_NAMED:
                 names.append(f"and {len(group) - _MOST_NAMED} more")
-            yield from ("", f"{title}: {'; '.join(names)}", _indented(_failure(results.verdicts[group[0]])))
+            yield from (f"{title}: {'; '.join(names)}", _indented(_failure(results.verdicts[group[0]])))
             if any(own == space.reference_of(own) and results.is_broken(own) for own in group):
                 yield "  A reference fails in this way, so the combinations that need it were left out."
+            yield ""
 
     def _coverage_line(self) -> str:
         results, about = self._results, self.about()
@@ -158,20 +161,15 @@ class Summary:
         if variants := dict.fromkeys(
             settings_text(space.changed_values(own.combination)) for own in fault.variants
         ):
-            notes.append(f"It also shows with {'; '.join(variants)}.")
+            notes.append(f"it also shows with {'; '.join(variants)}")
         if any(untried_parts(self._results, fault.combination)):
-            notes.append("The search ended before it had shrunk this finding, so fewer settings may show it.")
+            notes.append("the search ended before it had shrunk this finding, so fewer settings may show it")
         return replace(
             fault.finding,
             message="\n".join(notes),
             settings=space.changed_values(fault.combination),
             command=shlex.join(space.compare_words(fault.combination, self._options)),
         )
-
-
-def headline(finding: Finding) -> str:
-    subject = finding.kind if finding.op == SCRIPT else f"{finding.kind} of {finding.op}"
-    return f"{subject} in step {finding.optimizer_step}" if finding.optimizer_step else subject
 
 
 def _failure(verdict: Verdict) -> str:
