@@ -20,7 +20,8 @@ SEARCHES = {
     "trainer-heads": ("trainers/with_transformers.py", f"{SPLITS} --both HEAD={HEADS}"),
     "trainer-causal": (
         "trainers/with_transformers.py",
-        f"{SPLITS} {RECOMPUTE} {PRECISIONS} --both LABELS=even,ragged --both SMOOTHING=0,0.1 --both ROWS=24,12",
+        f"{SPLITS} {RECOMPUTE} {PRECISIONS} --both LABELS=even,ragged "
+        "--both SMOOTHING=0,0.1 --both ROWS=24,12",
     ),
     "trainer-options": (
         "trainers/with_transformers.py",
@@ -49,7 +50,7 @@ SEARCHES = {
         f"{SPLITS} --vary RECOMPUTE=no,selective,full --both PRECISION=float32,autocast --vary AXIS={AXES}",
     ),
 }
-# A run that is killed after step 4, in its second epoch, and resumed. By name: the script, ranks and settings.
+# Runs that are killed after step 4, in their second epoch, and resumed: the script, its ranks and settings.
 RESUMES = {
     "trainer": ("with_transformers.py", 2, "ACCUM=2 DROPOUT=0.1"),
     "trainer-masks": ("with_transformers.py", 1, "HEAD=masked MASKS=drawn"),
