@@ -62,7 +62,7 @@ def search_report(command="autotest compare --ranks 2 -- ACCUM=4 python train.py
     for values in itertools.product(*vary.values(), *both.values()):
         settings = dict(zip([*vary, *both], values, strict=True))
         verdict = Verdict(",".join(map("=".join, settings.items())), "python train.py", settings=settings)
-        fields = {}
+        verdict.ranks, fields = int(settings["ranks"]), {}
         if (settings["TP"], settings["ACCUM"]) == ("2", "2"):
             continue
         if (settings["TP"], settings["ranks"]) == ("2", "1"):

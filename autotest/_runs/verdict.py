@@ -92,5 +92,5 @@ class Verdict:
             matched=sorted(self.matched),
             target=TARGET,
             version=self.version,
-            run={name: getattr(self, name) for name in names.split()},
+            run={name: getattr(self, name) for name in names.split()} | {"refused": self.is_refused},
         )

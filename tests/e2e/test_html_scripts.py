@@ -117,6 +117,15 @@ def test_a_search_has_a_matrix_of_settings_against_settings(page):
     page.expect("#all tbody td:nth-child(3)", ["4", "1"])
 
 
+def test_a_combination_that_was_not_compared_does_not_look_refused(page):
+    content = search_report()
+    content["tests"][0] |= {"outcome": "skipped", "skipped_because": "its reference fails"}
+    content["tests"][0]["run"]["ranks"] = 0
+    page.open(content)
+    assert "19 of 24combinations tried" in page.texts("#summary div")
+    assert {"? 1combination not compared", "⊘ 4combinations refused"} <= set(page.texts("#summary div"))
+
+
 @pytest.mark.parametrize("content", [COMPARED, search_report()], ids=["compare", "search"])
 def test_the_page_fits_a_phone(page, content):
     with page.sized(400):

@@ -50,7 +50,10 @@ def page_data(report: Json, folder: Path) -> Json:
 
 def _script_facts(report: Json, tests: list[Json]) -> list[list[str]]:
     facts = {"command": report["command"], "seed": report["seed"], **report["versions"]}
-    if report["command"] != "search" and tests and (run := tests[0]["run"]):
+    run = tests[0]["run"] if tests else None
+    if run and report["command"] == "search":
+        facts |= {"first run": _with_ranks(run["command"], run["ranks"])}
+    elif run:
         facts |= {"run": _with_ranks(run["command"], run["ranks"])}
         facts |= {"reference": run["reference"] and _with_ranks(run["reference"], run["reference_ranks"])}
     return [[name, str(value)] for name, value in facts.items() if value is not None]
@@ -68,6 +71,8 @@ def _search(search: Json, tests: list[Json]) -> Json:
         for name, values in search.get(option, {}).items()
     ]
     counts = {name: search.get(name, 0) for name in ("pairs", "covered_pairs")}
+    # A combination whose reference fails is listed without having been started.
+    counts["tried"] = sum(bool(test["run"]["ranks"]) for test in tests)
     return counts | {"settings": settings, "combinations": search.get("combinations", len(tests))}
 
 

@@ -21,6 +21,8 @@ def entry_of(test: Json, command: object) -> Json:
     of_ops = [finding for finding in test["findings"] if is_of_op(finding, test)]
     if command == "search":
         result, cells = _RESULTS.get(test["outcome"], "failed"), _pairs(run.get("settings") or {})
+        if test["outcome"] == "skipped" and not run.get("refused"):
+            result = "unjudged"
     else:
         result, cells = _worst_result(test), _model_cells(test, command)
     return {

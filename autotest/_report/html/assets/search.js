@@ -4,8 +4,9 @@ const NEEDED = { sign: "◆", name: "a finding needs these settings" };
 const SEARCH_RESULTS = {
   failed: { sign: RESULTS.silent.sign, name: "failed" },
   ...(data.tests.some((test) => test.result === "known") && { known: { sign: "○", name: "with a known finding" } }),
+  ...(data.tests.some((test) => test.result === "unjudged") && { unjudged: { sign: "?", name: "not compared" } }),
   right: { sign: RESULTS.right.sign, name: "passed" },
-  unsupported: { sign: RESULTS.unsupported.sign, name: "refused or not compared" },
+  unsupported: { sign: RESULTS.unsupported.sign, name: "refused" },
 };
 
 const settingsInWords = (settings) => Object.entries(settings).map((pair) => pair.join("="));
@@ -53,7 +54,7 @@ function drawCombinations(now, tests) {
     const notes = [...findings, ...test.why, ...test.undecided.map((note) => `undecided: ${note}`)];
     return make("tr", {},
       settings.map((setting) => make("td", { class: "value" }, test.settings[setting.name])),
-      make("td", { class: test.result }, `${sign} ${name}`), make("td", {}, test.cases.checked),
+      make("td", { class: test.result }, `${sign}\u00a0${name}`), make("td", {}, test.cases.checked),
       make("td", { class: "why" }, notes.join("\n")));
   }
 
@@ -72,7 +73,7 @@ const searchView = {
     ...resultTiles("combination"),
     findingsTile(),
     data.search.pairs > 0 && tile(`${count(data.search.covered_pairs)} of ${count(data.search.pairs)}`, "pairs of values covered", "matrix-title"),
-    tile(`${count(data.tests.length)} of ${count(data.search.combinations)}`, "combinations tried", "all"),
+    tile(`${count(data.search.tried)} of ${count(data.search.combinations)}`, "combinations tried", "all"),
   ],
   matrix: {
     title: "Settings against settings ",
