@@ -1,0 +1,46 @@
+"""A sound run and a fault of each kind of script. `benchmarks/script_faults.py` runs the whole catalog."""
+
+import pytest
+from script_runs import autotest, first_finding, python
+from scripts.catalog import ROWS
+
+BY_NAME = {row.name: row for row in ROWS}
+WATCHED = """
+    by_hand,BUG=bias_left_out,CLIP=0  fsdp2,BUG=forward_before_optimizer
+    pipeline,BUG=tied_gradients_not_summed ddp,BUG=schedule_on_first_rank  loader,BUG=sampler_seeded_by_rank
+    seeded_by_rank,BUG=seed_is_step_plus_rank scaler  scaler,BUG=overflow_applied
+    master_weights,BUG=head_not_copied_back  distill,EVALUATE=first  gan zero_redundancy  experts
+"""
+COMPARED = """
+    by_hand,BUG=not_divided  fsdp1  dtensor_parallel  sliced_parallel  sliced_parallel,BUG=bias_in_each_term
+    pipeline  loader  vae  seeded_by_rank,BUG=divided_by_ranks  ddp,BUG=schedule_per_rank
+    recompute,BUG=masks_drawn_again,ranks=1  resume,SAVE_EVERY=3,against(2),resumed(2)
+    resume,BUG=moments_lost,resumed(2)  resume,BUG=epoch_begun_again,resumed(2)  inference,BUG=not_summed
+"""
+
+
+def check(folder, command, row, precision):
+    run = autotest(folder, *row.command_line(command, python(*row.imports), precision))
+    if row.expected:
+        finding = first_finding(run)
+        assert not row.expected.mistakes(finding, command), run.output
+        return finding
+    assert (run.status, run.entry["outcome"], run.entry["findings"]) == (0, "passed", []), run.output
+    assert run.entry["run"]["steps"] > 1 and run.entry["run"]["layout"]
+    return None
+
+
+@pytest.mark.parametrize("name", WATCHED.split())
+def test_watch(tmp_path, name):
+    check(tmp_path, "watch", BY_NAME[name], BY_NAME[name].precisions[0])
+
+
+@pytest.mark.parametrize("name", COMPARED.split())
+def test_compare(tmp_path, name):
+    check(tmp_path, "compare", BY_NAME[name], BY_NAME[name].precisions[0])
+
+
+def test_a_mean_of_means_is_told_from_the_rounding_of_bfloat16(tmp_path):
+    check(tmp_path, "compare", BY_NAME["ddp"], "bfloat16")
+    finding = check(tmp_path, "compare", BY_NAME["ddp,BUG=mean_of_rank_means"], "bfloat16")
+    assert "mean of means" in finding["message"]
