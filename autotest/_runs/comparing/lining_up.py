@@ -41,6 +41,13 @@ def _data(step: Step) -> list[str]:
     ]
 
 
+def _rows(step: Step) -> set[str]:
+    calls = (call for own in step.ranks.values() for call in samples.calls_with_data(step, own))
+    return {
+        row for call in calls for _, seen in data_in(call) if seen.variety == 2 for row in seen.rows or ()
+    }
+
+
 def _draws_data(steps: list[Step]) -> bool:
     return any(draw.call is None for step in steps for own in step.ranks.values() for draw in own.draws)
 
@@ -179,9 +186,24 @@ class Liner:
                 and not _draws_data(steps)
                 and (is_unforced or BATCHES in followed.plan.sources)
             )
-            if is_drifting or is_altered:
+            if is_drifting or is_altered or (is_unforced and self._trains_on_evaluation(followed, number)):
                 return LinedUp(followed, self._data_finding(followed))
         return None
+
+    def _trains_on_evaluation(self, followed: Followed, number: int) -> bool:
+        """Whether the run under test feeds its loss with inputs that the reference calls a model with, and
+        does not.
+        """
+        steps = self._leader.steps[number - 1], followed.steps[-1]
+        test, reference = steps if self._test_leads else steps[::-1]
+        unused = {
+            row
+            for own in reference.ranks.values()
+            for call in own.calls
+            for _, seen in data_in(call)
+            for row in seen.rows or ()
+        } - _rows(reference)
+        return bool(unused & _rows(test))
 
     def _data_finding(self, followed: Followed) -> Sighting:
         number = followed.parted_at or 1

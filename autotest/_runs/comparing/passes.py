@@ -249,8 +249,11 @@ class PassJudge:
         self._refuse_other_labels()
         module, origin = self._origin(wrong)
         while wrong:
-            row, factor = wrong[-1], symptoms.factor_of(wrong[-1:]) if is_wrong else None
-            alike = [other for other in wrong if not factor or symptoms.factor_of([row, other])]
+            row = wrong[-1]
+            # Any single number is a multiple of another, so the largest of the first few decides.
+            largest = max(wrong[-3:], key=lambda other: other.measure.count) if row.measure.count < 4 else row
+            factor = symptoms.factor_of([largest, row]) if is_wrong else None
+            alike = [other for other in wrong if not factor or symptoms.factor_of([largest, other])]
             factor = factor and (symptoms.factor_of(alike) or factor)
             if (
                 factor

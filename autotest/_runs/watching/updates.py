@@ -162,7 +162,8 @@ class Updates:
             )
             head = f"from step {since} on, {named(keys[0])} {_REASONS[reason]}"
             lines = (head, also(keys), foreign if self._foreign and reason == "unheld" else "")
-            yield sighting(since, Stage.OPTIMIZER, "optimizer", keys[0], ranks[keys[0]], *lines)
+            # It holds from the step's start on, and spoils what a comparison would see of its gradients.
+            yield sighting(since, Stage.WEIGHTS, "optimizer", keys[0], ranks[keys[0]], *lines)
 
     def finish(self, is_whole_run: bool) -> Iterator[Sighting]:
         if self._steps >= (_PATIENCE if is_whole_run else _FEWEST_TO_TELL):

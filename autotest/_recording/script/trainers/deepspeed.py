@@ -26,8 +26,14 @@ def partition(slot: Slot) -> None:
     """Correct the slot of a parameter that ZeRO has taken over."""
     parameter: Any = slot.parameter.tensor
     if getattr(parameter, "ds_tensor", None) is not None:
-        ranks, size = ranks_of(parameter.ds_process_group), parameter.ds_tensor.numel()
-        first = min(torch.distributed.get_rank(parameter.ds_process_group) * size, parameter.ds_numel)
+        ranks, size = (
+            ranks_of(parameter.ds_process_group or torch.distributed.group.WORLD),
+            parameter.ds_tensor.numel(),
+        )
+        if not ranks:
+            slot.values = Stretch(torch.empty(0, device="meta"))
+            return  # the script has destroyed its groups, and is exiting
+        first = min(ranks.index(torch.distributed.get_rank()) * size, parameter.ds_numel)
         length = min(size, parameter.ds_numel - first)
         layout = {"shape": tuple(parameter.ds_shape), "span": (first, first + length), "peers": ranks}
         slot.values = Stretch(parameter.ds_tensor, layout, 0, length)
