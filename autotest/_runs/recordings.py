@@ -34,6 +34,7 @@ class Recorded:
     steps: list[Step] = field(default_factory=list)
     is_whole: bool = True  # the script came to its own end
     resumes_at: int | None = None  # the first step of the `--then` command
+    last_call: int | None = None  # of a script without an optimizer, if the later ones are left out
 
     @property
     def trains(self) -> bool:

@@ -24,6 +24,7 @@ class Sighting:
     step: int
     stage: Stage
     finding: Finding = field(compare=False)
+    call: int | None = field(default=None, compare=False)  # from 1, in a script without steps
 
 
 def sighting(

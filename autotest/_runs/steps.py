@@ -153,6 +153,10 @@ class Step:
     number: int  # counted from 1 over the whole run
     ranks: dict[int, RankStep]
 
+    def keep_calls(self, count: int | None) -> None:
+        for own in self.ranks.values():
+            own.calls = own.calls[:count]
+
     @property
     def has_stepped(self) -> bool:
         """False for what comes after the last step."""

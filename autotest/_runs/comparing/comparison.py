@@ -147,6 +147,9 @@ class Comparison:
         if first is None or (first.stage == Stage.FAILURE and leader.trains and first.finding.kind != "hang"):
             return len(leader.steps)
         leader.is_whole = False
+        if first.call:
+            leader.last_call = first.call - 1
+            leader.steps[0].keep_calls(leader.last_call)
         return 0 if first.stage == Stage.FAILURE else first.step - (first.stage <= Stage.OUTPUT)
 
     def _lost_place(self, leader: Recorded, reference: Command) -> Sighting | None:
@@ -381,6 +384,8 @@ def _unmatched_draws(followed: Followed, must_draw_alike: bool) -> dict[int, str
             for step in (theirs, ours)
         ]
         is_followed = DRAWS in followed.plan.sources
+        if not all(any(own.has_drawn for own in step.ranks.values()) for step in (theirs, ours)):
+            continue  # a model that draws in one run alone differs, as when it is left in evaluation mode
         if must_draw_alike and draws_of(theirs) != draws_of(ours):
             found[ours.number] = "the model draws other random numbers than the reference's"
         elif is_followed and (followed.guide.unmatched.get(ours.number) or states[0] != states[1]):

@@ -203,6 +203,7 @@ class Runner:
                     raise CannotLineUp("only one of the two runs takes a step of an optimizer")
                 if leader.trains and not step.has_stepped:
                     continue
+                step.keep_calls(leader.last_call)
                 pairing.follower.add(step)
                 if watcher:
                     watcher.take(run, attempt, step)

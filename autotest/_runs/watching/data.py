@@ -134,6 +134,7 @@ def parted_inputs(step: Step) -> Iterator[Sighting]:
     """In a script without steps: ranks that run one model together, and began with one input, must keep to
     one.
     """
+    # It comes last in the order, since a wrong output of an earlier call would explain it.
     for rank, own in step.ranks.items():
         wrapped = {other for held in own.start.values() for other in held.piece.data_ranks}
         partners = {other for call in own.calls for other in call.talks_with} - wrapped
@@ -150,13 +151,13 @@ def parted_inputs(step: Step) -> Iterator[Sighting]:
                 )
                 found = sighting(
                     1,
-                    Stage.DATA,
+                    Stage.UPDATE,
                     "replica",
                     None,
                     [rank, other],
                     head,
                     "ranks that sample with seeds of their own do that",
                 )
-                found.finding.optimizer_step = None
+                found.finding.optimizer_step, found.call = None, parted[0]
                 yield found
                 return
