@@ -42,6 +42,7 @@ class _Running:
     call: Call
     is_recorded: bool
     collectives: dict[Ranks, int]
+    earlier_data_call: int | None
     thread: int = field(default_factory=threading.get_ident)
     open_layers: list[Layer] = field(default_factory=list)
     dtypes: set[str] = field(default_factory=set)
@@ -99,7 +100,11 @@ class CallWatch:
         is_recorded = probe.records() and (is_within or (has_grad and bool(is_training)))
         counts = internals.collective_counts() if probe.steps < _STEPS_FOR_LAYOUT else {}
         running = _Running(
-            Call(self._calls, [], has_grad), is_recorded, counts, dtypes={precision} if precision else set()
+            Call(self._calls, [], has_grad),
+            is_recorded,
+            counts,
+            probe.data_call,
+            dtypes={precision} if precision else set(),
         )
         running.open_layers.append(layer := self._layer(module, name, args, kwargs, running))
         if any(value.seen for value in layer.inputs):
@@ -161,6 +166,8 @@ class CallWatch:
             running.dtypes & _COARSENESS.keys(), key=_COARSENESS.__getitem__, default="float32"
         )
         call.random_state = self._draws.end_call()
+        if not call.has_grad:  # what is drawn after an evaluation is the next step's data
+            probe.data_call = running.earlier_data_call
         probe.emit(call)
         if running.is_recorded or self._calls == 1:
             probe.flush_if_free()
