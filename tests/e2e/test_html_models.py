@@ -98,6 +98,12 @@ def test_a_table_of_layers_opens_at_the_first_wrong_row_with_nothing_over_it(pag
         assert max(page.browser.execute_script(lines)) == 1
 
 
+def test_a_cause_names_the_plan_and_the_task_but_no_option(page):
+    names = "a[tp,bias=True]", "b[tp,generate]", "b[tp,generate,bias=True]"
+    page.open(report(*(model_test(name, 9) for name in names), command="models"))
+    assert page.texts(".cause > summary code:last-child") == ["a[tp], b[tp,generate]"]
+
+
 def test_a_users_own_tests_have_a_matrix_of_models_by_mesh(page):
     page.open(report(model_test("test_a.py::test_tp"), model_test("test_a.py::test_dp", 9, mesh={"dp": 2})))
     assert page.texts("#matrix :is(th, td)") == ["architecture", "tp=2", "dp=2", "Net", "✓1", "✕1"]

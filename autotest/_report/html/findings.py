@@ -14,6 +14,7 @@ from autotest.placement import Layout, Placement, members
 from autotest.sbp import Sbp, broadcast
 
 _LONGEST_SCRIPT = 200_000  # bytes; a longer one is mostly the values of a tensor that did not shrink
+_OPTIONS = re.compile(r",(?!generate[],]).*\]$")  # in a model's test, after its plan and task
 _SPLIT = re.compile(r"S\((\d+)(?:, stripes=(\d+))?\)")
 
 
@@ -49,7 +50,7 @@ def finding_groups(tests: list[Json], folder: Path) -> list[Json]:
             group["tests"] += [test["id"], *(other["id"] for other in showing_again(finding, tests))]
             inputs = [_input(json.dumps(given)) for given in finding.get("inputs", [])]
             more = {"op": group["op"], "test": test["id"], "is_first": number == 0, "inputs": inputs}
-            more["place"] = re.sub(r",.*\]$", "]", test["id"]) if finding["of_model"] else op
+            more["place"] = _OPTIONS.sub("]", test["id"]) if finding["of_model"] else op
             group["findings"].append({**finding, **more, **_script(finding, folder)})
     if any(test["run"] for test in tests):
         return list(groups.values())
