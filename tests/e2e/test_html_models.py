@@ -104,6 +104,14 @@ def test_a_cause_names_the_plan_and_the_task_but_no_option(page):
     assert page.texts(".cause > summary code:last-child") == ["a[tp], b[tp,generate]"]
 
 
+def test_the_first_divergence_of_a_generation_is_in_the_cache_that_the_layer_wrote(page):
+    test = model_test("llama[tp,generate]", 9, 20)
+    cache = next(row for row in test["models"][0]["layers"] if row["row"] == 20)
+    cache |= {"name": "Net", "what": "keys", "decoding_step": 2, "written_by": layer_name(9)}
+    page.open(report(test, command="models"))
+    assert page.texts("tr:has(+ .note .badge) > *")[:3] == ["Net", "keys", "decoding 2"]
+
+
 def test_a_users_own_tests_have_a_matrix_of_models_by_mesh(page):
     page.open(report(model_test("test_a.py::test_tp"), model_test("test_a.py::test_dp", 9, mesh={"dp": 2})))
     assert page.texts("#matrix :is(th, td)") == ["architecture", "tp=2", "dp=2", "Net", "✓1", "✕1"]

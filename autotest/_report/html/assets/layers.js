@@ -14,6 +14,11 @@ function errorBar(tensor) {
   return make("meter", { min: -2, max: 2, low: 0, high: 0, optimum: -2, value, "aria-label": "error against allowed" });
 }
 
+function stepInWords({ step, decoding_step: decoded }) {
+  if (decoded === undefined) return String(step);
+  return `${decoded ? `decoding ${decoded}` : "prefill"}${step > 1 ? `, batch ${step}` : ""}`;
+}
+
 function statusesInWords(statuses) {
   return Object.keys(LOOKS).filter((status) => statuses[status]).map((status) => `${count(statuses[status])} ${status}`).join(", ");
 }
@@ -33,7 +38,7 @@ function tensorTable(rows, first, at = first) {
     const note = [row === first && badge("silent", "first divergence"), row.note].filter(Boolean);
     const line = make("tr", { class: note.length ? "noted" : "" },
       make("th", { scope: "row" }, row.name),
-      make("td", {}, row.what), make("td", {}, String(row.step)),
+      make("td", {}, row.what), make("td", {}, stepInWords(row)),
       make("td", { class: LOOKS[row.status] ?? "" }, row.status), make("td", {}, errorBar(row)),
       [scientific(row.error), scientific(row.allowed), ...(hasLayouts ? [row.layout] : [])].map((text) => make("td", {}, text)));
     if (row === at) line.setAttribute("aria-current", true);

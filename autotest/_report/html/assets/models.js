@@ -41,7 +41,9 @@ function layerTable(test, model, { found }) {
   const rows = found(names) || !fitting.length ? withGaps(model) : fitting;
   const blamed = data.groups.flatMap((group) => group.findings).find((finding) => finding.test === test.id && finding.is_first);
   const wrong = model.layers.filter((layer) => layer.status === "wrong");
-  return tensorTable(rows, wrong.find((layer) => layer.name === blamed?.op) ?? wrong[0]);
+  // A wrong entry of a cache is blamed on the layer that wrote it, whose own output is only a consequence.
+  const blamedBy = (field) => blamed && wrong.find((layer) => layer[field] === blamed.op);
+  return tensorTable(rows, blamedBy("written_by") ?? blamedBy("name") ?? wrong[0]);
 }
 
 function modelTestPart(test, now, open) {
