@@ -40,6 +40,14 @@ def add_shared(parser: argparse.ArgumentParser, parsed: Parsed, steps: str, time
         type=parsed(parsing.seconds),
         help=f"how long a run may make no progress before it is a hang (default {timeout})",
     )
+    add(
+        "--import",
+        dest="imports",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="import this module right after torch on every rank, as for a device's back end",
+    )
     add("--known", metavar="FILE", type=Path, help="the TOML file of known findings")
     add("--write-known", action="store_true", help="add this run's new findings to that file")
     add(

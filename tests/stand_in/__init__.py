@@ -85,9 +85,33 @@ def _collective_kernel(op):
     def kernel(*args):
         aliases = tree_map_only(torch.Tensor, _ops.cpu_alias, args)
         result = op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *aliases)
+        if op is torch.ops.c10d.allreduce_.default:
+            return args[0], _finished(result[-1], args[0])
         return (args[0], result[-1]) if isinstance(result, tuple) else result
 
     return kernel
+
+
+def _finished(work, tensors):
+    """DDP takes its gradients from the work's future, which would have the aliases on the CPU."""
+    dist.Work.unbox(work).wait()
+    future = torch.futures.Future()
+    future.set_result(tensors)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def _fused_dropout(tensor, p, train):
+    """As on CUDA, no hook sees the draw. The CPU's kernel would call `bernoulli_` through the dispatcher."""
+    kept = 1 - p if train in (None, True) else 1.0
+    own_kernel = torch.DispatchKeySet(torch.DispatchKey.PrivateUse1)
+    mask = torch.ops.aten.bernoulli_.float.redispatch(own_kernel, torch.empty_like(tensor), kept)
+    return tensor * mask * (1 / kept if kept else 0), mask.bool()
+
+
+def _register_dropout():
+    library = torch.library.Library("aten", "IMPL", "PrivateUse1")
+    library.impl("native_dropout", _fused_dropout)
+    return library
 
 
 def _register_autocast():
@@ -115,5 +139,5 @@ torch.utils.rename_privateuse1_backend(TYPE)
 torch._register_device_module(TYPE, device_module)
 torch.utils.generate_methods_for_privateuse1_backend()
 _ops.start(device_module.device_count())
-_libraries = _register_autocast(), _register_collectives()  # their kernels last as long as they do
+_libraries = _register_dropout(), _register_autocast(), _register_collectives()  # kernels go with these
 _plant_as_variables_say()

@@ -121,7 +121,7 @@ SHARED_FLAGS = (
     "ops --ops-from --ranks --jobs --seed --target --device --timeout --known --write-known --replay --out"
     " --resume --import"
 )
-SCRIPT_FLAGS = "--ranks --steps --timeout --known --write-known --seed --out"
+SCRIPT_FLAGS = "--import --ranks --steps --timeout --known --write-known --seed --out"
 COMMANDS = {
     "watch": f"{SCRIPT_FLAGS} --record",
     "compare": f"{SCRIPT_FLAGS} --reference --reference-ranks --then --then-ranks --stop-after",

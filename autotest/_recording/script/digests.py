@@ -129,7 +129,8 @@ def digest_of(tensor: torch.Tensor) -> str:
 @functools.cache
 def _multipliers(device: torch.device) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return (torch.randint(1 << 62, (_ROW_SAMPLES,), generator=generator, device="cpu") | 1).to(device)
+    odd = torch.randint(1 << 62, (_ROW_SAMPLES,), generator=generator, device="cpu") | 1
+    return odd.to(device, non_blocking=True)  # a blocking copy would wait for the device
 
 
 @functools.lru_cache(maxsize=16)

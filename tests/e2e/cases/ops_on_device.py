@@ -128,6 +128,7 @@ def test_a_tensor_parallel_model(kernels):
 def test_tied_weights_under_fsdp(kernels):
     model = mlp()
     model[2].weight = model[0].weight
+    model.append(plain.nn.Dropout(0.25))  # whose mask comes from the device's fused kernel
     inputs = (plain.randn(4, 8),)
     check_model(
         model, lambda copy, mesh: fully_shard(copy, mesh=mesh), inputs, mesh={"dp": 2}, data_parallel="dp"
