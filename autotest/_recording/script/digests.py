@@ -14,6 +14,7 @@ from autotest._recording.script.store import memory_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COLUMNS, _SAMPLES, _CHUNK = 128, 32, 1 << 18
+LARGE, _TURNS = 1 << 16, 8
 _MOST_ROWS, _ROW_SAMPLES = 1024, 512
 _WIDEST, SKETCH_WIDTH = 128, 32
 
@@ -64,11 +65,16 @@ class Summary:
 
 
 def summary_of(
-    tensor: torch.Tensor, has_norm: bool = False, has_rows: bool = False, is_name: bool = False
+    tensor: torch.Tensor,
+    has_norm: bool = False,
+    has_rows: bool = False,
+    is_name: bool = False,
+    turn: int | None = None,
 ) -> Summary:
     """The bits are summed as integers, column by column, so any one changed bit shows.
 
-    With `is_name` the digest is to stand for the tensor in a `Store`, and the rows are summed too.
+    With `is_name` the digest is to stand for the tensor in a `Store`, and the rows are summed too. With a
+    `turn`, only that part of a large tensor is summed.
     """
     flat = _flat(tensor)
     bits, count = flat.view(_INTEGERS[flat.element_size()]), flat.numel()
@@ -76,6 +82,8 @@ def summary_of(
     if count > 4 * _COLUMNS:
         body = count - count % _COLUMNS
         table = bits[:body].view(-1, _COLUMNS)
+        if turn is not None and count >= LARGE:
+            table = table.tensor_split(_TURNS)[turn % _TURNS]
         parts += [table.sum(0, dtype=bits.dtype), bits[body:]]
         if is_name:
             parts.append(table.sum(1, dtype=bits.dtype))

@@ -1,5 +1,6 @@
 """Find a process's models, and name their weights as the unwrapped model does."""
 
+import functools
 import gc
 import sys
 import weakref
@@ -26,17 +27,22 @@ _WRAPPED = (
 Placed = tuple[str, Module, Module | None]  # a module with its name and its data-parallel wrapper
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _piece(fields: tuple[tuple[str, Any], ...]) -> Piece:
+    return Piece(**dict(fields))
+
+
 @dataclass
 class Weight:
-    """A weight or a buffer. Its tensors belong to the script, so it is never kept beyond one hook."""
+    """A weight or a buffer."""
 
     slot: Slot
     fields: dict[str, Any]  # of its `Piece`, apart from the layout
 
     def piece(self, stretch: Stretch) -> Piece:
-        return Piece(**self.fields | stretch.layout)
+        return _piece(tuple((self.fields | stretch.layout).items()))
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         name, twin = self.fields["name"], self.fields["twin"]
         return f"{name}#{twin}" if twin else name
@@ -103,13 +109,14 @@ def _own_slots(module: Module) -> Iterator[Slot]:
 
 
 class Models:
-    """It holds no model alive."""
+    """It holds no model alive beyond the end of a step."""
 
     def __init__(self) -> None:
         self._roots: list[tuple[weakref.ref[Module], dict[str, int]]] = []  # with the twin of each name
         self._names: dict[int, tuple[weakref.ref[Module], str | None, bool]] = {}
         self._twins = Counter[str]()
         self._masters: dict[str, weakref.ref[torch.Tensor]] = {}
+        self._kept: list[Weight] | None = None
         self.stages: list[int] = []
 
     def knows(self, module: Module) -> bool:
@@ -161,6 +168,7 @@ class Models:
                 self._add(_top(module, parents))
 
     def _add(self, root: Module) -> None:
+        self.forget_weights()
         inside = {id(module) for _, module, _ in _walk(root)}
         twins: dict[str, int] = {}
         for reference, old in self._roots:  # a wrapper has been put around it since
@@ -170,7 +178,17 @@ class Models:
         for name, module, _ in reversed(list(_walk(root))):
             self._remember(module, name)
 
+    def keep_weights(self) -> None:
+        """Look them up once, for all hooks of this step."""
+        self.forget_weights()
+        self._kept = self.weights()
+
+    def forget_weights(self) -> None:
+        self._kept = None
+
     def weights(self) -> list[Weight]:
+        if self._kept is not None:
+            return self._kept
         found: dict[tuple[int, int], Weight] = {}
         models = [
             (list(_walk(root)), twins)
@@ -220,6 +238,7 @@ class Models:
 
     def pair_masters(self, optimized: Iterable[torch.Tensor]) -> None:
         """Find the copies that an optimizer holds in the place of weights, while they are still equal."""
+        self.forget_weights()
         weights, free = self.weights(), {id(tensor): tensor for tensor in optimized}
         missed = [weight for weight in weights if free.pop(id(weight.slot.stepped.tensor), None) is None]
         for weight in missed:

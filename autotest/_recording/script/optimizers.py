@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autotest._recording.script import digests
 from autotest._recording.script.events import Held, Skipped, Update
 from autotest._recording.script.models import Weight
 from autotest._recording.script.probe import Probe
@@ -19,7 +20,6 @@ from autotest._recording.script.weights import WeightWatch, label, take_over
 
 # These choose an implementation, and not what it computes.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
-_LARGE = 1 << 18  # elements; the norm of a larger state is not worth another pass over it
 
 
 def _plain(value: Any) -> Any:
@@ -150,7 +150,9 @@ class OptimizerWatch:
         gradient = stretch.tensor.grad
         if gradient is None or (values := stretch.of(gradient)) is None:
             return None
-        held.gradient = self._probe.see(values, self._probe.records(self._probe.steps), has_norm=True)
+        held.gradient = self._probe.see(
+            values, self._probe.records(self._probe.steps), has_norm=True, in_turns=True
+        )
         held.gradient.is_term = is_term(gradient)
         if norms := [norms.get(held.piece.key) for norms in self._weights.norms]:
             now = held.gradient.norm or 0.0
@@ -163,7 +165,8 @@ class OptimizerWatch:
         state, counter = _state_of(optimizer, stretch)
         keeps = probe.records(probe.steps) and probe.orders.keeps_updates
         held.state = {
-            name: probe.see(values, keeps, values.numel() < _LARGE) for name, values in state.items()
+            name: probe.see(values, keeps, values.numel() < digests.LARGE, in_turns=True)
+            for name, values in state.items()
         }
         self._read(counter, functools.partial(setattr, held, "counter"))
         return state
@@ -174,7 +177,8 @@ class OptimizerWatch:
         optimized = set(map(id, self._probe.optimized()))
         for weight in self._probe.models.weights():
             stretch = weight.slot.parameter
-            if weight.slot.is_buffer and (values := stretch.of(stretch.tensor)) is not None:
+            buffer = weight.slot.module._buffers.get(weight.slot.attribute) if weight.slot.is_buffer else None
+            if (values := stretch.of(buffer)) is not None:
                 update.buffers[weight.key] = self._probe.see(values, False)
             if (
                 not weight.slot.master
@@ -206,6 +210,8 @@ class OptimizerWatch:
                 self._finished.add(weight.key)
             update.held.append(held)
         probe.emit(update)
+        if not self._stepping:
+            probe.models.forget_weights()
         if not self._stepping and self._flushed != probe.steps:
             self._flushed = probe.steps
             probe.flush()

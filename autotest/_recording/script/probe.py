@@ -91,10 +91,24 @@ class Probe:
             for group in getattr(reference(), "param_groups", ()):
                 yield from group["params"]
 
-    def see(self, values: torch.Tensor, keeps: bool, has_norm: bool = False, has_rows: bool = False) -> Seen:
-        """Its digest is filled in by `flush` at the latest. With `keeps`, the tensor goes to disk."""
+    def see(
+        self,
+        values: torch.Tensor,
+        keeps: bool,
+        has_norm: bool = False,
+        has_rows: bool = False,
+        in_turns: bool = False,
+    ) -> Seen:
+        """Its digest is filled in by `flush` at the latest. With `keeps`, the tensor goes to disk.
+
+        `in_turns` is for a gradient or a state. If it is large, each step looks at another part of it, since
+        a difference anywhere in it also shows in its weight.
+        """
         keeps = keeps and self._can_write and can_store(values)
-        summary = digests.summary_of(values, has_norm, has_rows, is_name=bool(self.orders.recorded_steps))
+        is_name = bool(self.orders.recorded_steps)
+        summary = digests.summary_of(
+            values, has_norm, has_rows, is_name, self.steps if in_turns and not is_name else None
+        )
         if not keeps:
             self._pending.append(summary)
             return summary.seen

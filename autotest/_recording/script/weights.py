@@ -45,6 +45,8 @@ class WeightWatch:
     def open_step(self) -> None:
         if self._opened != self._probe.coming_step:
             self._opened = self._probe.coming_step
+            if self._opened > 1:  # in the first forward pass, wrappers and lazy modules still replace tensors
+                self._probe.models.keep_weights()
             self.look()
 
     def look(self, only_new: bool = False) -> None:

@@ -56,6 +56,8 @@ def _common_lines(unit: Unit, own: torch.Tensor, ways: tuple[str, str]) -> Segme
                 found[at] = beside
         targets = torch.tensor(found)
     source = (targets >= 0).nonzero().flatten()
+    if len(unit.piece.shape) == 1 and int((targets[source].diff() != 1).sum()) * 4 > len(source):
+        return None  # single numbers that are equal by chance
     return Segment(unit, source, targets[source], ways)
 
 

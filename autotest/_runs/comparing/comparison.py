@@ -231,8 +231,8 @@ class Comparison:
             self._enter(judging.sightings(scales, count), lined_up.finding)
         finally:
             verdict.tensors = _table(list(scales.table()))
+            verdict.steps = max((step for step, _ in scales.shown), default=0)
             verdict.leave_undecided(scales.notes)
-        verdict.steps = count
         if lined_up.obstacle:
             raise CannotLineUp(lined_up.obstacle)
         if not verdict.new and followed.parted_at is None:

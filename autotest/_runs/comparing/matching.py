@@ -169,14 +169,16 @@ class Matcher:
                 for unit in offered
                 if unit not in taken and unit.piece.twin == piece.twin and _dtype(unit) == seen.dtype
             ]
-            if key not in found and not is_plain and free:
+            # Single numbers repeat, above all in half precision, so a bias goes by its weight.
+            is_bias = len(piece.shape) == 1 and key != _sibling(key, "weight") in wanted
+            if key not in found and not (is_plain or is_bias) and free:
                 free.sort(key=lambda unit: unit not in namesakes)
                 if segments := segments_of(self._store.get(seen.file or ""), free):
                     found[key] = Source(piece.shape, segments=segments)
         return found
 
     def _by_siblings(self, helds: Mapping[str, Held], found: dict[str, Source]) -> None:
-        """A bias of zeros lies as the rows of its weight do."""
+        """A bias lies as the rows of its weight do."""
         for key, held in helds.items():
             weight = found.get(_sibling(key, "weight"))
             if key in found or weight is None or len(shape := held.piece.shape) != 1:
