@@ -14,6 +14,7 @@ from autotest._recording.script.store import memory_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COLUMNS, _SAMPLES, _CHUNK = 128, 32, 1 << 18
+_NORM_ROW = 2048
 LARGE, _TURNS = 1 << 16, 8
 _MOST_ROWS, _ROW_SAMPLES = 1024, 512
 _WIDEST, SKETCH_WIDTH = 128, 32
@@ -32,13 +33,17 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def norm_of(tensor: torch.Tensor) -> torch.Tensor:
-    """In float32 or better. A narrower tensor is widened chunk by chunk, to spare memory."""
-    if tensor.dtype in (torch.float32, torch.float64):
-        return torch.linalg.vector_norm(tensor)
-    chunks = _flat(tensor).split(_CHUNK)
-    return torch.linalg.vector_norm(
-        torch.stack([torch.linalg.vector_norm(chunk.float()) for chunk in chunks])
-    )
+    """Row by row, since torch's one sum over a large tensor loses digits.
+
+    A narrow dtype is widened in chunks.
+    """
+    flat, norm = _flat(tensor), torch.linalg.vector_norm
+    if flat.dtype not in (torch.float32, torch.float64):
+        return norm(torch.stack([norm_of(chunk.float()) for chunk in flat.split(_CHUNK)]))
+    if (count := flat.numel()) <= _NORM_ROW:
+        return norm(flat)
+    body = count - count % _NORM_ROW
+    return norm_of(torch.cat([norm(flat[:body].view(-1, _NORM_ROW), dim=1), flat[body:]]))
 
 
 @dataclass
@@ -92,14 +97,19 @@ def summary_of(
     head, norm_bytes, rows = [], 0, len(tensor) if has_rows and count and tensor.ndim else 0
     if has_norm and flat.is_floating_point():
         head.append(norm_of(flat).reshape(1).view(torch.uint8))
-        norm_bytes = len(head[0])
+        norm_bytes = head[0].numel()
     if rows := rows if rows <= _MOST_ROWS else 0:
         columns = bits.view(rows, -1)[:, :: count // rows // _ROW_SAMPLES + 1]
         head.append((columns * _multipliers(bits.device)[: columns.shape[1]]).sum(1).view(torch.uint8))
     data = torch.cat(parts).view(torch.uint8)
     seen = Seen(tuple(tensor.shape), dtype_text(tensor.dtype))
     return Summary(
-        seen, torch.cat([*head, data]) if head else data, norm_bytes, rows, len(parts[0]), flat.element_size()
+        seen,
+        torch.cat([*head, data]) if head else data,
+        norm_bytes,
+        rows,
+        parts[0].numel(),
+        flat.element_size(),
     )
 
 

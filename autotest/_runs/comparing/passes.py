@@ -1,6 +1,7 @@
 """Judge one step's forward and backward pass, and find the module at which a difference arises."""
 
 import math
+import statistics
 from collections.abc import Iterator
 
 from autotest._runs.comparing import activations, symptoms
@@ -10,7 +11,7 @@ from autotest._runs.comparing.measures import Measure, Row, is_half
 from autotest._runs.comparing.samples import precision_of
 from autotest._runs.comparing.scales import CannotLineUp, DrawsDiffer, Scales
 from autotest._runs.comparing.sides import Sides
-from autotest._runs.comparing.weights import rescalings
+from autotest._runs.comparing.weights import norm_error, rescalings
 from autotest._runs.sightings import Sighting, Stage, also, named, sighting, some
 
 _ARRANGED = "it may only be arranged in another way, since what follows from it is right"
@@ -184,6 +185,7 @@ class PassJudge:
 
         A division by a whole number after a norm that was only logged is no clipping.
         """
+        self._undo_rounded_norm()
         at_step, ratios = self._both(kinds.GRADIENT, kinds.SCALE), self._ratios(kinds.UNCLIPPED_NORM)
         clipped = [
             (one, two) for one, two in ratios if (one and not _is_whole(one)) or (two and not _is_whole(two))
@@ -205,6 +207,21 @@ class PassJudge:
         if is_seen_in_both or len(early) < len(at_step) or symptoms.factor_of(early):
             return early, "" if at_step else "clipping hides that from the optimizer in this step"
         return at_step, ""
+
+    def _undo_rounded_norm(self) -> None:
+        """A norm over whole gradients rounds otherwise than one over shards, and clipping passes that on to
+        all.
+        """
+        ratios = [
+            one / two for one, two in self._ratios(kinds.UNCLIPPED_NORM) if one and two and not _is_whole(two)
+        ]
+        ratio, rows = statistics.median(ratios or [1.0]), self._scales.rows(self._number, kinds.GRADIENT)
+        if self._sides.floor / 4 < abs(ratio - 1) < 0.02 and abs(ratio - 1) <= 2 * norm_error(
+            self._sides, rows
+        ):
+            self._scales.rows(self._number, kinds.UNCLIPPED)  # which are made from these as they are now
+            for row in rows:
+                row.measure = row.measure.times(ratio)
 
     def _first_gradient(self) -> Row | None:
         self._wrong(kinds.FIRST_GRADIENT, is_shown=False)

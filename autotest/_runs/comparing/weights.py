@@ -196,6 +196,22 @@ def earlier_gradient_rows(sides: Sides, what: str, at_step: list[Row], moment: s
     return rows
 
 
+def norm_error(sides: Sides, rows: list[Row]) -> float:
+    """The share by which torch's float32 norm of the follower's gradients is off.
+
+    On the CPU it grows with their size.
+    """
+    rounded = exact = 0.0
+    for row in rows:
+        if (seen := row.extra["pairs"][0].held.gradient) and seen.file and seen.norm:
+            gradient = sides.store.get(seen.file)
+            rounded, exact = (
+                rounded + float(torch.linalg.vector_norm(gradient.float())) ** 2,
+                exact + seen.norm**2,
+            )
+    return abs(math.sqrt(rounded / exact) - 1) if exact else 0.0
+
+
 def pooled_row(sides: Sides, what: str, rows: list[Row]) -> list[Row]:
     """The part of the error of all gradients together that a wrong scale makes. Rounding has little of it."""
     total = sum((row.measure for row in rows), Measure())
