@@ -55,6 +55,16 @@ def average_gradients():
             average(gradient)
 
 
+def clip():
+    if BUG == "clipped_by_value":
+        nn.utils.clip_grad_value_(model.parameters(), 0.2)
+    elif BUG == "clipped_tensor_by_tensor":
+        for parameter in model.parameters():
+            nn.utils.clip_grad_norm_(parameter, 0.2)
+    else:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+
+
 dist.init_process_group("gloo")
 torch.manual_seed(SEED + RANK)
 model = RandomFeatures().to(DTYPE)
@@ -67,6 +77,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9, nesterov=T
 
 for step in range(STEPS):
     inputs, targets = share(regression_batch(step))
+    if BUG == "targets_of_first_rank":
+        targets = regression_batch(step)[1][: len(inputs)]
     optimizer.zero_grad()
     with autocast():
         loss = squared_error(model(inputs), targets)
@@ -76,7 +88,7 @@ for step in range(STEPS):
     if BUG != "one_step_not_reduced" or step != 2:
         average_gradients()
     if setting("CLIP", 1):
-        nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+        clip()
     optimizer.step()
     log(step, loss)
 finish()

@@ -1,13 +1,14 @@
-"""Every sound run and every fault of the scripts in this folder, with what `watch` and `compare` must say.
+"""The sound runs and faults of the scripts in this folder, with what `watch` and `compare` must say.
 
 The scripts know nothing of autotest. `BUG=name` switches a fault on, `PRECISION` is float32, autocast or
 bfloat16, and `SEED` changes weights and data. What is expected follows from the fault, and is never copied
-from a report. `benchmarks/script_faults.py` runs the table.
+from a report. `held_out.py` adds its rows, and `benchmarks/script_faults.py` runs the table.
 """
 
 from pathlib import Path
 
 from forking import TRANSFORMERS
+from scripts import held_out
 from scripts.rows import SOUND, Expected, Row, Script
 
 ROWS: list[Row] = []
@@ -327,3 +328,5 @@ accelerate.fault("unwrapped_model", Expected(UNREDUCED), watch=True)
 accelerate.fault("schedule_too_fast", Expected("optimizer", 2), source="transformers#24088")
 accelerate.fault("divided_again", Expected(WRONG_LOSS, factor=0.5), reference="ACCUM=1")
 accelerate.fault("clipped_each_micro_batch", Expected("gradient"), reference=SOUND)
+
+ROWS += held_out.ROWS

@@ -41,8 +41,12 @@ torch.manual_seed(SEED + RANK if BUG == "teacher_seeded_by_rank" else SEED)
 teacher = Regressor().to(DTYPE).requires_grad_(False).eval()
 student = Regressor().to(DTYPE)
 student.stem.requires_grad_(False)
+if BUG == "frozen_bias_missed":
+    student.stem.bias.requires_grad_(True)
 model = torch.nn.parallel.DistributedDataParallel(student) if WORLD > 1 else student
 averaged = copy.deepcopy(student).requires_grad_(False).eval()
+if BUG == "average_shares_storage":
+    averaged.load_state_dict(student.state_dict(), assign=True)
 optimizer = torch.optim.AdamW([p for p in student.parameters() if p.requires_grad], lr=0.03)
 
 evaluate()

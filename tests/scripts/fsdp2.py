@@ -47,11 +47,13 @@ optimizer = torch.optim.AdamW(
 for step in range(STEPS):
     batch = share(token_batch(step))
     for micro_step in range(ACCUM):
-        tokens, labels = share(batch, micro_step, ACCUM)
+        tokens, labels = share(batch, 0 if BUG == "first_micro_batch_again" else micro_step, ACCUM)
         model.set_requires_gradient_sync(micro_step == (0 if BUG == "synced_too_early" else ACCUM - 1))
         loss = cross_entropy(model(tokens), labels)
         (loss / ACCUM).backward()
     shards = [p for p in model.parameters() if isinstance(p, DTensor) and p.grad is not None]
+    if BUG == "only_blocks_clipped":
+        shards = list(model.blocks.parameters())
     if BUG == "clipped_by_shard":
         norm = torch.nn.utils.get_total_norm([p.grad.to_local() for p in shards])
         for parameter in shards:

@@ -46,8 +46,10 @@ for step in range(STEPS):
     critic.zero_grad()
 
     with autocast():
-        forger_loss = softplus(-critic(fake).float()).mean()
-    forger.zero_grad()
+        scores = critic(fake).float()
+    forger_loss = -softplus(scores).mean() if BUG == "saturating_loss" else softplus(-scores).mean()
+    if BUG != "generator_not_zeroed":
+        forger.zero_grad()
     forger_loss.backward()
     forger_optimizer.step()
     log(step, critic_loss + forger_loss)

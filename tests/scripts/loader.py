@@ -21,6 +21,10 @@ class Sentences(Dataset):
 
 def pad(samples):
     sentences, labels = zip(*samples, strict=True)
+    if BUG == "sorted_without_labels":
+        sentences = sorted(sentences, key=len, reverse=True)
+    if BUG == "truncated":
+        sentences = [words[:12] for words in sentences]
     return {"words": nn.utils.rnn.pad_sequence(sentences, batch_first=True), "labels": torch.stack(labels)}
 
 
@@ -61,7 +65,8 @@ for epoch in range(EPOCHS):
             loss = cross_entropy(model(batch["words"], mask=batch["words"] != 0), batch["labels"])
         loss.backward()
         optimizer.step()
-        schedule.step()
+        if BUG != "schedule_per_epoch" or (step + 1) % len(loader) == 0:
+            schedule.step()
         optimizer.zero_grad()
         log(step, loss)
 finish()

@@ -22,11 +22,15 @@ optimizer = torch.optim.AdamW(masters.values(), lr=0.01)
 
 for step in range(STEPS):
     inputs, targets = share(regression_batch(step))
+    if BUG == "targets_broadcast":
+        targets = targets[:, None]
     loss = squared_error(model(inputs.bfloat16()), targets)
     loss.backward()
     for parameter, master in masters.items():
         master.grad = parameter.grad.float() / (1 if BUG == "not_divided" else WORLD)
         dist.all_reduce(master.grad)
+        if BUG == "masters_copied_each_step":
+            master.data.copy_(parameter.data)
     optimizer.step()
     for parameter, master in masters.items():
         if BUG != "head_not_copied_back" or parameter is not model.head.weight:

@@ -57,6 +57,8 @@ def load():
     if BUG == "moments_lost":
         state["optimizer"]["state"].clear()
     optimizer.load_state_dict(state["optimizer"])
+    if BUG == "rate_from_the_settings":
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"]
     if BUG != "schedule_lost":
         schedule.load_state_dict(state["schedule"])
     if BUG != "random_state_lost":
@@ -65,7 +67,7 @@ def load():
 
 
 def batches(start):
-    first_epoch, done = divmod(start, len(loader))
+    first_epoch, done = divmod(start + 1 if start and BUG == "one_batch_skipped" else start, len(loader))
     for epoch in itertools.count(0 if BUG == "order_of_first_epoch" else first_epoch):
         sampler.set_epoch(epoch)
         yield from itertools.islice(loader, 0 if BUG == "epoch_begun_again" else done, None)

@@ -15,7 +15,8 @@ for step in range(STEPS + 1):
     inputs, targets = share(regression_batch(step))
     with torch.autocast("cpu", torch.float16):
         loss = squared_error(model(inputs), targets)
-    scaler.scale(loss).backward()
+    scaled = scaler.scale(loss)
+    (loss if BUG == "unscaled_loss_backward" else scaled).backward()
     if setting("CLIP", 1):
         if BUG != "clipped_while_scaled":
             scaler.unscale_(optimizer)

@@ -29,6 +29,8 @@ class Records(IterableDataset):
         for index, record in enumerate(zip(*regression_batch(0, 20 * BATCH), strict=True)):
             if index % WORLD != RANK and BUG != "not_sharded":
                 continue
+            if BUG == "sharded_twice" and index // WORLD % WORLD != RANK:
+                continue
             batch = index // (PER_DEVICE * WORLD)
             if worker is None or batch % worker.num_workers == worker.id or BUG == "workers_repeat":
                 yield record

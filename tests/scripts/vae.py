@@ -32,6 +32,8 @@ class Autoencoder(nn.Module):
     def forward(self, inputs):
         mean, log_variance = self.encoder(inputs).chunk(2, -1)
         deviation = (log_variance if BUG == "variance_for_deviation" else log_variance / 2).exp()
+        if BUG == "deviation_detached":
+            deviation = deviation.detach()
         return self.decoder(mean + deviation * torch.randn_like(mean)), mean, log_variance
 
 
@@ -50,6 +52,8 @@ for step in range(STEPS):
     with autocast():
         rebuilt, mean, log_variance = model(inputs)
     divergence = (mean.square() + log_variance.exp() - log_variance - 1).float().sum() / 2
+    if BUG == "divergence_averaged_over_latents":
+        divergence = divergence / LATENT
     rows = BATCH if BUG == "divergence_by_global_batch" else len(inputs)
     loss = squared_error(rebuilt, inputs) + divergence / rows
     optimizer.zero_grad()

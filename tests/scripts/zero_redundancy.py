@@ -9,10 +9,13 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 dist.init_process_group("gloo")
 torch.manual_seed(SEED)
 model = torch.nn.parallel.DistributedDataParallel(Regressor().to(DTYPE))
-optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.02)
+algorithm = torch.optim.AdamW if BUG == "decay_by_default" else torch.optim.Adam
+optimizer = ZeroRedundancyOptimizer(model.parameters(), algorithm, lr=0.02)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
     optimizer.optim if BUG == "inner_optimizer_scheduled" else optimizer, 6
 )
+if BUG == "first_rate_skipped":
+    schedule.step()
 
 for step in range(STEPS):
     inputs, targets = share(regression_batch(step))
