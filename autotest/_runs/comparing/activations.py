@@ -7,7 +7,7 @@ under test, such as one token's vector, is held against the nearest row of the r
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -86,6 +86,7 @@ class Table:
     calls: torch.Tensor  # which of `outputs` each row is from
     outputs: list[Output]
     width: int  # before any sketch
+    is_sum: bool = False  # of the ranks' terms
 
 
 def _tables(outputs: list[Output], store: Store, with_gradients: bool) -> Iterator[Table]:
@@ -130,7 +131,8 @@ def _tables(outputs: list[Output], store: Store, with_gradients: bool) -> Iterat
         turns[one.rank] += 1
     groups = list(teams.values())
     if len({len(group) for group in groups}) == 1 and len(groups[0]) > 1 and outputs[0].call.talks_with:
-        yield table(groups, lambda tensors: sum(tensors[1:], tensors[0]), not with_gradients, width)
+        summed = table(groups, lambda tensors: sum(tensors[1:], tensors[0]), not with_gradients, width)
+        yield replace(summed, is_sum=True)
         if not outputs[0].seen.is_sketch:
             yield table(groups, lambda tensors: torch.cat(tensors, 1), True, width * len(groups[0]))
 
@@ -140,7 +142,7 @@ def _alike(table: Table, other: Table) -> Table:
     if table.values.shape[1] == other.values.shape[1] or not is_wide(table.values):
         return table
     gradients = None if table.gradients is None else sketch(table.gradients).double()
-    return Table(sketch(table.values).double(), gradients, table.calls, table.outputs, table.width)
+    return replace(table, values=sketch(table.values).double(), gradients=gradients)
 
 
 def _features(table: Table) -> torch.Tensor:
@@ -249,6 +251,7 @@ class Weighting:
     by_call: list[tuple[Output, float, int]]  # with the factor, and the number of rows that have a gradient
     per_call: Measure  # what is left when each call's factor is taken out
     per_row: Measure
+    is_sum: bool  # each rank has a term of the gradient
 
 
 def _weighting(
@@ -272,7 +275,7 @@ def _weighting(
         (output, float(factors[at]), int(counts[at])) for at, output in enumerate(one.outputs) if counts[at]
     ]
     whole = Measure.between(ours, theirs)
-    return whole, Weighting(whole.factor, by_call, without(factors[calls]), without(products / squares))
+    return whole, Weighting(whole.factor, by_call, without(factors[calls]), without(products / squares), one.is_sum)
 
 
 def gradient_rows(sides: Sides, what: str, only_first: bool) -> list[Row]:

@@ -1,5 +1,6 @@
 """Judge one step's forward and backward pass, and find the module at which a difference arises."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -323,9 +324,7 @@ class PassJudge:
         )
 
     def _origin(self, wrong: list[Row]) -> tuple[str | None, str]:
-        """The module whose backward is to blame, if that is not the first wrong weight's own, and a
-        sentence.
-        """
+        """The module whose backward is to blame, if one is, and a sentence about where the fault begins."""
         first = self._first_gradient()
         if first is None:
             return None, ""
@@ -344,15 +343,16 @@ class PassJudge:
             return None, symptoms.weighting_text(first)
         self._wrong(kinds.OUTPUT_GRADIENT)
         rows, names = self._scales.rows(self._number, kinds.OUTPUT_GRADIENT), [row.name for row in wrong]
-        bad = [row for row in rows if row.excess > 1]
+        owners = {name.rpartition(".")[0] for name in names}
+        # A term is right if a sum is still to come, but not for a module whose own weights then go wrong.
+        terms = [row for row in rows if row.extra["weighting"].is_sum and row.extra["module"] in owners]
+        bad = [row for row in rows if row.excess > 1 or row in terms]
         real = [row for row in bad if any(_is_within(name, row.extra["module"]) for name in names)]
         if not real:
             self._scales.excuse(bad, _ARRANGED)
             return None, "the gradients of all modules' outputs are right, apart from the scale of the loss"
-        last_right = max(
-            (at for at, row in enumerate(rows[: rows.index(real[0])]) if row.excess <= 1), default=0
-        )
-        origin = next(row for row in rows[last_right:] if row.excess > 1)
+        last_right = max((at for at, row in enumerate(rows[: rows.index(real[0])]) if row not in bad), default=0)
+        origin = next(row for row in rows[last_right:] if row in bad)
         module = _giver(origin, rows[last_right])
         text = (
             f"it arises in the backward of {module or 'the model'}, which hands a wrong gradient to the "
@@ -372,13 +372,8 @@ def _giver(wrong: Row, last_right: Row) -> str:
     names = [last_right.extra["module"], wrong.extra["module"]]
     if around := [name for name in takers if _is_within(names[0], name)]:
         return max(around, key=len)
-    parts = [name.split(".") for name in names]
-    common = [one for one, two in zip(*parts, strict=False) if one == two]
-    return ".".join(
-        parts[0][
-            : next((at for at, (one, two) in enumerate(zip(*parts, strict=False)) if one != two), len(common))
-        ]
-    )
+    pairs = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(one for one, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _is_whole(ratio: float) -> bool:

@@ -38,36 +38,36 @@ def accumulation(step: Step) -> int:
     return max(len(own.losses) for own in step.ranks.values()) or 1
 
 
+def _counts(step: Step) -> dict[str, int]:
+    world, parts, accumulated = len(step.ranks), len(samples.data_ranks(step)) or 1, accumulation(step)
+    return {
+        "the number of ranks": world,
+        "the number of accumulation steps": accumulated,
+        "the number of ranks times that of accumulation steps": world * accumulated,
+        "the number of data-parallel ranks": parts,
+        "the number of ranks that share a sample": world // parts,
+        "the number of data-parallel ranks times that of accumulation steps": parts * accumulated,
+    }
+
+
 def factor_text(factor: float, sides: Sides) -> str:
-    counts = []
-    for whose, step in (("", sides.test), (" in the reference", sides.reference)):
-        world, parts, accumulated = len(step.ranks), len(samples.data_ranks(step)) or 1, accumulation(step)
-        ranks = {"the number of ranks": world}
-        if 1 < parts < world:
-            ranks |= {
-                "the number of data-parallel ranks": parts,
-                "the number of ranks that share a sample": world // parts,
-            }
-        own = {**ranks, "the number of accumulation steps": accumulated}
-        if accumulated > 1:
-            own |= {
-                f"{name} times the accumulation steps": count * accumulated
-                for name, count in ranks.items()
-                if count > 1
-            }
-        counts += [(f"{name}{whose}", count) for name, count in own.items() if count > 1]
-    meanings = [
-        meaning
-        for name, count in counts
-        for meaning, number in ((name, count), (f"one over {name}", 1 / count))
-        if abs(factor / number - 1) < _NEAR
-    ]
+    """What differs between the runs explains a factor best, and one count better than a product."""
+    actual, expected = _counts(sides.test), _counts(sides.reference)
+    ratios = {
+        name if expected[name] == 1 else f"{name}, {count}, over the reference's {expected[name]}": count / expected[name]
+        for name, count in actual.items()
+    }
     text = f"it is {factor:.6g} times the reference's"
-    return (
-        f"{text}, which is {' or '.join([m for m in meanings if 'reference' not in m] or meanings)}"
-        if meanings
-        else text
-    )
+    for counts, most in ((ratios, 2), (ratios, None), (actual, 2), (actual, None)):
+        meanings = [
+            meaning
+            for name, count in list(counts.items())[:most]
+            for meaning, number in ((name, count), (f"one over {name}", 1 / count))
+            if count != 1 and abs(factor / number - 1) < _NEAR
+        ]
+        if meanings:
+            return f"{text}, which is {' or '.join(meanings if most else meanings[:1])}"
+    return text
 
 
 def missing_reduction(sides: Sides, row: Row) -> str:
