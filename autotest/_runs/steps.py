@@ -153,6 +153,10 @@ class Step:
     number: int  # counted from 1 over the whole run
     ranks: dict[int, RankStep]
 
+    @property
+    def has_drawn(self) -> bool:
+        return any(own.has_drawn for own in self.ranks.values())
+
     def keep_calls(self, count: int | None) -> None:
         for own in self.ranks.values():
             own.calls = own.calls[:count]

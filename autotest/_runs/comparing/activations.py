@@ -275,7 +275,9 @@ def _weighting(
         (output, float(factors[at]), int(counts[at])) for at, output in enumerate(one.outputs) if counts[at]
     ]
     whole = Measure.between(ours, theirs)
-    return whole, Weighting(whole.factor, by_call, without(factors[calls]), without(products / squares), one.is_sum)
+    return whole, Weighting(
+        whole.factor, by_call, without(factors[calls]), without(products / squares), one.is_sum
+    )
 
 
 def gradient_rows(sides: Sides, what: str, only_first: bool) -> list[Row]:

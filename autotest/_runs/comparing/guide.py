@@ -342,7 +342,7 @@ class Guide:
             and all(own is not None and torch.equal(own, first) for own in tensors)
         )
         is_row_for_row = len(drawn) == 1 and [sample.row for sample in rows] == list(range(rows[0].rows))
-        has_drawn = any(own.has_drawn for own in step.ranks.values())
+        has_drawn = step.has_drawn
         if has_drawn and not (fits and is_row_for_row):
             self.unmatched[step.number].add(op)
         return first if fits else None

@@ -30,6 +30,7 @@ class LinedUp:
     followed: Followed
     finding: Sighting | None = None
     obstacle: str = ""
+    must_draw_alike: bool = False  # no draw was forced, since the runs should have the same by themselves
 
 
 def _data(step: Step) -> list[str]:
@@ -53,36 +54,38 @@ def _draws_data(steps: list[Step]) -> bool:
 
 
 class Liner:
-    def __init__(
-        self, leader: Recorded, follow: Follow, ranks: int | None, test_leads: bool, is_stored: bool
-    ) -> None:
-        """`ranks` is the follower's number of ranks, if that is known ahead."""
+    def __init__(self, leader: Recorded, follow: Follow, ranks: int | None, test_leads: bool) -> None:
+        """`ranks` is the follower's number of ranks, if that is known ahead.
+
+        Only a stored reference leads.
+        """
         self._leader, self._follow, self._ranks = leader, follow, ranks
-        self._test_leads, self._is_stored = test_leads, is_stored
+        self._test_leads, self._is_stored = test_leads, not test_leads
         self._passes = Loaders(leader).passes
-        self._has_drawn = any(own.has_drawn for step in leader.steps for own in step.ranks.values())
-        self._is_repeat = (
-            is_stored or leader.resumes_at is not None
-        )  # of a run that should give the same again
-        self.must_draw_alike = False
+        self._has_drawn = any(step.has_drawn for step in leader.steps)
+        self._is_repeat = self._is_stored or leader.resumes_at is not None  # it should give the same again
+        worlds = {len(step.ranks) for step in leader.steps}
+        self._must_draw_alike = self._is_repeat and worlds == {ranks or leader.world}
 
     def _try(self, plan: Plan) -> Followed:
-        follows_draws = self._has_drawn and not self.must_draw_alike
+        follows_draws = self._has_drawn and not self._must_draw_alike
         return self._follow(replace(plan, sources=(*plan.sources, DRAWS)) if follows_draws else plan)
 
-    def line_up(self) -> LinedUp:
+    def line_up(self, has_finding: Callable[[], bool]) -> LinedUp:
+        """With `has_finding`, the follower has shown a fault by itself, which no other try should hide."""
+        return replace(self._best_try(has_finding), must_draw_alike=self._must_draw_alike)
+
+    def _best_try(self, has_finding: Callable[[], bool]) -> LinedUp:
         leader, natural = self._leader, None
-        worlds = {len(step.ranks) for step in leader.steps}
-        self.must_draw_alike = self._is_repeat and worlds == {self._ranks or leader.world}
         needs_other_batches = (
             self._passes and self._ranks == 1 and len(samples.data_ranks(leader.steps[0])) > 1
         )
         if self._is_repeat or not needs_other_batches:
             natural = self._natural()
-            if natural.parted_at is None:
+            if natural.parted_at is None or has_finding():
                 return LinedUp(natural)
-            if self._should_match(natural):
-                return LinedUp(natural, self._data_finding(natural))
+            if self.should_match(natural):
+                return LinedUp(natural, self.data_finding(natural))
         tries = [natural] if natural else []
         positions = samples.data_positions(natural.steps[0]) if natural else {0: 0}
         for plan in self._plans(Plan(positions=positions)):
@@ -104,20 +107,14 @@ class Liner:
         best = max(tries, key=lambda followed: followed.parted_at or 0)
         return LinedUp(best, obstacle=self._why_not(best))
 
-    def lost_place(self) -> Sighting | None:
-        """The finding, if a straight run has the leader's samples up to its resume, and others after it."""
-        natural = self._follow(Plan())
-        is_lost = (natural.parted_at or 0) >= (self._leader.resumes_at or 1) and self._should_match(natural)
-        return self._data_finding(natural) if is_lost else None
-
     def _natural(self) -> Followed:
         """Draws that differ before a resume, or with other ranks, were never going to match."""
         natural = self._try(Plan())
         first, own = self._leader.steps[0], natural.steps[:1]
         is_other_world = own and len(own[0].ranks) != len(first.ranks)
         is_unseeded = own and not self._is_stored and draws_of(own[0]) != draws_of(first)
-        if self.must_draw_alike and self._has_drawn and (is_other_world or is_unseeded):
-            self.must_draw_alike = False
+        if self._must_draw_alike and self._has_drawn and (is_other_world or is_unseeded):
+            self._must_draw_alike = False
             return self._try(Plan())
         return natural
 
@@ -134,7 +131,7 @@ class Liner:
                 yield replace(plan, by_rank=True)
         yield replace(plan, sources=(ARGUMENTS,))
 
-    def _should_match(self, natural: Followed) -> bool:
+    def should_match(self, natural: Followed) -> bool:
         """Whether the runs have shown that they mean to see the same samples, and do so each time."""
         leader, number = self._leader, natural.parted_at or 1
         overlap, step = natural.overlaps[number], leader.steps[number - 1]
@@ -187,7 +184,7 @@ class Liner:
                 and (is_unforced or BATCHES in followed.plan.sources)
             )
             if is_drifting or is_altered or (is_unforced and self._trains_on_evaluation(followed, number)):
-                return LinedUp(followed, self._data_finding(followed))
+                return LinedUp(followed, self.data_finding(followed))
         return None
 
     def _trains_on_evaluation(self, followed: Followed, number: int) -> bool:
@@ -205,7 +202,7 @@ class Liner:
         } - _rows(reference)
         return bool(unused & _rows(test))
 
-    def _data_finding(self, followed: Followed) -> Sighting:
+    def data_finding(self, followed: Followed) -> Sighting:
         number = followed.parted_at or 1
         overlap, leader = followed.overlaps[number], self._leader
         step, reference = leader.steps[number - 1], followed.steps[-1]

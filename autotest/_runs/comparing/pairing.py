@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from autotest._recording.script.events import Held
-from autotest._recording.script.store import Store
 from autotest._runs.comparing.matching import Matcher, units_of
 from autotest._runs.comparing.wholes import Unit
 from autotest._runs.recordings import Recorded
@@ -13,8 +12,8 @@ from autotest._runs.watching.layout import Layout
 class Pairing:
     """A resumed leader has two stretches, which may have other ranks and so are matched apart."""
 
-    def __init__(self, leader: Recorded, store: Store, command: str) -> None:
-        self.leader, self.follower = leader, Recorded(command, 1, store)
+    def __init__(self, leader: Recorded, follower: Recorded) -> None:
+        self.leader, self.follower = leader, follower
         cut = (leader.resumes_at or len(leader.steps) + 1) - 1
         self._stretches = [steps for steps in (leader.steps[:cut], leader.steps[cut:]) if steps]
         self._units = [units_of(steps, leader.store) for steps in self._stretches]

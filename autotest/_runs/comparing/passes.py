@@ -351,7 +351,9 @@ class PassJudge:
         if not real:
             self._scales.excuse(bad, _ARRANGED)
             return None, "the gradients of all modules' outputs are right, apart from the scale of the loss"
-        last_right = max((at for at, row in enumerate(rows[: rows.index(real[0])]) if row not in bad), default=0)
+        last_right = max(
+            (at for at, row in enumerate(rows[: rows.index(real[0])]) if row not in bad), default=0
+        )
         origin = next(row for row in rows[last_right:] if row in bad)
         module = _giver(origin, rows[last_right])
         text = (

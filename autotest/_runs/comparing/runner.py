@@ -90,8 +90,8 @@ class Runner:
         (folder := self.folder / label).mkdir(parents=True)
         return Store([folder, *(path for store in others for path in store.folders)])
 
-    def discard(self, run: Recorded) -> None:
-        shutil.rmtree(run.store.folders[0], ignore_errors=True)
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def lead(self, script: Script, role: str, steps: int, watcher: Watcher | None) -> Recorded:
         """Record a run as it is.
@@ -177,7 +177,7 @@ class Runner:
     ) -> Followed:
         """It ends at the first step with other samples, or with dropout that cannot be matched."""
         label, count = self._label(role), len(leader.steps)
-        pairing = Pairing(leader, self._store(label, leader.store), str(command))
+        pairing = Pairing(leader, Recorded(str(command), 1, self._store(label, leader.store)))
         followed = Followed(pairing, plan, Guide(pairing, plan))
         looks_further = leader.is_whole and leader.resumes_at is not None
         stores = tuple(map(str, pairing.follower.store.folders))

@@ -54,7 +54,8 @@ def factor_text(factor: float, sides: Sides) -> str:
     """What differs between the runs explains a factor best, and one count better than a product."""
     actual, expected = _counts(sides.test), _counts(sides.reference)
     ratios = {
-        name if expected[name] == 1 else f"{name}, {count}, over the reference's {expected[name]}": count / expected[name]
+        name if expected[name] == 1 else f"{name}, {count}, over the reference's {expected[name]}": count
+        / expected[name]
         for name, count in actual.items()
     }
     text = f"it is {factor:.6g} times the reference's"

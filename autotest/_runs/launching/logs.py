@@ -50,7 +50,7 @@ class ProcessLog:
         if (
             self._kept_steps
             and event.step <= self._kept_steps + 1
-            and not isinstance(event, Alive | Raised | Fault)
+            and not isinstance(event, Alive | Raised | Fault | Hello)
         ):
             self.events.append(event)
         if isinstance(event, Hello):

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from autotest._runs.comparing.comparison import KeptReference, compare
+from autotest._runs.comparing.comparison import compare
+from autotest._runs.comparing.noise import KeptReference
 from autotest._runs.search.space import RANKS, Combination, Space
 from autotest._runs.session import Session
 from autotest._runs.verdict import Verdict

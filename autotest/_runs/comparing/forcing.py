@@ -1,0 +1,52 @@
+"""What a following run was forced to do, and which draws could not be forced."""
+
+from autotest._recording.script.events import ARGUMENTS, BATCHES, DRAWS
+from autotest._runs.comparing.lining_up import draws_of
+from autotest._runs.comparing.runner import Followed
+from autotest._runs.steps import Step
+
+
+def _random_states(step: Step) -> list[str]:
+    return [call.random_state for own in step.ranks.values() for call in own.calls if call.random_state]
+
+
+def unmatched_draws(followed: Followed, must_draw_alike: bool) -> dict[int, str]:
+    """By step. A model that draws in one run alone simply differs, as when it is left in evaluation mode."""
+    found = {}
+    for theirs, ours in zip(followed.pairing.leader.steps, followed.steps, strict=False):
+        if not (theirs.has_drawn and ours.has_drawn):
+            continue
+        is_unmatched = followed.guide.unmatched.get(ours.number) or _random_states(theirs) != _random_states(
+            ours
+        )
+        if must_draw_alike and draws_of(theirs) != draws_of(ours):
+            found[ours.number] = "the model draws other random numbers than the reference's"
+        elif DRAWS in followed.plan.sources and is_unmatched:
+            found[ours.number] = "the runs differ, but their models' random numbers could not be matched"
+    return found
+
+
+def _samples_text(followed: Followed) -> str:
+    how = "through its loaders' indices"
+    if ARGUMENTS in followed.plan.sources:
+        how = "as its models' arguments"
+    elif BATCHES in followed.plan.sources:
+        how = "in the place of its own batches and random data"
+    growth = followed.guide.growth
+    return how if growth == 1 else f"{how}, in batches {float(growth):g} times as large as its own"
+
+
+def forced_sentences(followed: Followed, test_leads: bool) -> list[str]:
+    who, other = ("the reference", "the run under test")[:: 1 if test_leads else -1]
+    pairing, forced = followed.pairing, followed.guide.forced
+    leader = pairing.leader
+    sentences = [
+        (not pairing.had_same_weights, f"{who} started from the weights of {other}, not from its own"),
+        (leader.trains, f"in each step, {who} went on from the weights, gradients and state of {other}"),
+        ("samples" in forced, f"{who} got the samples of {other} {_samples_text(followed)}"),
+        ("labels" in forced, f"the loss functions of {who} got the targets of {other}"),
+        ("length" in forced, f"len() of its loaders gave {who} the number of batches that {other} has"),
+        ("draws" in forced, f"{who} got the random numbers that {other} drew in forward, as for dropout"),
+        (leader.resumes_at, f"by its weights, the --then command goes on with step {leader.resumes_at}"),
+    ]
+    return [sentence for holds, sentence in sentences if holds]
