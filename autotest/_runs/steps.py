@@ -36,6 +36,7 @@ class RankStep:
     labels: list[Labels] = field(default_factory=list)
     backwards: list[Backward] = field(default_factory=list)
     skipped: list[Backward] = field(default_factory=list)  # by a gradient scaler
+    trials: int = 0  # how many of the first `backwards` the script has thrown away
     before: dict[str, Held] = field(default_factory=dict)  # what the optimizers had
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     optimizers: dict[str, str] = field(default_factory=dict)  # their classes
@@ -48,7 +49,7 @@ class RankStep:
 
     def take(self, event: Event) -> None:
         if isinstance(event, Weights):
-            self.start |= {held.piece.key: held for held in event.held if held.piece.key not in self.start}
+            self._take_weights(event)
             self.stages = event.stages
         elif isinstance(event, Call):
             self.calls.append(event)
@@ -58,6 +59,8 @@ class RankStep:
             self.labels.append(event)
         elif isinstance(event, Backward):
             self.backwards.append(event)
+        elif isinstance(event, Skipped) and not event.is_by_scaler:
+            self.trials = len(self.backwards)
         elif isinstance(event, Skipped):
             self.skipped, self.backwards = [*self.skipped, *self.backwards], []
         elif isinstance(event, Update):
@@ -66,6 +69,27 @@ class RankStep:
             self.loading.append(event)
             if len(self.loading) > 2 * _MOST_KEPT:
                 self._forget_evaluation()
+
+    def _take_weights(self, weights: Weights) -> None:
+        """The last look counts, but a buffer that a trial call has changed may be the rank's own since."""
+        for held in weights.held:
+            old = self.start.get(held.piece.key)
+            if (
+                old
+                and old.weight
+                and held.weight
+                and held.piece.is_buffer
+                and old.weight.digest != held.weight.digest
+            ):
+                held.weight.norm = None
+            self.start[held.piece.key] = held
+
+    def drop_trials(self) -> None:
+        self.skipped, self.backwards = (
+            [*self.skipped, *self.backwards[: self.trials]],
+            self.backwards[self.trials :],
+        )
+        self.trials = 0
 
     def _take_update(self, update: Update) -> None:
         """Of nested calls, the outermost has the gradient, and the innermost the settings and the state."""

@@ -13,7 +13,7 @@ WATCHED = """
 """
 COMPARED = """
     by_hand,BUG=not_divided  fsdp1  dtensor_parallel  sliced_parallel  sliced_parallel,BUG=bias_in_each_term
-    pipeline  loader  vae  seeded_by_rank,BUG=divided_by_ranks  ddp,BUG=schedule_per_rank
+    trial_run  pipeline  loader  vae  seeded_by_rank,BUG=divided_by_ranks  ddp,BUG=schedule_per_rank
     recompute,BUG=masks_drawn_again,ranks=1  resume,SAVE_EVERY=3,against(2),resumed(2)
     resume,BUG=moments_lost,resumed(2)  resume,BUG=epoch_begun_again,resumed(2)  inference,BUG=not_summed
 """

@@ -87,6 +87,7 @@ class CallWatch:
         if not self._calls:
             probe.process.send(Alive(has_model=True))
         if has_grad:
+            self._weights.look_after_trial()
             self._weights.open_step()
         if is_new and (has_grad or probe.records()):
             self._weights.look(only_new=True)
@@ -218,6 +219,8 @@ class CallWatch:
         if not self._calls:  # all of the model runs inside a compiled function
             probe.models.discover(None, probe.optimized())
             self._calls = 1
+        if probe.has_backward:
+            self._weights.look_after_trial()
         self._weights.open_step()
         if probe.orders.last_step is not None and probe.steps >= probe.orders.last_step:
             probe.halt()

@@ -195,7 +195,9 @@ class Backward(Event):
 
 @dataclass
 class Skipped(Event):
-    """A gradient scaler has dropped the backward passes since the last step."""
+    """The gradients of the backward passes since the last step have been dropped."""
+
+    is_by_scaler: bool = True  # or else by the script, which is told only in its first two steps
 
 
 @dataclass

@@ -62,8 +62,7 @@ class OptimizerWatch:
             by_tensor[id(weight.slot.stepped.tensor)].append(weight)
         for group in optimizer.param_groups:
             for tensor in group["params"]:
-                for weight in by_tensor.get(id(tensor)) or [None]:
-                    yield group, weight
+                yield from ((group, own) for own in by_tensor.get(id(tensor)) or [None])
 
     def before(self, optimizer: Any) -> None:
         """A call ahead of the first backward pass only makes the state, as `get_state_dict` does."""

@@ -5,13 +5,14 @@ import zlib
 
 import torch
 
-from autotest._recording.script.digests import norm_of
-from autotest._recording.script.events import Answer, Held, Weights
+from autotest._recording.script.digests import digest_of, norm_of
+from autotest._recording.script.events import Answer, Held, Piece, Skipped, Weights
 from autotest._recording.script.models import Weight
 from autotest._recording.script.probe import Probe
 from autotest._recording.script.tensors import local_values
 from autotest._recording.script.trainers.slots import Stretch
 
+_MOST_TRIALS = 16  # calls ahead of the first step
 _PERIOD = 65521  # of a perturbation; a prime, so that it does not repeat from row to row
 
 
@@ -37,6 +38,8 @@ class WeightWatch:
         self._probe = probe
         self._opened = 0  # the last step that has begun
         self._seen: set[str] = set()
+        self._left: dict[str, tuple[Piece, str]] = {}  # as the answers have left the weights, before step 1
+        self._last_set_up, self._looks_again, self._had_gradient = (0, 0, 0), 0, False
         self._reached: set[str] = set()
         self._sentinels: list[tuple[weakref.ref[torch.Tensor], float | None]] = []
         # By weight, in the present step: the norm after backward, and then wherever the script took one.
@@ -48,6 +51,32 @@ class WeightWatch:
             if self._opened > 1:  # in the first forward pass, wrappers and lazy modules still replace tensors
                 self._probe.models.keep_weights()
             self.look()
+
+    def look_after_trial(self) -> None:
+        """A script may try its model out, and only then wrap it, broadcast it or load weights into it."""
+        probe = self._probe
+        if probe.steps < 2 and probe.has_backward and self._had_gradient and not self._with_gradient():
+            probe.emit(Skipped(is_by_scaler=False))
+            probe.has_backward = False
+        if (
+            probe.steps
+            or not self._seen
+            or next(probe.optimized(), None) is None
+            or self._looks_again > _MOST_TRIALS
+        ):
+            return
+        self._looks_again += 1
+        if not probe.has_backward and self._set_up() != self._last_set_up:
+            probe.models.pair_masters(probe.optimized())
+            self._seen.clear()
+            self.look()
+
+    def _set_up(self) -> tuple[int, int, int]:
+        models = self._probe.models
+        versions = (
+            weight.slot.parameter.tensor._version for weight in models.weights() if not weight.slot.is_buffer
+        )
+        return sum(1 for _ in self._probe.optimized()), len(models.roots()), sum(versions)
 
     def look(self, only_new: bool = False) -> None:
         """What an optimizer has just updated has been seen then, so only a recording needs it again."""
@@ -76,8 +105,12 @@ class WeightWatch:
                 continue
             probe.devices.add(values.device)
             seen = probe.see(values, probe.records(), has_norm=True)
+            if not probe.steps and self._left.get(weight.key) == (weight.piece(slot.values), seen.digest):
+                continue
             held.append(Held(weight.piece(slot.values), seen, has_optimizer=has_optimizer(weight)))
             looked_at.append((weight, values))
+        if not probe.steps and next(probe.optimized(), None) is not None:
+            self._last_set_up = self._set_up()
         if not held:
             return
         if not probe.follows():
@@ -87,10 +120,13 @@ class WeightWatch:
         for weight, values in looked_at:
             perturbation = 0 if weight.slot.is_buffer else probe.orders.perturbation
             take_over(probe, answer, label(weight.key, "weight"), values, perturbation)
+            if not probe.steps:
+                self._left[weight.key] = weight.piece(weight.slot.values), digest_of(values)
 
     def after_backward(self, step: int) -> list[str]:
         """Returns the weights that have a gradient for the first time."""
         stretches = self._with_gradient()
+        self._had_gradient = bool(stretches)
         reached = [key for key in stretches if key not in self._reached]
         self._reached.update(reached)
         self.norms, self._sentinels = [], []

@@ -97,8 +97,9 @@ class Attempt:
         """When the run is over, the last is what came after the last call of an optimizer."""
         while True:
             number, logs = self.taken + 1, self.ranks.values()
+            needed = 2 if number == 1 and any(log.steps[1].trials for log in logs) else number
             is_ready = len(logs) == self.world and all(
-                log.complete >= number or log.has_ended for log in logs
+                log.complete >= needed or log.has_ended for log in logs
             )
             lead = max(log.stepped for log in logs)
             if number > lead + is_over or not (is_over or is_ready or lead - number > _MOST_LAG):
@@ -108,6 +109,8 @@ class Attempt:
                 own = log.steps.pop(number, None)
                 if own and (log.stepped >= number or number > lead):
                     own.end, ranks[rank] = log.steps[number + 1].start, own
+                    if number == 1 and not log.steps[2].trials:  # a script that always does so loses them
+                        own.drop_trials()
                 for late in [late for late in log.steps if late < number]:
                     del log.steps[late]
             if number <= lead:

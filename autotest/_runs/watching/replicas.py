@@ -93,7 +93,8 @@ class Replicas:
         entries = {
             place: (piece, seen)
             for place, (piece, seen) in entries_of(step, "start", lambda held: held.weight).items()
-            if place not in self._started and not (piece.is_buffer and (seen.norm is None or not seen.shape))
+            if place not in self._started
+            and not (piece.is_buffer and (seen.norm is None or not seen.shape or piece.is_broadcast))
         }
         self._started.update(entries)
         for place, (piece, seen) in entries_of(step, "start", lambda held: held.weight).items():
