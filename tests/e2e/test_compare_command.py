@@ -117,6 +117,17 @@ def test_it_stops_early_without_room(tmp_path):
     assert run.status == 5 and "Give fewer --steps" in run.entry["skipped_because"]
 
 
+def test_a_reference_that_resumes_from_the_run_is_pointed_to_tmp(tmp_path):
+    load = "if os.path.exists('saved'): net.load_state_dict(torch.load('saved'))"
+    run = autotest(
+        tmp_path,
+        "compare",
+        "--",
+        *write_loop(tmp_path, first=load, after="torch.save(net.state_dict(), 'saved')"),
+    )
+    assert run.status == 5 and "{tmp}" in run.entry["skipped_because"]
+
+
 def test_a_resume_that_begins_again_has_compared_nothing(tmp_path):
     script = write_loop(tmp_path)
     run = autotest(tmp_path, "compare", "--stop-after", 2, "--then", shlex.join(script), "--", *script)

@@ -62,7 +62,7 @@ class Comparison:
             return tries[-1]
 
         liner = Liner(leader, follow, command.ranks, test_leads)
-        lined_up = liner.line_up(has_finding=lambda: not test_leads and bool(self._verdict.new))
+        lined_up = liner.line_up(self._verdict)
         for other in tries:
             if other is not lined_up.followed:
                 shutil.rmtree(other.pairing.follower.store.folders[0], ignore_errors=True)

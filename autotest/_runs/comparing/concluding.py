@@ -9,10 +9,10 @@ from autotest._recording.script.events import ARGUMENTS
 from autotest._runs.commands import Command
 from autotest._runs.comparing import judging
 from autotest._runs.comparing.differences import Differences
-from autotest._runs.comparing.forcing import forced_sentences, unmatched_draws
+from autotest._runs.comparing.forcing import forced_sentences, has_unseen_data, unmatched_draws
 from autotest._runs.comparing.lining_up import LinedUp
 from autotest._runs.comparing.noise import KeptReference, Perturbation
-from autotest._runs.comparing.runner import Followed, ReferenceFailed, Runner
+from autotest._runs.comparing.runner import USE_TMP, Followed, ReferenceFailed, Runner
 from autotest._runs.comparing.scales import CannotLineUp, Circumstances, DrawsDiffer, Scales
 from autotest._runs.comparing.streams import Plan
 from autotest._runs.sightings import Sighting, Stage, sighting
@@ -71,7 +71,7 @@ class Concluder:
         if self.test_leads and followed.failure:
             raise ReferenceFailed(f"the reference failed: {followed.failure.message}")
         if self.test_leads and followed.blind_spot:
-            raise ReferenceFailed(f"in the reference, {followed.blind_spot}")
+            raise ReferenceFailed(f"in the reference, {followed.blind_spot}\n{USE_TMP}")
         if followed.blind_spot:
             raise CannotLineUp(followed.blind_spot)
         if (
@@ -89,6 +89,7 @@ class Concluder:
             must_draw_alike=lined_up.must_draw_alike,
             forces_arguments=ARGUMENTS in followed.plan.sources,
             has_own_divisor=followed.guide.has_own_divisor,
+            has_unseen_data=has_unseen_data(followed),
             growth=float(followed.guide.growth),
             has_fixed_divisor=lambda: self._has_fixed_divisor(followed),
         )
@@ -118,8 +119,7 @@ class Concluder:
             for old in () if is_known else new:
                 if old.step == found.step or old.finding.kind == "replica":
                     verdict.withdraw(old)
-            if verdict.add(found):
-                self.runner.session.on_finding(found.finding)
+            verdict.add(found)
             if not is_known:
                 return
 

@@ -1,8 +1,9 @@
 """What a following run was forced to do, and which draws could not be forced."""
 
-from autotest._recording.script.events import ARGUMENTS, BATCHES, DRAWS
+from autotest._recording.script.events import ARGUMENTS, BATCHES, DRAWS, Batch
 from autotest._runs.comparing.lining_up import draws_of
 from autotest._runs.comparing.runner import Followed
+from autotest._runs.comparing.samples import data_ranks
 from autotest._runs.steps import Step
 
 
@@ -24,6 +25,23 @@ def unmatched_draws(followed: Followed, must_draw_alike: bool) -> dict[int, str]
         elif DRAWS in followed.plan.sources and is_unmatched:
             found[ours.number] = "the runs differ, but their models' random numbers could not be matched"
     return found
+
+
+def has_unseen_data(followed: Followed) -> bool:
+    """Whether the runs may have other samples without that showing, as when a compiled function calls the
+    model.
+    """
+    leader, follower = followed.pairing.leader.steps[:1], followed.steps[:1]
+    if all(data_ranks(step) for step in (*leader, *follower)):
+        return False
+
+    def sources(steps: list[Step]) -> set[object]:
+        owns = [own for step in steps for own in step.ranks.values()]
+        batches = [event for own in owns for event in own.loading if isinstance(event, Batch)]
+        indices = {index for batch in batches for index in batch.indices or ()}
+        return {*indices, *(draw.seen.digest for own in owns for draw in own.draws if draw.call is None)}
+
+    return sources(leader) != sources(follower)
 
 
 def _samples_text(followed: Followed) -> str:

@@ -16,6 +16,7 @@ from autotest._runs.comparing.streams import Loaders, Plan
 from autotest._runs.recordings import Recorded
 from autotest._runs.sightings import Sighting, Stage, sighting
 from autotest._runs.steps import Step, data_in
+from autotest._runs.verdict import Verdict
 
 Follow = Callable[[Plan], Followed]
 
@@ -71,26 +72,33 @@ class Liner:
         follows_draws = self._has_drawn and not self._must_draw_alike
         return self._follow(replace(plan, sources=(*plan.sources, DRAWS)) if follows_draws else plan)
 
-    def line_up(self, has_finding: Callable[[], bool]) -> LinedUp:
-        """With `has_finding`, the follower has shown a fault by itself, which no other try should hide."""
-        return replace(self._best_try(has_finding), must_draw_alike=self._must_draw_alike)
+    def line_up(self, verdict: Verdict) -> LinedUp:
+        """After a known finding about the data it goes on to force the samples."""
+        return replace(self._best_try(verdict), must_draw_alike=self._must_draw_alike)
 
-    def _best_try(self, has_finding: Callable[[], bool]) -> LinedUp:
+    def _best_try(self, verdict: Verdict) -> LinedUp:
+        def is_new(found: Sighting) -> bool:
+            if is_known := verdict.is_known(found.finding):
+                verdict.add(found)
+            return not is_known
+
         leader, natural = self._leader, None
         needs_other_batches = (
             self._passes and self._ranks == 1 and len(samples.data_ranks(leader.steps[0])) > 1
         )
         if self._is_repeat or not needs_other_batches:
             natural = self._natural()
-            if natural.parted_at is None or has_finding():
+            # What a follower under test has shown by itself, no other try should hide.
+            if natural.parted_at is None or (self._is_stored and verdict.new):
                 return LinedUp(natural)
-            if self.should_match(natural):
-                return LinedUp(natural, self.data_finding(natural))
+            if self.should_match(natural) and is_new(finding := self.data_finding(natural)):
+                return LinedUp(natural, finding)
         tries = [natural] if natural else []
         positions = samples.data_positions(natural.steps[0]) if natural else {0: 0}
         for plan in self._plans(Plan(positions=positions)):
-            if ARGUMENTS in plan.sources and (found := self._unexplained(tries)):
-                return found
+            unexplained = self._unexplained(tries) if ARGUMENTS in plan.sources else None
+            if unexplained and is_new(finding := self.data_finding(unexplained)):
+                return LinedUp(unexplained, finding)
             for _ in range(3):
                 tries.append(followed := self._try(plan))
                 if followed.parted_at is None and not (followed.failure and followed.guide.forced):
@@ -168,7 +176,7 @@ class Liner:
         )
         return test >= reference or bool(reference % (test or 1)) or natural.parted_at != 1
 
-    def _unexplained(self, tries: list[Followed]) -> LinedUp | None:
+    def _unexplained(self, tries: list[Followed]) -> Followed | None:
         """Replacing the arguments would hide that the script itself has changed or misplaced the samples."""
         for followed in tries if self._leader.trains else ():
             if (number := followed.parted_at) is None:
@@ -184,7 +192,7 @@ class Liner:
                 and (is_unforced or BATCHES in followed.plan.sources)
             )
             if is_drifting or is_altered or (is_unforced and self._trains_on_evaluation(followed, number)):
-                return LinedUp(followed, self.data_finding(followed))
+                return followed
         return None
 
     def _trains_on_evaluation(self, followed: Followed, number: int) -> bool:

@@ -74,6 +74,12 @@ def refuse_if_unaligned(scales: Scales, sides: Sides, is_forward: bool) -> Sight
         return sighting(
             number, Stage.OUTPUT, "random", None, sides.test.ranks, f"in step {number}, {why}", advice
         )
+    if circumstances.has_unseen_data:
+        raise CannotLineUp(
+            f"the runs differ in step {number}, but their samples may too: their loaders or "
+            "generators gave others, "
+            "and what the models got cannot be seen inside a compiled function"
+        )
     matchers = sides.pairing.matchers
     if unmatched := [
         key for matcher in matchers for key, piece in matcher.unmatched.items() if not piece.is_buffer

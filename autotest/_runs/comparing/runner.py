@@ -26,6 +26,8 @@ from autotest._runs.session import Session
 from autotest._runs.steps import Step
 from autotest._runs.watching.watcher import Watcher
 
+USE_TMP = "If the script resumes from what an earlier run has written, give it {tmp} as its folder"
+
 
 class ReferenceFailed(CannotLineUp):
     """It does not even run by itself."""
@@ -205,6 +207,10 @@ class Runner:
                     continue
                 step.keep_calls(leader.last_call)
                 pairing.follower.add(step)
+                if step.number == 1 and role == "reference" and _has_resumed(step, leader):
+                    raise CannotLineUp(
+                        f"the reference starts from weights that the run under test has trained. {USE_TMP}"
+                    )
                 if watcher:
                     watcher.take(run, attempt, step)
                 if not own.perturbation and not self._is_alike(followed, step):
@@ -231,6 +237,24 @@ class Runner:
             step.number, ()
         )
         return found.is_same and not (has_other_masks and not self.without_dropout)
+
+
+def _has_resumed(first: Step, leader: Recorded) -> bool:
+    """Whether a follower begins with the state that the leader has trained, as from its checkpoint."""
+
+    def digests(steps: list[Step], phase: str) -> set[str]:
+        helds = (
+            held for step in steps for own in step.ranks.values() for held in getattr(own, phase).values()
+        )
+        return {held.weight.digest for held in helds if held.weight and held.weight.variety == 2}
+
+    def counter(step: Step) -> float:
+        return max(
+            (held.counter or 0 for own in step.ranks.values() for held in own.before.values()), default=0
+        )
+
+    trained = digests(leader.steps, "after") - digests(leader.steps[:1], "start")
+    return bool(trained & digests([first], "start")) or counter(first) > counter(leader.steps[0]) + 1
 
 
 def _stop_if_blind(logs: Logs) -> bool:

@@ -27,6 +27,7 @@ class Circumstances:
     must_draw_alike: bool = False
     forces_arguments: bool = False
     has_own_divisor: bool = False  # which it may have made from labels that were then replaced
+    has_unseen_data: bool = False
     growth: float = 1.0  # of the follower's batch
     has_fixed_divisor: Callable[[], bool] = lambda: False  # its loss, which then grows with the batch
 
