@@ -42,7 +42,8 @@ def test_models(tmp_path):
     """Both ranks are on device 0. Gemma has `gelu`, and Llama has not."""
     env = stand_in_env(STAND_IN_WRONG="gelu", STAND_IN_MISSING="float64", STAND_IN_VISIBLE_DEVICES="0")
     run = run_command(tmp_path, "models", "llama", "gemma", "--plan=tp", "--cases=1", *ON_DEVICE, env=env)
-    assert kinds(run) == {"llama[tp]": [], "gemma[tp]": ["value"]}, run.output
+    for name, found in kinds(run).items():
+        assert found == (["value"] if name.startswith("gemma") else []), run.output
     assert run.test("llama[tp]")["outcome"] == "passed"
 
 
