@@ -120,7 +120,7 @@ def main() -> None:
         command, *words = parts[name]
         out = arguments.out / name
         status = subprocess.run(
-            [sys.executable, "-m", "autotest", command, f"--out={out}", *words]
+            [sys.executable, "-m", "autotest", command, "--timeout=120", f"--out={out}", *words]
         ).returncode
         report = out / "report.json"
         tests = json.loads(report.read_text())["tests"] if report.exists() else []

@@ -15,4 +15,5 @@ collator = None
 if setting("MASKS", "fixed", "drawn") == "drawn":
     collator = tf.DataCollatorForLanguageModeling(words.tokenizer(), mlm_probability=0.5)
     rows = [{"input_ids": row["input_ids"].tolist()} for row in rows]
-train(tf.Trainer(model, tf.TrainingArguments(**ARGUMENTS), data_collator=collator, train_dataset=rows))
+trainer = tf.Trainer(model, tf.TrainingArguments(**ARGUMENTS), data_collator=collator, train_dataset=rows)
+train(trainer)

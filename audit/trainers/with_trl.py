@@ -51,4 +51,5 @@ if setting("ADAPTER", "none", "lora") == "lora":
 elif Trainer in (trl.DPOTrainer, trl.KTOTrainer):
     more["ref_model"] = copy.deepcopy(model)
 config = Config(**ARGUMENTS | options)
-train(Trainer(model, args=config, train_dataset=rows, processing_class=words.tokenizer(), **more))
+trainer = Trainer(model, args=config, train_dataset=rows, processing_class=words.tokenizer(), **more)
+train(trainer)
