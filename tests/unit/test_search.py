@@ -126,6 +126,14 @@ def test_faults_are_not_taken_for_one_because_they_share_settings():
     assert found(searched(space_of(FIVE[:3]), first_of(*faults))) == sorted(faults, key=str)
 
 
+@pytest.mark.parametrize(("values", "count"), [("0,0.1,1e-3", 1), ("sft,dpo,kto", 2)])
+def test_values_for_both_runs_share_a_finding_only_if_they_are_numbers(values, count):
+    def compare(chosen):
+        return wrong() if chosen["A"] == "1" and chosen["LOSS"] != values.partition(",")[0] else None
+
+    assert len(found(searched(space_of(["A=0,1"], [f"LOSS={values}"]), compare))) == count
+
+
 def test_a_crash_beside_a_silent_fault_is_a_finding_of_its_own():
     def compare(values):
         return (

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from autotest._core.findings import Finding
 from autotest._runs.search.results import Results
-from autotest._runs.search.space import Combination, changed, is_within, keeping
+from autotest._runs.search.space import Combination, Space, changed, is_within, keeping
 
 _MOST_DETOURS = 32  # around combinations that cannot tell, for one finding
 
@@ -44,13 +44,17 @@ def smallest_sightings(results: Results) -> list[Fault]:
 def distinct_faults(results: Results) -> list[Fault]:
     """Each once. `ranks=4` is a variant of `ranks=2`, if both show the same finding.
 
-    So is a combination that adds settings to a fault and shows the same kind in another tensor, since
+    `LOSS=dpo` is none of `LOSS=kto` if that setting is for both runs, since those may share no code.
+
+    A variant may also add settings to a fault and show the same kind in another tensor, since
     precision and sharding decide in which tensor a difference is seen first.
     """
     faults: list[Fault] = []
     for sighting in smallest_sightings(results):
         related = [
-            fault for fault in faults if any(_is_variant(sighting, own) for own in (fault, *fault.variants))
+            fault
+            for fault in faults
+            if any(_is_variant(results.space, sighting, own) for own in (fault, *fault.variants))
         ]
         if not related:
             faults.append(sighting)
@@ -70,10 +74,12 @@ def _are_alike(one: Fault, other: Fault) -> bool:
     )
 
 
-def _is_variant(sighting: Fault, earlier: Fault) -> bool:
+def _is_variant(space: Space, sighting: Fault, earlier: Fault) -> bool:
     own, theirs = sighting.combination, earlier.combination
     if _are_alike(sighting, earlier):
-        return sum(value != other for value, other in zip(own, theirs, strict=True)) == 1
+        others = [space.settings[at] for at in changed(own) if own[at] != theirs[at]]
+        is_same_step = sighting.finding.optimizer_step == earlier.finding.optimizer_step
+        return len(others) == 1 and (others[0].is_numeric or (is_same_step and not others[0].is_for_both))
     kinds = [(fault.finding.kind, fault.finding.error_type) for fault in (sighting, earlier)]
     return kinds[0] == kinds[1] and own != theirs and is_within(theirs, own)
 

@@ -19,6 +19,7 @@ _MOST_SETTINGS = 24
 _MOST_PAIRS = 100_000
 _MOST_RANKS = 64
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 _PLACEHOLDER = re.compile(rf"\{{({_NAME.pattern})\}}")
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "accelerate", "deepspeed", "srun", "mpirun", "mpiexec"}
 _SET_FOR_EACH_RANK = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
@@ -49,6 +50,10 @@ class Setting:
         if len(values) < 2 and not is_for_both:
             raise ValueError("needs the reference's value, and at least one more after a comma")
         return cls(name, tuple(values), is_for_both)
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(_NUMBER.fullmatch(value) for value in self.values)
 
 
 @dataclass(frozen=True)
