@@ -102,9 +102,8 @@ class Runner:
         """
         label = self._label(role)
         recorded = Recorded(str(script.command), 1, self._store(label))
-        room = Room(
-            recorded.store.folders[0], steps, 2, self.session.say if label == "run" else lambda _: None
-        )
+        say = self.session.say if label == "run" else lambda _: None
+        room = Room(recorded.store.folders[0], steps, 2, say, is_asked=self.session.steps is not None)
         orders = Orders(
             last_step=script.stop_after or steps,
             recorded_steps=steps,
