@@ -292,6 +292,8 @@ def gradient_rows(sides: Sides, what: str, only_first: bool) -> list[Row]:
         for key, (_, expected) in shared.items()
     }
     for key in sorted((key for key in shared if arrivals[key][0] < math.inf), key=arrivals.__getitem__):
+        if rows and shared[key][1][0].seen.shape[0] == 1 < rows[0].extra["expected"][0].seen.shape[0]:
+            continue  # all samples share it, as they do positions, so its gradient is a sum over the batch
         options = [_weighting(*match) for match in _matches(sides, *shared[key], True)]
         options = [option for option in options if option[0].ee and option[1].overall]
         if not options:

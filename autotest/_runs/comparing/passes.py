@@ -347,6 +347,8 @@ class PassJudge:
             return None, f"the output of {first.name} is right, but the loss {how}"
         if symptoms.is_weighted_unequally(first):
             return None, symptoms.weighting_text(first)
+        if len(wrong) == len(self._scales.rows(self._number, kinds.GRADIENT)) and symptoms.factor_of(wrong):
+            return None, "all gradients have that factor, so it comes from the loss or from their reduction"
         self._wrong(kinds.OUTPUT_GRADIENT)
         rows, names = self._scales.rows(self._number, kinds.OUTPUT_GRADIENT), [row.name for row in wrong]
         owners = {name.rpartition(".")[0] for name in names}

@@ -1,7 +1,10 @@
 """What a difference looks like, in words."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import torch
 
 from autotest._core.findings import name_ranks
 from autotest._runs.comparing import samples
@@ -77,15 +80,16 @@ def missing_reduction(sides: Sides, row: Row) -> str:
     piece, source = pairs[0].held.piece, pairs[0].source
     theirs = source.versions(sides.leader, GRADIENT, piece)
     ours = {
-        seen.file: pair.rank
+        seen.digest: seen.file
         for pair in pairs
         if (seen := pair.held.gradient)
         and seen.file
         and (pair.held.piece.box, pair.held.piece.span) == (piece.box, piece.span)
     }
-    terms, due = sides.ordered(
-        [version.load for version in theirs], [lambda file=file: sides.store.get(file) for file in ours]
-    )  # type: ignore[misc]
+    loads: list[Callable[[], torch.Tensor]] = [
+        functools.partial(sides.store.get, file) for file in ours.values()
+    ]
+    terms, due = sides.ordered([version.load for version in theirs], loads)
     if len(terms) > 1 and due:
         total, expected = sum(load().double().flatten() for load in terms), due[0]()
         for name, divisor in (("sum", 1), ("mean", len(terms))):
