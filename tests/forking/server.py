@@ -98,6 +98,10 @@ def customize():
         importlib.import_module("sitecustomize")
 
 
+# A program's globals last until the interpreter ends. Freeing DDP sooner can deadlock with gloo's threads.
+_KEPT = []
+
+
 def run(arguments):
     sys.orig_argv = [sys.executable, *arguments]
     if arguments[0] == "-u":  # as torchrun passes it
@@ -109,10 +113,10 @@ def run(arguments):
     try:
         if is_module:
             sys.path.insert(0, os.getcwd())
-            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+            _KEPT.append(runpy.run_module(arguments[1], run_name="__main__", alter_sys=True))
         else:
             sys.path.insert(0, os.path.dirname(os.path.realpath(arguments[0])))
-            runpy.run_path(arguments[0], run_name="__main__")
+            _KEPT.append(runpy.run_path(arguments[0], run_name="__main__"))
     except Exception as error:
         frames = error.__traceback__.tb_next
         while frames and frames.tb_frame.f_globals is vars(runpy):
