@@ -213,8 +213,7 @@ recompute.fault(
     "reentrant_after_frozen",
     Expected("optimizer gradient", None, "blocks"),
     "FROZEN=1",
-    ranks=1,
-    watch=True,
+    ranks=1,  # one run cannot tell a weight that is cut off from one that is unused
     reference="CHECKPOINT=off",
 )
 

@@ -51,7 +51,6 @@ class OptimizerWatch:
     def __init__(self, probe: Probe, weights: WeightWatch) -> None:
         self._probe, self._weights = probe, weights
         self._begun: set[str] = set()
-        self._finished: set[str] = set()
         self._stepping: list[int] = []
         self._searched: weakref.WeakSet[Any] = weakref.WeakSet()
         self._flushed = 0
@@ -80,7 +79,7 @@ class OptimizerWatch:
                 self._weights.look(only_new=True)
         if is_first := probe.has_backward:
             probe.steps, probe.has_backward = probe.steps + 1, False
-            self._begun, self._finished = set(), set()
+            self._begun, self._weights.updated = set(), set()
         update = Update(False, type(optimizer).__name__, [], step=probe.steps)
         tensors = self._gather(optimizer, update)
         if is_first:
@@ -109,7 +108,7 @@ class OptimizerWatch:
                 update.foreign += 1
                 continue
             stretch, key = weight.slot.stepped, weight.key
-            if key in self._finished or (values := stretch.of(stretch.tensor)) is None:
+            if key in self._weights.updated or (values := stretch.of(stretch.tensor)) is None:
                 continue
             if id(group) not in groups:
                 groups[id(group)] = len(update.settings)
@@ -204,9 +203,9 @@ class OptimizerWatch:
             held = Held(weight.piece(stretch), probe.see(values, keeps, has_norm=True))
             if weight.slot.master and stretch.start is None:
                 held.rounded = probe.see(values.to(weight.slot.parameter.tensor.dtype), False)
-            if weight.key not in self._finished:
+            if weight.key not in self._weights.updated:
                 self._see_state(held, optimizer, stretch)
-                self._finished.add(weight.key)
+                self._weights.updated.add(weight.key)
             update.held.append(held)
         probe.emit(update)
         if not self._stepping:

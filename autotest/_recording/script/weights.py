@@ -40,6 +40,7 @@ class WeightWatch:
         self._seen: set[str] = set()
         self._left: dict[str, tuple[Piece, str]] = {}  # as the answers have left the weights, before step 1
         self._last_set_up, self._looks_again, self._had_gradient = (0, 0, 0), 0, False
+        self.updated: set[str] = set()  # by this rank's optimizers, in the last step
         self._reached: set[str] = set()
         self._sentinels: list[tuple[weakref.ref[torch.Tensor], float | None]] = []
         # By weight, in the present step: the norm after backward, and then wherever the script took one.
@@ -89,7 +90,7 @@ class WeightWatch:
             return weight.slot.master is not None or id(weight.slot.parameter.tensor) in optimized
 
         needs_all = probe.records(probe.steps) or any(
-            w.fields["is_trainable"] and not has_optimizer(w) for w in weights
+            weight.fields["is_trainable"] and weight.key not in self.updated for weight in weights
         )
         held, looked_at = [], []
         for weight in weights:

@@ -166,7 +166,8 @@ class Layout:
         if is_on_mesh and has_same_data and (not equal or equal == telling):
             copies = open_keys  # a plan of DTensor leaves the weights outside it whole
         elif talks or is_on_mesh:
-            copies = equal if equal != telling else []
+            is_made_alike = equal == telling and len(shared) == len(own) == len(other)
+            copies = [] if is_made_alike else equal
         elif is_related and ((not has_same_data and one not in self._gathers) or equal == telling):
             copies = open_keys  # data parallelism, in which each rank has the whole model
         else:
