@@ -28,6 +28,7 @@ from autotest._recording.mesh import Axis, Role
 from autotest.sbp import broadcast, partial_sum
 
 _FAR = 1e4  # times the allowed error
+_NEAR = 0.1  # of two factors
 OTHER_ORDER = "it has the right values, but in another order"
 
 
@@ -138,7 +139,9 @@ class Activations:
         for option in task.exact if task.is_gradient else ():
             factor = task.expected.factor_of(task.wholes(option)[0])
             if factor > 0 and task.excess(option, factor) <= 1:
-                return option, factor
+                # Among very few elements, any rounding error looks like a factor.
+                is_near = math.isclose(factor, usual or 0, rel_tol=_NEAR)
+                return self._match(task) if is_near and self._pair.thresholds.widen() else (option, factor)
         if task.is_gradient and not task.expected.size.norm:  # zero fits any factor, and tells none
             return next(((option, 1.0) for option in task.exact if task.excess(option, 1.0) <= 1), None)
         if task.demand == Demand.EXACT or self._has_diverged or not usual:

@@ -86,7 +86,7 @@ class Finding:
     backend: str = ""  # for a finding of a compiled run
     picture: dict[str, Any] | None = None  # of the wrong tensor; see `_oracle/evidence/picture.py`
     in_backward: bool = False
-    of_model: bool = False  # from `check_model`, whose findings are not shrunk
+    of_model: bool = False  # from `check_model`
     has_own_target: bool = False  # the op's name is the reference's, and the target ran other code
     cause: Cause | None = None
     script_ranks: int | None = None  # that its script needs

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from autotest._core.world import world
+from autotest._models.drawn import Unfit
 from autotest._models.training import Training
 from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import has_sequence, rows_of
@@ -112,7 +113,7 @@ def check_divisible(batch: Any, place: Coordinates) -> None:
             _check_sequences(batch, axis)
         elif axis.splits_batch and axis.size > 1:
             if not rows or rows % axis.size:
-                raise UsageError(
+                raise Unfit(
                     f"check_model: {whose} has {rows or 'no'} rows, which {_sharers(axis)} cannot share "
                     "evenly; the mean of their means would not be the batch's mean"
                 )
@@ -122,10 +123,10 @@ def check_divisible(batch: Any, place: Coordinates) -> None:
 def _check_sequences(batch: Any, axis: Axis) -> None:
     lengths = {path: leaf.shape[1] for path, leaf in tensors_in(batch) if has_sequence(leaf)}
     if not lengths:
-        raise UsageError(f"check_model: no input has a dimension 1 for axis {axis.name} to split")
+        raise Unfit(f"check_model: no input has a dimension 1 for axis {axis.name} to split")
     for path, length in lengths.items():
         if length % axis.size:
-            raise UsageError(
+            raise Unfit(
                 f"check_model: inputs{path} has length {length} on dimension 1, which {_sharers(axis)} "
                 "cannot share evenly; context_parallel needs a length that divides"
             )

@@ -15,6 +15,7 @@ from autotest._core.objects.modules import move_to
 from autotest._core.world import world
 from autotest._models.arguments import check_divisible, check_training, checked_batches, checked_mesh
 from autotest._models.checking import ModelCheck
+from autotest._models.drawn import described_inputs, drawn_text, rejecting_unfit, with_values_drawn
 from autotest._models.lockstep import Lockstep, Over
 from autotest._models.losses import Loss, Reach
 from autotest._models.parallel.locating import Locator
@@ -32,6 +33,7 @@ from autotest._recording.storage import save
 __all__ = ["check_model"]
 
 
+@with_values_drawn
 def check_model(
     model: torch.nn.Module,
     parallelize: Callable[[Any, DeviceMesh], torch.nn.Module | Sequence[torch.nn.Module] | None],
@@ -53,10 +55,13 @@ def check_model(
 ) -> None:
     """Compare a parallelised copy of `model` with the plain one, and report the first layer that diverges.
 
-    Call it in a `@globaltest`. On every rank it compares each submodule's output, all that the model returns
-    or changes, the loss, the gradients, the optimizer, and the weights after each step. It then runs again
-    with constant weights moved and with unused token ids, since zeros hide faults. It fails if it could not
-    compare what it should have, or if the plan splits nothing. `model` itself is left as it is.
+    On every rank it compares each submodule's output, all that the model returns or changes, the loss, the
+    gradients, the optimizer, and the weights after each step. It then runs again with constant weights moved
+    and with unused token ids, since zeros hide faults. It fails if it could not compare what it should have,
+    or if the plan splits nothing. `model` itself is left as it is.
+
+    In a `@globaltest` it runs once. In an `@autotest` body it runs for each case, any argument may be drawn,
+    and a finding is shrunk.
 
     parallelize(model, device_mesh): changes the copy in place, or returns this rank's module or a list of
         them. It may be called several times. The steps that follow a call are on the model of that call.
@@ -75,12 +80,12 @@ def check_model(
     compute_dtype: the parallel side may compute in this dtype, while it keeps its weights in the model's.
     layouts: the sbp of plain local parameters and outputs by name pattern, or None to leave them out.
     """
-    required_case("check_model")
     training = Training(Loss(loss), optimizer, before_step, micro_batches, step, parallel_step, compute_dtype)
     check_training(model, parallelize, training)
     given = checked_batches(inputs, batches, steps)
     own_mesh = checked_mesh(mesh, data_parallel, context_parallel)
-    run_check(model, parallelize, given, own_mesh, training, layouts, steps)
+    with rejecting_unfit(required_case("check_model")):
+        run_check(model, parallelize, given, own_mesh, training, layouts, steps)
 
 
 def run_check(
@@ -107,6 +112,8 @@ def run_check(
         host, batches = Host(model, template), batches_of_rank_0(given, template, ranks.link)
         for batch in batches:
             check_divisible(batch, mesh.place(0, 0, training.micro_batches))
+        if not case.recorder.limits.lockstep:  # which only a @globaltest has
+            ranks.inputs, ranks.drawn = described_inputs(batches[0], mesh), drawn_text(template, case.choices)
     device_mesh = _device_mesh(mesh.axes, world.device)
     if training.parallel_step:  # which computes the model's own loss, and knows nothing of ours
         training = replace(training, loss=replace(training.loss, reach=Reach.OWN_LOSS))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autotest._draw.seeds import rewinding
+from autotest._models.drawn import Unfit
 from autotest._models.losses import Loss, Reach
 from autotest._models.parallel.locating import PlanDeclined
 from autotest._models.reference.model import Outline
@@ -24,7 +25,6 @@ from autotest._models.run import CheckParts, InputsIgnored, ModelRun
 from autotest._models.template import Template
 from autotest._models.training import Training
 from autotest._program.memory import reclaim
-from autotest._proxy.tensors.running import UsageError
 from autotest._recording.capture.work import Lookup, WorkDigest
 from autotest._recording.format import Recording
 
@@ -62,20 +62,21 @@ class ModelCheck:
             is_split = is_alone or mesh.batch_axes or ranks.on_rank_0(lambda: bool(coverage.split))
             work = None if is_split else WorkDigest()
             for number, batch in enumerate([*self._batches] * steps):
+                self._summary.steps = number + 1
                 outline = run.outline(batch)
                 if number == 0:
                     run.check_layouts()
                     self._lookups = run.reference.last_dry_run.lookups.found if ranks.link.rank == 0 else {}
                 run.step(batch, outline, work=work)
         if work and len(set(ranks.share("what each rank has computed", work.digest).values())) == 1:
-            raise UsageError(
+            raise Unfit(
                 f"check_model: the plan splits nothing. Each rank of the mesh {mesh.sizes} holds all weights "
                 "and computes the same numbers, so no parallelism was checked. See that the plan's names "
                 "match the model's modules. If the ranks are to share the batch, name their axis in "
                 "data_parallel"
             )
         if step := ranks.on_rank_0(lambda: coverage.step_without_numbers):
-            raise UsageError(
+            raise Unfit(
                 f"check_model: in step {step} no output of the plain model is finite, so none was compared"
             )
 
@@ -118,7 +119,7 @@ class ModelCheck:
             change = "the outputs under random weights as the loss, since the given one hides the gradients"
             self._run_with(replace(training, loss=Loss(reach=Reach.OTHERS)), [change], [({}, "")])
         if gap:
-            raise UsageError(f"check_model: {gap}")
+            raise Unfit(f"check_model: {gap}")
 
     def _run_with(self, training: Training, changes: list[str], added: list[tuple[NewInputs, str]]) -> None:
         """`changes` say how `training` differs from the user's. Each `added` step has such a text too."""

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from autotest._core.findings import Input
 from autotest._core.world import world
 from autotest._engine.transport import Large, gather
+from autotest._models.drawn import Unfit
 from autotest._oracle.evidence.trace import tensor_from_json, tensor_to_json
 from autotest._oracle.tensors.closeness import identical
 from autotest._program.steps import Section
@@ -63,6 +65,8 @@ class Lockstep:
         self._everyone = Placement(world.device, range(world.size))
         self._section = self._where = ""
         self.remark = ""  # ends the message of any finding, to say which inputs we have changed
+        self.inputs: list[Input] = []  # of any finding in a drawn case
+        self.drawn = ""  # and the last line of its message
 
     def alive(self, leading: bool = False) -> None:
         """While rank 0 is `leading`, only its clock runs, and the others wait for as long as it gets on."""
@@ -76,7 +80,7 @@ class Lockstep:
         self.link.status.update(op=self._where)
 
     def _with_remark(self, message: str) -> str:
-        return f"{message}\n{self.remark}" if self.remark else message
+        return "\n".join(filter(None, [message, self.remark, self.drawn]))
 
     def share(self, about: str, payload: Any) -> dict[int, Any]:
         return self.link.exchange(Level.STEP, about, payload)
@@ -84,7 +88,7 @@ class Lockstep:
     def in_parallel(self, name: str, action: Callable[[], Any]) -> Any:
         """Run the target's code on every rank. Raises `Over` if it fails on any of them."""
         recorder, self._section, self._where = self.recorder, name, name
-        index = recorder.begin(Section(name, self._everyone), [])
+        index = recorder.begin(Section(name, self._everyone), self.inputs)
         self.alive()
         ok = not recorder.is_skipped(index, [])  # it is skipped if it has hung or crashed before
         result = recorder.attempt(index, outside_any_case()(action)) if ok else FAILED
@@ -92,7 +96,8 @@ class Lockstep:
             events = [event for event in recorder.trace.seen.events if event.step == index]
             for event in events:  # a model that the target declines does not run, which is no pass
                 event.kind = "raised" if event.kind == "refused" else event.kind
-                event.message = self._with_remark(event.message)
+                if event.kind != "blocked" or self.link.rank == self.link.size - 1:  # those make one message
+                    event.message = self._with_remark(event.message)
             raised = any(event.kind == "raised" for event in events)
             places = self.link.exchange(Level.STEP, "where the model stopped", [not raised, self._where])
             recorder.trace.program[index] = Section(
@@ -124,8 +129,11 @@ class Lockstep:
 
         return self.in_parallel(name, lambda: as_ours(action))
 
-    def on_rank_0(self, action: Callable[[], Any]) -> Any:
-        """Run the reference's code. Every rank gets its result, which must fit into JSON."""
+    def on_rank_0(self, action: Callable[[], Any], may_reject: bool = False) -> Any:
+        """Run the reference's code. Every rank gets its result, which must fit into JSON.
+
+        With `may_reject`, an error of the plain model means that a drawn case does not suit it.
+        """
         result, failure, text = None, None, ""
         self.alive(leading=True)
         try:
@@ -135,8 +143,11 @@ class Lockstep:
         except Exception as error:
             failure = error
             text = str(error) if isinstance(error, UsageError) else f"the plain model raised {error!r}"
-        result, text = self.share("the plain model", [result, text])[0]
+        is_unfit = bool(may_reject and self.drawn and failure) and not isinstance(failure, UsageError)
+        result, text, is_unfit = self.share("the plain model", [result, text, is_unfit])[0]
         self.alive()
+        if is_unfit:
+            raise Unfit(text) from failure
         if text:
             raise failure or UsageError(text)
         return result
@@ -166,7 +177,7 @@ class Lockstep:
 
     def report(self, op: str, kind: str, message: str, ranks: list[int]) -> None:
         """File a finding. The caller then raises `Over`."""
-        index = self.recorder.begin(Section(op, self._everyone), [])
+        index = self.recorder.begin(Section(op, self._everyone), self.inputs)
         self.recorder.note(index, kind, self._with_remark(message), ranks=ranks)
         self.recorder.end(index)
 

@@ -137,7 +137,15 @@ class ModelRun:
             self._ranks.in_parallel("optimizer", partial(self.parallel.make_optimizer, self._training))
 
     def outline(self, batch: Any) -> Outline:
-        outline = Outline.from_json(self._ranks.on_rank_0(lambda: asdict(self.reference.dry_run(batch))))
+        tried = self._ranks.on_rank_0(lambda: asdict(self.reference.dry_run(batch)), may_reject=True)
+        outline = Outline.from_json(tried)
+        for name, path, what in outline.unreadable:
+            if not self._parts.layouts.leaves_out(name, path):
+                whose = f"the result{path} of {name}" if name else f"the model's output{path}"
+                raise UsageError(
+                    f"check_model: {whose} is {what}. "
+                    f"Return a list, or leave it unchecked with layouts={{{name + path!r}: None}}"
+                )
         if not outline.trains and not all(map(self._parts.layouts.leaves_out, outline.trainable)):
             cause = (
                 _NO_BACKWARD if self._training.step else "the loss does not depend on any trainable weight"
@@ -146,12 +154,6 @@ class ModelRun:
                 f"check_model: {cause}. To check the forward pass alone, "
                 "call model.requires_grad_(False) first"
             )
-        for path in outline.iterators:
-            if not self._parts.layouts.leaves_out("", path):
-                raise UsageError(
-                    f"check_model: the model's output{path} is an iterator, which comparing would use up. "
-                    f"Return a list, or leave it unchecked with layouts={{{path!r}: None}}"
-                )
         return outline
 
     def check_layouts(self) -> None:

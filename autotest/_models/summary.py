@@ -25,6 +25,7 @@ class Summary:
         self.changed: set[str] = set()  # the buffers that some step has changed
         self.was_rescaled = False  # see `StageResult`
         self.has_summed_state = False  # a buffer or an attribute was right only as a sum over the ranks
+        self.steps = 0  # how many of the user's have begun
         self.notes: list[str] = []  # on the inputs that we have added to the user's
 
     def add(self, result: StageResult, reference: Recording) -> None:
@@ -49,6 +50,7 @@ class Summary:
             "model": template.title,
             "mesh": self._mesh.sizes,
             "passed": passed,
+            "steps": self.steps,
             "framework": f"torch {torch.__version__.partition('+')[0]}",
             "trainable_elements": sum(size for name, size in sizes.items() if name in self._trainable),
             "compared_elements": self.coverage.compared_elements,

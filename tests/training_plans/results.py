@@ -349,6 +349,26 @@ def result_that_cannot_be_read(dtype):
     telling(dtype, lambda model, notes, size, _: iter(size))
 
 
+@mistake("the model's output[1] is a set")
+def results_in_a_set(dtype):
+    telling(dtype, lambda model, notes, size, _: {size, 2 * size}, reduces=False)
+
+
+@right()
+def results_in_a_set_left_out(dtype):
+    telling(dtype, lambda model, notes, size, _: {size, 2 * size}, layouts={"[1]": None})
+
+
+@mistake("the result[0] of before_step is a set")
+def gradients_in_a_set(dtype):
+    telling(dtype, lambda *_: None, before_step=lambda model: [{model.up.bias.grad, model.down.bias.grad}])
+
+
+@fault("value|shape", "Telling")
+def other_texts_in_a_set(dtype):
+    telling(dtype, lambda model, *_: {"width", str(len(model.up.weight))})
+
+
 class Counting(Mlp):
     def __init__(self):
         super().__init__()

@@ -82,6 +82,7 @@ class _Loop:
         self.clean: list[tuple[Recipe, Outcome]] = []  # if there is a backend to compile some with
         self.choices: dict[str, Choice] = {}  # of the cases that have findings
         self.huge: set[int] = set()  # the attempts of the cases with huge tensors
+        self.tables: dict[str, list[dict[str, Any]]] = {}  # of `check_model`, by the message of a finding
         self.overran: Recipe | None = None  # the case whose body ran out of time, as it would in shrinking
 
     def run(self) -> None:
@@ -185,7 +186,7 @@ class _Loop:
 
     def _case(self, recipe: Recipe) -> Outcome:
         outcome = self.runner.run([recipe], counted=True, described=self.sightings)
-        self._count(outcome)
+        self._count(outcome if self.runner.is_global else self._with_few_tables(outcome))
         made = Recipe(recipe.attempt, outcome.choices[0])
         if outcome.elements > HUGE:
             self.huge.add(recipe.attempt)
@@ -213,6 +214,18 @@ class _Loop:
         else:
             self.history.append(recipe)
         return outcome
+
+    def _with_few_tables(self, outcome: Outcome) -> Outcome:
+        """A table of `check_model` stays if it covers something else. A failed one waits for its finding."""
+        for finding in outcome.findings:
+            self._keep_tables(finding, outcome.models)
+        covered = [_coverage(model) for model in self.test.tally.models if model["passed"]]
+        new = [model for model in outcome.models if model["passed"] and _coverage(model) not in covered]
+        return replace(outcome, models=new)
+
+    def _keep_tables(self, finding: Finding, models: list[dict[str, Any]]) -> None:
+        if finding.of_model:
+            self.tables[finding.message] = [model for model in models if not model["passed"]]
 
     def _may_be_compiled(self, outcome: Outcome) -> bool:
         """Whether to keep a case for compiling.
@@ -292,7 +305,7 @@ class _Loop:
 
     def _file(self, finding: Finding, recipe: Recipe, history: list[Recipe]) -> Finding:
         """Returns the filed finding that stands for this one."""
-        can_rerun = not finding.of_model and recipe is not self.overran
+        can_rerun = not (finding.of_model and self.runner.is_global) and recipe is not self.overran
         if self.names_causes and can_rerun and not self._entry(finding) and recipe.attempt not in self.huge:
             finding = self._explained(finding, [recipe])
         smallest, recipes = finding, [recipe]
@@ -315,6 +328,8 @@ class _Loop:
         except OutOfBudget:
             smallest, recipes = finding, [recipe]
         self.test.spent[finding.identity] = spent + minimiser.calls
+        if smallest.reproduces:
+            self._keep_tables(smallest, minimiser.models)
         if self.runner.shrinking_ended:
             self._stop("shrinking", "findings are not shrunk in full")
             if smallest.reproduces is False:  # it was not given the chance
@@ -334,6 +349,7 @@ class _Loop:
             )
             filed.replay = self._token(recipes)
             self.test.tally.findings.append(filed)
+            self.test.tally.models += self.tables.pop(finding.message, [])
         if sighted.layout_class not in filed.seen_in:
             filed.seen_in.append(sighted.layout_class)
         return filed
@@ -352,6 +368,11 @@ class _Loop:
             graph,
             world.mesh,
         ).encode()
+
+
+def _coverage(model: dict[str, Any]) -> Any:
+    left_out = {row["name"] for row in model["layers"] if row["status"] == "not compared"}
+    return model["model"], model["mesh"], model["parameters"], left_out
 
 
 def _cases_text(count: int) -> str:

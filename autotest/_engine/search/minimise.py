@@ -1,9 +1,11 @@
 """From a finding's first sighting to the least that shows it: which cases, which choices, which steps."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from autotest._core.findings import SILENT_KINDS, Finding
 from autotest._draw.choices import Choice, Recipe
@@ -23,6 +25,10 @@ _SMALL = 8  # elements
 _MOST_WATCHED_STEPS = 2000
 _MOST_CRASHES = 6  # each costs new workers
 _MOST_COMPILED = 8  # cases, for all findings of one kind and op
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\b\d+\b", "*", name)
 
 
 class Minimiser:
@@ -79,7 +85,8 @@ class Minimiser:
         is_large = self._outcome.elements > _ELEMENTS_PER_CALL
         shrinker = Shrinker(self._outcome.choices, self._choices, reproduce)
         smallest = with_choices(shrinker.shrink(self._is_small, is_large))
-        if not self._reported(self._last) and not self._describe(smallest):
+        needs_script = not self.finding.of_model and not self._reported(self._last)
+        if needs_script and not self._describe(smallest):
             return replace(self.finding, reproduces=False), [recipe]
         return replace(self._last, reproduces=True, earlier_cases=len(smallest) - 1), smallest
 
@@ -105,8 +112,19 @@ class Minimiser:
         self.calls = 0
         return self.minimise(smaller[0], [], spent)
 
+    @property
+    def models(self) -> list[dict[str, Any]]:
+        """The tables of `check_model` in the smallest case."""
+        return self._outcome.models
+
+    def _is_same(self, finding: Finding) -> bool:
+        """A smaller model has the fault in a layer with another number."""
+        if finding.of_model and _without_numbers(finding.op) == _without_numbers(self.finding.op):
+            finding = replace(finding, op=self.finding.op)
+        return finding.identity == self.finding.identity
+
     def _is_small(self) -> bool:
-        return all(math.prod(given.shape) <= _SMALL for given in self._last.inputs)
+        return self.finding.of_model or all(math.prod(given.shape) <= _SMALL for given in self._last.inputs)
 
     def _shows(self, recipes: list[Recipe], described: bool = False, watch: bool = False) -> bool:
         """A run in which the finding is `described` may be the last, so it is made whatever it costs."""
@@ -125,7 +143,7 @@ class Minimiser:
         for finding, needs in zip(outcome.findings, outcome.needs, strict=True):
             # Sliding into a known finding would hide this one.
             # Its cause is known only in a watched run, and then it is for the caller to decide.
-            if finding.identity == self.finding.identity and not self._is_known(replace(finding, cause=None)):
+            if self._is_same(finding) and not self._is_known(replace(finding, cause=None)):
                 self._last, self._outcome, self._needs = finding, outcome, needs
                 return True
         return False

@@ -75,7 +75,7 @@ class Outline:
     written: list[str]  # the parameters that forward or backward write to
     buffers: list[str]
     effects: KnownEffects
-    iterators: list[str]  # the paths of those in the model's output
+    unreadable: list[list[str]]  # for each result that cannot be compared: whose, its path, and what it is
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outline":
@@ -153,7 +153,7 @@ class ReferenceModel(RecordedThresholds):
             dry.written,
             dry.buffers,
             dry.effects,
-            dry.iterators,
+            [[*key, what] for key, what in dry.unreadable.items()],
         )
 
     def forward(self, replay: DecisionReplay | None) -> None:

@@ -26,7 +26,7 @@ from autotest._recording.capture.decisions import Decision, DecisionMode
 from autotest._recording.capture.internals import in_backward
 from autotest._recording.capture.names import members
 from autotest._recording.capture.side_effects import KnownEffects, SideEffects
-from autotest._recording.capture.values import iterators_in, map_tensors, results_in, tensors_in
+from autotest._recording.capture.values import map_tensors, results_in, tensors_in, unreadable_under
 from autotest._recording.capture.watching import ModuleCall, Watcher
 from autotest._recording.capture.work import InputReads, LookupFinder
 from autotest._recording.format import INPUTS, Key, Phase, TensorId
@@ -96,6 +96,10 @@ class Pass:
         for key, values in tensors.items():
             for number, value in enumerate(values):
                 self._take(phase, TensorId(*key, number), value)
+
+    def _take_result(self, function: str, result: Any) -> None:
+        for path, value in results_in(result):
+            self._take(Phase.RETURNED, TensorId(function, path), value)
 
     def _leave(self, running: ModuleCall, output: Any) -> None:
         self.side_effects.leave(running)
@@ -181,8 +185,7 @@ class Pass:
         if before_step := self._step.training.before_step:
             take(Phase.EARLY_GRADIENT)
             with rewinding():
-                for path, value in results_in(before_step(model)):
-                    self._take(Phase.RETURNED, TensorId(BEFORE_STEP, path), value)
+                self._take_result(BEFORE_STEP, before_step(model))
         take(Phase.GRADIENT)
         for name, parameter in model.named_parameters():
             if parameter.grad is not None:
@@ -240,7 +243,7 @@ class DryRun(Pass):
         self.shapes: dict[str, list[int]] = {}  # of the model's outputs
         self.keys: set[Key] = set()  # of all tensors
         self.has_finite_gradients = True
-        self.iterators: list[str] = []
+        self.unreadable: dict[Key, str] = {}  # the results that cannot be compared, and what each is
         self.decided: list[tuple[list[str], str]] = []  # the running modules, and the label
         self.dropouts: dict[str, float] = {}
         self.lookups = LookupFinder(dict(tensors_in(self._batch)))
@@ -249,8 +252,15 @@ class DryRun(Pass):
     def _leave(self, running: ModuleCall, output: Any) -> None:
         super()._leave(running, output)
         if not running.member.name:
-            self.iterators = iterators_in(output)
-            self.keys.update(("", path) for path in self.iterators)
+            self._note_unreadable("", output)
+
+    def _take_result(self, function: str, result: Any) -> None:
+        super()._take_result(function, result)
+        self._note_unreadable(function, result)
+
+    def _note_unreadable(self, name: str, result: Any) -> None:
+        self.unreadable |= {(name, path): what for path, what in unreadable_under({"": result}).items()}
+        self.keys.update(self.unreadable)
 
     def _note_tensor(self, phase: Phase, tensor: TensorId, value: torch.Tensor) -> None:
         self.keys.add(tensor.key)
@@ -264,7 +274,8 @@ class DryRun(Pass):
 
     def _loss(self, output: Any) -> torch.Tensor:
         training = self._step.training
-        if not self.shapes and not self.side_effects.arguments() and not self.side_effects.attributes():
+        effects = self.side_effects
+        if not (self.shapes or self.unreadable or effects.arguments() or effects.attributes()):
             raise UsageError("check_model: the model's output has no tensor, so there is nothing to compare")
         if training.parallel_step and not training.loss.function and own_loss(output) is None:
             raise UsageError(

@@ -41,7 +41,7 @@ def _is_value(node: Any) -> bool:
     if isinstance(node, np.ndarray):
         return node.dtype.kind in "biufc"
     if isinstance(node, set | frozenset):
-        return all(isinstance(item, numbers.Real) for item in node)
+        return all(isinstance(item, numbers.Real) for item in node) or _is_texts(list(node))
     if type(node) is str or _is_texts(node):
         return True
     return _shape_of_list(node) is not None and not looks_like_address(node)
@@ -85,10 +85,19 @@ def values_under(roots: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def iterators_in(root: Any) -> list[str]:
-    """The paths of those, whose items cannot be looked at without taking them."""
-    leaves = Survey({"": root}, closures=False, whole=_is_closed).leaves
-    return [path for path, leaf in leaves.items() if is_iterator(leaf)]
+def unreadable_under(roots: Mapping[str, Any]) -> dict[str, str]:
+    """By path, what the parts are that `values_under` has to pass over although they may hold values."""
+    found = {}
+    for path, leaf in Survey(roots, closures=False, whole=_is_closed).leaves.items():
+        if is_iterator(leaf):
+            found[path] = "an iterator, which comparing would use up"
+        elif hidden := _hidden_parts(path, leaf):
+            found |= unreadable_under(hidden)
+        elif isinstance(leaf, set | frozenset) and not _is_value(leaf):
+            members = {path: tuple(leaf)}
+            if values_under(members) or unreadable_under(members):
+                found[path] = "a set, whose members have no order by which to pair those of the two sides"
+    return found
 
 
 def as_tensor(value: Any) -> torch.Tensor:
@@ -97,11 +106,13 @@ def as_tensor(value: Any) -> torch.Tensor:
         if value.is_nested:
             return torch.cat([part.flatten() for part in value.unbind()])
         return value if value.layout is torch.strided else value.to_dense()
+    if isinstance(value, set | frozenset):
+        value = sorted(value)
     if type(value) is str or _is_texts(value):
         texts = [value] if type(value) is str else value
         data = "".join(f"{text}\0" for text in texts).encode(errors="backslashreplace")
         return torch.tensor(list(data), dtype=torch.uint8)
-    array = np.array(sorted(value) if isinstance(value, set | frozenset) else value)
+    array = np.array(value)
     if array.dtype.kind == "O" or (array.dtype.kind == "u" and array.max(initial=0) > _LARGEST_INTEGER):
         array = array.astype(np.float64)
     return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
