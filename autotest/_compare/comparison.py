@@ -11,6 +11,7 @@ from autotest._compare import origins
 from autotest._compare.activations import Activations
 from autotest._compare.assembling.layouts import Layouts
 from autotest._compare.divergence import Divergence, divergence
+from autotest._compare.generation import generation_rows, parted_tokens
 from autotest._compare.gradients import Backward
 from autotest._compare.optimizers import optimizer_rows
 from autotest._compare.outputs import output_rows
@@ -27,7 +28,7 @@ class Stage(Enum):
     """The phases that are judged together. A recording has finished a stage once it has the last of them."""
 
     START = (Phase.PARAMETER, Phase.BUFFER)
-    FORWARD = (Phase.DRAW, Phase.SCORES, Phase.ARGUMENT, Phase.OUTPUT)
+    FORWARD = (Phase.DRAW, Phase.SCORES, Phase.ARGUMENT, Phase.GENERATED, Phase.OUTPUT)
     LOSS = (Phase.LOSS,)
     BACKWARD = (Phase.ACTIVATION_GRADIENT, Phase.EARLY_GRADIENT, Phase.RETURNED, Phase.GRADIENT)
     STATE = (Phase.WRITTEN, Phase.ATTRIBUTE, Phase.BUFFER)
@@ -114,9 +115,14 @@ class _Comparison:
     def _forward(self, pair: StepPair, result: StageResult) -> None:
         self._activations = Activations(pair)
         self._results = StepResults(pair, self._activations)
-        result.rows = output_rows(pair, self._activations, self._results)
+        rows = generation_rows if pair.expected.generates else output_rows
+        result.rows = rows(pair, self._activations, self._results)
         self._outputs = [row for row in result.rows if row.phase != Phase.ARGUMENT]
-        self._blame_forward(pair, result, origins.first_wrong(result.rows))
+        wrong = origins.first_wrong(result.rows)
+        if pair.expected.generates and (sample := parted_tokens(result.rows, wrong)):
+            result.divergences = [divergence(pair, sample, wrong or sample)]
+        else:
+            self._blame_forward(pair, result, wrong)
 
     def _loss(self, pair: StepPair, result: StageResult) -> None:
         result.rows = list(self._results.loss())
@@ -138,7 +144,8 @@ class _Comparison:
             result.obstacle = wrong.note
             return
         is_own = isinstance(wrong.symptom, MeanOfMeans) or wrong.phase in (Phase.DRAW, Phase.ARGUMENT)
-        origin = wrong if is_own else origins.origin_in_forward(self._outputs, wrong, pair.expected.flow)
+        suspects = [row for row in self._outputs if not (pair.expected.generates and row.phase == Phase.DRAW)]
+        origin = wrong if is_own else origins.origin_in_forward(suspects, wrong, pair.expected.flow)
         result.rows.append(origin)
         result.divergences = [divergence(pair, origin, wrong)]
 

@@ -47,7 +47,9 @@ class Coverage:
         def is_result(row: Row) -> bool:
             if row.phase == Phase.OUTPUT:
                 return row.tensor in step.flow.nodes and step.flow.node(row.tensor).caller is None
-            return row.phase in (Phase.LOSS, Phase.ARGUMENT) or row.tensor.path.startswith(INPUTS)
+            return row.phase in (Phase.LOSS, Phase.ARGUMENT, Phase.GENERATED) or row.tensor.path.startswith(
+                INPUTS
+            )
 
         def is_loss(row: Row) -> bool:
             is_own = row.phase == Phase.OUTPUT and not row.name and _OWN_LOSS.fullmatch(row.tensor.path)

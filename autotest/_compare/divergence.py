@@ -31,11 +31,22 @@ def _op(pair: StepPair, row: Row) -> str:
     if row.phase == Phase.ACTIVATION_GRADIENT and row.tensor.path.startswith("output"):
         caller = pair.expected.flow.node(row.tensor).caller
         return Phase.LOSS.value if caller is None else caller or pair.reference.title
-    return row.name or pair.reference.title
+    return row.writer or row.name or pair.reference.title
+
+
+def _when(row: Row) -> str:
+    if row.decoding_step is None:
+        return f"in step {row.step}" if row.step else "as parallelize left it"
+    when = f"in decoding step {row.decoding_step}" if row.decoding_step else "in the prefill"
+    return f"{when} of batch {row.step}" if row.step > 1 else when
 
 
 def _subject(pair: StepPair, row: Row) -> str:
     name, path = row.name or pair.reference.title, row.what.removeprefix(row.phase.value)
+    if row.writer:
+        return f"what {row.writer} has written to the {row.phase.value}{row.tensor.path} of {name}"
+    if row.decoding_step is not None and row.phase == Phase.DRAW and not row.name:
+        return f"the draw of {row.tensor.path}"
     if row.phase == Phase.ACTIVATION_GRADIENT and path.startswith("output"):
         giver = "the loss" if _op(pair, row) == Phase.LOSS.value else f"the backward of {_op(pair, row)}"
         return f"the gradient that {giver} hands to the {path} of {name}"
@@ -67,9 +78,8 @@ def divergence(
 ) -> Divergence:
     """`wrong` follows from `origin`, or is the same row. `cause` is a setting or a state that explains it."""
     origin.status = Status.WRONG
-    when = f"in step {origin.step}" if origin.step else "as parallelize left it"
     how = "is the first to diverge" if is_first else "diverges too"
-    lines = [f"{when}, {_subject(pair, origin)} {how}{_figures(origin)}"]
+    lines = [f"{_when(origin)}, {_subject(pair, origin)} {how}{_figures(origin)}"]
     if untied := pair.reference.names_of(origin.name) - pair.run.names_of(origin.name) - {origin.name}:
         lines.append(f"the plain model ties it to {', '.join(sorted(untied))}, and the parallel one does not")
     lines.append(origin.explanation)

@@ -27,19 +27,23 @@ def output_rows(pair: StepPair, activations: Activations, results: StepResults) 
     timed = [(pair.expected.flow.node(row.tensor).time, row) for row in rows]
     for followed in pair.expected.followed:
         time = pair.expected.flow.node(followed.tensor).time
-        timed += [(time, row) for row in _decision_rows(pair, activations, followed)]
+        timed += [(time, row) for row in decision_rows(pair, activations, followed)]
     rows = [row for _, row in sorted(timed, key=lambda entry: entry[0])]
-    _excuse_moved_work(pair, rows)
+    excuse_moved_work(pair, rows)
     return [*rows, *results.extra_outputs(), *results.arguments()]
 
 
-def _decision_rows(pair: StepPair, activations: Activations, followed: Followed) -> Iterator[Row]:
-    """A draw, or the scores of a choice that went another way. Only rounding may have caused that."""
-    tensor = followed.tensor
+def decision_rows(pair: StepPair, activations: Activations, followed: Followed) -> Iterator[Row]:
+    """A draw, a sample's probabilities, or the scores of a choice that went another way, as by rounding."""
+    yield from _scores_row(pair, activations, followed)
     if followed.is_draw:
-        row = Row(tensor, Phase.DRAW, pair.number, followed.ranks, followed.status, followed.note)
+        row = Row(followed.tensor, Phase.DRAW, pair.number, followed.ranks, followed.status, followed.note)
         row.kind, row.layout = followed.kind, followed.layout
         yield row
+
+
+def _scores_row(pair: StepPair, activations: Activations, followed: Followed) -> Iterator[Row]:
+    tensor = followed.tensor
     if (expected := pair.calls_of(Phase.SCORES, tensor.key).get(tensor)) is None:
         return
     seen, scores = (
@@ -48,7 +52,10 @@ def _decision_rows(pair: StepPair, activations: Activations, followed: Followed)
     )
     row = activations.judge(Phase.OUTPUT, scores, seen, followed.calls, expected, Demand.INNER)
     choices = "1 choice" if followed.flips == 1 else f"{followed.flips} choices"
-    if row.status in (Status.RIGHT, Status.PENDING):
+    if followed.is_sample:
+        if row.status != Status.RIGHT and not pair.layouts.leaves_out(tensor.name):
+            row.fail(row.kind, f"{row.explanation}\nso it samples with other probabilities".lstrip())
+    elif row.status in (Status.RIGHT, Status.PENDING):
         row.status, row.symptom = Status.RIGHT, None
         row.note = f"rounding flipped {choices}, which the plain model followed"
     elif not pair.layouts.leaves_out(tensor.name):
@@ -57,7 +64,7 @@ def _decision_rows(pair: StepPair, activations: Activations, followed: Followed)
     yield row
 
 
-def _excuse_moved_work(pair: StepPair, rows: Sequence[Row]) -> None:
+def excuse_moved_work(pair: StepPair, rows: Sequence[Row]) -> None:
     """A plan may move work out of a module, as Megatron leaves a layer's bias for its parent to add."""
     for index, row in enumerate(rows):
         if row.status != Status.WRONG:

@@ -188,6 +188,13 @@ class StepResults:
         for key, seen in pair.unexpected(Phase.RETURNED).items():
             yield from self._only_parallel(Phase.RETURNED, key, seen, "only the parallel side returns it")
 
+    def generated(self) -> Iterator[Row]:
+        pair = self._pair
+        for key, calls in pair.due(Phase.GENERATED):
+            yield from self._judge(Phase.GENERATED, calls, pair.seen(Phase.GENERATED, key), Demand.EXACT)
+        for key, seen in pair.unexpected(Phase.GENERATED).items():
+            yield from self._only_parallel(Phase.GENERATED, key, seen, "only the parallel side returns it")
+
     def attributes(self) -> Iterator[Row]:
         pair, logs = self._pair, self._logs()
         for key, calls in pair.due(Phase.ATTRIBUTE):

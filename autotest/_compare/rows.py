@@ -39,6 +39,8 @@ class Row:
     terms: int = 1  # how many parts of the batch it is the sum of
     is_finite: bool = True  # some element of the reference is
     shows_something: bool = True  # some element of the reference is finite and not zero
+    decoding_step: int | None = None  # these two are those of its `Node`
+    writer: str | None = None
     # The whole tensor as the parallel model has it. It is dropped once the row's stage has been compared.
     assembled: torch.Tensor | None = field(default=None, repr=False)
 
@@ -104,7 +106,7 @@ class Row:
                 return None
             return float(f"{value:.3g}") if math.isfinite(value) else "inf"
 
-        entry = {
+        entry: dict[str, Any] = {
             "name": self.name or title,
             "what": self.what,
             "step": self.step,
@@ -114,6 +116,8 @@ class Row:
             "error": number(self.error),
             "allowed": number(self.allowed),
         }
+        if self.decoding_step is not None:
+            entry |= {"decoding_step": self.decoding_step, "written_by": self.writer}
         return entry | {"symptom": symptom_to_json(self.symptom)} if self.symptom else entry
 
 

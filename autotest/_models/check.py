@@ -73,6 +73,7 @@ def check_model(
     loss(output): a scalar. By default the output's `loss`, plus the other outputs under random weights.
     micro_batches: the parallel side runs forward and backward of `loss / N` on each of this many parts.
     step(model, batch): your own forward and backward, on both sides. It returns the loss, or None.
+        Or it generates, and returns the tokens. The plain side then follows the parallel one's tokens.
     parallel_step(model, batch): the same for the parallel side alone, as for `no_sync` or a pipeline.
     before_step(model): runs on both sides after backward, as for clipping. Its result is compared.
     optimizer(parameters): makes one for each side, or the pair (optimizer, scheduler). Without it, no weight

@@ -79,14 +79,14 @@ class Lockstep:
         self.link.status.restart_clock(self.recorder.limits.timeout * (PATIENCE if name is None else 1))
         self.link.status.update(op=self._where)
 
-    def _with_remark(self, message: str) -> str:
-        return "\n".join(filter(None, [message, self.remark, self.drawn]))
+    def _with_remark(self, message: str, when: str = "") -> str:
+        return "\n".join(filter(None, [message, when, self.remark, self.drawn]))
 
     def share(self, about: str, payload: Any) -> dict[int, Any]:
         return self.link.exchange(Level.STEP, about, payload)
 
-    def in_parallel(self, name: str, action: Callable[[], Any]) -> Any:
-        """Run the target's code on every rank. Raises `Over` if it fails on any of them."""
+    def in_parallel(self, name: str, action: Callable[[], Any], when: Callable[[], str] = str) -> Any:
+        """Run the target's code on every rank. Raises `Over` if it fails on any, and `when` says how far it got."""
         recorder, self._section, self._where = self.recorder, name, name
         index = recorder.begin(Section(name, self._everyone), self.inputs)
         self.alive()
@@ -97,7 +97,7 @@ class Lockstep:
             for event in events:  # a model that the target declines does not run, which is no pass
                 event.kind = "raised" if event.kind == "refused" else event.kind
                 if event.kind != "blocked" or self.link.rank == self.link.size - 1:  # those make one message
-                    event.message = self._with_remark(event.message)
+                    event.message = self._with_remark(event.message, when())
             raised = any(event.kind == "raised" for event in events)
             places = self.link.exchange(Level.STEP, "where the model stopped", [not raised, self._where])
             recorder.trace.program[index] = Section(

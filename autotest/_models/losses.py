@@ -37,6 +37,13 @@ def checked_loss(loss: Any, rule: str = "the loss must be a tensor with one elem
     raise UsageError(f"check_model: {rule}, got {got}")
 
 
+def is_loss(result: Any) -> bool:
+    """Whether what a step has returned is one number. A single token is none."""
+    if isinstance(result, torch.Tensor):
+        return result.numel() == 1 and result.is_floating_point()
+    return isinstance(result, numbers.Real) and not isinstance(result, numbers.Integral)
+
+
 def returned_loss(loss: Any, function: str) -> torch.Tensor | None:
     """What the user's step has returned, as a tensor without dimensions."""
     if loss is None:

@@ -17,6 +17,7 @@ from autotest._compare.comparison import Stage, StageResult, compare
 from autotest._compare.divergence import BEFORE_STEP
 from autotest._compare.rows import Row
 from autotest._core.world import world
+from autotest._models.drawn import Unfit
 from autotest._models.lockstep import Lockstep, Over, as_ours
 from autotest._models.losses import OutputSlice, returned_loss
 from autotest._models.parallel.locating import Locator
@@ -26,7 +27,7 @@ from autotest._models.reference.host import Host
 from autotest._models.reference.model import Outline, ReferenceModel
 from autotest._models.summary import Summary
 from autotest._models.template import Template, with_own_leaves
-from autotest._models.training import Training, call
+from autotest._models.training import STEP, Training, call
 from autotest._program.memory import trim_heap
 from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import part_of, rows_of
@@ -247,7 +248,13 @@ class ModelRun:
             )
 
         if training.own_step:
-            self._run_own_step(capture, parts[0], losses, changed)
+            result = self._run_own_step(capture, outline, parts[0], changed)
+            if outline.generates:
+                self._check_lengths(capture)
+                returned = {(STEP, path): [value] for path, value in frozen_results(result)}
+                self._record(Phase.GENERATED, lambda: one_term_each(returned))
+            elif result is not None:
+                losses.append(result)
             return lambda: None
         title = self._template.title
         for number in range(count - 1):
@@ -255,22 +262,40 @@ class ModelRun:
         return partial(finish, count - 1, watched(title, call, model.parts[0], parts[-1]))
 
     def _run_own_step(
-        self, capture: StepCapture, batch: Any, losses: list[torch.Tensor], changed: Collection[str]
-    ) -> None:
+        self, capture: StepCapture, outline: Outline, batch: Any, changed: Collection[str]
+    ) -> Any:
+        """Returns the loss, or all that a generation returns."""
         own_step, name, reads = self._training.own_step, self._training.own_step_name, InputReads(batch)
         assert own_step is not None
 
-        def run() -> torch.Tensor | None:
+        def run() -> Any:
             with reads if changed else nullcontext():
-                return returned_loss(capture.run(own_step, self.parallel.returned, batch), name)
+                result = capture.run(own_step, self.parallel.returned, batch)
+                return result if outline.generates else returned_loss(result, name)
 
-        if (loss := self._ranks.in_parallel(name, run)) is not None:
-            losses.append(loss)
+        def when() -> str:
+            calls = capture.side_effects.model_calls
+            return f"that was after {calls} call(s) of the model" if calls else "that was in the prefill"
+
+        result = self._ranks.in_parallel(name, run, when if outline.generates else str)
         if changed:
             plain = self._ranks.on_rank_0(lambda: list(self.reference.last_dry_run.reads.paths))
             everyone = self._ranks.share("the inputs that were read", list(reads.paths)).values()
             if not set(changed) <= set(plain) & {path for paths in everyone for path in paths}:
                 raise InputsIgnored
+        return result
+
+    def _check_lengths(self, capture: StepCapture) -> None:
+        """The plain side goes on until all rows have ended, and a rank only until its own have."""
+        mesh, own = self._parts.mesh, [capture.side_effects.model_calls, capture.decision_count]
+        by_role: dict[tuple[int, ...], list[int]] = {}
+        for rank, counts in self._ranks.share("the length of the generation", own).items():
+            role = tuple(index for axis, index in mesh.place(rank) if not axis.splits_batch)
+            if by_role.setdefault(role, counts) != counts:
+                raise Unfit(
+                    "check_model: the ranks that share the batch have generated different numbers of tokens, "
+                    "which one plain run cannot match. Fix the number, as with min_new_tokens"
+                )
 
     def _record_forward(self, capture: StepCapture, outline: Outline, batch: Any) -> None:
         """And run the plain model's forward pass, with the decisions that the parallel one has made."""
@@ -279,6 +304,8 @@ class ModelRun:
         ran, signatures, calls = zip(*self._ranks.share("the modules that ran", own).values(), strict=True)
         step.arguments = next((signature for signature in signatures if signature is not None), None)
         step.model_calls, replay = max(calls), None
+        if outline.generates:
+            self._record(Phase.OUTPUT, capture.outputs)
         if outline.dropouts is not None:
             self._record(Phase.DRAW, capture.outcomes)
             self._record(Phase.SCORES, capture.guides)
@@ -290,10 +317,12 @@ class ModelRun:
                 step.tensors[Phase.SCORES],
                 {name for names in ran for name in names},
                 self.reference.last_dry_run.decided,
+                step.tensors.get(Phase.OUTPUT),
             )
         self._ranks.on_rank_0(lambda: self.reference.forward(replay))
         self._record(Phase.ARGUMENT, lambda: one_term_each(effects.arguments()))
-        self._record(Phase.OUTPUT, capture.outputs)
+        if not outline.generates:  # as late as possible, since rank 0 gets those of all ranks
+            self._record(Phase.OUTPUT, capture.outputs)
 
     def _record_backward(self, capture: StepCapture, outline: Outline, leaves: Any) -> None:
         """`before_step` may finish the gradients, as by an all-reduce, so they count as it leaves them."""

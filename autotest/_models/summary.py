@@ -26,11 +26,17 @@ class Summary:
         self.was_rescaled = False  # see `StageResult`
         self.has_summed_state = False  # a buffer or an attribute was right only as a sum over the ranks
         self.steps = 0  # how many of the user's have begun
+        self._decoding_steps: int | None = None  # the most that a batch has had, if the step generates
         self.notes: list[str] = []  # on the inputs that we have added to the user's
 
     def add(self, result: StageResult, reference: Recording) -> None:
         self._table.enter(result.rows)
         self.coverage.add(result, reference)
+        if reference.steps[result.step].generates:
+            self._trainable = set()
+            self._decoding_steps = max(
+                [self._decoding_steps or 0, *(row.decoding_step or 0 for row in result.rows)]
+            )
         self._trainable |= {row.name for row in result.rows if row.phase == Phase.GRADIENT}
         self._symptoms |= {found.op: symptom_to_json(found.symptom) for found in reversed(result.divergences)}
         self.changed.update(reference.steps[result.step].changed)
@@ -51,6 +57,7 @@ class Summary:
             "mesh": self._mesh.sizes,
             "passed": passed,
             "steps": self.steps,
+            "decoding_steps": self._decoding_steps,
             "framework": f"torch {torch.__version__.partition('+')[0]}",
             "trainable_elements": sum(size for name, size in sizes.items() if name in self._trainable),
             "compared_elements": self.coverage.compared_elements,

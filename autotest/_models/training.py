@@ -12,6 +12,7 @@ from autotest._recording.capture.optimizers import Stepper
 from autotest._recording.format import Driver
 
 StepFunction = Callable[[Any, Any], Any]
+STEP = Driver.SHARED.value  # the name under which a generation has its result
 
 
 def call(model: Any, batch: Any) -> Any:

@@ -22,6 +22,7 @@ class Phase(str, Enum):
     SCORES = "scores"  # what such a draw masks, or what the choice goes by
     OUTPUT = "output"
     ARGUMENT = "argument"  # of the model, which has written to it
+    GENERATED = "return value"  # of a step that generates
     LOSS = "loss"
     ACTIVATION_GRADIENT = "gradient of "  # the path goes on with "output" or "input"
     EARLY_GRADIENT = "gradient ahead of before_step"
@@ -73,6 +74,11 @@ class TensorId(NamedTuple):
     @property
     def key(self) -> Key:
         return self.name, self.path
+
+
+def argument_id(argument: TensorId) -> TensorId:
+    """Under which an argument has its `Node`, since an output may have the same path."""
+    return argument._replace(path=Phase.ARGUMENT.value + argument.path)
 
 
 @dataclass(frozen=True)
@@ -135,6 +141,9 @@ class Node:
     parents: set[TensorId] = field(default_factory=set)  # of an output: the nearest ones that it is made of
     caller: str | None = None  # of an output and its gradient: the module that it went to
     tensor: int | None = None  # gradients of one tensor have one number
+    # Only a generation has the rest.
+    decoding_step: int | None = None  # 0 is the prefill
+    writer: str | None = None  # of a cache: the module that wrote it without returning it
 
 
 @dataclass
@@ -168,6 +177,7 @@ class Followed:
     is_draw: bool
     calls: int = 1  # with this module and label
     flips: int = 0  # of a choice: in how many places the reference would have chosen otherwise
+    is_sample: bool = False  # a draw of indices, by their probabilities
     status: Status = Status.RIGHT  # the rest is about a draw
     kind: str = "random"
     note: str = ""
@@ -208,6 +218,7 @@ class Step:
     followed: list[Followed] = field(default_factory=list)
     trained: list[str] = field(default_factory=list)  # the weights that get a gradient
     changed: list[str] = field(default_factory=list)  # the buffers that the step has changed so far
+    generates: bool = False  # the step makes tokens, and runs no backward
 
 
 @dataclass

@@ -109,6 +109,7 @@ def _save_step(step: Step, number: int, folder: Path) -> Json:
         "followed": [vars(followed) | {"status": followed.status.name} for followed in step.followed],
         "trained": step.trained,
         "changed": step.changed,
+        "generates": step.generates,
     }
 
 
@@ -197,6 +198,7 @@ def _load_step(data: Json, number: int, folder: Path) -> Step:
         ],
         data["trained"],
         data["changed"],
+        data.get("generates", False),
     )
 
 

@@ -3,6 +3,7 @@
 from training_plans import (
     accumulation,
     experts,
+    generation,
     masks,
     meshes,
     optimizers,
@@ -18,6 +19,7 @@ __all__ = [
     "PLANS",
     "accumulation",
     "experts",
+    "generation",
     "masks",
     "meshes",
     "optimizers",

@@ -2,11 +2,13 @@
 
 A mask is followed whatever it is, but replicas must have drawn the same one, and shards different ones. A
 choice is followed if it is right for the parallel model's own scores. If it is not the plain model's choice,
-those scores are then compared like an output, so that only rounding can flip it.
+those scores are then compared like an output, so that only rounding can flip it. A sample is followed if the
+parallel model's probabilities allow it, and those are always compared.
 """
 
 import itertools
 import math
+import reprlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -34,11 +36,20 @@ class DecisionReplay:
         guides: Mapping[Key, Observation],
         ran: Collection[str],
         decided: Sequence[tuple[Sequence[str], str]],
+        generated: Mapping[Key, Observation] | None = None,
     ) -> None:
-        """`ran` names the parallel modules that were seen to run. `decided` has the plain decisions."""
+        """`ran` names the parallel modules that were seen to run. `decided` has the plain decisions.
+
+        `generated` has the parallel model's outputs, if the step generates.
+        """
         self.mesh, self.rows, self.guides, self.ran = mesh, rows, guides, ran
         self.outcomes = {key: _as_masks(seen) if _kept(key[1]) else seen for key, seen in outcomes.items()}
         self.calls = Counter(self.key(modules, label) for modules, label in decided)
+        self._generated = generated
+        if generated is not None:  # by itself, the plain model may have come to an end at another token
+            for key in self.calls.keys() & self.outcomes:
+                self.calls[key] = _most_calls(self.outcomes[key])
+        self._outputs: dict[TensorId, torch.Tensor | None] = {}
         self.followed: dict[TensorId, Followed] = {}
         self._taken: dict[TensorId, torch.Tensor | None] = {}
 
@@ -49,9 +60,30 @@ class DecisionReplay:
     def follow(self, tensor: TensorId, decision: Decision) -> torch.Tensor | None:
         """The parallel model's outcome. The step's first plain run finds it, and the others take the same."""
         if tensor not in self.followed:
-            followed = self.followed[tensor] = Followed(tensor, decision.dim is None, self.calls[tensor.key])
-            self._taken[tensor] = (self._draw if followed.is_draw else self._choice)(followed, decision)
+            is_draw = decision.dim is None or decision.is_sample
+            followed = Followed(tensor, is_draw, self.calls[tensor.key], is_sample=decision.is_sample)
+            find = self._sample if decision.is_sample else self._draw if is_draw else self._choice
+            self.followed[tensor], self._taken[tensor] = followed, find(followed, decision)
         return self._taken[tensor]
+
+    def logits(self, tensor: TensorId, value: torch.Tensor) -> torch.Tensor | None:
+        """In a generation, the parallel model's own numbers for a direct part of the model's output.
+
+        The plain side goes on from them, so a cut such as that of top-p keeps the same tokens on both sides.
+        """
+        is_direct = tensor.path.count("[") + tensor.path.count(".") <= 1
+        seen = (self._generated or {}).get(tensor.key)
+        if seen is None or not is_direct or not value.is_floating_point():
+            return None
+        if tensor not in self._outputs:
+            search = Search(self.mesh, seen.pieces, tensor.call, _most_calls(seen), self.rows)
+            found = search.exact(value.shape, sums=False) if tensor.call < search.calls else []
+            wholes = [arrangement.wholes(seen.pieces)[0] for arrangement in found]
+            self._outputs[tensor] = min(
+                wholes, key=lambda whole: error_between(whole, value).norm, default=None
+            )
+        whole = self._outputs[tensor]
+        return whole if whole is not None and whole.shape == value.shape else None
 
     def _search(self, tensor: TensorId, pieces: Pieces) -> Search:
         return Search(self.mesh, pieces, tensor.call, max(self.calls[tensor.key], tensor.call + 1), self.rows)
@@ -113,6 +145,31 @@ class DecisionReplay:
         followed.flips = int((pair[0] != pair[1]).any(dim).sum())
         return chosen
 
+    def _sample(self, followed: Followed, decision: Decision) -> torch.Tensor | None:
+        tensor, followed.ranks = followed.tensor, list(range(self.mesh.size))
+        if tensor.key not in self.outcomes or (arrangement := self._by_guide(tensor, decision)) is None:
+            followed.status, followed.note = (
+                Status.UNSEEN,
+                f"the parallel model shows no {decision.label} there",
+            )
+            return None
+        pieces = self.outcomes[tensor.key].pieces
+        followed.layout, followed.ranks = str(arrangement), sorted(pieces)
+        first, *others = replicas = arrangement.wholes(pieces)
+        for tokens, chances in zip(replicas, arrangement.wholes(self.guides[tensor.key].pieces), strict=True):
+            if not _is_possible(tokens, chances):
+                followed.status, followed.note = Status.WRONG, "it has an index whose probability is zero"
+                return None
+        if (other := next((other for other in others if not torch.equal(other, first)), None)) is not None:
+            # A generation shows whether the ranks go on with their own.
+            followed.status = Status.WRONG if self._generated is None else Status.PENDING
+            followed.kind = "replica"
+            followed.note = (
+                f"the ranks hold replicas, but sampled {_some(first)} and {_some(other)}; they need one seed, "
+                "or must all go on with the first rank's sample"
+            )
+        return first
+
     def _draw(self, followed: Followed, decision: Decision) -> torch.Tensor | None:
         tensor, followed.status, followed.ranks = followed.tensor, Status.UNSEEN, list(range(self.mesh.size))
         if (seen := self.outcomes.get(tensor.key)) is None:
@@ -149,12 +206,37 @@ class DecisionReplay:
         return arrangement.wholes(seen.pieces)[0]
 
 
+def unfollowed_text(model: torch.nn.Module, followed: Followed) -> str:
+    if not followed.is_sample:
+        return unseen_text(model, followed.tensor.name, followed.note)
+    return (
+        f"check_model: the plain side samples, and cannot follow the parallel one: {followed.note}. "
+        "Both sides must sample in the same way, outside compiled code, and equally often"
+    )
+
+
 def unseen_text(model: torch.nn.Module, name: str, why: str) -> str:
     return (
         f"check_model: {type(model.get_submodule(name)).__name__} {name!r} draws random numbers, as active "
         f"dropout does, and they cannot be seen: {why}. Compiled code and fused kernels hide their masks. "
         "Call model.eval() first, or set that dropout to 0"
     )
+
+
+def _most_calls(seen: Observation) -> int:
+    return max(map(len, seen.pieces.values()))
+
+
+def _some(tokens: torch.Tensor) -> str:
+    return reprlib.repr(tokens.flatten().tolist())
+
+
+def _is_possible(tokens: torch.Tensor, chances: torch.Tensor) -> bool:
+    """Without replacement, torch fills up with impossible ones once it has taken all others."""
+    if tokens.numel() and not 0 <= int(tokens.min()) <= int(tokens.max()) < chances.shape[-1]:
+        return False
+    due = (chances > 0).sum(-1).clamp(max=tokens.shape[-1])
+    return bool(((chances.gather(-1, tokens) > 0).sum(-1) >= due).all())
 
 
 def _shapes(seen: Observation, chosen: int | None) -> dict[int, list[list[int]]]:

@@ -14,7 +14,7 @@ import torch
 
 from autotest._compare.comparison import Stage, StageResult
 from autotest._compare.thresholds import Expected, RecordedThresholds, error_between
-from autotest._models.reference.following import DecisionReplay, unseen_text
+from autotest._models.reference.following import DecisionReplay, unfollowed_text
 from autotest._models.reference.host import Host, Precision
 from autotest._models.reference.optimizing import PlainOptimizer
 from autotest._models.reference.passes import DryRun, OutputTensors, Pass, StepInputs, Take
@@ -75,6 +75,7 @@ class Outline:
     written: list[str]  # the parameters that forward or backward write to
     buffers: list[str]
     effects: KnownEffects
+    generates: bool  # the step returns tokens or the like, and runs no backward
     unreadable: list[list[str]]  # for each result that cannot be compared: whose, its path, and what it is
 
     @classmethod
@@ -142,7 +143,7 @@ class ReferenceModel(RecordedThresholds):
             return dry
 
         dry = self.last_dry_run = _in_first_that_works(self._own, run)
-        self._inputs = replace(inputs, effects=dry.effects, written=dry.written)
+        self._inputs = replace(inputs, effects=dry.effects, written=dry.written, generates=dry.generates)
         owners = {name.rpartition(".")[0] for name in self._template.parameters}
         return Outline(
             dry.shapes,
@@ -153,11 +154,12 @@ class ReferenceModel(RecordedThresholds):
             dry.written,
             dry.buffers,
             dry.effects,
+            dry.generates,
             [[*key, what] for key, what in dry.unreadable.items()],
         )
 
     def forward(self, replay: DecisionReplay | None) -> None:
-        """Begin the step that was tried last, and record its outputs."""
+        """Begin the step that was tried last, and record its outputs. A generation has no more to run."""
         dry, self._inputs.replay, self._has_run_backward = self.last_dry_run, replay, False
         self.recording.steps.append(Step(trained=list(dry.trained), changed=[*dry.changed, *dry.written]))
         self._step.arguments, self._step.model_calls = (
@@ -168,11 +170,13 @@ class ReferenceModel(RecordedThresholds):
             ("", path): Observation({0: [value.detach()]}) for path, value in tensors_in(self._inputs.batch)
         }
         self._step.tensors[Phase.DATA] = data
-        self._run_in_both_precisions(Stage.FORWARD.value)
+        self._last = self._run_in_both_precisions()
+        if dry.generates:
+            self._step.generates, self._step.model_calls = True, self._last.side_effects.model_calls
         self._step.followed = list(replay.followed.values()) if replay else []
         for followed in self._step.followed:
             if followed.status == Status.UNSEEN:
-                followed.note = unseen_text(self._template.model, followed.tensor.name, followed.note)
+                followed.note = unfollowed_text(self._template.model, followed)
 
     def backward(self) -> None:
         """Record the loss, the gradients and what the step leaves in the model.
@@ -180,33 +184,48 @@ class ReferenceModel(RecordedThresholds):
         Each submodule's output is replaced by the parallel model's, which was judged. So a ReLU near zero
         goes the same way on all sides, and the gradients differ only by what backward does.
         """
-        self._has_run_backward = True
-        self._last = self._run_in_both_precisions(_AFTER_FORWARD)
+        if not self._inputs.generates:
+            self._has_run_backward = True
+            self._last = self._run_in_both_precisions()
         self._state, self._step.trained = self._last.state, list(self._last.trained)
 
-    def _run(self, precision: Precision, take: Take, moved: Callable[..., Any] = torch.detach) -> Pass:
+    @property
+    def _phases(self) -> Collection[Phase]:
+        """Those that a run records now."""
+        if self._inputs.generates:
+            return (*Stage.FORWARD.value, *_AFTER_FORWARD)
+        return _AFTER_FORWARD if self._has_run_backward else Stage.FORWARD.value
+
+    def _run(
+        self, precision: Precision, take: Take, moved: Callable[..., Any] = torch.detach, traces: bool = False
+    ) -> Pass:
         """As far as the step has come."""
-        phases = _AFTER_FORWARD if self._has_run_backward else Stage.FORWARD.value
-        run = Pass(
-            self._inputs, precision, lambda phase, *rest: take(phase, *rest) if phase in phases else None
-        )
-        if self._has_run_backward:
+        phases = self._phases
+
+        def take_due(phase: Phase, tensor: TensorId, value: torch.Tensor) -> None:
+            if phase in phases:
+                take(phase, tensor, value)
+
+        run = Pass(self._inputs, precision, take_due, traces)
+        if self._inputs.generates:
+            run.backward({})
+        elif self._has_run_backward:
             run.backward(self._outputs, moved)
         else:
             run.forward({})
         return run
 
-    def _run_in_both_precisions(self, phases: Collection[Phase]) -> Pass:
+    def _run_in_both_precisions(self) -> Pass:
         """Returns the run in the model's own."""
 
         def precisely(precision: Precision) -> Pass:
             self._expected = {}
-            return self._run(precision, self._keep)
+            return self._run(precision, self._keep, traces=True)
 
         self._step.flow = _in_first_that_works(self._precise, precisely).watcher.flow
         own = _in_first_that_works(self._own, lambda precision: self._run(precision, self._measure))
         self._note_usual_errors()
-        self._publish(phases)
+        self._publish(self._phases)
         self._can_widen = True
         return own
 

@@ -11,18 +11,19 @@ import torch
 from autotest._compare.divergence import BEFORE_STEP
 from autotest._compare.thresholds import error_between
 from autotest._draw.seeds import rewinding
-from autotest._models.losses import OutputSlice, checked_loss, own_loss, returned_loss
+from autotest._models.losses import OutputSlice, checked_loss, is_loss, own_loss, returned_loss
 from autotest._models.reference.following import DecisionReplay, unseen_text
 from autotest._models.reference.host import Convert, Host, ModelState, Precision
 from autotest._models.template import Template, with_own_leaves
-from autotest._models.training import Training, call
+from autotest._models.training import STEP, Training, call
 from autotest._oracle.tensors.closeness import identical
 from autotest._program.autocast import following_autocast, reference_autocast
 from autotest._program.memory import trim_heap
-from autotest._program.replay import overwrite
+from autotest._program.replay import is_inexact, overwrite
 from autotest._proxy.tensors.running import UsageError
 from autotest._recording.batches import rows_of
 from autotest._recording.capture.decisions import Decision, DecisionMode
+from autotest._recording.capture.generation import GenerationTracer
 from autotest._recording.capture.internals import in_backward
 from autotest._recording.capture.names import members
 from autotest._recording.capture.side_effects import KnownEffects, SideEffects
@@ -47,6 +48,7 @@ class StepInputs:
     alive: Callable[[], None]
     effects: KnownEffects | None = None
     written: list[str] = field(default_factory=list)  # the parameters that forward or backward write to
+    generates: bool = False
     replay: DecisionReplay | None = None
     terms: dict[str, int] = field(default_factory=dict)  # see `OutputSlice.terms`
 
@@ -54,8 +56,11 @@ class StepInputs:
 class Pass:
     """Call `forward` or `backward`, once. What stays afterwards holds no copy of the weights."""
 
-    def __init__(self, step: StepInputs, precision: Precision, take: Take) -> None:
+    def __init__(self, step: StepInputs, precision: Precision, take: Take, traces: bool = False) -> None:
+        """If it `traces` a generation, its flow has the decoding steps and the writers of the caches."""
         trim_heap(step.template.elements)
+        self.generates, self._traces = step.generates, traces and step.generates
+        self._tracer: GenerationTracer | None = None
         self._step, self._precision, self._take = step, precision, take
         self._leaves = with_own_leaves(step.batch, precision.convert)
         self._batch = map_tensors(torch.clone, self._leaves)
@@ -97,12 +102,19 @@ class Pass:
             for number, value in enumerate(values):
                 self._take(phase, TensorId(*key, number), value)
 
-    def _take_result(self, function: str, result: Any) -> None:
+    def _take_result(self, phase: Phase, function: str, result: Any) -> None:
         for path, value in results_in(result):
-            self._take(Phase.RETURNED, TensorId(function, path), value)
+            self._take(phase, TensorId(function, path), value)
+
+    def _enter(self, running: ModuleCall) -> None:
+        self.side_effects.enter(running)
+        if self._tracer:
+            self._tracer.enter(running)
 
     def _leave(self, running: ModuleCall, output: Any) -> None:
         self.side_effects.leave(running)
+        if self._tracer:
+            self._tracer.leave(running)
 
     def _modes(self) -> list[AbstractContextManager[Any]]:
         return [DecisionMode(self._follow)] if self._step.replay else []
@@ -112,8 +124,18 @@ class Pass:
         self, model: torch.nn.Module, see: Callable[[TensorId, torch.Tensor], None], with_gradients: bool
     ) -> Iterator[None]:
         step, modules = self._step, members([model], self._step.template.modules)
-        effects = self.side_effects = SideEffects(modules, step.effects, looks=step.effects is None)
-        self.watcher = Watcher(see, lambda _: step.alive(), effects.enter, self._leave, with_gradients)
+
+        def on_output(tensor: TensorId, value: torch.Tensor) -> None:
+            see(tensor, value)
+            if self._tracer:
+                self._tracer.output(tensor, value)
+            if step.replay and not self.watcher.running:
+                if (logits := step.replay.logits(tensor, value)) is not None:
+                    overwrite(value, logits)
+
+        self.side_effects = SideEffects(modules, step.effects, looks=step.effects is None)
+        self.watcher = Watcher(on_output, lambda _: step.alive(), self._enter, self._leave, with_gradients)
+        self._tracer = GenerationTracer(self.watcher) if self._traces else None
         with ExitStack() as stack:
             stack.enter_context(rewinding())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -121,9 +143,11 @@ class Pass:
             stack.enter_context(following_autocast())
             if self._precision.autocast:
                 stack.enter_context(reference_autocast(self._precision.autocast))
-            for mode in self._modes():
+            for mode in filter(None, [*self._modes(), self._tracer]):
                 stack.enter_context(mode)
             yield
+        if self._tracer:
+            self._tracer.finish()
         self._log.clear()
 
     def _loss(self, output: Any) -> torch.Tensor:
@@ -144,7 +168,10 @@ class Pass:
                     hooks.enter_context(parameter.requires_grad_().register_post_accumulate_grad_hook(note))
                     parameter.requires_grad_(requires_grad)
             if training.step:
-                loss = returned_loss(training.step(model, self._batch), "step")
+                result = training.step(model, self._batch)
+                if self._has_generated(model, result):
+                    return self._take_result(Phase.GENERATED, STEP, result)
+                loss = returned_loss(result, STEP)
             else:
                 if (own := self._loss(call(model, self._batch))).requires_grad:
                     own.backward()
@@ -160,6 +187,9 @@ class Pass:
                 times[name] = min(reached.get(id(mate), math.inf) for mate in mates)
                 self.watcher.flow.nodes[TensorId(name)].time = times[name]
         self.trainable = sorted(times, key=times.__getitem__)
+
+    def _has_generated(self, model: torch.nn.Module, result: Any) -> bool:
+        return self.generates
 
     def _take_activation_gradients(self) -> None:
         gradients, flow = self.watcher.gradients, self.watcher.flow
@@ -185,7 +215,7 @@ class Pass:
         if before_step := self._step.training.before_step:
             take(Phase.EARLY_GRADIENT)
             with rewinding():
-                self._take_result(BEFORE_STEP, before_step(model))
+                self._take_result(Phase.RETURNED, BEFORE_STEP, before_step(model))
         take(Phase.GRADIENT)
         for name, parameter in model.named_parameters():
             if parameter.grad is not None:
@@ -221,7 +251,9 @@ class Pass:
             tensor = self.watcher.next_call(*replay.key(self._running_modules(), decision.label))
             self.watcher.flow.nodes[tensor].time = next(self.watcher.clock)
             outcome = replay.follow(tensor, decision)
-            if replay.followed[tensor].flips:
+            if self._tracer:
+                self._tracer.decide()
+            if replay.followed[tensor].flips or decision.is_sample:
                 self._take(Phase.SCORES, tensor, mark)
             self._log.append(
                 (decision.label, mark.detach().clone(), decision.outcome if outcome is None else outcome)
@@ -242,7 +274,7 @@ class DryRun(Pass):
         super().__init__(step, precision, self._note_tensor)
         self.shapes: dict[str, list[int]] = {}  # of the model's outputs
         self.keys: set[Key] = set()  # of all tensors
-        self.has_finite_gradients = True
+        self.has_finite_gradients, self._has_graph = True, False
         self.unreadable: dict[Key, str] = {}  # the results that cannot be compared, and what each is
         self.decided: list[tuple[list[str], str]] = []  # the running modules, and the label
         self.dropouts: dict[str, float] = {}
@@ -254,8 +286,24 @@ class DryRun(Pass):
         if not running.member.name:
             self._note_unreadable("", output)
 
-    def _take_result(self, function: str, result: Any) -> None:
-        super()._take_result(function, result)
+    def _has_generated(self, model: torch.nn.Module, result: Any) -> bool:
+        """A step that has only forgotten its backward pass has built a graph, and returns no tokens."""
+        training = self._step.training
+        updates = training.optimizer or training.before_step
+        if result is None:
+            self.generates = self.side_effects.model_calls > 1 and not (self._has_graph or updates)
+        else:
+            has_tokens = any(not is_inexact(value.dtype) for _, value in results_in(result))
+            self.generates = not is_loss(result) and (has_tokens or not self._has_graph)
+        self.generates &= all(parameter.grad is None for parameter in model.parameters())
+        if self.generates and updates:
+            raise UsageError(
+                "check_model: step runs no backward pass, so leave out optimizer and before_step"
+            )
+        return self.generates
+
+    def _take_result(self, phase: Phase, function: str, result: Any) -> None:
+        super()._take_result(phase, function, result)
         self._note_unreadable(function, result)
 
     def _note_unreadable(self, name: str, result: Any) -> None:
@@ -264,6 +312,7 @@ class DryRun(Pass):
 
     def _note_tensor(self, phase: Phase, tensor: TensorId, value: torch.Tensor) -> None:
         self.keys.add(tensor.key)
+        self._has_graph |= phase == Phase.OUTPUT and value.requires_grad
         if phase == Phase.OUTPUT and not tensor.name:
             self.shapes[tensor.path] = list(value.shape)
         elif phase == Phase.GRADIENT:

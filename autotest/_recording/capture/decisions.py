@@ -1,4 +1,4 @@
-"""See the decisions of a forward pass: its random draws, and its choices such as a router's top k.
+"""See the decisions of a forward pass: its random draws, its samples, and choices such as a router's top k.
 
 Two right runs may decide differently. So the parallel side's decisions are recorded, and the plain side
 follows them. They are read at the level of aten calls, so that functional dropout and the dropout inside
@@ -37,6 +37,7 @@ class Decision:
     settle: Callable[[], Any] = lambda: None  # brings the op's other results in line with a changed outcome
     choose: Callable[[torch.Tensor], torch.Tensor] | None = None  # makes the choice again, on other scores
     is_ordered: bool = True
+    is_sample: bool = False  # the indices are drawn, with the guide as their probabilities
 
 
 def mask_label(kept: float) -> str:
@@ -47,6 +48,10 @@ def _draw(name: str, given: dict[str, Any], result: Any, guide: torch.Tensor | N
     if name == "native_dropout" and given["train"] is not False and 0 < (p := given["p"]) < 1:
         (output, mask), x = result, given["input"]
         return Decision(mask_label(1 - p), mask, x, settle=lambda: output.copy_(x * mask / (1 - p)))
+    if name == "multinomial":
+        chances = given["self"]
+        label = f"multinomial({given['num_samples']} of {chances.shape[-1]})"
+        return Decision(label, result, chances, chances.ndim - 1, is_sample=True)
     if (row := _DRAWS.get(name.removesuffix("_like").rstrip("_"))) is None:
         return None
     if any(isinstance(given.get(key), torch.Tensor) for key in ("mean", "std")):

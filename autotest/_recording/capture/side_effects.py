@@ -27,7 +27,7 @@ class KnownEffects:
     names: dict[str, list[str]] = field(default_factory=dict)
 
 
-def _arguments(call: ModuleCall) -> dict[str, Any]:
+def arguments_of(call: ModuleCall) -> dict[str, Any]:
     positional = {f"[{index}]": argument for index, argument in enumerate(call.args)}
     return positional | {f"[{name!r}]": argument for name, argument in call.kwargs.items()}
 
@@ -64,14 +64,14 @@ class SideEffects:
 
     def enter(self, call: ModuleCall) -> None:
         if call.member.is_whole_model:
-            self._arguments_before.append(Snapshot(_arguments(call)) if self._looks else None)
+            self._arguments_before.append(Snapshot(arguments_of(call)) if self._looks else None)
             if self.signature is None:
-                self.signature = [path for path, _ in tensors_in(_arguments(call))]
+                self.signature = [path for path, _ in tensors_in(arguments_of(call))]
 
     def leave(self, call: ModuleCall) -> None:
         if call.member.is_whole_model:
             wanted = self._known.arguments if self._known else []
-            _record(self._arguments, self._arguments_before.pop(), _arguments(call), wanted)
+            _record(self._arguments, self._arguments_before.pop(), arguments_of(call), wanted)
         if not call.member.name:
             self.model_calls += 1
             self._record_attributes()

@@ -73,6 +73,10 @@ class StepCapture:
         if drawn != [(True, output.shape)]:
             self._decisions[start:] = [((name, mask_label(self._dropouts[name])), frozen_copy(output), given)]
 
+    @property
+    def decision_count(self) -> int:
+        return len(self._decisions)
+
     def outputs(self) -> dict[Key, LocalPieces]:
         outputs, self._outputs = self._outputs, defaultdict(list)
         return one_term_each(outputs)

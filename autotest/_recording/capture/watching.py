@@ -105,7 +105,8 @@ class Watcher:
             return
         if not self.running and internals.in_shape_inference():
             return
-        given = reversed([*tensors_in(args), *tensors_in(kwargs)]) if self._with_gradients else ()
+        has_graph = self._with_gradients and torch.is_grad_enabled()
+        given = reversed([*tensors_in(args), *tensors_in(kwargs)]) if has_graph else ()
         inputs = {_edge(tensor): path for path, tensor in given if tensor.requires_grad}
         self.running.append(ModuleCall(member, args, kwargs, internals.next_node_number(), inputs))
         self._on_move(member.name)

@@ -50,6 +50,8 @@ def coverage_text(model: Model) -> str:
     if model["split_parameters"]:
         split += f" ({model['split_elements'] / model['elements']:.0%} of the elements)"
     parts = [gradients if total else "no weight is trainable", split]
+    if (steps := model.get("decoding_steps")) is not None:
+        parts[0] = f"the prefill and {steps} decoding step(s) were compared"
     if model["batch_axes"]:
         parts.append(f"the batch was split along {' and '.join(model['batch_axes'])}")
     if splits_little(model):
