@@ -11,7 +11,7 @@ from typing import Any
 from autotest import __version__
 from autotest._cli import diff, merge, script_options
 from autotest._core.device_types import USUAL
-from autotest._core.findings import PLANS
+from autotest._core.findings import PLANS, TASKS
 from autotest._core.imports import collector_paused, users_module
 from autotest._core.world import world
 from autotest._engine import parsing
@@ -67,11 +67,14 @@ def _seed(text: str) -> str:
     return text  # a run that resumes keeps the random seed that it had
 
 
-def _plans(text: str) -> list[str]:
-    names = [word.strip().lower() for word in text.split(",")]
-    if not set(names) <= set(PLANS):
-        raise ValueError(f"choose from {', '.join(PLANS)}")
-    return names
+def _some_of(known: tuple[str, ...]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = [word.strip().lower() for word in text.split(",")]
+        if not set(names) <= set(known):
+            raise ValueError(f"choose from {', '.join(known)}")
+        return names
+
+    return parse
 
 
 def _add_device(parser: argparse.ArgumentParser, default: str | None, default_text: str) -> None:
@@ -123,10 +126,18 @@ def _add_models(parser: argparse.ArgumentParser) -> None:
     add(
         "--plan",
         metavar="tp,ep,fsdp",
-        type=_parsed(_plans),
+        type=_parsed(_some_of(PLANS)),
         action="extend",
         default=[],
         help="one or several, with commas (default each that a model has)",
+    )
+    add(
+        "--task",
+        metavar="train,generate",
+        type=_parsed(_some_of(TASKS)),
+        action="extend",
+        default=[],
+        help="one or both, with a comma (default both)",
     )
     add(
         "--dtype",
@@ -140,7 +151,7 @@ def _add_models(parser: argparse.ArgumentParser) -> None:
         "--cases",
         metavar="N",
         type=_parsed(parsing.whole(1)),
-        help="at most this many for each model and plan; 1 varies no option (default all)",
+        help="at most this many for each model, plan and task; 1 varies no option (default all)",
     )
     add(
         "--shard", metavar="I/N", type=_parsed(_shard), default=(1, 1), help="every Nth plan, from the Ith on"

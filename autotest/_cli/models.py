@@ -1,5 +1,6 @@
 """`autotest models`: one parallel plan of transformers after another."""
 
+import copy
 import importlib.util
 import os
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import Any
 
 from autotest._cli.campaign import Campaign
 from autotest._cli.progress import Progress
-from autotest._core.findings import PLANS, TRANSFORMERS, Conclusion, Tally
+from autotest._core.findings import PLANS, TASKS, TRANSFORMERS, Conclusion, Tally
 from autotest._engine.joining import slow_imports
 from autotest._ranks.zygote import Zygote
 from autotest._report.text.audit import audit_lines
@@ -68,6 +69,7 @@ class Models(Campaign):
         if self.ranks < 2:
             raise ValueError("a parallel plan needs at least 2 ranks")
         models, plans = select(given.names), list(dict.fromkeys(given.plan)) or PLANS
+        self.tasks = [task for task in TASKS if task in given.task or not given.task]
         # A plan that was asked for by name must not go missing without a word.
         units = [
             (model, plan)
@@ -79,14 +81,19 @@ class Models(Campaign):
             raise ValueError(f"none of these models has a plan for {' or '.join(plans)}")
         self.units, self._is_few = units[given.shard[0] - 1 :: given.shard[1]], len(units) <= _FEW
         if token := given.replay:
-            self.units = [
-                unit for unit in units if (f"{token.test[:-1]},").startswith(f"{_first_id(*unit)[:-1]},")
-            ]
+            # A test of generation has a name that begins as one of training does, so it is looked for first.
+            for task in reversed(TASKS):
+                self.tasks = [task]
+                self.units = [unit for unit in units if _is_variant(token.test, _first(*unit, task).id)]
+                if self.units:
+                    break
             if not self.units:
                 raise ValueError(f"--replay: the token is for {token.test}, which is not among the models")
         self._listed: dict[int, _ArchitectureCases] = {}  # by the id of the architecture
-        self._firsts: dict[str, str] = {}
-        return [(model.model_type, model.given, plan) for model, plan in self.units]
+        firsts = [_first(*unit, task) for unit in self.units for task in self.tasks]
+        self._firsts = {case.id: case.subject for case in firsts}
+        self._begun: set[int] = set()  # the units
+        return [(model.model_type, model.given, plan, self.tasks) for model, plan in self.units]
 
     def zygote(self) -> Zygote:
         return Zygote(worker.work, f"{worker.__name__}:work", [*slow_imports([self.target]), *_SLOW_IMPORTS])
@@ -105,7 +112,8 @@ class Models(Campaign):
             {name: replace(tally, models=[]) for name, tally in self.tallies.items()}, self.seed, self.ranks
         )
         findings = campaign_text(self.tallies, self.seed, self.ranks, self.replay_command())
-        audit = audit_lines(self.tallies, self._firsts)  # which names the skipped tests
+        firsts = {test: subject for test, subject in self._firsts.items() if test in self.tallies}
+        audit = audit_lines(self.tallies, firsts)  # which names the skipped tests
         failed = {test: own for test, own in self.conclusions.items() if own.outcome == "failed"}
         return [findings, head, counts[0], *audit, *shortfall_lines(failed), total]
 
@@ -113,7 +121,8 @@ class Models(Campaign):
         self.report.data["versions"][TRANSFORMERS] = version(TRANSFORMERS)
         remaining = dict(enumerate(self.units))
         for entry in earlier:
-            self._firsts[next(iter(entry["tallies"]))] = remaining.pop(entry["unit"])[1]
+            del remaining[entry["unit"]]
+            self._begun.add(entry["unit"])
             for name, tally in entry["tallies"].items():
                 self.add(name, Tally.from_json(tally), entry["unit"])
         if earlier:
@@ -126,27 +135,29 @@ class Models(Campaign):
 
     def _check_unit(self, unit: int, progress: Progress) -> None:
         (model, plan), tallies = self.units[unit], dict[str, Tally]()
-        for name, tally in self._check(model, plan, progress):
-            self._firsts |= {} if tallies else {name: plan}
+        for name, tally in (test for task in self.tasks for test in self._check(model, plan, task, progress)):
+            self._begun.add(unit)
             tallies[name] = tally
             self.add(name, tally, unit)
             progress.reached(
-                len(self._firsts),
+                len(self._begun),
                 f"{name}: {_line(tally, self.conclusions[name])}",
                 any(map(is_alarming, tally.findings)),
             )
         self.checkpoints.append({"seed": self.seed, "unit": unit, "tallies": tallies})
 
-    def _check(self, model: Architecture, plan: str, progress: Progress) -> Iterator[tuple[str, Tally]]:
-        first = _first_id(model, plan)
+    def _check(
+        self, model: Architecture, plan: str, task: str, progress: Progress
+    ) -> Iterator[tuple[str, Tally]]:
+        first = _first(model, plan, task).id
         progress.starting(first)
         if not model.has(plan):
             yield first, Tally(reasons=Counter([f"{model.model_type} has no plan for {plan}"]))
             return
         if not (listing := self._listing(model)).cases:
-            yield first, listing.tally
+            yield first, copy.deepcopy(listing.tally)
             return
-        for number, case in enumerate(self._cases(model, plan, listing)):
+        for number, case in enumerate(self._cases(model, plan, task, listing)):
             tally = self._tally_of(case, progress)
             if number == 0:
                 tally.cases["rejected"] += len(listing.dropped)
@@ -164,10 +175,12 @@ class Models(Campaign):
         with self.remote({"test": case.id, "case": case}) as test:
             return test.tally()
 
-    def _cases(self, model: Architecture, plan: str, listing: _ArchitectureCases) -> list[ModelCase]:
+    def _cases(
+        self, model: Architecture, plan: str, task: str, listing: _ArchitectureCases
+    ) -> list[ModelCase]:
         origin = _origin_label(model)
         base, *varied = (
-            replace(case, plan=plan, option=origin).labelled(case.option) for case in listing.cases
+            replace(case, plan=plan, task=task, option=origin).labelled(case.option) for case in listing.cases
         )
         cases = [base, *other_loadings(base, self.ranks, model.has("tp")), *varied][: self.arguments.cases]
         cases = [
@@ -207,8 +220,13 @@ def _origin_label(model: Architecture) -> str:
     return f"config={model.origin}" if model.origin else ""
 
 
-def _first_id(model: Architecture, plan: str) -> str:
-    return ModelCase(model.model_type, {}, _origin_label(model), plan).id
+def _first(model: Architecture, plan: str, task: str) -> ModelCase:
+    """The case without an option, as far as its name goes."""
+    return ModelCase(model.model_type, {}, _origin_label(model), plan, task)
+
+
+def _is_variant(test: str, first: str) -> bool:
+    return f"{test[:-1]},".startswith(f"{first[:-1]},")
 
 
 def _line(tally: Tally, conclusion: Conclusion) -> str:

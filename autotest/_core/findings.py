@@ -25,6 +25,7 @@ References = dict[str, dict[str, int]]
 BY_NUMPY = "numpy"
 TRANSFORMERS = "transformers"  # the target of `autotest models`, whose version its findings go by
 PLANS = ("tp", "ep", "fsdp")  # that `autotest models` knows
+TASKS = TRAIN, GENERATE = "train", "generate"  # likewise
 BODY = "test body"  # the op of a finding that no step is to blame for
 SCRIPT = "script"  # that of a finding in a user's script that names no weight; the report has null
 NO_GRADIENT = "no gradient was compared"

@@ -86,7 +86,10 @@ class Lockstep:
         return self.link.exchange(Level.STEP, about, payload)
 
     def in_parallel(self, name: str, action: Callable[[], Any], when: Callable[[], str] = str) -> Any:
-        """Run the target's code on every rank. Raises `Over` if it fails on any, and `when` says how far it got."""
+        """Run the target's code on every rank. Raises `Over` if it fails on any of them.
+
+        `when` then tells the finding how far that code had got.
+        """
         recorder, self._section, self._where = self.recorder, name, name
         index = recorder.begin(Section(name, self._everyone), self.inputs)
         self.alive()

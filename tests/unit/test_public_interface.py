@@ -132,7 +132,7 @@ COMMANDS = {
         --shard
     """,
     "fuzz": f"{SHARED_FLAGS} --mesh --time",
-    "models": f"{SHARED_FLAGS.replace('ops --ops-from', 'names')} --plan --dtype --cases --shard",
+    "models": f"{SHARED_FLAGS.replace('ops --ops-from', 'names')} --plan --task --dtype --cases --shard",
     "diff": "old new",
     "merge": "reports --out",
     "doctor": "--ranks --device --import --timeout",

@@ -165,8 +165,8 @@ class DecisionReplay:
             followed.status = Status.WRONG if self._generated is None else Status.PENDING
             followed.kind = "replica"
             followed.note = (
-                f"the ranks hold replicas, but sampled {_some(first)} and {_some(other)}; they need one seed, "
-                "or must all go on with the first rank's sample"
+                f"the ranks hold replicas, but sampled {_some(first)} and {_some(other)}; "
+                "they need one seed, or must all go on with the first rank's sample"
             )
         return first
 

@@ -129,9 +129,9 @@ class Pass:
             see(tensor, value)
             if self._tracer:
                 self._tracer.output(tensor, value)
-            if step.replay and not self.watcher.running:
-                if (logits := step.replay.logits(tensor, value)) is not None:
-                    overwrite(value, logits)
+            replay = None if self.watcher.running else step.replay
+            if replay and (logits := replay.logits(tensor, value)) is not None:
+                overwrite(value, logits)
 
         self.side_effects = SideEffects(modules, step.effects, looks=step.effects is None)
         self.watcher = Watcher(on_output, lambda _: step.alive(), self._enter, self._leave, with_gradients)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from autotest._core.findings import GENERATE, TRAIN
 from autotest._models.transformers.building import (
     ConfigArguments,
     Rejected,
@@ -27,13 +28,23 @@ class ModelCase:
     settings: ConfigArguments
     option: str = ""  # what sets it apart from the architecture's first case, as `name=value`
     plan: str = ""
+    task: str = TRAIN
     dtype: str = "float32"
     loading: dict[str, Any] = field(default_factory=dict)  # further arguments of `DistributedConfig`
     original_format: bool = True  # the checkpoint is laid out as on the hub, and is converted while it loads
+    is_thorough: bool = True  # it gets every kind of batch, and not only the first
+
+    @property
+    def generates(self) -> bool:
+        return self.task == GENERATE
+
+    @property
+    def subject(self) -> str:
+        return f"{self.plan},{GENERATE}" if self.generates else self.plan
 
     @property
     def id(self) -> str:
-        return f"{self.model_type}[{','.join(filter(None, [self.plan, self.option]))}]"
+        return f"{self.model_type}[{','.join(filter(None, [self.subject, self.option]))}]"
 
     def labelled(self, option: str) -> "ModelCase":
         return replace(self, option=",".join(filter(None, [self.option, option])))
@@ -79,7 +90,10 @@ def candidates(base: ModelCase, ranks: int) -> list[ModelCase]:
     if size := getattr(text, "vocab_size", None):
         equal = [name for name, value in values_of(text).items() if "vocab_size" in name and value == size]
         changes.append(("vocab_size", size + 1, dict.fromkeys(["vocab_size", *equal], size + 1)))
-    return [_changed(base, config, change).labelled(f"{name}={value}") for name, value, change in changes]
+    return [
+        replace(_changed(base, config, change), is_thorough=name == "vocab_size").labelled(f"{name}={value}")
+        for name, value, change in changes
+    ]
 
 
 def trial_of(case: ModelCase) -> Trial:

@@ -11,6 +11,7 @@ from autotest._core.disk import package_path
 from autotest._core.findings import SILENT_KINDS, Cause, Finding
 from autotest._engine.error_signature import error_signature, without_numbers
 from autotest._models.transformers.cases import ModelCase
+from autotest._models.transformers.whole_text import Mismatch
 from autotest._recording.capture.names import in_any_layer
 
 _REFUSAL = r"divisible|evenly|must divide"
@@ -54,7 +55,17 @@ def _how_wrong(finding: Finding, symptom: Symptom | None, is_weight: bool) -> st
     }.get(finding.kind, "is wrong")
 
 
-def cause_of(finding: Finding, symptom: Symptom | None, case: ModelCase, model: Any) -> Cause | None:
+def cause_of_shared(mismatch: Mismatch, model: Any) -> Cause:
+    """A fault that needs no plan goes by what it takes to show, and by the module in which it does."""
+    modules = dict(model.named_modules())
+    place = in_any_layer(mismatch.op).rpartition("*.")[2] if mismatch.op in modules else "the logits"
+    summary = f"without any plan, {mismatch.way} changes the result, first in {place}"
+    return Cause(Cause.id_of(summary), summary)
+
+
+def cause_of(
+    finding: Finding, symptom: Symptom | None, case: ModelCase, model: Any, is_in_cache: bool
+) -> Cause | None:
     """A wrong number goes by the plan's style for its place and by how it is wrong; an error by its text."""
     style = _style(model, case, finding.op)
     if finding.kind in SILENT_KINDS:
@@ -65,6 +76,7 @@ def cause_of(finding: Finding, symptom: Symptom | None, case: ModelCase, model: 
             (False, True): "the gradient that leaves a module",
         }
         subject = subjects.get((is_weight, finding.kind == "gradient"), "the output of a module")
+        subject = "the cache of a module" if is_in_cache else subject
         place = f"with the style {style}" if style else "for which the plan has no rule"
         summary = f"{subject} {place} {_how_wrong(finding, symptom, is_weight)}"
         return Cause(Cause.id_of(summary), summary, None, style, _source(style))

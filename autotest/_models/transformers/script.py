@@ -10,20 +10,17 @@ import transformers
 
 from autotest._core.findings import SILENT_KINDS, Finding
 from autotest._core.world import world
-from autotest._models.transformers.building import LENGTH, MICRO_BATCHES, NOISE, vocabulary
-from autotest._models.transformers.checking import LEARNING_RATE, CaseModels
+from autotest._models.transformers.batches import GENERATE_OPTIONS, NEW_TOKENS, Generation
+from autotest._models.transformers.building import MICRO_BATCHES, NOISE
+from autotest._models.transformers.checking import LEARNING_RATE, CaseCheck, GenerationCheck, TrainingCheck
+from autotest._models.transformers.whole_text import TOLERANCE
 from autotest._report.scripts.frame import rank_setup
 
 _WIDTH = 106
 _START = """\
 # {title}
 # Seen with transformers {transformers} and torch {torch}. Run: torchrun --nproc_per_node {ranks} THIS_FILE
-import tempfile
 {imports}
-import torch
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor
-from transformers import AutoConfig, AutoModelForCausalLM, DistributedConfig
 
 {rank_setup}options = {options}
 torch.manual_seed({seed})
@@ -31,32 +28,40 @@ model = AutoModelForCausalLM.from_config(AutoConfig.for_model({model_type!r}, **
 for weight in model.state_dict().values():
     if weight.is_floating_point():
         weight += {noise} * torch.randn_like(weight)  # zero biases and unit norms would hide faults
+"""
+_PLAIN = """\
 with tempfile.TemporaryDirectory() as folder:
     model.save_pretrained(folder{saving})
-    plain = AutoModelForCausalLM.from_pretrained(folder, dtype={dtype}).train()
-    plan = DistributedConfig({distributed})
-    parallel = AutoModelForCausalLM.from_pretrained(folder, dtype={dtype}, distributed_config=plan).train()
-
-batch = torch.randint({vocabulary}, ({rows}, {length}), generator=torch.Generator().manual_seed({seed}))
-for ids in batch.chunk({micro_batches}):  # gradient accumulation
-    expected = plain(input_ids=ids, labels=ids, use_cache=False)
-    expected.loss.backward()
-    own = ids{own}.to(parallel.device)
-    actual = parallel(input_ids=own, labels=own, use_cache=False)
-    actual.loss.backward()
+    plain = AutoModelForCausalLM.from_pretrained(folder, dtype={dtype}).{mode}()
 """
-_STEP = f"""\
-for each in (plain, parallel):
-    torch.optim.SGD(each.parameters(), {LEARNING_RATE}, foreach=False).step()
+_PARALLEL = """\
+    plan = DistributedConfig({distributed})
+    parallel = AutoModelForCausalLM.from_pretrained(folder, dtype={dtype}, distributed_config=plan).{mode}()
 """
 _COMPARE = """
 
 def check(name, got, want):
     got = torch.zeros_like(want) if got is None else got.full_tensor() if isinstance(got, DTensor) else got
+    assert got.shape == want.shape, f"{{name}} has the shape {{got.shape}}, and not {{want.shape}}"
     error = float((got.cpu() - want).norm() / want.norm().clamp(min=1e-30))
-    assert got.shape == want.shape and error < {tolerance}, f"{{name}} has a relative error of {{error:.2g}}"
+    assert error < {tolerance}, f"{{name}} has a relative error of {{error:.2g}}"
 
 
+"""
+_BACKWARD = """
+batch = {batch}
+for part in range({micro_batches}):  # gradient accumulation
+    inputs = {{name: torch.tensor(rows).chunk({micro_batches})[part] for name, rows in batch.items()}}
+    expected = plain(**inputs, use_cache=False)
+    (expected.loss / {micro_batches}).backward()
+    own = {{name: rows{own}.to(parallel.device) for name, rows in inputs.items()}}
+    actual = parallel(**own, use_cache=False)
+    (actual.loss / {micro_batches}).backward()
+"""
+_STEP = f"""\
+for side in (plain, parallel):
+    torch.optim.SGD(side.parameters(), {LEARNING_RATE}, foreach=False).step()
+    side.zero_grad()
 """
 _ALL_GRADIENTS = """\
 check("logits", actual.logits.detach(), expected.logits.detach(){own})
@@ -64,20 +69,55 @@ for name, weight in plain.named_parameters():
     if weight.grad is not None and weight.grad.norm() > 1e-5:
         check(f"the gradient of {{name}}", parallel.get_parameter(name).grad, weight.grad)
 """
+_GENERATE = """
 
+def generate(model, text, mask, **options):
+    \"""The prompts are the start of `text`, and the model is made to choose the rest as its new tokens.\"""
 
-def _checks(finding: Finding, check: CaseModels, own: str) -> str:
-    name, is_weight = finding.op, finding.op in dict(check.plain.named_parameters(remove_duplicate=False))
-    if finding.kind not in SILENT_KINDS:
-        return _STEP if name == "optimizer" else ""
-    compare = _COMPARE.format(tolerance=1e-3 if check.dtype.itemsize > 2 else 0.1)
-    if not is_weight:
-        return compare + _ALL_GRADIENTS.format(own=own)
-    what, part = ("the gradient of ", ".grad") if finding.kind == "gradient" else ("", ".detach()")
-    sides = ", ".join(f"{side}.get_parameter(name){part}" for side in ("parallel", "plain"))
-    line = f'name = {name!r}\ncheck(f"{what}{{name}}", {sides})\n'
-    step = "" if finding.kind == "gradient" else _STEP
-    return step + compare + line
+    def force(ids, scores):
+        return torch.nn.functional.one_hot(text[:, ids.shape[1]], scores.shape[1]).to(scores)
+
+    options |= {options}
+    options |= {{"logits_processor": [force], "return_dict_in_generate": True, "output_logits": True}}
+    return model.generate(text[:, : mask.shape[1]].to(model.device), attention_mask=mask.to(model.device), **options)
+"""
+_PROMPTS = """\
+text = torch.tensor({text})
+mask = torch.tensor({mask})
+cache = {options}
+"""
+_BOTH_SIDES = """\
+expected = generate(plain, text{own}, mask{own}, **cache)
+actual = generate(parallel, text{own}, mask{own}, **cache)
+"""
+_LOGITS = """\
+for step, (got, want) in enumerate(zip(actual.logits, expected.logits)):
+    check(f"the tensor of logits in decoding step {step}", got, want)
+"""
+_CACHES = """\
+layers = [next(part.layers for part in side.values() if hasattr(part, "layers")) for side in (actual, expected)]
+for number, (own, whole) in enumerate(zip(*layers)):
+    for name in ("keys", "values") if getattr(whole, "keys", None) is not None else ():
+        got, want = getattr(own, name).cpu(), getattr(whole, name)
+        dist.all_gather_object(parts := [None] * dist.get_world_size(), got)
+        check(f"layer {number}'s cache of {name}", got if got.shape == want.shape else torch.cat(parts, 1), want)
+"""
+_WHOLE_TEXT = f"""\
+decoded = torch.stack(generate(plain, text, mask, **cache).logits, 1)
+for row in range(len(text)):
+    ids = text[row : row + 1, int((mask[row] == 0).sum()) : -1]  # without its padding
+    whole = plain(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits.detach()
+    for step, (got, want) in enumerate(zip(decoded[row], whole[0, -{NEW_TOKENS}:])):
+        error = float((got - want).norm() / want.norm())
+        assert error <= {TOLERANCE}, f"row {{row}} has a relative error of {{error:.2g}} in decoding step {{step}}"
+"""
+_IMPORTS = {  # by a name that the script may use
+    "tempfile": "import tempfile",
+    "inf|nan": "from math import inf, nan",
+    "torch": "\nimport torch",
+    "dist": "import torch.distributed as dist",
+    "DTensor": "from torch.distributed.tensor import DTensor",
+}
 
 
 def dict_source(settings: dict[str, Any]) -> str:
@@ -93,31 +133,88 @@ def dict_source(settings: dict[str, Any]) -> str:
     return "{\n" + textwrap.indent("\n".join(lines), "    ") + "\n}"
 
 
-def script_of(finding: Finding, check: CaseModels) -> str:
-    """It exits with an error while the fault is there, and with 0 once it is fixed."""
-    case = check.case
-    options = dict_source(case.settings)
-    own = ".chunk(dist.get_world_size())[dist.get_rank()]" if check.parts > 1 else ""
+def _own_rows(check: CaseCheck) -> str:
+    return ".chunk(dist.get_world_size())[dist.get_rank()]" if check.parts > 1 else ""
+
+
+def _compare(check: CaseCheck) -> str:
+    return _COMPARE.format(tolerance=1e-3 if check.dtype.itemsize > 2 else 0.1)
+
+
+def _training(finding: Finding, check: TrainingCheck, step: int | None) -> str:
+    own, name = _own_rows(check), finding.op
+    passes = _STEP.join(
+        _BACKWARD.format(
+            batch=dict_source({key: rows.tolist() for key, rows in batch.items() if key != "use_cache"}),
+            micro_batches=MICRO_BATCHES,
+            own=own,
+        )
+        for batch in check.batches[:step]
+    )
+    if finding.kind not in SILENT_KINDS:
+        return passes + (_STEP if name == "optimizer" else "")
+    if name not in dict(check.plain.named_parameters(remove_duplicate=False)):
+        return passes + _compare(check) + _ALL_GRADIENTS.format(own=own)
+    what, part = ("the gradient of ", ".grad") if finding.kind == "gradient" else ("", ".detach()")
+    sides = ", ".join(f"{side}.get_parameter(name){part}" for side in ("parallel", "plain"))
+    line = f'name = {name!r}\ncheck(f"{what}{{name}}", {sides})\n'
+    return passes + ("" if finding.kind == "gradient" else _STEP) + _compare(check) + line
+
+
+def _prompts(generation: Generation) -> str:
+    text, mask = (
+        pprint.pformat(rows.tolist(), width=_WIDTH - 20).replace("\n", "\n" + " " * 20)
+        for rows in (generation.text, generation.mask)
+    )
+    return _PROMPTS.format(text=text, mask=mask, options=generation.options)
+
+
+def _generating(finding: Finding, check: GenerationCheck, step: int | None, is_in_cache: bool) -> str:
+    function = _GENERATE.format(options=dict_source(GENERATE_OPTIONS).replace("\n", "\n    "))
+    if check.shared_fault and check.is_shared(finding):
+        return f"{function}\n\n{_prompts(check.shared_fault[0])}{_WHOLE_TEXT}"
+    calls = [
+        _prompts(generation) + _BOTH_SIDES.format(own=_own_rows(check))
+        for generation in (check.generations if step is None else [check.generations[step - 1]])
+    ]
+    if finding.kind not in SILENT_KINDS:
+        return f"{function}\n\n{''.join(calls)}"
+    return function + _compare(check) + "".join(calls) + _LOGITS + (_CACHES if is_in_cache else "")
+
+
+def script_of(finding: Finding, check: CaseCheck, step: int | None, is_in_cache: bool) -> str:
+    """It exits with an error while the fault is there, and with 0 once it is fixed.
+
+    `step` counts the batches from 1, and is None if it is not known which one shows the finding.
+    """
+    case, is_shared = check.case, isinstance(check, GenerationCheck) and check.is_shared(finding)
+    if isinstance(check, GenerationCheck):
+        task = _generating(finding, check, step, is_in_cache)
+    else:
+        assert isinstance(check, TrainingCheck)
+        task = _training(finding, check, step)
+    models = (_PLAIN if is_shared else _PLAIN + _PARALLEL).format(
+        saving="" if case.original_format else ", save_original_format=False",
+        dtype=torch.float32 if is_shared else check.dtype,
+        mode="eval" if case.generates else "train",
+        distributed=", ".join(f"{name}={value!r}" for name, value in case.distributed(world.size).items()),
+    )
+    body, options = (
+        models + task + ("" if is_shared else "dist.destroy_process_group()\n"),
+        dict_source(case.settings),
+    )
+    imports = [line for names, line in _IMPORTS.items() if re.search(rf"\b({names})\b", options + body)]
+    classes = "AutoConfig, AutoModelForCausalLM" + ("" if is_shared else ", DistributedConfig")
     start = _START.format(
         title=" ".join(f"{case.id}: {finding.kind} finding in {finding.op}".split()),
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
-        ranks=world.size,
-        imports="from math import inf, nan\n" if re.search(r"\b(inf|nan)\b", options) else "",
-        rank_setup=rank_setup(),
+        ranks=1 if is_shared else world.size,
+        imports="\n".join([*imports, f"from transformers import {classes}"]),
+        rank_setup="" if is_shared else rank_setup(),
         options=options,
         seed=check.seed,
         model_type=case.model_type,
         noise=NOISE,
-        saving="" if case.original_format else ", save_original_format=False",
-        dtype=check.dtype,
-        distributed=", ".join(f"{name}={value!r}" for name, value in case.distributed(world.size).items()),
-        vocabulary=vocabulary(check.plain),
-        rows=check.rows,
-        length=LENGTH,
-        micro_batches=MICRO_BATCHES,
-        own=own,
     )
-    if finding.kind not in SILENT_KINDS:
-        start = start.replace("from torch.distributed.tensor import DTensor\n", "")
-    return f"{start}{_checks(finding, check, own)}dist.destroy_process_group()\n"
+    return start + body

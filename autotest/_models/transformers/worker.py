@@ -6,15 +6,15 @@ import torch.distributed as dist
 import transformers
 
 from autotest._compare.symptoms import symptom_from_json
-from autotest._core.findings import TRANSFORMERS
+from autotest._core.findings import TRANSFORMERS, Finding
 from autotest._engine.runner import TestRun
 from autotest._engine.search.loop import run_test
 from autotest._engine.settings import Options
 from autotest._explore.jobs import CommandWorker, enter, mark_known
 from autotest._models.transformers.building import Rejected
 from autotest._models.transformers.cases import ModelCase, candidates, trial_of, tried_out
-from autotest._models.transformers.causes import cause_of, is_refusal
-from autotest._models.transformers.checking import CaseModels
+from autotest._models.transformers.causes import cause_of, cause_of_shared, is_refusal
+from autotest._models.transformers.checking import CaseCheck, GenerationCheck, TrainingCheck
 from autotest._models.transformers.load_report import LoadReport
 from autotest._models.transformers.script import script_of
 from autotest._models.transformers.shrinking import shrunk
@@ -76,7 +76,9 @@ class _ModelsWorker(CommandWorker):
 
     def _check(self, test: TestRun, job: dict[str, Any]) -> None:
         case, tally = ModelCase(**job["case"]), test.tally
-        check = CaseModels(case, self.settings.seed % 2**32, self.link)
+        check = (GenerationCheck if case.generates else TrainingCheck)(
+            case, self.settings.seed % 2**32, self.link
+        )
         run_test(test, check.run, check.run, Options(), is_global=True)
         if dist.get_pg_count() > _MOST_GROUPS:
             dist.destroy_process_group()  # upon which the leader replaces the workers
@@ -86,13 +88,22 @@ class _ModelsWorker(CommandWorker):
             tally.reasons[
                 f"the plan refuses it: {refusal.message.splitlines()[0].partition('raised ')[2]}"
             ] += 1
-        symptoms = {op: symptom for model in tally.models for op, symptom in model["symptoms"].items()}
         for finding in tally.findings:
-            finding.cause = cause_of(finding, symptom_from_json(symptoms.get(finding.op)), case, check.plain)
-            self.load_report.add_to(finding)
-            finding.script, finding.no_script = script_of(finding, check), ""
-        if case.splits_batch and check.parts == 1:
-            tally.left_out[
-                "other batches on other ranks, since the model's output depends on the whole batch"
-            ] += 1
+            self._explain(finding, check, next(iter(tally.models), {}))
+        tally.left_out.update(check.left_out)
         tally.models = tally.models if self.plan["all_rows"] else list(map(shortened, tally.models))
+
+    def _explain(self, finding: Finding, check: CaseCheck, table: dict[str, Any]) -> None:
+        """Add its cause and its script. A hang or a crash has left no `table`."""
+        step = table.get("steps")
+        wrong = [row for row in table.get("layers", ()) if row["status"] == "wrong"]
+        is_in_cache = any(row.get("written_by") == finding.op for row in wrong[:1])
+        finding.script, finding.no_script = script_of(finding, check, step or None, is_in_cache), ""
+        if isinstance(check, GenerationCheck) and check.shared_fault and check.is_shared(finding):
+            finding.cause, finding.script_ranks = cause_of_shared(check.shared_fault[1], check.plain), 1
+            return
+        symptom = symptom_from_json(table.get("symptoms", {}).get(finding.op))
+        finding.cause = cause_of(finding, symptom, check.case, check.plain, is_in_cache)
+        self.load_report.add_to(finding)
+        if step and (remark := check.remark(step)):
+            finding.message += f"\n{remark}"

@@ -17,7 +17,7 @@ def _listed(title: str, names: Iterable[str]) -> list[str]:
 
 
 def audit_lines(tallies: Mapping[str, Tally], firsts: Mapping[str, str]) -> list[str]:
-    """`firsts` has the plan of each test that is the first of its model and plan."""
+    """`firsts` has the plan and task of each test that is the first of its model, plan and task."""
     lines = []
     for plan in dict.fromkeys(firsts.values()):
         own = [tallies[test] for test, first in firsts.items() if first == plan and test in tallies]

@@ -1,5 +1,6 @@
 """A command's findings as text, grouped by their causes."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -32,7 +33,8 @@ class CauseGroup:
 def reach_of(places: Iterable[tuple[str, str, bool]]) -> list[str]:
     """The ops, or the tests if it is of a model. A model without an option stands for its variants too."""
     names = list(dict.fromkeys(test if of_model else op for test, op, of_model in places))
-    return [name for name in names if "," not in name or f"{name.partition(',')[0]}]" not in names]
+    firsts = {name: re.sub(r",(?!generate[],]).*", "]", name) for name in names}
+    return [name for name, first in firsts.items() if first == name or first not in names]
 
 
 def by_cause(tallies: Mapping[str, Tally]) -> list[CauseGroup]:
