@@ -98,7 +98,6 @@ def run_check(
     layouts: Mapping[str, Any] | None = None,
     steps: int = 1,
     *,
-    adds_inputs: bool = True,
     reports_all: bool = False,
     record_in: Path | None = None,
 ) -> None:
@@ -128,7 +127,7 @@ def run_check(
     check, case.compared, passed = ModelCheck(parts, template, training, batches), True, False
     with torch.enable_grad(), outside_any_case(), suppress(Over):
         check.run_as_given(steps)
-        if adds_inputs:
+        if training.adds_inputs:
             check.run_with_revealing_inputs()
         check.require_coverage()
         passed = True

@@ -32,6 +32,7 @@ class Training:
     step: StepFunction | None = None
     parallel_step: StepFunction | None = None
     compute_dtype: torch.dtype | None = None
+    adds_inputs: bool = True  # further steps run, with weights and batches that reveal more
 
     @property
     def own_step(self) -> StepFunction | None:

@@ -319,7 +319,8 @@ class DryRun(Pass):
             self.has_finite_gradients &= bool(value.isfinite().all())
 
     def _modes(self) -> list[AbstractContextManager[Any]]:
-        return [DecisionMode(self._note_decision, self._refuse), self.lookups, self.reads]
+        of_inputs = [self.lookups, self.reads] if self._step.training.adds_inputs else []
+        return [DecisionMode(self._note_decision, self._refuse), *of_inputs]
 
     def _loss(self, output: Any) -> torch.Tensor:
         training = self._step.training

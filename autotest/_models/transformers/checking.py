@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,9 @@ class CaseCheck(ABC):
         axis = self.case.plan
         mesh = checked_mesh({axis: world.size}, axis if self.parts > 1 else None, None)
         # All weights have noise already, and a finding's script has to make the same batches.
-        run_check(self.plain, parallelize, batches, mesh, training, adds_inputs=False, reports_all=True)
+        run_check(
+            self.plain, parallelize, batches, mesh, replace(training, adds_inputs=False), reports_all=True
+        )
 
 
 class TrainingCheck(CaseCheck):

@@ -79,7 +79,8 @@ def generate(model, text, mask, **options):
 
     options |= {options}
     options |= {{"logits_processor": [force], "return_dict_in_generate": True, "output_logits": True}}
-    return model.generate(text[:, : mask.shape[1]].to(model.device), attention_mask=mask.to(model.device), **options)
+    mask = mask.to(model.device)
+    return model.generate(text[:, : mask.shape[1]].to(model.device), attention_mask=mask, **options)
 """
 _PROMPTS = """\
 text = torch.tensor({text})
@@ -95,12 +96,13 @@ for step, (got, want) in enumerate(zip(actual.logits, expected.logits)):
     check(f"the tensor of logits in decoding step {step}", got, want)
 """
 _CACHES = """\
-layers = [next(part.layers for part in side.values() if hasattr(part, "layers")) for side in (actual, expected)]
+layers = [part.layers for side in (actual, expected) for part in side.values() if hasattr(part, "layers")]
 for number, (own, whole) in enumerate(zip(*layers)):
     for name in ("keys", "values") if getattr(whole, "keys", None) is not None else ():
         got, want = getattr(own, name).cpu(), getattr(whole, name)
         dist.all_gather_object(parts := [None] * dist.get_world_size(), got)
-        check(f"layer {number}'s cache of {name}", got if got.shape == want.shape else torch.cat(parts, 1), want)
+        got = got if got.shape == want.shape else torch.cat(parts, 1)  # each rank has some of the heads
+        check(f"layer {number}'s cache of {name}", got, want)
 """
 _WHOLE_TEXT = f"""\
 decoded = torch.stack(generate(plain, text, mask, **cache).logits, 1)
@@ -109,7 +111,7 @@ for row in range(len(text)):
     whole = plain(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits.detach()
     for step, (got, want) in enumerate(zip(decoded[row], whole[0, -{NEW_TOKENS}:])):
         error = float((got - want).norm() / want.norm())
-        assert error <= {TOLERANCE}, f"row {{row}} has a relative error of {{error:.2g}} in decoding step {{step}}"
+        assert error <= {TOLERANCE}, f"row {{row}} has a relative error of {{error:.2g}} in step {{step}}"
 """
 _IMPORTS = {  # by a name that the script may use
     "tempfile": "import tempfile",

@@ -111,8 +111,8 @@ def whole_text_mismatch(model: Any, generation: Generation) -> Mismatch | None:
         op = _first_module(calls, ends, whole, row, len(ids)) or type(model).__name__
         when = f"in decoding step {step}" if step else "in the prefill"
         message = (
-            f"{when}, the logits of row {row} differ from those of one pass over that row's whole text: error "
-            f"{errors[step]:.2g}, allowed {TOLERANCE}\nthe output of {op} is the first to diverge\n"
+            f"{when}, the logits of row {row} differ from those of one pass over that row's whole text: "
+            f"error {errors[step]:.2g}, allowed {TOLERANCE}\nthe output of {op} is the first to diverge\n"
             "the plain model does that too, so the plan is not to blame"
         )
         return Mismatch(op, message, way)
