@@ -128,7 +128,10 @@ class Activations:
             may_be_rounding = any(task.excess(option, self.scale or 1.0) < _FAR for option in task.exact)
         else:
             may_be_rounding = bool(task.exact)
-        return self._match(task) if may_be_rounding and self._pair.thresholds.widen() else None
+        while may_be_rounding and self._pair.thresholds.widen():
+            if found := self._match(task):
+                return found
+        return None
 
     def _match(self, task: _Task) -> tuple[Arrangement, float] | None:
         """The first arrangement in which it is right, and the multiple of the plain tensor that it is."""

@@ -100,31 +100,39 @@ class StepResults:
         demand: Demand,
     ) -> Row:
         pair, pieces = self._pair, [piece for own in seen.pieces.values() for piece in own]
+        if sibling := self._measured_by(phase, tensor, seen, expected):
+            row = pair.row(phase, tensor, seen)
+            row.status, row.note, row.error = Status.RIGHT, f"it is a size of {sibling} on each rank", 0.0
+            return row
         row = self._activations.judge(phase, tensor, seen, count, expected, demand)
         if row.status == Status.WRONG and pieces and all(map(is_absent, pieces)):
             row.fail("shape", "only the plain model has it")
         elif row.status == Status.WRONG and pieces and is_absent(expected.value):
             row.fail("shape", "only the parallel model has it")
-        elif row.status == Status.WRONG and (sibling := self._measured_by(phase, tensor, seen, expected)):
-            row.status, row.symptom, row.note = Status.RIGHT, None, f"it is a size of {sibling} on each rank"
-            row.error, row.excess, row.assembled = 0.0, 0.0, None
         elif row.status == Status.RIGHT and not tensor.name and (lacking := pair.ranks_lacking(seen)):
             row.ranks = lacking
             row.fail("replica", f"it is missing on {name_ranks(lacking)}")
         return row
 
     def _measured_by(self, phase: Phase, tensor: TensorId, seen: Observation, expected: Expected) -> str:
-        """The tensor in the same object whose size this number is, as a cache's number of heads is."""
+        """The tensor in the same object whose local size this number is, as a cache's number of heads is."""
         owner, dot, _ = tensor.path.rpartition(".")
-        numbers = {rank: own[-1] for rank, own in seen.pieces.items()}
+
+        def at_call(own: list[torch.Tensor], otherwise: int = -1) -> torch.Tensor:
+            is_by_call = self._pair.expected.generates and phase != Phase.ATTRIBUTE and tensor.call < len(own)
+            return own[tensor.call if is_by_call else otherwise]
+
+        numbers = {rank: at_call(own) for rank, own in seen.pieces.items()}
         if not dot or any(n.ndim or n.dtype != torch.int64 for n in (expected.value, *numbers.values())):
             return ""
-        for key, calls in self._pair.due(phase):
+        if all(number == expected.value for number in numbers.values()):
+            return ""
+        for key, due in self._pair.expected.tensors.get(phase, {}).items():
             shards = self._pair.seen(phase, key).pieces
             if key[0] != tensor.name or key[1].rpartition(".")[0] != owner or shards.keys() != numbers.keys():
                 continue
-            for dim, size in enumerate(next(iter(calls.values())).value.shape):
-                sizes = {rank: own[-1].shape[dim : dim + 1] for rank, own in shards.items()}
+            for dim, size in enumerate(at_call(due.pieces[0], 0).shape):
+                sizes = {rank: at_call(own).shape[dim : dim + 1] for rank, own in shards.items()}
                 if size == int(expected.value) and sizes == {rank: (int(n),) for rank, n in numbers.items()}:
                     return key[1]
         return ""

@@ -25,7 +25,7 @@ class Thresholds(Protocol):
     def noise_of(self, step: int, phase: Phase, tensor: TensorId) -> Noise: ...
 
     def widen(self) -> bool:
-        """Learn what one rounding of the weights does, and put it into each `Noise`. False if it is known."""
+        """Try once more what a rounding of the weights does, and add it to each `Noise`. False if done."""
         ...
 
     def outputs_with(self, tensor: TensorId, value: torch.Tensor) -> Mapping[TensorId, torch.Tensor]:

@@ -178,7 +178,7 @@ class Weights:
             return None
 
         joined = right_option()
-        if joined is None and pair.thresholds.widen():
+        while joined is None and pair.thresholds.widen():
             joined = right_option()
         if joined is None:
             joined = options[0]

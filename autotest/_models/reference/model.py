@@ -3,9 +3,10 @@
 The precise run gives the tensors of the reference's recording, and the other one their rounding errors.
 """
 
+import itertools
 import math
 import statistics
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -108,7 +109,8 @@ class ReferenceModel(RecordedThresholds):
         self._outputs: dict[TensorId, torch.Tensor] = {}  # the parallel model's, where they were right
         self._gradients: dict[str, torch.Tensor] = {}  # likewise
         self._parts: dict[str, dict[tuple[Phase, TensorId], torch.Tensor]] = {}
-        self._usual, self._can_widen, self._has_run_backward = 0.0, False, False
+        self._usual, self._has_run_backward = 0.0, False
+        self._perturbations: Iterator[np.random.Generator] = iter(())  # one for each that is left to try
         self._precise, self._own = [_WIDER, _AS_GIVEN], [_AS_GIVEN]
         if (low := training.compute_dtype) is not None:
             cast = Precision(
@@ -226,7 +228,8 @@ class ReferenceModel(RecordedThresholds):
         own = _in_first_that_works(self._own, lambda precision: self._run(precision, self._measure))
         self._note_usual_errors()
         self._publish(self._phases)
-        self._can_widen = True
+        # NumPy's generator, since one of torch's would be taken for the model's own draws.
+        self._perturbations = itertools.repeat(np.random.default_rng(0), _PERTURBATIONS)
         return own
 
     def _keep(self, phase: Phase, tensor: TensorId, value: torch.Tensor) -> None:
@@ -274,10 +277,8 @@ class ReferenceModel(RecordedThresholds):
 
     def widen(self) -> bool:
         """It shows cancellation and kinks."""
-        if not self._can_widen:
+        if (generator := next(self._perturbations, None)) is None:
             return False
-        # NumPy's generator, since one of torch's would be taken for the model's own draws.
-        self._can_widen, generator = False, np.random.default_rng(0)
 
         def measure(phase: Phase, tensor: TensorId, value: torch.Tensor) -> None:
             if (expected := self._expected.get(phase, {}).get(tensor)) is not None:
@@ -291,8 +292,7 @@ class ReferenceModel(RecordedThresholds):
             way = torch.as_tensor(generator.integers(-1, 3, tuple(tensor.shape), dtype=np.int8))
             return torch.nextafter(tensor, tensor * (1 + way * (way < 2))).where(tensor.isfinite(), tensor)
 
-        for _ in range(_PERTURBATIONS):
-            self._run(replace(self._own[0], nudge=moved), measure, moved)
+        self._run(replace(self._own[0], nudge=moved), measure, moved)
         return True
 
     def outputs_with(self, tensor: TensorId, value: torch.Tensor) -> OutputTensors:
@@ -343,7 +343,7 @@ class ReferenceModel(RecordedThresholds):
     def update(self, takes_step: bool) -> None:
         """Take the optimizer's step, and record the weights and the optimizer as it leaves them."""
         gradients = self._gradients_to_step() if takes_step else {}
-        self._expected, self._outputs, self._gradients, self._can_widen = {}, {}, {}, False
+        self._expected, self._outputs, self._gradients, self._perturbations = {}, {}, {}, iter(())
         if takes_step:
             before, first_name = self._state, self._template.first_name
             self._optimizers[0].step(before, dict(gradients), self._keep)

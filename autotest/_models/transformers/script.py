@@ -205,7 +205,11 @@ def script_of(finding: Finding, check: CaseCheck, step: int | None, is_in_cache:
         models + task + ("" if is_shared else "dist.destroy_process_group()\n"),
         dict_source(case.settings),
     )
-    imports = [line for names, line in _IMPORTS.items() if re.search(rf"\b({names})\b", options + body)]
+    imports = [
+        line
+        for names, line in _IMPORTS.items()
+        if re.search(rf"\b({names})\b", rank_setup() + options + body)
+    ]
     classes = "AutoConfig, AutoModelForCausalLM" + ("" if is_shared else ", DistributedConfig")
     start = _START.format(
         title=" ".join(f"{case.id}: {finding.kind} finding in {finding.op}".split()),
@@ -213,7 +217,7 @@ def script_of(finding: Finding, check: CaseCheck, step: int | None, is_in_cache:
         torch=torch.__version__.partition("+")[0],
         ranks=1 if is_shared else world.size,
         imports="\n".join([*imports, f"from transformers import {classes}"]),
-        rank_setup="" if is_shared else rank_setup(),
+        rank_setup=rank_setup(),
         options=options,
         seed=check.seed,
         model_type=case.model_type,
