@@ -19,7 +19,14 @@ def run(tmp_path_factory):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "hidden_act": "no such"}))
     names = "phi", "olmo", "apertus", "gpt_oss", "config.json"
     return run_command(
-        folder, "models", *names, "--plan=tp", "--cases=4", "--known=known.toml", "--write-known"
+        folder,
+        "models",
+        *names,
+        "--plan=tp",
+        "--task=train",
+        "--cases=4",
+        "--known=known.toml",
+        "--write-known",
     )
 
 
@@ -67,7 +74,7 @@ def test_a_script_fails_on_the_bug_and_passes_without_it(run):
         "transformers",
     }
     assert "q_norm.weight has a relative error" in run_script(script).output
-    script.write_text(text.replace("batch.chunk(2)", "batch.chunk(1)"))  # the bug needs accumulation
+    script.write_text(text.replace("range(2)", "range(1)"))  # the bug needs accumulation
     assert run_script(script).status == 0
 
 
@@ -90,7 +97,9 @@ def test_known_findings_replay_and_diff(run, tmp_path):
 
 
 def test_expert_parallelism_and_fsdp_under_a_launcher(tmp_path):
-    run = run_command(tmp_path, *shlex.split("models mixtral --plan ep,fsdp --cases 4"), launcher="torchrun")
+    run = run_command(
+        tmp_path, *shlex.split("models mixtral --plan ep,fsdp --task train --cases 4"), launcher="torchrun"
+    )
     assert run.status == 0, run.output
     assert {"mixtral[ep]", "mixtral[ep,fsdp_size=2]", "mixtral[fsdp]"} < {
         each["id"] for each in run.report["tests"]
@@ -101,7 +110,7 @@ def test_expert_parallelism_and_fsdp_under_a_launcher(tmp_path):
 
 
 def test_a_checkpoint_that_does_not_load_is_explained_and_converted(tmp_path):
-    run = run_command(tmp_path, "models", "param2moe", "--plan=tp", "--cases=1")
+    run = run_command(tmp_path, "models", "param2moe", "--plan=tp", "--task=train", "--cases=1")
     message = run.finding("param2moe[tp]")["message"]
     assert "q_proj.weight | CONVERSION" in message and "split_with_sizes" in message
     assert ("gradient", "self_attn.q_norm.weight") in ops(run, "param2moe[tp,save_original_format=False]")

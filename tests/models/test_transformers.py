@@ -35,6 +35,24 @@ def test_fsdp_with_checkpoints_and_tied_weights(name, dtype):
     check_model(model, fsdp, tokens(), mesh={"dp": 2}, data_parallel="dp", optimizer=adam, steps=2)
 
 
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({"cache_implementation": "static"}, torch.float32),
+        ({"num_beams": 2, "return_dict_in_generate": True, "output_scores": True}, torch.bfloat16),
+        ({"do_sample": True, "top_k": 20, "top_p": 0.8}, torch.bfloat16),
+    ],
+    ids=["greedy", "beams", "sampling"],
+)
+@globaltest(min_ranks=2)
+def test_generation(options, dtype):
+    def generate(model, ids):
+        return model.generate(ids, max_new_tokens=3, use_cache=True, **options)
+
+    model = ARCHITECTURES["llama"]().to(dtype).eval()
+    check_model(model, tensor_parallel, torch.arange(64).view(4, 16), mesh={"tp": 2}, step=generate)
+
+
 def test_both(tmp_path):
     """This session may have two ranks, so it starts four of its own."""
     run = run_pytest(tmp_path, "architectures", "-o", f"pythonpath='{TESTS}'", ranks=4)
