@@ -7,11 +7,13 @@ import pytest
 import transformers
 
 from autotest._cli.main import main
-from autotest._models.transformers.building import Rejected, make_config, skeleton
+from autotest._models.transformers.batches import generations, ragged_batch
+from autotest._models.transformers.building import Rejected, make_config, random_model, skeleton
 from autotest._models.transformers.cases import ModelCase, candidates, trial_of, tried_out
 from autotest._models.transformers.names import select
 from autotest._models.transformers.script import dict_source
 from autotest._models.transformers.shrinking import shrunk
+from autotest._models.transformers.whole_text import whole_text_mismatch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -133,3 +135,24 @@ def test_a_wrong_command_line_names_the_cause(tmp_path, capsys, arguments, file,
         main(["models", *arguments, *([saved(tmp_path, file)] if file else []), f"--out={tmp_path}/out"]) == 2
     )
     assert words in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_the_ragged_batch_has_what_hides_faults():
+    model = tiny("llama")
+    ids, mask, labels, _ = ragged_batch(model, 1, 3, 0).values()
+    assert ids.shape[1] % 2 and set(mask.sum(1).tolist()) == {9, 13}
+    assert {0, 41, 42, 43, 83, 84, 85, 86, 127} <= set(ids[mask == 1].tolist())  # 128 rows on 3 ranks
+    assert ((labels == -100) & (mask == 1)).any()
+    assert len({int((part[:, 1:] != -100).sum()) for part in labels.chunk(2)}) == 1
+
+
+def test_a_tie_among_the_keys_of_sparse_attention_is_no_fault_of_the_cache():
+    model = random_model("deepseek_v32", shrunk("deepseek_v32", None, 2).settings, 0).eval()
+    generation = generations(model, 1, 2, 0)[0]
+    assert whole_text_mismatch(model, generation) is None
+
+    def first_key_while_decoding(_, args, indices):
+        return indices * 0 if indices.shape[1] == 1 else indices
+
+    model.model.layers[1].self_attn.indexer.register_forward_hook(first_key_while_decoding)
+    assert whole_text_mismatch(model, generation).op.startswith("model.layers.1.self_attn")

@@ -104,6 +104,14 @@ for number, (own, whole) in enumerate(zip(*layers)):
         got = got if got.shape == want.shape else torch.cat(parts, 1)  # each rank has some of the heads
         check(f"layer {number}'s cache of {name}", got, want)
 """
+_FIRST_OF_EQUALS = """\
+def topk(input, k, dim=-1, largest=True, sorted=True):
+    ordered = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
+
+
+torch.topk = torch.Tensor.topk = topk  # so that both passes take the same of equal scores
+"""
 _WHOLE_TEXT = f"""\
 decoded = torch.stack(generate(plain, text, mask, **cache).logits, 1)
 for row in range(len(text)):
@@ -174,7 +182,9 @@ def _prompts(generation: Generation) -> str:
 def _generating(finding: Finding, check: GenerationCheck, step: int | None, is_in_cache: bool) -> str:
     function = _GENERATE.format(options=dict_source(GENERATE_OPTIONS).replace("\n", "\n    "))
     if check.shared_fault and check.is_shared(finding):
-        return f"{function}\n\n{_prompts(check.shared_fault[0])}{_WHOLE_TEXT}"
+        generation, mismatch = check.shared_fault
+        ties = _FIRST_OF_EQUALS if mismatch.has_ties_settled else ""
+        return f"{function}\n\n{ties}{_prompts(generation)}{_WHOLE_TEXT}"
     calls = [
         _prompts(generation) + _BOTH_SIDES.format(own=_own_rows(check))
         for generation in (check.generations if step is None else [check.generations[step - 1]])

@@ -5,11 +5,12 @@ That shows a fault which the parallel model shares, and which their comparison t
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from autotest._models.transformers.batches import NEW_TOKENS, Generation, generate
 from autotest._models.transformers.building import Rejected, rejecting
@@ -27,10 +28,31 @@ class Mismatch:
     op: str
     message: str
     way: str  # what it takes, such as "the static cache"
+    has_ties_settled: bool = False  # the model calls `topk`
 
 
 class NotCausal(Exception):
     """The model says that its tokens see later ones, so decoding cannot give what one pass gives."""
+
+
+class _FirstOfEquals(TorchFunctionMode):
+    """Makes `topk` take the first of equal scores. It may take any, and takes others in a longer row.
+
+    Sparse attention has many such ties, since it chooses its keys by scores that have passed a ReLU.
+    """
+
+    was_called = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._topk if function in (torch.topk, torch.Tensor.topk) else function)(
+            *args, **kwargs or {}
+        )
+
+    def _topk(
+        self, input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    ) -> Any:
+        self.was_called, ordered = True, input.sort(dim=dim, descending=largest, stable=True)
+        return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
 
 
 @contextmanager
@@ -84,7 +106,15 @@ def _is_declared_bidirectional(model: Any) -> bool:
 
 @torch.no_grad()
 def whole_text_mismatch(model: Any, generation: Generation) -> Mismatch | None:
-    """`model` has at least float32. Raises `Rejected` if it cannot generate so, or `NotCausal`."""
+    """`model` is in float32. Raises `Rejected` if it cannot generate so, or `NotCausal`."""
+    if _mismatch(model, generation) is None:
+        return None
+    with _FirstOfEquals() as ties:
+        mismatch = _mismatch(model, generation)
+    return mismatch and replace(mismatch, has_ties_settled=ties.was_called)
+
+
+def _mismatch(model: Any, generation: Generation) -> Mismatch | None:
     with rejecting("the plain model"), _watching(model) as calls:
         generated = generate(model, generation.batch, return_dict_in_generate=True, output_logits=True)
     if not torch.equal(generated.sequences, generation.text):
