@@ -149,6 +149,8 @@ class Activations:
             return next(((option, 1.0) for option in task.exact if task.excess(option, 1.0) <= 1), None)
         if task.demand == Demand.EXACT or self._has_diverged or not usual:
             return None
+        if self._pair.expected.generates and _has_a_right_replica(task):
+            return None  # its rows are so few that those of a wrong replica would pass for padding
         value = task.expected.value * usual if task.is_gradient else task.expected.value
         others = task.search.reordered(value, 2 * task.expected.allowed.peak * usual)
         return next(((option, usual) for option in others if task.excess(option, usual) <= 1), None)
@@ -241,6 +243,11 @@ class Activations:
         row.note = f"the ranks' shapes {shapes} do not make {shape} {how}"
         if task.is_strict or (is_whole and row.phase == Phase.OUTPUT):
             row.status, row.kind = Status.WRONG if task.is_strict else Status.SUSPECT, "shape"
+
+
+def _has_a_right_replica(task: _Task) -> bool:
+    replicas = (whole for option in task.exact if _is_replicated(option) for whole in task.wholes(option))
+    return any(task.expected.excess(whole) <= 1 for whole in replicas)
 
 
 def _is_replicated(arrangement: Arrangement) -> bool:
