@@ -237,3 +237,29 @@ def experts_on_some_ranks_only(dtype):
 @fault("value", "blocks.0.mlp.experts.5", "1.25 times the reference")
 def one_expert_is_a_quarter_off(dtype):
     check_model(Lm(mlp=Looped).to(dtype), own_experts(lambda _, __, output: output * 1.25), batch())
+
+
+class AfterPadding(Moe):
+    """Its first tokens see nothing. In float64 their mask overflows the softmax, which gives NaN."""
+
+    def forward(self, x):
+        mask = x.new_zeros(x.shape).index_fill(1, torch.arange(3), torch.finfo(x.dtype).min)
+        return super().forward(x * (1 + (x + mask).softmax(-1, dtype=torch.float32).to(x.dtype)))
+
+
+def routing_after_padding(change):
+    model = AfterPadding().requires_grad_(False)
+    check_model(model, lambda model, _: change(model), torch.randn(4, 6, WIDTH), **DP)
+
+
+@right()
+def padding_that_is_nan_in_float64(dtype):
+    routing_after_padding(lambda _: None)
+
+
+@fault("value", "router")
+def wrong_choice_beside_such_padding(dtype):
+    def prefer_one_expert(model):
+        model.router.register_forward_pre_hook(lambda router, _: router.bias[:1].add_(9) and None)
+
+    routing_after_padding(prefer_one_expert)

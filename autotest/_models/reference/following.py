@@ -53,6 +53,10 @@ class DecisionReplay:
         self.followed: dict[TensorId, Followed] = {}
         self._taken: dict[TensorId, torch.Tensor | None] = {}
 
+    def forget(self) -> None:
+        """What was found with the numbers of a run that has turned out to be of no use."""
+        self.followed, self._taken, self._outputs = {}, {}, {}
+
     def key(self, modules: Sequence[str], label: str) -> Key:
         """A decision belongs to the innermost running module that both sides have."""
         return next((name for name in reversed(modules) if name in self.ran), ""), label

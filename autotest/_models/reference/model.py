@@ -110,6 +110,9 @@ class ReferenceModel(RecordedThresholds):
         self._gradients: dict[str, torch.Tensor] = {}  # likewise
         self._parts: dict[str, dict[tuple[Phase, TensorId], torch.Tensor]] = {}
         self._usual, self._has_run_backward = 0.0, False
+        # Only the precise run has NaN, as where a float64 mask overflows a softmax in float32. What it then
+        # chooses or counts is no measure of rounding.
+        self._is_spoilt = False
         self._perturbations: Iterator[np.random.Generator] = iter(())  # one for each that is left to try
         self._precise, self._own = [_WIDER, _AS_GIVEN], [_AS_GIVEN]
         if (low := training.compute_dtype) is not None:
@@ -221,11 +224,16 @@ class ReferenceModel(RecordedThresholds):
         """Returns the run in the model's own."""
 
         def precisely(precision: Precision) -> Pass:
-            self._expected = {}
+            self._expected, self._is_spoilt = {}, False
+            if self._inputs.replay and not self._has_run_backward:
+                self._inputs.replay.forget()
             return self._run(precision, self._keep, traces=True)
 
         self._step.flow = _in_first_that_works(self._precise, precisely).watcher.flow
         own = _in_first_that_works(self._own, lambda precision: self._run(precision, self._measure))
+        if self._is_spoilt and len(self._precise) > 1:
+            del self._precise[0]
+            return self._run_in_both_precisions()
         self._note_usual_errors()
         self._publish(self._phases)
         # NumPy's generator, since one of torch's would be taken for the model's own draws.
@@ -241,6 +249,8 @@ class ReferenceModel(RecordedThresholds):
         known = self._expected.get(phase, {}).get(tensor)
         error = error_between(value.detach(), known.value) if known else Size(math.inf, math.inf)
         if error.peak == math.inf:
+            if known and phase == Phase.OUTPUT:
+                self._is_spoilt |= bool(known.value.isnan().any()) and not value.isnan().any()
             self._keep(phase, tensor, _wider(value.detach()))
             error = Size()
         noise = self._expected[phase][tensor].noise
