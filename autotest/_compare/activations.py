@@ -117,7 +117,9 @@ class Activations:
         else:
             self._misfit(task, seen.is_whole)
         if row.error is not None and not is_gradient:
-            row.check_dtype(seen.pieces, expected)
+            # A cache may be None in the prefill, and so has no dtype there.
+            own = slice(tensor.call, None, calls) if pair.expected.generates else slice(None)
+            row.check_dtype({rank: pieces[own] for rank, pieces in seen.pieces.items()}, expected)
         if phase == Phase.OUTPUT and row.status in (Status.RIGHT, Status.WRONG):
             self._has_diverged = row.status == Status.WRONG
         return row

@@ -62,9 +62,12 @@ def random_model(model_type: str, settings: ConfigArguments, seed: int) -> Any:
     torch.manual_seed(seed)
     with rejecting("building the plain model"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    for tensor in model.state_dict().values():
-        if tensor.is_floating_point():
-            tensor += NOISE * torch.randn_like(tensor)
+    for tensor in model.state_dict(keep_vars=True).values():
+        # A buffer that is not constant is a table, such as of decay rates, which has to agree with others.
+        if tensor.is_floating_point() and (
+            isinstance(tensor, torch.nn.Parameter) or len(tensor.unique()) == 1
+        ):
+            tensor.data += NOISE * torch.randn_like(tensor)
     return model
 
 

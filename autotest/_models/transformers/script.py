@@ -25,9 +25,9 @@ _START = """\
 {rank_setup}options = {options}
 torch.manual_seed({seed})
 model = AutoModelForCausalLM.from_config(AutoConfig.for_model({model_type!r}, **options))
-for weight in model.state_dict().values():
-    if weight.is_floating_point():
-        weight += {noise} * torch.randn_like(weight)  # zero biases and unit norms would hide faults
+for weight in model.state_dict(keep_vars=True).values():
+    if weight.is_floating_point() and (isinstance(weight, torch.nn.Parameter) or len(weight.unique()) == 1):
+        weight.data += {noise} * torch.randn_like(weight)  # zero biases and unit norms would hide faults
 """
 _PLAIN = """\
 with tempfile.TemporaryDirectory() as folder:
