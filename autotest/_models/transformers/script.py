@@ -29,6 +29,8 @@ for weight in model.state_dict(keep_vars=True).values():
     if weight.is_floating_point() and (isinstance(weight, torch.nn.Parameter) or len(weight.unique()) == 1):
         weight.data += {noise} * torch.randn_like(weight)  # zero biases and unit norms would hide faults
 """
+# Once the process group has started, only rank 0 would save.
+_ON_EVERY_RANK = "model.should_save_on_this_rank = lambda _: True  # each has a folder of its own\n"
 _PLAIN = """\
 with tempfile.TemporaryDirectory() as folder:
     model.save_pretrained(folder{saving})
@@ -233,4 +235,4 @@ def script_of(finding: Finding, check: CaseCheck, step: int | None, is_in_cache:
         model_type=case.model_type,
         noise=NOISE,
     )
-    return start + body
+    return start + (_ON_EVERY_RANK if rank_setup() else "") + body
