@@ -102,15 +102,23 @@ def _save_step(step: Step, number: int, folder: Path) -> Json:
             for phase, noises in step.noise.items()
         },
         "nodes": [
-            [tensor, vars(node) | {"parents": sorted(node.parents)}]
+            [tensor, _without_unset(vars(node)) | {"parents": sorted(node.parents)}]
             for tensor, node in step.flow.nodes.items()
         ],
         "calls": list(step.flow.calls.items()),
-        "followed": [vars(followed) | {"status": followed.status.name} for followed in step.followed],
+        "followed": [
+            _without_unset(vars(followed)) | {"status": followed.status.name} for followed in step.followed
+        ],
         "trained": step.trained,
         "changed": step.changed,
-        "generates": step.generates,
+        **_without_unset({"generates": step.generates}),
     }
+
+
+def _without_unset(fields: Json) -> Json:
+    """The fields of generation are optional, and a recording of training has none of them."""
+    unset: Json = {"generates": False, "is_sample": False, "decoding_step": None, "writer": None}
+    return {name: value for name, value in fields.items() if name not in unset or value is not unset[name]}
 
 
 def _noise_to_json(noise: Noise) -> Json:
