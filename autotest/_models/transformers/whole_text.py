@@ -52,7 +52,7 @@ class _FirstOfEquals(TorchFunctionMode):
         self, input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
     ) -> Any:
         self.was_called, ordered = True, input.sort(dim=dim, descending=largest, stable=True)
-        return torch.return_types.topk([part.narrow(dim, 0, k) for part in ordered])
+        return torch.return_types.topk((ordered.values.narrow(dim, 0, k), ordered.indices.narrow(dim, 0, k)))
 
 
 @contextmanager
