@@ -29,6 +29,9 @@ class RankStep:
     """What one rank did in one step. The dicts go by the keys of pieces, in the model's order."""
 
     start: dict[str, Held] = field(default_factory=dict)  # the model's weights and buffers
+    early: dict[str, Held] = field(
+        default_factory=dict
+    )  # buffers as they were, if calls changed them before that
     stages: list[int] = field(default_factory=list)
     loading: list[Epoch | Batch | Length | Call] = field(default_factory=list)  # in the order of time
     calls: list[Call] = field(default_factory=list)
@@ -71,9 +74,9 @@ class RankStep:
                 self._forget_evaluation()
 
     def _take_weights(self, weights: Weights) -> None:
-        """The last look counts, but a buffer that a trial call has changed may be the rank's own since."""
+        """The last look counts. A frozen model or a trial call may have run since the first."""
         for held in weights.held:
-            old = self.start.get(held.piece.key)
+            old = self.start.get(key := held.piece.key)
             if (
                 old
                 and old.weight
@@ -81,8 +84,8 @@ class RankStep:
                 and held.piece.is_buffer
                 and old.weight.digest != held.weight.digest
             ):
-                held.weight.norm = None
-            self.start[held.piece.key] = held
+                self.early.setdefault(key, old)
+            self.start[key] = held
 
     def drop_trials(self) -> None:
         self.skipped, self.backwards = (

@@ -9,7 +9,8 @@ WATCHED = """
     by_hand,BUG=bias_left_out,CLIP=0  fsdp2,BUG=forward_before_optimizer
     pipeline,BUG=tied_gradients_not_summed ddp,BUG=schedule_on_first_rank  loader,BUG=sampler_seeded_by_rank
     seeded_by_rank,BUG=seed_is_step_plus_rank scaler  scaler,BUG=overflow_applied
-    master_weights,BUG=head_not_copied_back  distill,EVALUATE=first  gan zero_redundancy  experts
+    master_weights,BUG=head_not_copied_back  distill,EVALUATE=first  gan  zero_redundancy
+    zero_redundancy,BUG=inner_optimizer_stepped  experts,PARALLEL=experts
 """
 COMPARED = """
     by_hand,BUG=not_divided  fsdp1  dtensor_parallel  sliced_parallel  sliced_parallel,BUG=bias_in_each_term

@@ -39,7 +39,8 @@ class WeightWatch:
         self._opened = 0  # the last step that has begun
         self._seen: set[str] = set()
         self._left: dict[str, tuple[Piece, str]] = {}  # as the answers have left the weights, before step 1
-        self._last_set_up, self._looks_again, self._had_gradient = (0, 0, 0), 0, False
+        self._last_set_up: dict[str, object] = {}
+        self._looks_again, self._had_gradient = 0, False
         self.updated: set[str] = set()  # by this rank's optimizers, in the last step
         self._reached: set[str] = set()
         self._sentinels: list[tuple[weakref.ref[torch.Tensor], float | None]] = []
@@ -67,17 +68,23 @@ class WeightWatch:
         ):
             return
         self._looks_again += 1
-        if not probe.has_backward and self._set_up() != self._last_set_up:
+        if not probe.has_backward and not self._last_set_up.items() <= self._set_up().items():
             probe.models.pair_masters(probe.optimized())
             self._seen.clear()
             self.look()
 
-    def _set_up(self) -> tuple[int, int, int]:
-        models = self._probe.models
-        versions = (
-            weight.slot.parameter.tensor._version for weight in models.weights() if not weight.slot.is_buffer
-        )
-        return sum(1 for _ in self._probe.optimized()), len(models.roots()), sum(versions)
+    def _set_up(self) -> dict[str, object]:
+        """What changes for a weight when it is wrapped, written to, or given to an optimizer."""
+        optimized = set(map(id, self._probe.optimized()))
+        return {
+            weight.key: (
+                weight.piece(own := weight.slot.parameter),
+                own.tensor.is_inference() or own.tensor._version,
+                id(own.tensor) in optimized,
+            )
+            for weight in self._probe.models.weights()
+            if not weight.slot.is_buffer
+        }
 
     def look(self, only_new: bool = False) -> None:
         """What an optimizer has just updated has been seen then, so only a recording needs it again."""
@@ -110,7 +117,7 @@ class WeightWatch:
                 continue
             held.append(Held(weight.piece(slot.values), seen, has_optimizer=has_optimizer(weight)))
             looked_at.append((weight, values))
-        if not probe.steps and next(probe.optimized(), None) is not None:
+        if not probe.steps:
             self._last_set_up = self._set_up()
         if not held:
             return

@@ -14,6 +14,7 @@ from autotest._runs.comparing.sides import Sides
 from autotest._runs.steps import Step
 
 WEIGHT, BUFFER = "weight", "buffer"
+HELD_WEIGHT = "optimizer's weight at the step"
 LATE_WEIGHT, LATE_BUFFER = "weight after the step", "buffer after the step"
 OUTPUT, MODEL_OUTPUT, CALL_OUTPUT, LOSS = "output", "model's output", "output of the call", "loss"
 OUTPUT_GRADIENT, FIRST_GRADIENT = "gradient of the output", "gradient from the loss"
@@ -52,6 +53,8 @@ class Differences:
 
     def _measured(self, sides: Sides, what: str) -> Iterable[Row]:
         number = sides.number
+        if what == HELD_WEIGHT:
+            return weights.model_rows(sides, what, "before", of_buffers=False)
         if what.startswith(STATE):
             name = what.removeprefix(STATE).removesuffix(EARLY)
             return weights.state_rows(sides, what, "before" if what.endswith(EARLY) else "after", name)

@@ -32,6 +32,8 @@ from autotest._runs.comparing.wholes import Aspect
 from autotest._runs.launching.logs import ProcessLog
 from autotest._runs.steps import Step
 
+_EARLY = Aspect("early", "weight")
+
 
 @dataclass
 class _Progress:
@@ -118,8 +120,11 @@ class Guide:
         )
         for held in event.held:
             source = matcher.sources.get(key := held.piece.key)
+            is_first_look = is_start and not self._ranks[rank].next("look", key)
             for what in ("weight", "gradient", *(f"state {name}" for name in held.state)) if source else ():
                 aspect = Aspect("start" if is_start else "before", what)
+                if is_first_look and source and source.helds(step, _EARLY):
+                    aspect = _EARLY
                 if source is None or (seen := aspect.seen(held)) is None or seen.is_term:
                     continue
                 for version in source.versions(step, aspect, held.piece)[:1]:

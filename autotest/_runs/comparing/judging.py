@@ -106,6 +106,8 @@ def _why_it_may_differ(sides: Sides, row: Row, phase: str) -> str:
         return ""
     is_one_layout = len(sides.leader.ranks) == len(sides.follower.ranks)
     if row.what == kinds.BUFFER and sides.number == 1:
+        if piece.key in sides.follower.ranks[pairs[0].rank].early:
+            return "a call ahead of the step has changed it, so it is compared after the step"
         is_drawn = seen.variety == 2 and all(
             not version.seen or version.seen.variety == 2 for version in versions
         )

@@ -9,6 +9,8 @@ from autotest._runs.comparing.measures import Row, Thresholds
 from autotest._runs.comparing.sides import Sides
 
 _UPDATES = (kinds.STATE, kinds.UPDATE)
+# Nothing has been computed for these that could round in another way.
+_TAKEN_OVER = (kinds.WEIGHT, kinds.BUFFER, kinds.HELD_WEIGHT, kinds.LATE_WEIGHT)
 
 
 class CannotLineUp(Exception):
@@ -55,11 +57,7 @@ class Scales:
         rows = list(filter(keeps, self.rows(number, what)))
         if is_shown:
             self.shown[number, what] = rows
-        if what in (
-            kinds.WEIGHT,
-            kinds.BUFFER,
-            kinds.LATE_WEIGHT,
-        ):  # nothing has been computed that could round
+        if what in _TAKEN_OVER:
             return [row for row in rows if row.excess > 1]
         return self._thresholds.judge(rows, is_update=what.startswith(_UPDATES))
 

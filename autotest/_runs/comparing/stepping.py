@@ -58,6 +58,8 @@ class StepJudge:
     def sightings(self) -> Iterator[Sighting]:
         yield from self._missed()
         yield from self._wrong_settings()
+        if self._number > 1:  # a master copy was made before the follower got its weights
+            yield from self._wrong_rows(kinds.HELD_WEIGHT, Stage.OPTIMIZER, self._earlier)
         names = state_names(self._sides)
         for name in names:
             yield from self._wrong_rows(f"{kinds.STATE}{name}{kinds.EARLY}", Stage.OPTIMIZER, self._earlier)
@@ -186,9 +188,8 @@ class StepJudge:
         self, what: str, stage: Stage, also_excused: set[str] | None = None
     ) -> Iterator[Sighting]:
         excused = self._excused | (also_excused or set())
-        is_routine = what in (kinds.LATE_WEIGHT,) or what.endswith(
-            kinds.EARLY
-        )  # mostly what was just compared
+        is_early = what == kinds.HELD_WEIGHT or what.endswith(kinds.EARLY)
+        is_routine = is_early or what == kinds.LATE_WEIGHT  # mostly what was just compared
         wrong = self._scales.wrong(self._number, what, not is_routine, lambda row: row.name not in excused)
         if what == kinds.UPDATE:
             wrong = [row for row in self._scales.shown[self._number, what] if row in wrong or _is_short(row)]
@@ -206,7 +207,7 @@ class StepJudge:
             lines.append("it is zero or missing, where the reference's is not")
         elif factor:
             lines.append(symptoms.factor_text(factor, self._sides))
-        if what.endswith(kinds.EARLY):
+        if is_early:
             lines.append(
                 f"the resume has lost the {what.removesuffix(kinds.EARLY)}"
                 if self._is_resume

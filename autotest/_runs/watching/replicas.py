@@ -97,6 +97,9 @@ class Replicas:
             and not (piece.is_buffer and (seen.norm is None or not seen.shape or piece.is_broadcast))
         }
         self._started.update(entries)
+        entries = {
+            (key, rank): entry for (key, rank), entry in entries.items() if key not in step.ranks[rank].early
+        }
         for place, (piece, seen) in entries_of(step, "start", lambda held: held.weight).items():
             if piece.is_buffer:
                 self._buffers.setdefault(place, seen.digest)
