@@ -42,12 +42,12 @@ def test_models(tmp_path):
     """Both ranks are on device 0. Gemma has `gelu`, and Llama has not."""
     env = stand_in_env(STAND_IN_WRONG="gelu", STAND_IN_MISSING="float64", STAND_IN_VISIBLE_DEVICES="0")
     run = run_command(tmp_path, "models", "llama", "gemma", "--plan=tp", "--cases=1", *ON_DEVICE, env=env)
-    for name, found in kinds(run).items():
-        assert found == (["value"] if name.startswith("gemma") else []), run.output
-    assert run.test("llama[tp]")["outcome"] == "passed"
+    for task in ("[tp]", "[tp,generate]"):
+        assert run.test(f"llama{task}")["outcome"] == "passed", run.output
+        assert run.finding(f"gemma{task}")["op"] == "model.layers.0.mlp.act_fn"
 
 
 def test_models_stay_on_the_cpu_beside_an_accelerator(tmp_path):
     env = stand_in_env(STAND_IN_WRONG="mm")
-    run = run_command(tmp_path, "models", "llama", "--plan=tp", "--cases=1", IMPORT, env=env)
+    run = run_command(tmp_path, "models", "llama", "--plan=tp", "--cases=1", "--task=train", IMPORT, env=env)
     assert run.status == 0 and run.report["devices"]["type"] == "cpu", run.output

@@ -31,6 +31,8 @@ for weight in model.state_dict(keep_vars=True).values():
 """
 # Once the process group has started, only rank 0 would save.
 _ON_EVERY_RANK = "model.should_save_on_this_rank = lambda _: True  # each has a folder of its own\n"
+# On an accelerator transformers would take kernels from its hub, which the run did not.
+_WITHOUT_HUB_KERNELS = 'import os\nos.environ["USE_HUB_KERNELS"] = "NO"\n'
 _PLAIN = """\
 with tempfile.TemporaryDirectory() as folder:
     model.save_pretrained(folder{saving})
@@ -235,4 +237,6 @@ def script_of(finding: Finding, check: CaseCheck, step: int | None, is_in_cache:
         model_type=case.model_type,
         noise=NOISE,
     )
+    if world.device != "cpu":
+        start += _WITHOUT_HUB_KERNELS
     return start + (_ON_EVERY_RANK if rank_setup() else "") + body
