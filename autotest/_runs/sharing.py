@@ -36,8 +36,7 @@ class OutFolder:
         write_whole(self._events / _ORDERS, encode(orders))
 
     def join(self, command: Command, name: str) -> int | None:
-        """Run the command for the first one. Returns its status if it failed by itself, and else when that is
-        done.
+        """Run the command, and wait for the first one's report. Returns the status if none came.
 
         Raises `ValueError` if the folder's owner is no `watch` that others can join.
         """

@@ -29,9 +29,7 @@ class RankStep:
     """What one rank did in one step. The dicts go by the keys of pieces, in the model's order."""
 
     start: dict[str, Held] = field(default_factory=dict)  # the model's weights and buffers
-    early: dict[str, Held] = field(
-        default_factory=dict
-    )  # buffers as they were, if calls changed them before that
+    early: dict[str, Held] = field(default_factory=dict)  # buffers that calls changed before that
     stages: list[int] = field(default_factory=list)
     loading: list[Epoch | Batch | Length | Call] = field(default_factory=list)  # in the order of time
     calls: list[Call] = field(default_factory=list)

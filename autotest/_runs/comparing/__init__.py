@@ -1,3 +1,5 @@
-"""Compare two runs. One *leads*: it runs as it is, and is recorded. The other *follows*: it takes the
-leader's weights, gradients and optimizer's state over in each step, after its own have been recorded.
+"""Compare two runs, of which one *leads* and the other *follows*.
+
+The leader runs as it is, and is recorded. In each step the follower records its own weights, gradients and
+state, and then takes the leader's over.
 """

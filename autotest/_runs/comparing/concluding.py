@@ -33,9 +33,7 @@ class Concluder:
     kept: KeptReference | None = None
 
     def conclude(self, lined_up: LinedUp) -> None:
-        """Raises `CannotLineUp` if there is neither a finding nor a pass, after it has entered what it
-        could.
-        """
+        """Enter what can be judged. Raises `CannotLineUp` if that is neither a finding nor a pass."""
         verdict, followed = self.verdict, lined_up.followed
         leader, follower = followed.pairing.leader, followed.pairing.follower
         verdict.reference_ranks = follower.world if self.test_leads else leader.world

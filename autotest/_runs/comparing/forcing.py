@@ -28,9 +28,7 @@ def unmatched_draws(followed: Followed, must_draw_alike: bool) -> dict[int, str]
 
 
 def has_unseen_data(followed: Followed) -> bool:
-    """Whether the runs may have other samples without that showing, as when a compiled function calls the
-    model.
-    """
+    """Whether the runs may have other samples that a compiled function around the model hides."""
     leader, follower = followed.pairing.leader.steps[:1], followed.steps[:1]
     if all(data_ranks(step) for step in (*leader, *follower)):
         return False

@@ -61,9 +61,7 @@ class Guide:
         self.forced: set[str] = set()  # "samples", "length" and "draws", once one has differed
         self.has_own_divisor = False  # the script may divide a loss by a count of the labels that it had
         self.growth = Fraction(1)  # of the follower's batch
-        self.unmatched: dict[int, set[str]] = defaultdict(
-            set
-        )  # by step, the draws that could not be followed
+        self.unmatched: dict[int, set[str]] = defaultdict(set)  # by step, draws that were not followed
 
     def __call__(self, log: ProcessLog, event: Event) -> Answer:
         """It hears of every event, and answers those that are questions."""
@@ -114,7 +112,7 @@ class Guide:
         return files
 
     def _tensors(self, rank: int, step: Step, event: Weights | Update) -> Answer:
-        is_start, files = isinstance(event, Weights), {}
+        is_start, files = isinstance(event, Weights), dict[str, str]()
         matcher = self._pairing.matcher(
             step.number, rank, {held.piece.key: held for held in event.held} if is_start else None
         )

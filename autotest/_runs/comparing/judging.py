@@ -3,15 +3,14 @@
 import math
 from collections.abc import Iterator
 
+import torch
+
 from autotest._runs.comparing import activations, symptoms
 from autotest._runs.comparing import differences as kinds
 from autotest._runs.comparing.measures import Measure, Row
-from autotest._runs.comparing.passes import (
-    PassJudge,
-    first_wrong_output,
-    output_sighting,
-    refuse_if_unaligned,
-)
+from autotest._runs.comparing.origins import first_wrong_output, output_sighting
+from autotest._runs.comparing.passes import PassJudge
+from autotest._runs.comparing.refusals import refuse_if_unaligned
 from autotest._runs.comparing.scales import CannotLineUp, Scales
 from autotest._runs.comparing.sides import Sides
 from autotest._runs.comparing.stepping import StepJudge
@@ -126,14 +125,14 @@ def _why_it_may_differ(sides: Sides, row: Row, phase: str) -> str:
         return "it counts calls, of which the runs make other numbers"
     if len(versions) > 1 and not is_one_layout:
         total, own = (
-            sum(version.load().double() * len(version.ranks) for version in versions),
+            torch.stack([version.load().double() * len(version.ranks) for version in versions]).sum(0),
             sides.store.get(seen.file),
         )
         ranks = sum(len(version.ranks) for version in versions)
         if any(
             Measure.between(total / divisor, own).error <= (row.allowed or row.floor)
             for divisor in (1, ranks)
-        ):  # type: ignore[arg-type]
+        ):
             return "each rank has its own term of the reference's"
     return ""
 

@@ -196,9 +196,7 @@ class Liner:
         return None
 
     def _trains_on_evaluation(self, followed: Followed, number: int) -> bool:
-        """Whether the run under test feeds its loss with inputs that the reference calls a model with, and
-        does not.
-        """
+        """Whether the run under test trains on inputs that the reference only evaluates."""
         steps = self._leader.steps[number - 1], followed.steps[-1]
         test, reference = steps if self._test_leads else steps[::-1]
         unused = {

@@ -4,7 +4,6 @@ Equal values decide first, since they see through renaming, slicing and fusing. 
 names, and last the order in the model.
 """
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -265,7 +264,7 @@ class Matcher:
         position = -1
         for key, held in helds.items():
             piece = held.piece
-            if key not in found and math.prod(piece.shape):
+            if key not in found and all(piece.shape):
                 turn = [*self._units[position + 1 :], *self._units[: position + 1]]
                 fitting = (
                     unit

@@ -126,8 +126,7 @@ Noise = Callable[[int, str], Iterable[Row]]  # one perturbed run's rows, by step
 
 
 class Thresholds:
-    """The reference runs again with its weights moved by one rounding, but only if some error is above its
-    floor.
+    """The reference runs again with perturbed weights, but only if some error is above its floor.
 
     `perturbed(n, with_updates)` makes the n-th such run. `cap` is the most that it may excuse, as a share of
     the floor.
@@ -142,7 +141,7 @@ class Thresholds:
         self._rows: dict[tuple[int, str], dict[str, list[Row]]] = {}
 
     def _noise(self, what: str, steps: list[int]) -> dict[str, list[Row]]:
-        found = defaultdict(list)
+        found: dict[str, list[Row]] = defaultdict(list)
         for number, (noise, _) in enumerate(self._runs):
             for step in steps:
                 if (key := (number, f"{step} {what}")) not in self._rows:

@@ -1,5 +1,6 @@
 """The runs of one comparison: each with a new `{tmp}`, its own output, and a folder for its tensors."""
 
+import functools
 import itertools
 import shutil
 import tempfile
@@ -134,7 +135,7 @@ class Runner:
     ) -> bool:
         """Whether it went on to its end, or to its last step, with no finding."""
         offset, is_cut_short = None if is_resumed else 0, False
-        for attempt, step in run.steps(lambda logs: _stop_if_blind(logs) or on_poll(logs)):
+        for attempt, step in run.steps(_unless_blind(on_poll)):
             if len(run.logs.attempts) > 1:
                 raise CannotLineUp(
                     "the command trains in several launches one after another; compare takes one, "
@@ -194,9 +195,7 @@ class Runner:
             tempfile.TemporaryDirectory(prefix="autotest-", ignore_cleanup_errors=True) as tmp,
             self._run(command, label, own, tmp, label == "run", followed.guide) as run,
         ):
-            for attempt, step in run.steps(
-                lambda logs: _stop_if_blind(logs) or _refuse_own_ranks(command, logs)
-            ):
+            for attempt, step in run.steps(_unless_blind(functools.partial(_refuse_own_ranks, command))):
                 if step.number > count:
                     followed.has_more_steps |= step.has_stepped
                     continue
@@ -256,10 +255,15 @@ def _has_resumed(first: Step, leader: Recorded) -> bool:
     return bool(trained & digests([first], "start")) or counter(first) > counter(leader.steps[0]) + 1
 
 
-def _stop_if_blind(logs: Logs) -> bool:
-    if logs.problem:
-        raise CannotLineUp(logs.problem)
-    return False
+def _unless_blind(look: Callable[[Logs], None]) -> Callable[[Logs], None]:
+    """A run that can no longer be recorded is of no use to a comparison."""
+
+    def on_poll(logs: Logs) -> None:
+        if logs.problem:
+            raise CannotLineUp(logs.problem)
+        look(logs)
+
+    return on_poll
 
 
 def _refuse_own_ranks(command: Command, logs: Logs) -> None:

@@ -248,9 +248,7 @@ def overlap(leader: Step, follower: Step, store: Store) -> Overlap:
 
 
 def _has_same_elements(theirs: Sequence[Sample], ours: Sequence[Sample]) -> bool:
-    """For a batch that is split along the sequence, packed into one row, or has time as its first
-    dimension.
-    """
+    """For a batch that is split along the sequence, packed into one row, or has time first."""
     sides = [[next(iter(sample.fields.values())) for sample in samples] for samples in (theirs, ours)]
     one, two = (torch.cat([row.flatten().double() for row in rows]).sort().values for rows in sides)
     return (

@@ -47,9 +47,7 @@ class StepJudge:
     """A weight whose settings differ in a known way is left alone for the rest of the step."""
 
     def __init__(self, scales: Scales, number: int, excused: set[str]) -> None:
-        """`excused` has the weights whose state differed in a known way after the last step, and is kept
-        up.
-        """
+        """`excused` has the weights that a known finding of the last step was about, and gets this step's."""
         self._scales, self._number, self._sides = scales, number, scales.sides(number)
         self._earlier, self._excused = set(excused), excused
         self._is_resume = number == self._sides.pairing.leader.resumes_at
@@ -136,17 +134,15 @@ class StepJudge:
             yield sighting(self._number, Stage.OPTIMIZER, "optimizer", keys[0], ranks, *lines, factor=factor)
 
     def _schedule(self, name: str, key: str, actual: Any) -> str:
-        """Whether the reference has this value in another step, or the run's values move at a multiple of
-        its pace.
-        """
-        pairing, history = self._sides.pairing, {}
+        """Whether the reference has this value in another step, or moves towards it at another pace."""
+        pairing, history = self._sides.pairing, dict[int, Any]()
         for number in range(1, min(len(pairing.leader.steps), len(pairing.follower.steps)) + 1):
             sides = self._scales.sides(number)
             entries = (
                 entry for pair in pairs_of(sides, "before").get(key, ()) for entry in _settings(sides, pair)
             )
             history[number] = next((expected for other, _, expected, _ in entries if other == name), None)
-        now, last = history[self._number], history.get(self._number - 1)
+        now, last = history[self._number], history.get(self._number - 1, "")
         same = [number for number, value in history.items() if value is not None and _is_same(value, actual)]
         if same:
             nearest = min(same, key=lambda number: abs(number - self._number))

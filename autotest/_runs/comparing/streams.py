@@ -1,5 +1,4 @@
-"""Deal the leader's data out to the following run: its loaders' batches, its random data, its models'
-arguments.
+"""Deal the leader's batches, random data and models' arguments out to the following run.
 
 A *round* is what the leader's data-parallel ranks got at one time. The follower gets each round whole, in
 parts, or joined with the next, so that it has the same samples at the end of each step.
@@ -29,9 +28,7 @@ class Plan:
 
     sources: tuple[str, ...] = ()
     scale: Fraction = Fraction(1)  # of the number of batches that a round makes
-    positions: Mapping[int, int] = field(
-        default_factory=lambda: {0: 0}
-    )  # which part of the data each rank takes
+    positions: Mapping[int, int] = field(default_factory=lambda: {0: 0})  # each rank's part of the data
     by_rank: bool = False  # a step's rounds are joined rank by rank
 
     @property
@@ -46,9 +43,7 @@ class Plan:
         ) * self.scale
 
     def share(self, number: int, rank: int, per_round: Fraction) -> tuple[range, int, int]:
-        """For a rank's batch of this number: the rounds that it comes from, and which of how many parts it
-        is.
-        """
+        """The rounds that a rank's n-th batch comes from, and which of how many parts of them it is."""
         group, part = divmod(number * self.parts + self.positions.get(rank, 0), per_round.numerator)
         return (
             range(group * per_round.denominator, (group + 1) * per_round.denominator),

@@ -1,6 +1,4 @@
-"""Measure the tensors that lie as weights do: weights, buffers, gradients, an optimizer's state and its
-update.
-"""
+"""Measure weights, buffers, gradients, an optimizer's state and its update."""
 
 import functools
 import math

@@ -148,9 +148,7 @@ def _then_cut(load: Callable[[], torch.Tensor], like: Piece | None) -> Callable[
 
 
 def lines(tensor: torch.Tensor, way: str) -> torch.Tensor:
-    """A view whose first dimension counts the tensor's "rows", "columns" or "elements", or one of its
-    dimensions.
-    """
+    """A view that lists the tensor's "rows", "columns" or "elements", or its slices along one dimension."""
     if way == "elements":
         return tensor.view(-1)
     if way.isdecimal():
@@ -171,9 +169,7 @@ class Segment:
 
 @dataclass
 class Source:
-    """Where one weight of the following run is in the leading run: the same as `units`, or made of
-    `segments`.
-    """
+    """Where the leader has one weight of the follower: as whole `copies`, or in `segments`."""
 
     shape: tuple[int, ...]
     copies: list[Unit] = field(default_factory=list)

@@ -126,7 +126,8 @@ class Job:
         for process in self.processes:
             if process.poll() is None:
                 with suppress(psutil.Error):
-                    self._seen |= {own := psutil.Process(process.pid), *own.children(recursive=True)}
+                    own = psutil.Process(process.pid)
+                    self._seen |= {own, *own.children(recursive=True)}
         for other in psutil.process_iter():
             with suppress(psutil.Error):
                 if other.environ().get(_MARK) == self._mark:

@@ -131,9 +131,7 @@ class SharedSamples:
 
 
 def parted_inputs(step: Step) -> Iterator[Sighting]:
-    """In a script without steps: ranks that run one model together, and began with one input, must keep to
-    one.
-    """
+    """Without steps: ranks that run one model together, and began with one input, must keep to one."""
     # It comes last in the order, since a wrong output of an earlier call would explain it.
     for rank, own in step.ranks.items():
         wrapped = {other for held in own.start.values() for other in held.piece.data_ranks}

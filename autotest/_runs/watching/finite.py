@@ -34,9 +34,7 @@ def _in_weights(
 
 
 def _in_forward(step: Step) -> Iterator[Sighting]:
-    """Masks and masked logits are infinite on purpose, so an input or an output counts only if the loss is
-    hit.
-    """
+    """Masks are infinite on purpose, so an input or an output counts only if the loss is hit."""
     losses = {
         rank: loss for rank, own in step.ranks.items() for loss in own.losses if not math.isfinite(loss)
     }

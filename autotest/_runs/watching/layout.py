@@ -254,7 +254,7 @@ class Layout:
 
     def doubts(self) -> list[str]:
         """The weights of which it cannot say whether their ranks' tensors should be equal."""
-        differing, alike = [], []
+        differing, alike = list[str](), list[str]()
         for key, pieces in self._by_key().items():
             for one, two in itertools.pairwise(sorted(pieces, key=lambda rank: str(self._roles.get(rank)))):
                 is_peer = self._roles.get(one) == self._roles.get(two) and _region(pieces[one]) == _region(
