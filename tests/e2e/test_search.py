@@ -1,4 +1,4 @@
-"""`autotest search` on a real script. `tests/unit/test_search.py` has the order of a search."""
+"""`autotest search` on a real script. `tests/unit/test_search_order.py` has the order of a search."""
 
 import shlex
 import shutil
