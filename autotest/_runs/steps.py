@@ -147,7 +147,10 @@ class RankStep:
             ):
                 found.append(last_with_data)
             found, last_with_data = [*found, call] if any(data_in(call)) else found, None
-        return found
+        # Beside real data, a leaf that needs a gradient is a result that was cut off, as for a chunked loss.
+        return [
+            call for call in found if not all(value.needs_gradient for value, _ in data_in(call))
+        ] or found
 
     @property
     def losses(self) -> list[float]:
