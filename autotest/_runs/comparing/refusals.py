@@ -26,9 +26,8 @@ def refuse_if_unaligned(scales: Scales, sides: Sides, is_forward: bool) -> Sight
         )
     if circumstances.has_unseen_data:
         raise CannotLineUp(
-            f"the runs differ in step {number}, but their samples may too: their loaders or "
-            "generators gave others, "
-            "and what the models got cannot be seen inside a compiled function"
+            f"the runs differ in step {number}, but their samples may too: their loaders or generators "
+            "gave others, and what the models got cannot be seen inside a compiled function"
         )
     matchers = sides.pairing.matchers
     if unmatched := [
@@ -45,9 +44,8 @@ def refuse_if_unaligned(scales: Scales, sides: Sides, is_forward: bool) -> Sight
     ]
     if guesses and is_forward and number == 1:
         raise CannotLineUp(
-            "the outputs differ, but the runs start from other weights, so it is not known how the "
-            f"slices of {some(guesses)} "
-            "are fused. Let both runs make the whole weight from one seed"
+            "the outputs differ, but the runs start from other weights, so it is not known how the slices "
+            f"of {some(guesses)} are fused. Let both runs make the whole weight from one seed"
         )
     return None
 

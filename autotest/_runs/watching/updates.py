@@ -13,12 +13,8 @@ from autotest._runs.watching.layout import Layout
 _PATIENCE = 2  # steps; a warm-up may begin at a learning rate of 0
 _FOR_ALTERNATION = 50  # steps that an optimizer may wait for its turn
 _FEWEST_TO_TELL = 10  # for that, in a run that was cut short
-_VISIBLE = {
-    "float64": 2.0**-48,
-    "float32": 2.0**-19,
-    "float16": 2.0**-6,
-    "bfloat16": 2.0**-3,
-}  # of a weight's size
+# The share of a weight's size above which an update cannot be lost to rounding.
+_VISIBLE = {"float64": 2.0**-48, "float32": 2.0**-19, "float16": 2.0**-6, "bfloat16": 2.0**-3}
 
 _REASONS = {
     "unheld": "gets a gradient, but is in no optimizer, and does not change",
@@ -80,7 +76,7 @@ class Updates:
     def _note_start(self, number: int, rank: int, own: RankStep) -> None:
         for key, held in own.start.items():
             self._note_model(self._histories[key, rank], held)
-        for backward in (*own.skipped, *own.backwards):
+        for backward in own.backwards:
             for key in backward.reached:
                 self._histories[key, rank].reached = number
 
@@ -100,13 +96,8 @@ class Updates:
         is_unchanged = end is not None and end.weight is not None and end.weight.digest == history.model
         history.has_had_gradient |= has_gradient
         if after is None or after.weight is None:
-            return (
-                None
-                if not has_gradient
-                else "unheld"
-                if is_unchanged or (end is None and not history.has_changed)
-                else ""
-            )
+            is_left_alone = is_unchanged or (end is None and not history.has_changed)
+            return ("unheld" if is_left_alone else "") if has_gradient else None
         previous, history.held, history.was_stepped = history.held or history.model, after.weight.digest, True
         rate = own.settings.get(key, {}).get("lr") or 0.0
         history.has_rate |= bool(rate)
@@ -156,9 +147,8 @@ class Updates:
         for (since, reason), ranks in sorted(found.items()):
             self._told.update(keys := list(ranks))
             foreign = (
-                f"an optimizer holds {self._foreign} tensor(s) that belong to no model. Make it "
-                "after the model has "
-                "been wrapped, sharded or converted, and before the first forward pass"
+                f"an optimizer holds {self._foreign} tensor(s) that belong to no model. Make it after the "
+                "model has been wrapped, sharded or converted, and before the first forward pass"
             )
             head = f"from step {since} on, {named(keys[0])} {_REASONS[reason]}"
             lines = (head, also(keys), foreign if self._foreign and reason == "unheld" else "")
