@@ -25,8 +25,8 @@ LEFT_BEHIND = (
     "autotest/_report/html/assets/report.js~",
     "scratch.py",
 )
-OPTIONAL_MODULES = {"paddle", "oneflow", "transformers", "huggingface_hub"}
-FOR_TORCHS_OP_DB = {"expecttest", "scipy"}
+OPTIONAL_MODULES = {"mpi4py", "paddle", "oneflow", "transformers", "huggingface_hub"}
+FOR_TORCHS_OP_DB = {"expecttest"}
 
 USERS_TEST = """
 import importlib.util
@@ -142,7 +142,7 @@ def test_the_sdist_builds_the_same_wheel(wheel, tmp_path):
 
 
 def test_the_dependencies_are_what_the_package_imports(wheel):
-    """Also on the paths that the runs below do not take, such as that of mpiexec."""
+    """Also on the paths that the runs below do not take, such as that of `--record`."""
     modules = set()
     for name, source in contents(wheel).items():
         for node in ast.walk(ast.parse(source)) if name.endswith(".py") else ():
