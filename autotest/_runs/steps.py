@@ -86,20 +86,16 @@ class RankStep:
             self.start[key] = held
 
     def drop_trials(self) -> None:
-        self.skipped, self.backwards = (
-            [*self.skipped, *self.backwards[: self.trials]],
-            self.backwards[self.trials :],
-        )
+        self.skipped = [*self.skipped, *self.backwards[: self.trials]]
+        self.backwards = self.backwards[self.trials :]
         self.trials = 0
 
     def _take_update(self, update: Update) -> None:
         """Of nested calls, the outermost has the gradient, and the innermost the settings and the state."""
         self.has_stepped = True
         self.buffers |= update.buffers
-        self.foreign, self.clip_factor = (
-            max(self.foreign, update.foreign),
-            update.clip_factor or self.clip_factor,
-        )
+        self.foreign = max(self.foreign, update.foreign)
+        self.clip_factor = update.clip_factor or self.clip_factor
         for held in update.held:
             key = held.piece.key
             if update.is_done:

@@ -124,10 +124,8 @@ def _hook_models(watches: Watches) -> None:
 def _hook_optimizers(watches: Watches) -> None:
     probe = watches.probe
     before = probe.guarded(lambda optimizer: watches.optimizers.before(optimizer))
-    add, scaler_updated = (
-        probe.guarded(probe.add_optimizer),
-        probe.guarded(lambda scaler: watches.optimizers.scaler_updated(scaler)),
-    )
+    add = probe.guarded(probe.add_optimizer)
+    scaler_updated = probe.guarded(lambda scaler: watches.optimizers.scaler_updated(scaler))
 
     @internals.hidden_from_dynamo
     def before_step(optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -227,11 +225,10 @@ def _hook_losses(watches: Watches) -> None:
 
     def with_labels(original: Any, *args: Any, **kwargs: Any) -> Any:
         target = args[1] if len(args) > 1 else kwargs.get("target")
-        if (
-            taken := labels_for(
-                original.__name__, target, kwargs.get("reduction", "mean"), torch.is_grad_enabled()
-            )
-        ) is None:
+        taken = labels_for(
+            original.__name__, target, kwargs.get("reduction", "mean"), torch.is_grad_enabled()
+        )
+        if taken is None:
             return original(*args, **kwargs)
         if len(args) > 1:
             return original(args[0], taken, *args[2:], **kwargs)

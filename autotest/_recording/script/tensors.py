@@ -25,10 +25,9 @@ def local_values(tensor: torch.Tensor) -> torch.Tensor | None:
     if is_dtensor(tensor):
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
     if type(tensor).__name__ == "AsyncCollectiveTensor":
+        # Selective checkpointing must see the script's own wait, as it will in its second pass.
         if torch._C._len_torch_dispatch_stack():
-            return (
-                None  # selective checkpointing must see the script's own wait, as it will in its second pass
-            )
+            return None
         tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
     if has_own_dispatch(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return None

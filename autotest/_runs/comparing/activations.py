@@ -14,7 +14,8 @@ import torch
 from autotest._recording.script.digests import is_wide, sketch
 from autotest._recording.script.events import Call, Layer, Seen
 from autotest._recording.script.store import Store
-from autotest._runs.comparing.measures import EPSILON, Measure, Row
+from autotest._runs.comparing.measures import EPSILON, Measure
+from autotest._runs.comparing.rows import Row, What
 from autotest._runs.comparing.sides import Sides
 from autotest._runs.steps import RankStep, Step
 
@@ -34,6 +35,15 @@ class Output:
     seen: Seen
     gradient: Seen | None
     arrival: float  # of the gradient, as a share of its backward pass
+
+
+@dataclass(eq=False)
+class OutputRow(Row):
+    """Of all calls of one module."""
+
+    module: str
+    actual: Sequence[Output]
+    expected: Sequence[Output]
 
 
 def training_calls(_: int, own: RankStep) -> list[Call]:
@@ -183,18 +193,11 @@ def _matches(
 
 def _row(
     sides: Sides, what: str, key: Key, measure: Measure, actual: Sequence[Output], expected: Sequence[Output]
-) -> Row:
-    layer = expected[0].layer
-    row = Row(
-        sides.number,
-        what,
-        f"{key[0] or layer.kind}{key[1]}",
-        measure,
-        sorted({one.rank for one in actual}),
-        sides.floor * measure.size,
-    )
-    row.extra |= {"module": key[0], "actual": actual, "expected": expected}
-    return row
+) -> OutputRow:
+    module, path = key
+    name, ranks = f"{module or expected[0].layer.kind}{path}", sorted({one.rank for one in actual})
+    floor = sides.floor * measure.size
+    return OutputRow(sides.number, What(what), name, measure, ranks, floor, module, actual, expected)
 
 
 def _shared(sides: Sides, calls: tuple[Calls, Calls]) -> dict[Key, tuple[list[Output], list[Output]]]:
@@ -213,7 +216,7 @@ def output_rows(
     only_last: bool,
     is_padded: bool,
     calls: tuple[Calls, Calls] = (training_calls, training_calls),
-) -> list[Row]:
+) -> list[OutputRow]:
     """With `only_last`, those of the outermost modules.
 
     With other padding, only the better half of the rows count.
@@ -254,6 +257,11 @@ class Weighting:
     is_sum: bool  # each rank has a term of the gradient
 
 
+@dataclass(eq=False)
+class OutputGradientRow(OutputRow):
+    weighting: Weighting
+
+
 def _weighting(
     one: Table, two: Table, chosen: torch.Tensor, nearest: torch.Tensor
 ) -> tuple[Measure, Weighting]:
@@ -280,19 +288,19 @@ def _weighting(
     )
 
 
-def gradient_rows(sides: Sides, what: str, only_first: bool) -> list[Row]:
+def gradient_rows(sides: Sides, what: str, only_first: bool) -> list[OutputGradientRow]:
     """In the order of the backward pass. The first is that of the model's output.
 
     Each rank's loss may rightly be scaled in its own way, so the first has each call's factor taken out, and
     the others the first's overall factor.
     """
-    shared, rows, overall = _shared(sides, (training_calls, training_calls)), list[Row](), None
+    shared, rows, overall = _shared(sides, (training_calls, training_calls)), list[OutputGradientRow](), None
     arrivals = {
         key: (min(one.arrival for one in expected), expected[0].layer.depth)
         for key, (_, expected) in shared.items()
     }
     for key in sorted((key for key in shared if arrivals[key][0] < math.inf), key=arrivals.__getitem__):
-        if rows and shared[key][1][0].seen.shape[0] == 1 < rows[0].extra["expected"][0].seen.shape[0]:
+        if rows and shared[key][1][0].seen.shape[0] == 1 < rows[0].expected[0].seen.shape[0]:
             continue  # all samples share it, as they do positions, so its gradient is a sum over the batch
         options = [_weighting(*match) for match in _matches(sides, *shared[key], True)]
         options = [option for option in options if option[0].ee and option[1].overall]
@@ -306,8 +314,8 @@ def gradient_rows(sides: Sides, what: str, only_first: bool) -> list[Row]:
                 ((whole.times(1 / overall), own) for whole, own in options),
                 key=lambda option: option[0].relative,
             )
-        rows.append(row := _row(sides, what, key, measure, *shared[key]))
-        row.extra["weighting"] = weighting
+        row = _row(sides, what, key, measure, *shared[key])
+        rows.append(OutputGradientRow(**vars(row), weighting=weighting))
         if only_first:
             break
     return rows

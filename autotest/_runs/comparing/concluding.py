@@ -73,7 +73,7 @@ class Concluder:
         if followed.blind_spot:
             raise CannotLineUp(followed.blind_spot)
         if (
-            any("bernoulli_" in ops for ops in followed.guide.unmatched.values())
+            any("bernoulli_" in ops for ops in followed.guide.draws.unmatched.values())
             and not self.runner.without_dropout
         ):
             raise DrawsDiffer("the masks of dropout could not be matched")
@@ -88,7 +88,7 @@ class Concluder:
             forces_arguments=ARGUMENTS in followed.plan.sources,
             has_own_divisor=followed.guide.has_own_divisor,
             has_unseen_data=has_unseen_data(followed),
-            growth=float(followed.guide.growth),
+            growth=float(followed.guide.dealer.growth),
             has_fixed_divisor=lambda: self._has_fixed_divisor(followed),
         )
         precision = differences.sides(1).precision if count else "float32"
@@ -135,11 +135,10 @@ class Concluder:
             lines = f"after step {count} the resumed run {how}", "the resume has lost its count of steps"
             self._enter([sighting(count + 1, Stage.DATA, "data", None, leader.steps[-1].ranks, *lines)])
         elif count < len(leader.steps) and (self.test_leads or self.kept):
+            who = "the reference" if self.test_leads else "the run under test"
             raise CannotLineUp(
-                f"{'the reference' if self.test_leads else 'the run under test'} ended after "
-                f"{count} step(s), and "
-                f"the other run took {len(leader.steps)}. They agree so far; --steps {count} "
-                "compares only those"
+                f"{who} ended after {count} step(s), and the other run took {len(leader.steps)}. "
+                f"They agree so far; --steps {count} compares only those"
             )
         elif count < len(leader.steps):
             self.verdict.leave_undecided(
@@ -153,7 +152,7 @@ class Concluder:
         natural = self.runner.follow(self.command, "reference", first_step, Plan())
         if not natural.steps or not (own := _total_loss(natural.steps[0])):
             return True
-        ratio, growth = _total_loss(followed.steps[0]) / own, float(followed.guide.growth)
+        ratio, growth = _total_loss(followed.steps[0]) / own, float(followed.guide.dealer.growth)
         return ratio > growth**0.5 if growth > 1 else ratio < growth**0.5
 
 

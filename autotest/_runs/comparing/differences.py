@@ -5,23 +5,50 @@ Each is measured once, when it is asked for.
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 from autotest._runs.comparing import activations, inference, samples, weights
-from autotest._runs.comparing.measures import Measure, Row
+from autotest._runs.comparing.activations import OutputGradientRow, OutputRow
+from autotest._runs.comparing.inference import CallRow
+from autotest._runs.comparing.measures import Measure
 from autotest._runs.comparing.pairing import Pairing
+from autotest._runs.comparing.rows import R, Row, What
 from autotest._runs.comparing.sides import Sides
+from autotest._runs.comparing.weights import ScaleRow, WeightRow
 from autotest._runs.steps import Step
 
-WEIGHT, BUFFER = "weight", "buffer"
-HELD_WEIGHT = "optimizer's weight at the step"
-LATE_WEIGHT, LATE_BUFFER = "weight after the step", "buffer after the step"
-OUTPUT, MODEL_OUTPUT, CALL_OUTPUT, LOSS = "output", "model's output", "output of the call", "loss"
-OUTPUT_GRADIENT, FIRST_GRADIENT = "gradient of the output", "gradient from the loss"
-GRADIENT, UNCLIPPED, AFTER_BACKWARD = "gradient", "gradient before clipping", "gradient after backward"
-SCALE, UNCLIPPED_SCALE = "scale of the gradients", "scale before clipping"
-STATE, EARLY, UPDATE = "optimizer's ", " before the step", "update"
+
+@dataclass(eq=False)
+class LossRow(Row):
+    means: tuple[float, float]  # over the ranks, of the run and of the reference
+
+
+WEIGHT = What[WeightRow]("weight")
+BUFFER = What[WeightRow]("buffer")
+OUTPUT = What[OutputRow]("output")
+MODEL_OUTPUT = What[OutputRow]("model's output")
+CALL_OUTPUT = What[CallRow]("output of the call")
+LOSS = What[LossRow]("loss")
+FIRST_GRADIENT = What[OutputGradientRow]("gradient from the loss")
+OUTPUT_GRADIENT = What[OutputGradientRow]("gradient of the output")
+AFTER_BACKWARD = What[WeightRow]("gradient after backward")
+UNCLIPPED = What[WeightRow]("gradient before clipping")
+UNCLIPPED_SCALE = What[ScaleRow]("scale before clipping")
+GRADIENT = What[WeightRow]("gradient")
+SCALE = What[ScaleRow]("scale of the gradients")
+HELD_WEIGHT = What[WeightRow]("optimizer's weight at the step")
+UPDATE = What[WeightRow]("update")
+LATE_WEIGHT = What[WeightRow]("weight after the step")
+LATE_BUFFER = What[WeightRow]("buffer after the step")
+STATE, EARLY = "optimizer's ", " before the step"
 UNCLIPPED_NORM, BACKWARD_NORM = "unclipped_norm", "backward_norm"
+
+
+def state(name: str, is_early: bool = False) -> What[WeightRow]:
+    """One tensor of the optimizer's state, such as `exp_avg`, after its step or ahead of it."""
+    return What(f"{STATE}{name}{EARLY if is_early else ''}")
 
 
 def loss_options(step: Step) -> list[float]:
@@ -36,12 +63,12 @@ class Differences:
     def __init__(self, pairing: Pairing, test_leads: bool) -> None:
         self.pairing, self.test_leads = pairing, test_leads
         self.overlaps: dict[int, samples.Overlap] = {}
-        self._rows: dict[tuple[int, str], list[Row]] = {}
+        self._rows: dict[tuple[int, str], list[Any]] = {}
 
     def sides(self, number: int) -> Sides:
         return Sides(self.pairing, number, self.test_leads)
 
-    def rows(self, number: int, what: str) -> list[Row]:
+    def rows(self, number: int, what: What[R]) -> list[R]:
         if number > min(len(self.pairing.leader.steps), len(self.pairing.follower.steps)):
             return []
         if (number, what) not in self._rows:
@@ -51,14 +78,14 @@ class Differences:
     def is_padded(self, number: int) -> bool:
         return number in self.overlaps and not self.overlaps[number].is_exact
 
-    def _measured(self, sides: Sides, what: str) -> Iterable[Row]:
+    def _measured(self, sides: Sides, what: What[Any]) -> Iterable[Row]:
         number = sides.number
         if what == HELD_WEIGHT:
             return weights.model_rows(sides, what, "before", of_buffers=False)
         if what.startswith(STATE):
             name = what.removeprefix(STATE).removesuffix(EARLY)
             return weights.state_rows(sides, what, "before" if what.endswith(EARLY) else "after", name)
-        return {
+        measuring: dict[str, Callable[[], Iterable[Row]]] = {
             WEIGHT: lambda: weights.model_rows(sides, what, "start", of_buffers=False),
             BUFFER: lambda: weights.model_rows(sides, what, "start", of_buffers=True),
             LATE_WEIGHT: lambda: weights.model_rows(sides, what, "end", of_buffers=False),
@@ -76,13 +103,14 @@ class Differences:
             AFTER_BACKWARD: lambda: weights.earlier_gradient_rows(
                 sides, what, self.rows(number, GRADIENT), BACKWARD_NORM
             ),
-            SCALE: lambda: weights.pooled_row(sides, what, self.rows(number, GRADIENT)),
-            UNCLIPPED_SCALE: lambda: weights.pooled_row(sides, what, self.rows(number, UNCLIPPED)),
+            SCALE: lambda: weights.scale_rows(sides, what, self.rows(number, GRADIENT)),
+            UNCLIPPED_SCALE: lambda: weights.scale_rows(sides, what, self.rows(number, UNCLIPPED)),
             UPDATE: lambda: weights.update_rows(sides, what),
-        }[what]()
+        }
+        return measuring[what]()
 
 
-def _loss_rows(sides: Sides) -> list[Row]:
+def _loss_rows(sides: Sides) -> list[LossRow]:
     """A loss near zero may be the difference of large terms."""
     pairs = list(itertools.product(loss_options(sides.test), loss_options(sides.reference)))
     if not pairs or not all(map(math.isfinite, pairs[0])):
@@ -90,6 +118,4 @@ def _loss_rows(sides: Sides) -> list[Row]:
     actual, expected = min(pairs, key=lambda pair: abs(pair[0] - pair[1]) / (abs(pair[1]) or 1))
     measure = Measure(1, expected**2, (actual - expected) * expected, (actual - expected) ** 2)
     ranks = [rank for rank, own in sides.test.ranks.items() if own.losses]
-    row = Row(sides.number, LOSS, "loss", measure, ranks, 2 * sides.floor * abs(expected))
-    row.extra["values"] = pairs[0]
-    return [row]
+    return [LossRow(sides.number, LOSS, "loss", measure, ranks, 2 * sides.floor * abs(expected), pairs[0])]

@@ -17,9 +17,8 @@ def unmatched_draws(followed: Followed, must_draw_alike: bool) -> dict[int, str]
     for theirs, ours in zip(followed.pairing.leader.steps, followed.steps, strict=False):
         if not (theirs.has_drawn and ours.has_drawn):
             continue
-        is_unmatched = followed.guide.unmatched.get(ours.number) or _random_states(theirs) != _random_states(
-            ours
-        )
+        has_other_states = _random_states(theirs) != _random_states(ours)
+        is_unmatched = has_other_states or followed.guide.draws.unmatched.get(ours.number)
         if must_draw_alike and draws_of(theirs) != draws_of(ours):
             found[ours.number] = "the model draws other random numbers than the reference's"
         elif DRAWS in followed.plan.sources and is_unmatched:
@@ -48,12 +47,13 @@ def _samples_text(followed: Followed) -> str:
         how = "as its models' arguments"
     elif BATCHES in followed.plan.sources:
         how = "in the place of its own batches and random data"
-    growth = followed.guide.growth
+    growth = followed.guide.dealer.growth
     return how if growth == 1 else f"{how}, in batches {float(growth):g} times as large as its own"
 
 
 def forced_sentences(followed: Followed, test_leads: bool) -> list[str]:
-    who, other = ("the reference", "the run under test")[:: 1 if test_leads else -1]
+    names = "the reference", "the run under test"
+    who, other = names if test_leads else reversed(names)
     pairing, forced = followed.pairing, followed.guide.forced
     leader = pairing.leader
     sentences = [

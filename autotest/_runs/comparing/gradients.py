@@ -5,9 +5,13 @@ import statistics
 
 from autotest._runs.comparing import differences as kinds
 from autotest._runs.comparing import symptoms
-from autotest._runs.comparing.measures import Row
+from autotest._runs.comparing.rows import What
 from autotest._runs.comparing.scales import Scales
-from autotest._runs.comparing.weights import norm_error, rescalings
+from autotest._runs.comparing.weights import ScaleRow, WeightRow, norm_error, rescalings
+
+_OTHER_CLIPPING = (
+    "the gradients were right before clipping, so the clipping differs, as by a norm of one rank's part alone"
+)
 
 
 def _is_whole(ratio: float) -> bool:
@@ -32,16 +36,15 @@ class Gradients:
             early and math.isclose(early, late or 1, rel_tol=1e-4) for early, late in moments
         )
 
-    def _both(self, what: str, scale: str, is_shown: bool = True) -> list[Row]:
+    def _both(self, what: What[WeightRow], scale: What[ScaleRow], is_shown: bool = True) -> list[WeightRow]:
         """The wrong rows; or all of them, if only their common scale is wrong."""
         wrong = self._scales.wrong(self._number, what, is_shown)
-        if self._scales.wrong(self._number, scale, is_shown) and len(wrong) < len(
-            rows := self._scales.rows(self._number, what)
-        ):
+        rows = self._scales.rows(self._number, what)
+        if self._scales.wrong(self._number, scale, is_shown) and len(wrong) < len(rows):
             return rows if symptoms.factor_of(rows) else wrong or rows
         return wrong
 
-    def wrong(self) -> tuple[list[Row], str]:
+    def wrong(self) -> tuple[list[WeightRow], str]:
         """Clipping hides a wrong scale, and spreads one wrong gradient to all. So those before it come first.
 
         A division by a whole number after a norm that was only logged is no clipping.
@@ -58,13 +61,7 @@ class Gradients:
         is_seen_in_both = any(one and two for one, two in clipped)
         early = self._both(kinds.UNCLIPPED, kinds.UNCLIPPED_SCALE, is_shown=is_seen_in_both)
         if not early:
-            return (
-                at_step,
-                "the gradients were right before clipping, so the clipping differs, as by a norm "
-                "of one rank's part alone"
-                if at_step
-                else "",
-            )
+            return at_step, _OTHER_CLIPPING if at_step else ""
         if is_seen_in_both or len(early) < len(at_step) or symptoms.factor_of(early):
             return early, "" if at_step else "clipping hides that from the optimizer in this step"
         return at_step, ""
@@ -75,9 +72,8 @@ class Gradients:
             one / two for one, two in self._ratios(kinds.UNCLIPPED_NORM) if one and two and not _is_whole(two)
         ]
         ratio, rows = statistics.median(ratios or [1.0]), self._scales.rows(self._number, kinds.GRADIENT)
-        if self._sides.floor / 4 < abs(ratio - 1) < 0.02 and abs(ratio - 1) <= 2 * norm_error(
-            self._sides, rows
-        ):
+        gap = abs(ratio - 1)
+        if self._sides.floor / 4 < gap < 0.02 and gap <= 2 * norm_error(self._sides, rows):
             self._scales.rows(self._number, kinds.UNCLIPPED)  # which are made from these as they are now
             for row in rows:
                 row.measure = row.measure.times(ratio)

@@ -2,15 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 
 from autotest._recording.script.digests import is_wide, sketch
 from autotest._recording.script.events import Call, Seen
 from autotest._runs.comparing import samples
-from autotest._runs.comparing.measures import EPSILON, Measure, Row
+from autotest._runs.comparing.measures import EPSILON, Measure
+from autotest._runs.comparing.rows import Row, What
 from autotest._runs.comparing.samples import Sample
 from autotest._runs.comparing.sides import Sides
+
+
+@dataclass(eq=False)
+class CallRow(Row):
+    """Of one output of one call of a model."""
+
+    module: str
+    number: int  # among its rank's calls, from 1
+    calls: tuple[set[int], set[int]]  # the `id`s of those that were compared, in the run and the reference
 
 
 def _outputs(call: Call) -> dict[str, Seen]:
@@ -56,7 +67,7 @@ def _measure(sides: Sides, theirs: list[torch.Tensor], ours: torch.Tensor) -> tu
     return measures[at], at
 
 
-def call_rows(sides: Sides, what: str) -> Iterator[Row]:
+def call_rows(sides: Sides, what: What[CallRow]) -> Iterator[CallRow]:
     """The leader's call at the same place is looked at first, since a decoder sees one token many times."""
     theirs, precision = _calls(sides, True), samples.precision_of(sides.leader)
     everywhere = [entry for calls in theirs.values() for entry in calls]
@@ -95,33 +106,23 @@ def _counterparts(
 
 def _row(
     sides: Sides,
-    what: str,
+    what: What[CallRow],
     ours: tuple[int, int, Call, list[Sample]],
     path: str,
     found: list[list[tuple[Call, Sample]]],
     beside: list[tuple[Call, list[Sample]]],
-) -> Row | None:
+) -> CallRow | None:
     rank, number, call, rows = ours
     own, loaded = _pieces(sides, call, path, rows), dict[int, torch.Tensor]()
-    total, worst = Measure(), (0.0, rank, call)
-    if not rows or len(own) != len(
-        rows
-    ):  # it has no row for each sample, so only the same batch gives the same
-        is_same_batch = [
-            (other, samples_)
-            for other, samples_ in beside
-            if len(samples_) == len(rows) and (found or not rows)
+    total, worst_error, worst_rank = Measure(), 0.0, rank
+    # Without a row for each sample, only the same batch gives the same.
+    if not rows or len(own) != len(rows):
+        whole_batches = [
+            (other, Sample(theirs[0].rank if theirs else rank, other.number, 0, 1, {}))
+            for other, theirs in beside
+            if len(theirs) == len(rows) and (found or not rows)
         ]
-        found = (
-            [
-                [
-                    (other, Sample(next((one.rank for one in samples_), rank), other.number, 0, 1, {}))
-                    for other, samples_ in is_same_batch
-                ]
-            ]
-            if is_same_batch
-            else []
-        )
+        found = [whole_batches] if whole_batches else []
     for at, counterparts in enumerate(found):
         counterparts = [(other, sample) for other, sample in counterparts if path in _outputs(other)]
         for other, sample in counterparts:
@@ -129,38 +130,25 @@ def _row(
                 loaded[id(other)] = _pieces(sides, other, path, [sample] if len(own) == len(rows) else [])
         if not counterparts or any(sample.row >= len(loaded[id(other)]) for other, sample in counterparts):
             return None
-        if (
-            measured := _measure(
-                sides, [loaded[id(other)][sample.row] for other, sample in counterparts], own[at]
-            )
-        ) is None:
+        outputs = [loaded[id(other)][sample.row] for other, sample in counterparts]
+        if (measured := _measure(sides, outputs, own[at])) is None:
             return None
-        total += measured[0]
-        other, sample = counterparts[measured[1]]
-        worst = (
-            max(worst, (measured[0].dd, sample.rank, other), key=lambda entry: entry[0])
-            if at
-            else (measured[0].dd, sample.rank, other)
-        )
+        measure, position = measured
+        total += measure
+        if not at or measure.dd > worst_error:
+            worst_error, worst_rank = measure.dd, counterparts[position][1].rank
     if not total.count:
         return None
-    layer = call.layers[-1]
-    name = (
-        f"{layer.name or layer.kind}{path}, call "
-        f"{number + 1}{f' on rank {rank}' if len(sides.follower.ranks) > 1 else ''}"
-    )
-    row = Row(
-        1,
-        what,
-        name,
-        total,
-        [sides.ordered(worst[1], rank)[0]],
-        sides.floor * total.size * own.is_floating_point(),
-    )
+    layer, where = call.layers[-1], f" on rank {rank}" if len(sides.follower.ranks) > 1 else ""
     leader_calls = {id(other) for counterparts in found for other, _ in counterparts}
-    row.extra |= {
-        "module": layer.name,
-        "number": number + 1,
-        "calls": sides.ordered(leader_calls, {id(call)}),
-    }
-    return row
+    return CallRow(
+        step=1,
+        what=what,
+        name=f"{layer.name or layer.kind}{path}, call {number + 1}{where}",
+        measure=total,
+        ranks=[sides.ordered(worst_rank, rank)[0]],
+        floor=sides.floor * total.size if own.is_floating_point() else 0.0,
+        module=layer.name,
+        number=number + 1,
+        calls=sides.ordered(leader_calls, {id(call)}),
+    )

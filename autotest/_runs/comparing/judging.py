@@ -7,14 +7,16 @@ import torch
 
 from autotest._runs.comparing import activations, symptoms
 from autotest._runs.comparing import differences as kinds
-from autotest._runs.comparing.measures import Measure, Row
+from autotest._runs.comparing.inference import CallRow
+from autotest._runs.comparing.measures import Measure
 from autotest._runs.comparing.origins import first_wrong_output, output_sighting
 from autotest._runs.comparing.passes import PassJudge
 from autotest._runs.comparing.refusals import refuse_if_unaligned
+from autotest._runs.comparing.rows import What
 from autotest._runs.comparing.scales import CannotLineUp, Scales
 from autotest._runs.comparing.sides import Sides
 from autotest._runs.comparing.stepping import StepJudge
-from autotest._runs.comparing.weights import Pair
+from autotest._runs.comparing.weights import WeightRow
 from autotest._runs.comparing.wholes import Aspect
 from autotest._runs.sightings import Sighting, Stage, also, named, sighting, some
 
@@ -97,8 +99,8 @@ def _at_start(scales: Scales, sides: Sides) -> Iterator[Sighting]:
         yield from _buffers(scales, sides, kinds.BUFFER, "before the first step", Stage.WEIGHTS)
 
 
-def _why_it_may_differ(sides: Sides, row: Row, phase: str) -> str:
-    pairs: list[Pair] = row.extra["pairs"]
+def _why_it_may_differ(sides: Sides, row: WeightRow, phase: str) -> str:
+    pairs = row.pairs
     piece, aspect = pairs[0].held.piece, Aspect(phase, "weight")
     seen, versions = pairs[0].held.weight, pairs[0].source.versions(sides.leader, aspect, piece)
     if seen is None or not seen.file:
@@ -124,10 +126,8 @@ def _why_it_may_differ(sides: Sides, row: Row, phase: str) -> str:
     ):
         return "it counts calls, of which the runs make other numbers"
     if len(versions) > 1 and not is_one_layout:
-        total, own = (
-            torch.stack([version.load().double() * len(version.ranks) for version in versions]).sum(0),
-            sides.store.get(seen.file),
-        )
+        total = torch.stack([version.load().double() * len(version.ranks) for version in versions]).sum(0)
+        own = sides.store.get(seen.file)
         ranks = sum(len(version.ranks) for version in versions)
         if any(
             Measure.between(total / divisor, own).error <= (row.allowed or row.floor)
@@ -138,7 +138,7 @@ def _why_it_may_differ(sides: Sides, row: Row, phase: str) -> str:
 
 
 def _buffers(
-    scales: Scales, sides: Sides, what: str, when: str, stage: Stage, *more: str
+    scales: Scales, sides: Sides, what: What[WeightRow], when: str, stage: Stage, *more: str
 ) -> Iterator[Sighting]:
     wrong = []
     for row in scales.wrong(sides.number, what):
@@ -157,7 +157,7 @@ def _buffers(
 def _calls(scales: Scales, sides: Sides) -> Iterator[Sighting]:
     """Of a script without an optimizer."""
     rows = scales.rows(1, kinds.CALL_OUTPUT)
-    compared = {call for row in rows for call in row.extra["calls"][0]}
+    compared = {call for row in rows for call in row.calls[0]}
     recorded = [
         call
         for own in sides.test.ranks.values()
@@ -179,11 +179,10 @@ def _calls(scales: Scales, sides: Sides) -> Iterator[Sighting]:
         )
 
 
-def _located(scales: Scales, sides: Sides, row: Row) -> Sighting:
+def _located(scales: Scales, sides: Sides, row: CallRow) -> Sighting:
     """The modules inside have no noise of their own here, so the whole call's stands for theirs."""
     ours, theirs = (
-        (lambda _, own, ids=ids: [call for call in own.calls if id(call) in ids])
-        for ids in row.extra["calls"]
+        (lambda _, own, ids=ids: [call for call in own.calls if id(call) in ids]) for ids in row.calls
     )
     inner = activations.output_rows(sides, kinds.OUTPUT, False, False, (ours, theirs))
     for other in inner:
@@ -191,4 +190,4 @@ def _located(scales: Scales, sides: Sides, row: Row) -> Sighting:
     scales.shown[1, kinds.OUTPUT] = inner
     origin = first_wrong_output(inner) or row
     origin.ranks = row.ranks
-    return output_sighting(sides, origin, f"in call {row.extra['number']} of the model")
+    return output_sighting(sides, origin, f"in call {row.number} of the model")

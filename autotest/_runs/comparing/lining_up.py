@@ -249,8 +249,8 @@ class Liner:
         overlap = best.overlaps[best.parted_at]
         return (
             f"in step {best.parted_at}, {who} could not be given the other run's samples: it has "
-            f"{overlap.follower}, "
-            f"of which {overlap.only_follower} are not among that run's {overlap.leader}. {advice}"
+            f"{overlap.follower}, of which {overlap.only_follower} are not among that run's "
+            f"{overlap.leader}. {advice}"
         )
 
 

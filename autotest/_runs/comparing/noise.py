@@ -8,10 +8,12 @@ from pathlib import Path
 from autotest._runs.commands import Command
 from autotest._runs.comparing import differences as kinds
 from autotest._runs.comparing.differences import Differences
-from autotest._runs.comparing.measures import EPSILON, Noise, Row, Thresholds, is_half
+from autotest._runs.comparing.measures import EPSILON, is_half
 from autotest._runs.comparing.pairing import Pairing
+from autotest._runs.comparing.rows import R, What
 from autotest._runs.comparing.runner import Followed, Runner
 from autotest._runs.comparing.scales import CannotLineUp
+from autotest._runs.comparing.thresholds import Noise, Thresholds
 from autotest._runs.recordings import Recorded
 
 # A recording cannot run again, so the live run does. Its noise may excuse only so many floors.
@@ -56,7 +58,7 @@ class Perturbation:
         noise = Differences(Pairing(replace(base, resumes_at=None), run), test_leads=False)
         noise.overlaps = self.followed.overlaps
 
-        def rows(step: int, what: str) -> list[Row]:
+        def rows(step: int, what: What[R]) -> list[R]:
             is_recorded = with_updates or not what.startswith((kinds.STATE, kinds.UPDATE))
             return noise.rows(step, what) if is_recorded else []
 

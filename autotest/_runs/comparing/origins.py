@@ -2,12 +2,15 @@
 
 import itertools
 
-from autotest._runs.comparing import activations, symptoms
+from autotest._recording.script.events import Layer
 from autotest._runs.comparing import differences as kinds
-from autotest._runs.comparing.measures import Measure, Row
+from autotest._runs.comparing import symptoms
+from autotest._runs.comparing.activations import OutputGradientRow, OutputRow
+from autotest._runs.comparing.inference import CallRow
 from autotest._runs.comparing.samples import precision_of
 from autotest._runs.comparing.scales import Scales
 from autotest._runs.comparing.sides import Sides
+from autotest._runs.comparing.weights import WeightRow
 from autotest._runs.sightings import Sighting, Stage, sighting
 
 ARRANGED = "it may only be arranged in another way, since what follows from it is right"
@@ -17,56 +20,55 @@ def _is_within(name: str, outer: str) -> bool:
     return not outer or name == outer or name.startswith(f"{outer}.")
 
 
-def first_wrong_output(rows: list[Row]) -> Row | None:
+def first_wrong_output(rows: list[OutputRow]) -> OutputRow | None:
     """The first whose surrounding modules are wrong too. Others are terms or slices that come right later."""
-    right = [row.extra["module"] for row in rows if row.excess <= 1]
-    outermost = {row.extra["module"] for row in rows if row.excess > 1}
+    right = [row.module for row in rows if row.excess <= 1]
+    outermost = {row.module for row in rows if row.excess > 1}
     right = [module for module in right if module not in outermost]
     origin = None
     for row in (row for row in rows if row.excess > 1):
-        if any(_is_within(row.extra["module"], module) for module in right):
+        if any(_is_within(row.module, module) for module in right):
             row.note = ARRANGED
         else:
             origin = origin or row
     return origin
 
 
-def output_sighting(sides: Sides, row: Row, when: str, *more: str) -> Sighting:
-    actual, expected = ([one.layer for one in row.extra.get(side, ())][:1] for side in ("actual", "expected"))
+def _about_module(actual: Layer, expected: Layer) -> str:
+    if actual.is_training != expected.is_training:
+        mode = "training" if actual.is_training else "evaluation"
+        return f"the module is in {mode} mode, and the reference's is not"
+    if "BatchNorm" in actual.kind:
+        return "batch normalization goes by the samples of one call, and SyncBatchNorm by those of all ranks"
+    return ""
+
+
+def output_sighting(sides: Sides, row: OutputRow | CallRow, when: str, *more: str) -> Sighting:
     lines = [f"{when}, the output of {row.name} is the first to diverge: {row.figures}"]
     if factor := symptoms.factor_of([row]):
         lines.append(symptoms.factor_text(factor, sides))
-    if actual and actual[0].is_training != expected[0].is_training:
-        lines.append(
-            f"the module is in {'training' if actual[0].is_training else 'evaluation'} mode, and "
-            "the reference's is not"
-        )
-    elif actual and "BatchNorm" in actual[0].kind:
-        lines.append(
-            "batch normalization goes by the samples that one call has; across ranks, SyncBatchNorm uses all"
-        )
+    if isinstance(row, OutputRow):
+        lines.append(_about_module(row.actual[0].layer, row.expected[0].layer))
     if precision_of(sides.test) != precision_of(sides.reference):
         lines.append(
             f"it computes in {precision_of(sides.test)}, and the reference in {precision_of(sides.reference)}"
         )
-    return sighting(
-        sides.number, Stage.OUTPUT, "value", row.extra["module"], row.ranks, *lines, *more, factor=factor
-    )
+    return sighting(sides.number, Stage.OUTPUT, "value", row.module, row.ranks, *lines, *more, factor=factor)
 
 
-def first_gradient(scales: Scales, number: int) -> Row | None:
+def first_gradient(scales: Scales, number: int) -> OutputGradientRow | None:
     scales.wrong(number, kinds.FIRST_GRADIENT, is_shown=False)
     return next(iter(scales.rows(number, kinds.FIRST_GRADIENT)), None)
 
 
-def gradient_origin(scales: Scales, number: int, wrong: list[Row]) -> tuple[str | None, str]:
+def gradient_origin(scales: Scales, number: int, wrong: list[WeightRow]) -> tuple[str | None, str]:
     """The module whose backward is to blame, if one is, and a sentence about where the fault begins."""
     first = first_gradient(scales, number)
     if first is None:
         return None, ""
     if first.excess > 1:
-        per_row: Measure = first.extra["weighting"].per_row
-        is_weighted = first.extra["expected"][0].seen.shape[-1] > 1 and per_row.error <= (first.allowed or 0)
+        per_row = first.weighting.per_row
+        is_weighted = first.expected[0].seen.shape[-1] > 1 and per_row.error <= (first.allowed or 0)
         how = (
             "weights its tokens or samples otherwise, as a mean of means does"
             if is_weighted
@@ -81,9 +83,9 @@ def gradient_origin(scales: Scales, number: int, wrong: list[Row]) -> tuple[str 
     rows, names = scales.rows(number, kinds.OUTPUT_GRADIENT), [row.name for row in wrong]
     owners = {name.rpartition(".")[0] for name in names}
     # A term is right if a sum is still to come, but not for a module whose own weights then go wrong.
-    terms = [row for row in rows if row.extra["weighting"].is_sum and row.extra["module"] in owners]
+    terms = [row for row in rows if row.weighting.is_sum and row.module in owners]
     bad = [row for row in rows if row.excess > 1 or row in terms]
-    real = [row for row in bad if any(_is_within(name, row.extra["module"]) for name in names)]
+    real = [row for row in bad if any(_is_within(name, row.module) for name in names)]
     if not real:
         scales.excuse(bad, ARRANGED)
         return None, "the gradients of all modules' outputs are right, apart from the scale of the loss"
@@ -97,15 +99,15 @@ def gradient_origin(scales: Scales, number: int, wrong: list[Row]) -> tuple[str 
     return module or None, text
 
 
-def _giver(wrong: Row, last_right: Row) -> str:
+def _giver(wrong: OutputRow, last_right: OutputRow) -> str:
     """The module that got this output and whose own gradient was right, or else the one around both."""
-    output: activations.Output = wrong.extra["expected"][0]
+    output = wrong.expected[0]
     takers = [
         layer.name
         for layer in output.call.layers
         if any(value.number == output.number for value in layer.inputs)
     ]
-    names = [last_right.extra["module"], wrong.extra["module"]]
+    names = [last_right.module, wrong.module]
     if around := [name for name in takers if _is_within(names[0], name)]:
         return max(around, key=len)
     pairs = zip(*(name.split(".") for name in names), strict=False)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from autotest._runs.comparing import activations, symptoms
 from autotest._runs.comparing import differences as kinds
+from autotest._runs.comparing.activations import OutputGradientRow, OutputRow
 from autotest._runs.comparing.gradients import Gradients
-from autotest._runs.comparing.measures import Row, is_half
+from autotest._runs.comparing.measures import is_half
 from autotest._runs.comparing.origins import (
     ARRANGED,
     first_gradient,
@@ -15,8 +16,9 @@ from autotest._runs.comparing.origins import (
     output_sighting,
 )
 from autotest._runs.comparing.refusals import refuse_fixed_divisor, refuse_if_unaligned, refuse_other_labels
+from autotest._runs.comparing.rows import R, What
 from autotest._runs.comparing.scales import Scales
-from autotest._runs.comparing.weights import rescalings
+from autotest._runs.comparing.weights import WeightRow, rescalings
 from autotest._runs.sightings import Sighting, Stage, also, named, sighting
 
 
@@ -33,7 +35,7 @@ class PassJudge:
             set(call.talks_with) - wrapped for own in owns for call in own.calls
         ) or any(piece.mesh_ranks for piece in pieces)
 
-    def _wrong(self, what: str, is_shown: bool = True) -> list[Row]:
+    def _wrong(self, what: What[R], is_shown: bool = True) -> list[R]:
         return self._scales.wrong(self._number, what, is_shown)
 
     def sightings(self) -> Iterator[Sighting]:
@@ -87,7 +89,7 @@ class PassJudge:
             )
             yield sighting(number, Stage.OUTPUT, "value", None, loss[0].ranks, head, self._loss_text(loss))
 
-    def _unequal_weighting(self) -> Row | None:
+    def _unequal_weighting(self) -> OutputGradientRow | None:
         """In half precision, that shows in the loss's own gradient long before it does in the weights'."""
         rows = self._scales.rows(self._number, kinds.FIRST_GRADIENT)
         if not rows or not symptoms.is_weighted_unequally(rows[0]):
@@ -96,9 +98,9 @@ class PassJudge:
         first = first_gradient(self._scales, self._number)
         return first if first and first.excess <= 1 and symptoms.is_weighted_unequally(first) else None
 
-    def _loss_text(self, loss: list[Row]) -> str:
+    def _loss_text(self, loss: list[kinds.LossRow]) -> str:
         for row in loss or self._scales.rows(self._number, kinds.LOSS):
-            actual, expected = row.extra["values"]
+            actual, expected = row.means
             if loss or not math.isclose(actual, expected, rel_tol=0.01):
                 return (
                     f"the loss, as the mean over the ranks, is {actual:.6g}, and the reference's is "
@@ -107,7 +109,7 @@ class PassJudge:
         return ""
 
     def _gradient_sightings(
-        self, wrong: list[Row], remark: str, loss: list[Row], is_wrong: bool
+        self, wrong: list[WeightRow], remark: str, loss: list[kinds.LossRow], is_wrong: bool
     ) -> Iterator[Sighting]:
         sides = self._sides
         refuse_other_labels(self._scales, self._number)
@@ -135,7 +137,7 @@ class PassJudge:
             )
             wrong, module, origin = [other for other in wrong if other not in alike], None, ""
 
-    def _how(self, row: Row) -> str:
+    def _how(self, row: WeightRow) -> str:
         measure = row.measure
         if not math.isfinite(measure.dd):
             return "it is not finite in only one of the runs"
@@ -145,7 +147,7 @@ class PassJudge:
             return "it is zero or missing, where the reference's is not"
         return symptoms.missing_reduction(self._sides, row)
 
-    def _moment(self, wrong: list[Row]) -> str:
+    def _moment(self, wrong: list[WeightRow]) -> str:
         known = [row for row in wrong if all(rescalings(self._sides, row, kinds.BACKWARD_NORM))]
         if len(known) < len(wrong):
             return ""
@@ -158,7 +160,7 @@ class PassJudge:
         )
 
 
-def _has_sample_rows(row: Row) -> bool:
+def _has_sample_rows(row: OutputRow) -> bool:
     """Whether it has a row for each sample, unlike a statistic of the batch or a table of similarities."""
 
     def fits(output: activations.Output) -> bool:
@@ -167,4 +169,4 @@ def _has_sample_rows(row: Row) -> bool:
         }
         return output.seen.shape[0] in lengths and output.seen.shape[0] not in output.seen.shape[-1:]
 
-    return all(map(fits, [*row.extra["actual"], *row.extra["expected"]]))
+    return all(map(fits, [*row.actual, *row.expected]))

@@ -74,7 +74,6 @@ def refuse_fixed_divisor(scales: Scales, sides: Sides, factor: float | None) -> 
         and scales.circumstances.has_fixed_divisor()
     ):
         raise CannotLineUp(
-            f"the batch of one run had to be made {growth:g} times as large, and the script does "
-            "not divide its "
-            "loss by the size that a batch really has. Give a --reference with that batch size"
+            f"the batch of one run had to be made {growth:g} times as large, and the script does not "
+            "divide its loss by the size that a batch really has. Give a --reference with that batch size"
         )

@@ -214,7 +214,7 @@ class Runner:
                 if not own.perturbation and not self._is_alike(followed, step):
                     break
             pairing.follower.world = run.world
-            is_cut_short = followed.parted_at is not None or bool(followed.guide.unmatched)
+            is_cut_short = followed.parted_at is not None or bool(followed.guide.draws.unmatched)
             if watcher:
                 watcher.finish(run, is_cut_short)
             followed.failure, followed.is_refused = run.failure, run.is_refused
@@ -231,9 +231,8 @@ class Runner:
         )
         if not found.is_same:
             followed.parted_at = step.number
-        has_other_masks = DRAWS in followed.plan.sources and "bernoulli_" in followed.guide.unmatched.get(
-            step.number, ()
-        )
+        unmatched = followed.guide.draws.unmatched.get(step.number, ())
+        has_other_masks = DRAWS in followed.plan.sources and "bernoulli_" in unmatched
         return found.is_same and not (has_other_masks and not self.without_dropout)
 
 
@@ -270,6 +269,5 @@ def _refuse_own_ranks(command: Command, logs: Logs) -> None:
     if command.ranks == 1 and (world := max((log.hello.world for log in logs.processes), default=1)) > 1:
         raise ReferenceFailed(
             f"the command starts {world} ranks by itself, so it cannot be its own reference on one "
-            "rank. Give "
-            "--reference with a command that uses one"
+            "rank. Give --reference with a command that uses one"
         )

@@ -75,6 +75,10 @@ def layer_with_data(call: Call, names: set[str] | None = None) -> Layer | None:
 
 def samples_in(layer: Layer | None, rank: int, call: int, store: Store) -> list[Sample]:
     tensors = {path: store.get(seen.file or "") for path, seen in batched(layer).items()} if layer else {}
+    return rows_of(tensors, rank, call)
+
+
+def rows_of(tensors: dict[str, torch.Tensor], rank: int, call: int) -> list[Sample]:
     rows = len(next(iter(tensors.values()), ()))
     return [
         Sample(rank, call, row, rows, {path: own[row] for path, own in tensors.items()})

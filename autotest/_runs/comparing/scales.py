@@ -1,16 +1,29 @@
 """Tell the rows that are wrong from those that rounding explains."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from autotest._runs.comparing import differences as kinds
 from autotest._runs.comparing.differences import Differences
-from autotest._runs.comparing.measures import Row, Thresholds
+from autotest._runs.comparing.rows import R, Row, What
 from autotest._runs.comparing.sides import Sides
+from autotest._runs.comparing.thresholds import Thresholds
 
 _UPDATES = (kinds.STATE, kinds.UPDATE)
 # Nothing has been computed for these that could round in another way.
 _TAKEN_OVER = (kinds.WEIGHT, kinds.BUFFER, kinds.HELD_WEIGHT, kinds.LATE_WEIGHT)
+_FIRST_IN_THE_TABLE: tuple[str, ...] = (
+    kinds.WEIGHT,
+    kinds.BUFFER,
+    kinds.OUTPUT,
+    kinds.MODEL_OUTPUT,
+    kinds.CALL_OUTPUT,
+    kinds.LOSS,
+    kinds.FIRST_GRADIENT,
+    kinds.OUTPUT_GRADIENT,
+    kinds.UNCLIPPED,
+    kinds.UNCLIPPED_SCALE,
+)
 
 
 class CannotLineUp(Exception):
@@ -41,20 +54,20 @@ class Scales:
         self, differences: Differences, thresholds: Thresholds, circumstances: Circumstances
     ) -> None:
         self.differences, self._thresholds, self.circumstances = differences, thresholds, circumstances
-        self.shown: dict[tuple[int, str], list[Row]] = {}
+        self.shown: dict[tuple[int, str], Sequence[Row]] = {}
         self.notes: list[str] = []
         self.blank_steps: list[int] = []  # in which all gradients are zero
 
     def sides(self, number: int) -> Sides:
         return self.differences.sides(number)
 
-    def rows(self, number: int, what: str) -> list[Row]:
+    def rows(self, number: int, what: What[R]) -> list[R]:
         return self.differences.rows(number, what)
 
     def wrong(
-        self, number: int, what: str, is_shown: bool = True, keeps: Callable[[Row], bool] = lambda _: True
-    ) -> list[Row]:
-        rows = list(filter(keeps, self.rows(number, what)))
+        self, number: int, what: What[R], is_shown: bool = True, keeps: Callable[[Row], bool] = lambda _: True
+    ) -> list[R]:
+        rows = [row for row in self.rows(number, what) if keeps(row)]
         if is_shown:
             self.shown[number, what] = rows
         if what in _TAKEN_OVER:
@@ -64,14 +77,11 @@ class Scales:
     def widen(self) -> None:
         self._thresholds.widen()
 
-    def excuse(self, rows: list[Row], why: str) -> None:
+    def excuse(self, rows: Iterable[Row], why: str) -> None:
         for row in rows:
             row.note = why
 
     def table(self) -> Iterator[Row]:
-        order = [kinds.WEIGHT, kinds.BUFFER, kinds.OUTPUT, kinds.MODEL_OUTPUT, kinds.CALL_OUTPUT, kinds.LOSS]
-        order += [kinds.FIRST_GRADIENT, kinds.OUTPUT_GRADIENT, kinds.UNCLIPPED, kinds.UNCLIPPED_SCALE]
-        for number, what in sorted(
-            self.shown, key=lambda key: (key[0], order.index(key[1]) if key[1] in order else len(order))
-        ):
+        places = {what: place for place, what in enumerate(_FIRST_IN_THE_TABLE)}
+        for number, what in sorted(self.shown, key=lambda key: (key[0], places.get(key[1], len(places)))):
             yield from self.shown[number, what]

@@ -7,10 +7,10 @@ from typing import Any
 
 from autotest._runs.comparing import differences as kinds
 from autotest._runs.comparing import symptoms
-from autotest._runs.comparing.measures import Row
+from autotest._runs.comparing.rows import Row, What
 from autotest._runs.comparing.scales import Scales
 from autotest._runs.comparing.sides import Sides
-from autotest._runs.comparing.weights import Pair, pairs_of, state_names
+from autotest._runs.comparing.weights import Pair, WeightRow, pairs_of, state_names
 from autotest._runs.comparing.wholes import Aspect
 from autotest._runs.sightings import Sighting, Stage, also, named, sighting
 from autotest._runs.watching.settings import show
@@ -60,9 +60,9 @@ class StepJudge:
             yield from self._wrong_rows(kinds.HELD_WEIGHT, Stage.OPTIMIZER, self._earlier)
         names = state_names(self._sides)
         for name in names:
-            yield from self._wrong_rows(f"{kinds.STATE}{name}{kinds.EARLY}", Stage.OPTIMIZER, self._earlier)
+            yield from self._wrong_rows(kinds.state(name, is_early=True), Stage.OPTIMIZER, self._earlier)
         for name in names:
-            yield from self._wrong_rows(f"{kinds.STATE}{name}", Stage.OPTIMIZER)
+            yield from self._wrong_rows(kinds.state(name), Stage.OPTIMIZER)
         yield from self._wrong_rows(kinds.UPDATE, Stage.UPDATE)
         yield from self._wrong_rows(kinds.LATE_WEIGHT, Stage.UPDATE)
 
@@ -181,14 +181,15 @@ class StepJudge:
         )
 
     def _wrong_rows(
-        self, what: str, stage: Stage, also_excused: set[str] | None = None
+        self, what: What[WeightRow], stage: Stage, also_excused: set[str] | None = None
     ) -> Iterator[Sighting]:
         excused = self._excused | (also_excused or set())
         is_early = what == kinds.HELD_WEIGHT or what.endswith(kinds.EARLY)
         is_routine = is_early or what == kinds.LATE_WEIGHT  # mostly what was just compared
         wrong = self._scales.wrong(self._number, what, not is_routine, lambda row: row.name not in excused)
         if what == kinds.UPDATE:
-            wrong = [row for row in self._scales.shown[self._number, what] if row in wrong or _is_short(row)]
+            rows = [row for row in self._scales.rows(self._number, what) if row.name not in excused]
+            wrong = [row for row in rows if row in wrong or _is_short(row)]
         if not wrong:
             return
         self._scales.shown[self._number, what] = [

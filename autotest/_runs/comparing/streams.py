@@ -1,4 +1,4 @@
-"""Deal the leader's batches, random data and models' arguments out to the following run.
+"""The leader's epochs and batches, and how they map to those of the following run.
 
 A *round* is what the leader's data-parallel ranks got at one time. The follower gets each round whole, in
 parts, or joined with the next, so that it has the same samples at the end of each step.
@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import torch
 
-from autotest._recording.script.events import Batch, Epoch, Length, Seen
+from autotest._recording.script.events import Batch, Epoch, Length, Value
 from autotest._recording.script.store import Store
 from autotest._runs.comparing.samples import data_ranks
 from autotest._runs.feeding import Feed
@@ -72,8 +72,8 @@ def joined_part(items: Sequence[Item], part: int, parts: int, dim: int = 0) -> d
     return joined
 
 
-def loaded(tensors: Mapping[str, Seen | None], store: Store) -> dict[str, torch.Tensor]:
-    return {path: store.get(seen.file) for path, seen in tensors.items() if seen and seen.file}
+def loaded(values: Sequence[Value], store: Store) -> dict[str, torch.Tensor]:
+    return {value.path: store.get(value.seen.file) for value in values if value.seen and value.seen.file}
 
 
 def rows_in(batch: Batch) -> int:
@@ -111,10 +111,8 @@ class Loaders:
             )
 
     def _add(self, run: Recorded, is_resumed: bool) -> None:
-        ranks, passes = (
-            data_ranks(run.steps[0]) or list(run.steps[0].ranks)[:1],
-            dict[tuple[str, int], Pass](),
-        )
+        ranks = data_ranks(run.steps[0]) or list(run.steps[0].ranks)[:1]
+        passes = dict[tuple[str, int], Pass]()
         self.parts, numbers = len(ranks), dict[int, Pass]()
         for rank in ranks:
             owns = [step.ranks[rank] for step in run.steps if rank in step.ranks]
@@ -179,7 +177,8 @@ class Loaders:
         by_size = any(is_alike(other, True) for other, _ in self.epochs)
         theirs = [current for other, current in self.epochs if is_alike(other, by_size)]
         number = sum(is_alike(other, by_size) for other in earlier)
-        return theirs[number] if number < len(theirs) and theirs[number] and theirs[number].round(0) else None  # type: ignore[union-attr]
+        found = theirs[number] if number < len(theirs) else None
+        return found if found and found.round(0) else None
 
     def length_for(self, event: Length, plan: Plan) -> int | None:
         """If the follower has the same size of batch as each rank of the leader, it is to have as many."""

@@ -8,10 +8,11 @@ import torch
 
 from autotest._core.findings import name_ranks
 from autotest._runs.comparing import samples
-from autotest._runs.comparing.activations import Weighting
-from autotest._runs.comparing.measures import Measure, Row
+from autotest._runs.comparing.activations import OutputGradientRow
+from autotest._runs.comparing.measures import Measure
+from autotest._runs.comparing.rows import Row
 from autotest._runs.comparing.sides import Sides
-from autotest._runs.comparing.weights import GRADIENT, Pair
+from autotest._runs.comparing.weights import GRADIENT, WeightRow
 from autotest._runs.steps import Step
 
 _NEAR = 0.02  # a factor equals a count if it is within that share of it
@@ -74,9 +75,9 @@ def factor_text(factor: float, sides: Sides) -> str:
     return text
 
 
-def missing_reduction(sides: Sides, row: Row) -> str:
+def missing_reduction(sides: Sides, row: WeightRow) -> str:
     """Whether the ranks' gradients add up to the right one, or all ranks have what one had after backward."""
-    pairs: list[Pair] = row.extra["pairs"]
+    pairs = row.pairs
     piece, source = pairs[0].held.piece, pairs[0].source
     theirs = source.versions(sides.leader, GRADIENT, piece)
     ours = {
@@ -118,15 +119,15 @@ def missing_reduction(sides: Sides, row: Row) -> str:
     return ""
 
 
-def is_weighted_unequally(row: Row) -> bool:
+def is_weighted_unequally(row: OutputGradientRow) -> bool:
     """Of the gradient that the loss hands to the model."""
-    factors = [factor for _, factor, _ in row.extra["weighting"].by_call]
+    factors = [factor for _, factor, _ in row.weighting.by_call]
     tolerance = max(row.allowed or 0, 2 * row.floor) / (row.measure.size or 1)
-    return max(factors) - min(factors) > tolerance * abs(row.extra["weighting"].overall)
+    return max(factors) - min(factors) > tolerance * abs(row.weighting.overall)
 
 
-def weighting_text(row: Row) -> str:
-    weighting: Weighting = row.extra["weighting"]
+def weighting_text(row: OutputGradientRow) -> str:
+    weighting = row.weighting
     parts = {
         (output.rank, output.call.number): (factor / weighting.overall, count)
         for output, factor, count in weighting.by_call

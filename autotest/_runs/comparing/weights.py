@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from autotest._recording.script.events import Held, Seen
-from autotest._runs.comparing.measures import EPSILON, Measure, Row, floor_of, is_half
+from autotest._runs.comparing.measures import EPSILON, Measure, floor_of, is_half
+from autotest._runs.comparing.rows import Row, What
 from autotest._runs.comparing.sides import Sides
 from autotest._runs.comparing.wholes import Aspect, Source, Version, local_shape
 from autotest._runs.steps import Step
@@ -25,6 +26,33 @@ class Pair:
     rank: int
     held: Held
     source: Source
+
+
+@dataclass(eq=False)
+class WeightRow(Row):
+    """Of a weight or a buffer, or of its gradient, state or update."""
+
+    pairs: list[Pair]
+
+    @property
+    def leader_name(self) -> str:
+        return self.pairs[0].source.units[0].piece.key
+
+
+@dataclass(eq=False)
+class ScaleRow(Row):
+    """The part of the error of all gradients together that a wrong scale makes. Rounding has little of it."""
+
+    whole: Measure  # with the rest of that error
+
+    @property
+    def as_noise(self) -> Measure:
+        """One perturbed run may have none of it by chance, so a quarter of its whole error counts too."""
+        return replace(self.measure, dd=max(self.measure.dd, self.whole.dd / 16))
+
+    @property
+    def scatter(self) -> float:
+        return 1.0
 
 
 def pairs_of(sides: Sides, phase: str) -> dict[str, list[Pair]]:
@@ -67,8 +95,8 @@ def _measure(sides: Sides, theirs: Version | None, ours: Version | None) -> Meas
 
 
 def _row(
-    sides: Sides, what: str, key: str, pairs: list[Pair], aspect: Aspect, missing_is_zero: bool
-) -> Row | None:
+    sides: Sides, what: What[WeightRow], key: str, pairs: list[Pair], aspect: Aspect, missing_is_zero: bool
+) -> WeightRow | None:
     """Of replicas the worst counts, and shards add up."""
     worst: dict[object, tuple[Measure, list[int]]] = {}
     measured: dict[object, Measure] = {}
@@ -107,14 +135,12 @@ def _row(
         return None
     total = sum((measure for measure, _ in worst.values()), Measure())
     ranks = sorted({rank for measure, own in worst.values() for rank in own if measure.dd or not total.dd})
-    row = Row(sides.number, what, key, total, ranks, 0.0)
-    row.extra |= {"pairs": pairs, "leader_name": pairs[0].source.units[0].piece.key}
-    return row
+    return WeightRow(sides.number, what, key, total, ranks, 0.0, pairs)
 
 
-def _dtype(sides: Sides, row: Row, aspect: Aspect) -> str:
+def _dtype(sides: Sides, row: WeightRow, aspect: Aspect) -> str:
     """That of the reference's tensor."""
-    pair = row.extra["pairs"][0]
+    pair = row.pairs[0]
     helds = [pair.held] if sides.test_leads else [held for _, held in pair.source.helds(sides.leader, aspect)]
     return next((seen.dtype for held in helds if (seen := aspect.seen(held))), "float32")
 
@@ -124,7 +150,7 @@ def _stored_floor(dtype: str, size: float) -> float:
     return EPSILON.get(dtype, 0) * (0.5 if is_half(dtype) else 2) * size
 
 
-def model_rows(sides: Sides, what: str, phase: str, of_buffers: bool) -> list[Row]:
+def model_rows(sides: Sides, what: What[WeightRow], phase: str, of_buffers: bool) -> list[WeightRow]:
     aspect, rows = Aspect(phase, "weight"), []
     for key, pairs in pairs_of(sides, phase).items():
         if pairs[0].held.piece.is_buffer == of_buffers and (
@@ -140,7 +166,7 @@ def model_rows(sides: Sides, what: str, phase: str, of_buffers: bool) -> list[Ro
     return rows
 
 
-def gradient_rows(sides: Sides, what: str) -> list[Row]:
+def gradient_rows(sides: Sides, what: What[WeightRow]) -> list[WeightRow]:
     """A weight that the follower keeps frozen has a gradient of zeros."""
     stepped, rows = pairs_of(sides, "before"), []
     for key, pairs in pairs_of(sides, "start").items():
@@ -173,9 +199,9 @@ def _rescaling(step: Step, helds: list[tuple[int, Held]], moment: str) -> float 
     return math.hypot(*(earlier for earlier, _ in norms)) / math.hypot(*(now for _, now in norms))
 
 
-def rescalings(sides: Sides, row: Row, moment: str) -> tuple[float | None, float | None]:
+def rescalings(sides: Sides, row: WeightRow, moment: str) -> tuple[float | None, float | None]:
     """Of the run under test and of the reference. `moment` is "backward_norm" or "unclipped_norm"."""
-    pairs: list[Pair] = row.extra["pairs"]
+    pairs = row.pairs
     theirs = [
         entry
         for source in {id(pair.source): pair.source for pair in pairs}.values()
@@ -185,7 +211,9 @@ def rescalings(sides: Sides, row: Row, moment: str) -> tuple[float | None, float
     return sides.ordered(_rescaling(sides.leader, theirs, moment), _rescaling(sides.follower, ours, moment))
 
 
-def earlier_gradient_rows(sides: Sides, what: str, at_step: list[Row], moment: str) -> list[Row]:
+def earlier_gradient_rows(
+    sides: Sides, what: What[WeightRow], at_step: list[WeightRow], moment: str
+) -> list[WeightRow]:
     """Clipping multiplies a gradient by one number, so the norms from before are enough to undo it."""
     rows = []
     for row in at_step:
@@ -194,31 +222,27 @@ def earlier_gradient_rows(sides: Sides, what: str, at_step: list[Row], moment: s
     return rows
 
 
-def norm_error(sides: Sides, rows: list[Row]) -> float:
+def norm_error(sides: Sides, rows: list[WeightRow]) -> float:
     """The share by which torch's float32 norm of the follower's gradients is off.
 
     On the CPU it grows with their size.
     """
     rounded = exact = 0.0
     for row in rows:
-        if (seen := row.extra["pairs"][0].held.gradient) and seen.file and seen.norm:
+        if (seen := row.pairs[0].held.gradient) and seen.file and seen.norm:
             gradient = sides.store.get(seen.file)
-            rounded, exact = (
-                rounded + float(torch.linalg.vector_norm(gradient.float())) ** 2,
-                exact + seen.norm**2,
-            )
+            rounded = rounded + float(torch.linalg.vector_norm(gradient.float())) ** 2
+            exact = exact + seen.norm**2
     return abs(math.sqrt(rounded / exact) - 1) if exact else 0.0
 
 
-def pooled_row(sides: Sides, what: str, rows: list[Row]) -> list[Row]:
-    """The part of the error of all gradients together that a wrong scale makes. Rounding has little of it."""
+def scale_rows(sides: Sides, what: What[ScaleRow], rows: list[WeightRow]) -> list[ScaleRow]:
     total = sum((row.measure for row in rows), Measure())
     if not total.ee or not math.isfinite(total.dd):
         return []
     scaled = Measure(total.count, total.ee, total.de, total.de**2 / total.ee)
-    row = Row(sides.number, what, "all weights", scaled, sorted(sides.test.ranks), sides.floor * total.size)
-    row.extra |= {"is_pooled": True, "noise": replace(scaled, dd=max(scaled.dd, total.dd / 16))}
-    return [row]
+    ranks, floor = sorted(sides.test.ranks), sides.floor * total.size
+    return [ScaleRow(sides.number, what, "all weights", scaled, ranks, floor, total)]
 
 
 def state_names(sides: Sides) -> list[str]:
@@ -232,7 +256,7 @@ def state_names(sides: Sides) -> list[str]:
     return [name for name in names[0] if name in names[1]]
 
 
-def state_rows(sides: Sides, what: str, phase: str, name: str) -> Iterator[Row]:
+def state_rows(sides: Sides, what: What[WeightRow], phase: str, name: str) -> Iterator[WeightRow]:
     """Before its first step an optimizer has no state, which is as good as zeros."""
     aspect = Aspect(phase, f"state {name}")
     for key, pairs in pairs_of(sides, phase).items():
@@ -249,7 +273,7 @@ def state_rows(sides: Sides, what: str, phase: str, name: str) -> Iterator[Row]:
             yield row
 
 
-def update_rows(sides: Sides, what: str) -> Iterator[Row]:
+def update_rows(sides: Sides, what: What[WeightRow]) -> Iterator[WeightRow]:
     """Both runs stepped from the same numbers. The error is given as a share of the update."""
     after, before = Aspect("after", "weight"), Aspect("before", "weight")
     for key, pairs in pairs_of(sides, "after").items():

@@ -37,11 +37,9 @@ class Comparer:
         return self.folder(combination).resolve() / _CODE_LIST
 
     def __call__(self, combination: Combination) -> Verdict:
-        space, folder, reference = (
-            self._space,
-            self.folder(combination),
-            self._space.reference_of(combination),
-        )
+        space = self._space
+        folder = self.folder(combination)
+        reference = self._space.reference_of(combination)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         session = replace(self._session, out=folder, code_list=str(self.code_list(combination)))

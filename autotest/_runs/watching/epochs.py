@@ -83,10 +83,8 @@ class Epochs:
     def _doubled(self) -> Iterator[Sighting]:
         """Padding repeats samples only when all have been given."""
         for key, (seen, passes) in list(self._coverage.items()):
-            group, size = (
-                next((group for group in self._layout.data_groups if group[0] == key[0]), []),
-                key[2],
-            )
+            group = next((group for group in self._layout.data_groups if group[0] == key[0]), [])
+            size = key[2]
             if sorted(passes) != group or not all(one.is_over for one in passes.values()):
                 continue
             del self._coverage[key]
@@ -95,8 +93,7 @@ class Epochs:
                 first = min(one.first_step for one in passes.values())
                 head = (
                     f"in epoch {key[3] + 1}, from step {first} on, {name_ranks(group)} got {given} "
-                    "samples, but "
-                    f"only {distinct} different ones of {size}"
+                    f"samples, but only {distinct} different ones of {size}"
                 )
                 advice = "all ranks must shuffle with one seed, so that their parts do not overlap"
                 yield sighting(first, Stage.DATA, "data", None, group, head, advice)

@@ -143,8 +143,7 @@ class Layout:
         for rank in by_rank:
             by_role[self._roles.get(rank, rank)].append(rank)
         for ranks in by_role.values():
-            # Each rank is held against the first of each kind so far, which keeps this linear in a large
-            # world.
+            # Each rank is held against the first of each kind alone, so that a large world takes no longer.
             kinds: list[int] = []
             for rank in ranks:
                 if not [other for other in kinds if self._relate(other, rank, by_rank[other], by_rank[rank])]:

@@ -83,11 +83,9 @@ class Updates:
     def _note_model(self, history: _History, held: Held) -> None:
         digest = held.weight.digest if held.weight else ""
         history.has_changed |= history.model not in ("", digest)
-        history.model, history.is_trainable, history.has_optimizer = (
-            digest,
-            held.piece.is_trainable,
-            held.has_optimizer,
-        )
+        history.model = digest
+        history.is_trainable = held.piece.is_trainable
+        history.has_optimizer = held.has_optimizer
 
     def _reason(self, history: _History, held: Held, own: RankStep) -> str | None:
         """What is wrong with this step's update; None if it says nothing either way."""
@@ -133,11 +131,9 @@ class Updates:
                 and not history.reason
                 and self._layout.whole(place) not in stepped
             ):
-                history.reason, history.since, history.count = (
-                    "idle" if history.has_optimizer else "",
-                    history.reached,
-                    _PATIENCE,
-                )
+                history.reason = "idle" if history.has_optimizer else ""
+                history.since = history.reached
+                history.count = _PATIENCE
 
     def _sightings(self, patience: int) -> Iterator[Sighting]:
         found: dict[tuple[int, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -166,11 +162,9 @@ class Updates:
             for history in trained:
                 if not history.reason:
                     is_zero = not history.has_had_gradient
-                    history.reason, history.since, history.count = (
-                        "dropped" if is_zero else "still",
-                        history.reached or 1,
-                        1,
-                    )
+                    history.reason = "dropped" if is_zero else "still"
+                    history.since = history.reached or 1
+                    history.count = 1
         yield from self._sightings(patience=1 if self._steps == 1 or is_still else _PATIENCE)
 
     def doubts(self) -> list[str]:

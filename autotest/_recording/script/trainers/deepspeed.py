@@ -26,10 +26,8 @@ def partition(slot: Slot) -> None:
     """Correct the slot of a parameter that ZeRO has taken over."""
     parameter: Any = slot.parameter.tensor
     if getattr(parameter, "ds_tensor", None) is not None:
-        ranks, size = (
-            ranks_of(parameter.ds_process_group or torch.distributed.group.WORLD),
-            parameter.ds_tensor.numel(),
-        )
+        ranks = ranks_of(parameter.ds_process_group or torch.distributed.group.WORLD)
+        size = parameter.ds_tensor.numel()
         if not ranks:
             slot.values = Stretch(torch.empty(0, device="meta"))
             return  # the script has destroyed its groups, and is exiting
