@@ -15,6 +15,7 @@ from autotest._recording.script.events import (
     Labels,
     Length,
     Seen,
+    Shuffle,
     Skipped,
     Update,
     Value,
@@ -31,7 +32,9 @@ class RankStep:
     start: dict[str, Held] = field(default_factory=dict)  # the model's weights and buffers
     early: dict[str, Held] = field(default_factory=dict)  # buffers that calls changed before that
     stages: list[int] = field(default_factory=list)
-    loading: list[Epoch | Batch | Length | Call] = field(default_factory=list)  # in the order of time
+    loading: list[Epoch | Shuffle | Batch | Length | Call] = field(
+        default_factory=list
+    )  # in the order of time
     calls: list[Call] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     labels: list[Labels] = field(default_factory=list)
@@ -43,6 +46,7 @@ class RankStep:
     optimizers: dict[str, str] = field(default_factory=dict)  # their classes
     buffers: dict[str, Seen] = field(default_factory=dict)  # at the first call of an optimizer
     foreign: int = 0
+    stepped_together: set[str] = field(default_factory=set)  # by an optimizer that talks with other ranks
     clip_factor: float | None = None
     after: dict[str, Held] = field(default_factory=dict)
     has_stepped: bool = False
@@ -66,7 +70,7 @@ class RankStep:
             self.skipped, self.backwards = [*self.skipped, *self.backwards], []
         elif isinstance(event, Update):
             self._take_update(event)
-        if isinstance(event, Epoch | Batch | Length | Call):
+        if isinstance(event, Epoch | Shuffle | Batch | Length | Call):
             self.loading.append(event)
             if len(self.loading) > 2 * _MOST_KEPT:
                 self._forget_evaluation()
@@ -98,6 +102,8 @@ class RankStep:
         self.clip_factor = update.clip_factor or self.clip_factor
         for held in update.held:
             key = held.piece.key
+            if update.has_talked:
+                self.stepped_together.add(key)
             if update.is_done:
                 old = self.after.get(key)
                 self.after[key] = replace(old, weight=held.weight, rounded=held.rounded) if old else held
@@ -107,6 +113,14 @@ class RankStep:
                 old.state, old.counter = held.state, held.counter
             if held.settings is not None:
                 self.settings[key], self.optimizers[key] = update.settings[held.settings], update.optimizer
+
+    def may_reduce_later(self, key: str) -> bool:
+        """Whether a gradient may be this rank's own term at the step, and rightly so.
+
+        An optimizer may reduce it in its step, or step a flat tensor into which the script has reduced it.
+        """
+        held = self.before.get(key)
+        return key in self.stepped_together or bool(self.foreign and held and not held.has_optimizer)
 
     def _forget_evaluation(self) -> None:
         fed = {call.number for call in self.fed_calls()} if self.backwards else set()

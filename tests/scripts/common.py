@@ -14,7 +14,7 @@ RANK, WORLD = setting("RANK", 0), setting("WORLD_SIZE", 1)
 BUG, SEED, STEPS = setting("BUG", ""), setting("SEED", 0), setting("STEPS", 4)
 PRECISION = setting("PRECISION", "float32")
 DTYPE = {"float32": torch.float32, "autocast": torch.float32, "bfloat16": torch.bfloat16}[PRECISION]
-BATCH, LENGTH, VOCAB, FEATURES = 16, 12, 64, 10
+BATCH, LENGTH, VOCAB, FEATURES = 16, setting("LENGTH", 12), 64, 10
 IGNORED = -100
 
 

@@ -216,8 +216,9 @@ class CallWatch:
         probe, roots = self._probe, [root for root in roots if isinstance(root, torch.Tensor)]
         if _is_made_up(roots):
             return False
-        if not self._calls:  # all of the model runs inside a compiled function
+        if not self._calls:  # the model runs inside a compiled function, or is made of plain tensors
             probe.models.discover(None, probe.optimized())
+            probe.models.sort_optimized(probe.optimized())
             self._calls = 1
         if probe.has_backward:
             self._weights.look_after_trial()

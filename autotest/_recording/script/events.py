@@ -211,6 +211,9 @@ class Update(Event):
     buffers: dict[str, Seen] = field(default_factory=dict)  # with the first call of a step
     foreign: int = 0  # tensors that it holds, and that belong to no model
     clip_factor: float | None = None  # by which a trainer says that it has multiplied the gradients
+    has_talked: bool = (
+        False  # in its step, and it is not one of torch's, so it may have reduced the gradients
+    )
 
 
 @dataclass
@@ -240,6 +243,13 @@ class Batch(Event):
     indices: list[int] | None = None
     tensors: list[Value] = field(default_factory=list)
     is_end: bool = False
+
+
+@dataclass
+class Shuffle(Event):
+    """`torch.randperm` has been called outside any model."""
+
+    order: Seen
 
 
 @dataclass

@@ -201,6 +201,9 @@ def _hook_loaders(watches: Watches) -> None:
             raise StopIteration
         return batch
 
+    shuffled = probe.guarded(lambda op, args, order: watches.loaders.shuffled(order))
+    internals.around(torch.ops.aten.randperm.generator_out, lambda *_: None, shuffled)
+
     if probe.orders.recorded_steps:
 
         @_replace(dataloader.DataLoader, "__len__")

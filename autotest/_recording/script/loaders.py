@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from autotest._recording.script.draws import script_frame, site_of
-from autotest._recording.script.events import BATCHES, INDICES, Batch, Epoch, Length, Sampled, Value
+from autotest._recording.script.events import BATCHES, INDICES, Batch, Epoch, Length, Sampled, Shuffle, Value
 from autotest._recording.script.probe import Probe
 from autotest._recording.script.tensors import local_values, overwrite, tensors_in
 
@@ -55,6 +56,7 @@ class LoaderWatch:
         names = " ".join(base.__name__ for sampler in samplers for base in type(sampler).__mro__)
         fields = [getattr(sampler, "__dict__", {}) for sampler in samplers]
         is_shuffled = "Random" in names or any(own.get("shuffle") is True for own in fields)
+        is_shuffled |= hasattr(type(samplers[-1]), "set_epoch") and "shuffle" not in fields[-1]
         is_sharded = ("Distributed" in names or "Shard" in names) and not any(
             own.get("replacement") for own in fields
         )
@@ -94,6 +96,11 @@ class LoaderWatch:
         for path, file in answer.files.items():
             overwrite(tensors[path], probe.store.get(file))
         return answer.value == END
+
+    def shuffled(self, order: torch.Tensor) -> None:
+        """A script may shuffle by hand, or in a dataset or a sampler of its own."""
+        if not self._probe.depth and (values := local_values(order)) is not None:
+            self._probe.emit(Shuffle(self._probe.see(values, False)))
 
     def measured(self, batches: int) -> int | None:
         """A schedule often goes by the number of batches. Returns the other run's, if that is to be used."""

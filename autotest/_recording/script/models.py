@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from autotest._recording.script import outsiders
 from autotest._recording.script.events import Piece
-from autotest._recording.script.tensors import is_dtensor, local_values
+from autotest._recording.script.tensors import is_dtensor
 from autotest._recording.script.trainers import deepspeed, dtensor, fsdp
 from autotest._recording.script.trainers.slots import Slot, Stretch, ranks_of
 
@@ -24,6 +25,7 @@ _WRAPPED = (
     "_forward_module",
     "_original_module",
 )
+_NO_MODULE = Module()
 Placed = tuple[str, Module, Module | None]  # a module with its name and its data-parallel wrapper
 
 
@@ -96,14 +98,17 @@ def _declared(wrapper: Any, name: str, slot: Slot) -> dict[str, Any]:
     return {"data_ranks": ranks, "peers": ranks, "is_broadcast": bool(is_broadcast)}
 
 
+def _whole(tensor: torch.Tensor) -> Stretch:
+    return Stretch(
+        tensor, dtensor.layout_of(tensor) if is_dtensor(tensor) else {"shape": tuple(tensor.shape)}
+    )
+
+
 def _own_slots(module: Module) -> Iterator[Slot]:
     for is_buffer, tensors in ((False, module._parameters), (True, module._buffers)):
         for attribute, tensor in tensors.items():
             if tensor is not None and attribute != "_flat_param" and not torch.nn.parameter.is_lazy(tensor):
-                stretch = Stretch(
-                    tensor,
-                    dtensor.layout_of(tensor) if is_dtensor(tensor) else {"shape": tuple(tensor.shape)},
-                )
+                stretch = _whole(tensor)
                 deepspeed.partition(slot := Slot(module, attribute, stretch, stretch, is_buffer=is_buffer))
                 yield slot
 
@@ -116,6 +121,7 @@ class Models:
         self._names: dict[int, tuple[weakref.ref[Module], str | None, bool]] = {}
         self._twins = Counter[str]()
         self._masters: dict[str, weakref.ref[torch.Tensor]] = {}
+        self._loose: dict[str, weakref.ref[torch.Tensor]] = {}  # weights that are in no module
         self._kept: list[Weight] | None = None
         self.stages: list[int] = []
 
@@ -199,6 +205,11 @@ class Models:
         for modules, twins in models:
             if id(modules[0][1]) not in wrapped:
                 self._collect(modules, twins, found)
+        for name, reference in self._loose.items():
+            if (tensor := reference()) is not None:
+                slot = Slot(_NO_MODULE, name, stretch := _whole(tensor), stretch)
+                fields = {"name": name, "twin": 0, "owner": "", "is_trainable": tensor.requires_grad}
+                found.setdefault((id(tensor), 0), Weight(slot, fields))
         for weight in found.values():
             if (master := self._masters.get(weight.key, lambda: None)()) is not None:
                 weight.slot.master = Stretch(master, weight.slot.parameter.layout)
@@ -236,26 +247,28 @@ class Models:
         for weight in own:
             weight.fields["mesh_ranks"] = tuple(sorted(mesh_ranks))
 
-    def pair_masters(self, optimized: Iterable[torch.Tensor]) -> None:
-        """Find the copies that an optimizer holds in the place of weights, while they are still equal."""
+    def sort_optimized(self, optimized: Iterable[torch.Tensor]) -> None:
+        """Tell what an optimizer's tensors outside the models are: master copies, or weights of their own."""
         self.forget_weights()
-        weights, free = self.weights(), {id(tensor): tensor for tensor in optimized}
-        missed = [weight for weight in weights if free.pop(id(weight.slot.stepped.tensor), None) is None]
-        for weight in missed:
-            parameter = weight.slot.parameter
-            own = local_values(parameter.tensor)
-            if (
-                own is None
-                or weight.slot.master
-                or parameter.start is not None
-                or not weight.fields["is_trainable"]
-            ):
+        tensors = {id(tensor): tensor for tensor in optimized}
+        if not (free := self._free(tensors)):
+            return
+        self.discover(None, free.values())
+        free, unheld = self._free(tensors), []
+        for weight in self.weights():
+            slot = weight.slot
+            if not weight.fields["is_trainable"] or slot.master or id(slot.parameter.tensor) in tensors:
                 continue
-            for key, candidate in free.items():
-                values = local_values(candidate)
-                if values is not None and values.shape == own.shape and torch.equal(values.to(own), own):
-                    self._masters[weight.key] = weakref.ref(free.pop(key))
-                    break
+            if (master := outsiders.master_of(slot, free.values())) is not None:
+                self._masters[weight.key] = weakref.ref(free.pop(id(master)))
+            elif not weight.fields["twin"]:
+                unheld.append(slot)
+        for tensor in outsiders.loose_weights(list(free.values()), unheld):
+            self._loose[outsiders.name_of(tensor, self._loose)] = weakref.ref(tensor)
+
+    def _free(self, tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        stepped = {id(weight.slot.stepped.tensor) for weight in self.weights()}
+        return {key: tensor for key, tensor in tensors.items() if key not in stepped}
 
 
 def _top(module: Module, parents: dict[int, list[Module]]) -> Module:

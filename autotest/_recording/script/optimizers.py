@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from autotest._recording.script import digests
-from autotest._recording.script.events import Held, Skipped, Update
+from autotest._recording.script import digests, internals
+from autotest._recording.script.events import Held, Ranks, Skipped, Update
 from autotest._recording.script.models import Weight
 from autotest._recording.script.probe import Probe
 from autotest._recording.script.tensors import is_term, local_values
@@ -45,13 +45,18 @@ def _state_of(optimizer: Any, stretch: Stretch) -> tuple[dict[str, torch.Tensor]
     return found, state.get("step")
 
 
+def _collectives(optimizer: Any) -> dict[Ranks, int]:
+    """Those of torch's own optimizers only share the updated weights out."""
+    return {} if type(optimizer).__module__.startswith("torch.") else internals.collective_counts()
+
+
 class OptimizerWatch:
     """Calls nest where one optimizer wraps others. A weight's gradient is taken from the outermost."""
 
     def __init__(self, probe: Probe, weights: WeightWatch) -> None:
         self._probe, self._weights = probe, weights
         self._begun: set[str] = set()
-        self._stepping: list[int] = []
+        self._stepping: list[tuple[int, dict[Ranks, int]]] = []  # with the collectives before each call
         self._searched: weakref.WeakSet[Any] = weakref.WeakSet()
         self._flushed = 0
 
@@ -75,7 +80,7 @@ class OptimizerWatch:
             probe.add_optimizer(optimizer)
             if any(weight is None for _, weight in self._entries(optimizer)):
                 probe.models.discover(None, probe.optimized())
-                probe.models.pair_masters(probe.optimized())
+                probe.models.sort_optimized(probe.optimized())
                 self._weights.look(only_new=True)
         if is_first := probe.has_backward:
             probe.steps, probe.has_backward = probe.steps + 1, False
@@ -96,7 +101,7 @@ class OptimizerWatch:
                 take_over(probe, answer, name, values, torch.finfo(values.dtype).eps if is_perturbed else 0)
         else:
             probe.emit(update)
-        self._stepping.append(id(optimizer))
+        self._stepping.append((id(optimizer), _collectives(optimizer)))
         probe.depth += 1  # what L-BFGS runs from here on belongs to its update
 
     def _gather(self, optimizer: Any, update: Update) -> dict[str, torch.Tensor]:
@@ -191,11 +196,11 @@ class OptimizerWatch:
 
     def after(self, optimizer: Any) -> None:
         probe = self._probe
-        if not self._stepping or self._stepping[-1] != id(optimizer):
+        if not self._stepping or self._stepping[-1][0] != id(optimizer):
             return
-        self._stepping.pop()
+        has_talked = self._stepping.pop()[1] != _collectives(optimizer)
         probe.depth -= 1
-        update = Update(True, type(optimizer).__name__, [], step=probe.steps)
+        update = Update(True, type(optimizer).__name__, [], has_talked=has_talked, step=probe.steps)
         keeps = probe.records(probe.steps) and probe.orders.keeps_updates
         for _, weight in self._entries(optimizer):
             if weight is None or (values := (stretch := weight.slot.stepped).of(stretch.tensor)) is None:

@@ -47,7 +47,7 @@ class Process:
             file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             faulthandler.register(STACK_SIGNAL, file, all_threads=False)
             if not faulthandler.is_enabled():
-                faulthandler.enable(file, all_threads=False)
+                faulthandler.enable(file)  # for all threads, since gloo aborts in one without Python frames
         self._code.update()
         self.channel.send(*events)
 

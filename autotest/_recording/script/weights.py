@@ -69,7 +69,7 @@ class WeightWatch:
             return
         self._looks_again += 1
         if not probe.has_backward and not self._last_set_up.items() <= self._set_up().items():
-            probe.models.pair_masters(probe.optimized())
+            probe.models.sort_optimized(probe.optimized())
             self._seen.clear()
             self.look()
 
@@ -90,7 +90,7 @@ class WeightWatch:
         """What an optimizer has just updated has been seen then, so only a recording needs it again."""
         probe = self._probe
         if not self._seen.issuperset(weight.key for weight in probe.models.weights()):
-            probe.models.pair_masters(probe.optimized())
+            probe.models.sort_optimized(probe.optimized())
         weights, optimized = probe.models.weights(), set(map(id, probe.optimized()))
 
         def has_optimizer(weight: Weight) -> bool:

@@ -12,6 +12,7 @@ from autotest._runs.comparing.noise import KeptReference
 from autotest._runs.comparing.runner import Followed, ReferenceFailed, Runner, Script
 from autotest._runs.comparing.scales import CannotLineUp, DrawsDiffer
 from autotest._runs.comparing.streams import Plan
+from autotest._runs.comparing.terms import keys_with_terms
 from autotest._runs.recordings import Recorded
 from autotest._runs.room import NoRoom
 from autotest._runs.session import DEFAULT_STEPS, Session
@@ -130,7 +131,7 @@ class Comparison:
         return None
 
     def _against_kept(self, reference: Command, kept: KeptReference) -> bool:
-        """False if the run under test does not see the reference's samples by itself, or if a model draws."""
+        """False if the run under test does not see the reference's samples by itself, or has to lead."""
         if kept.recorded is None and not kept.failure:
             kept.discard()
             try:
@@ -144,7 +145,8 @@ class Comparison:
         if not leader.steps or any(step.has_drawn for step in leader.steps):
             return False
         followed = self._runner.follow(self._test.command, "run", leader, Plan(), self._watcher())
-        if not self._verdict.new and (followed.parted_at or any(step.has_drawn for step in followed.steps)):
+        must_lead = any(step.has_drawn or keys_with_terms(step) for step in followed.steps)
+        if not self._verdict.new and (followed.parted_at or must_lead):
             return False
         Concluder(self._verdict, self._runner, reference, False, kept).conclude(LinedUp(followed))
         return True

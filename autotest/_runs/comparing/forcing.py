@@ -27,7 +27,7 @@ def unmatched_draws(followed: Followed, must_draw_alike: bool) -> dict[int, str]
 
 
 def has_unseen_data(followed: Followed) -> bool:
-    """Whether the runs may have other samples that a compiled function around the model hides."""
+    """Whether the runs may have other samples that no module was seen to get."""
     leader, follower = followed.pairing.leader.steps[:1], followed.steps[:1]
     if all(data_ranks(step) for step in (*leader, *follower)):
         return False
@@ -38,7 +38,7 @@ def has_unseen_data(followed: Followed) -> bool:
         indices = {index for batch in batches for index in batch.indices or ()}
         return {*indices, *(draw.seen.digest for own in owns for draw in own.draws if draw.call is None)}
 
-    return sources(leader) != sources(follower)
+    return not sources(leader) or sources(leader) != sources(follower)
 
 
 def _samples_text(followed: Followed) -> str:

@@ -29,6 +29,7 @@ from autotest._runs.comparing.dealing import Dealer
 from autotest._runs.comparing.drawing import ModelDraws
 from autotest._runs.comparing.pairing import Pairing
 from autotest._runs.comparing.streams import Plan
+from autotest._runs.comparing.terms import versions_for
 from autotest._runs.comparing.wholes import Aspect, Source
 from autotest._runs.launching.logs import ProcessLog
 from autotest._runs.steps import Step
@@ -117,13 +118,15 @@ class Guide:
                 self._looked_at.add((rank, key))
                 aspects = [_EARLY] if source.helds(step, _EARLY) else aspects
             for aspect in aspects:
-                if file := self._file_for(step, source, held, aspect):
+                if file := self._file_for(rank, step, source, held, aspect):
                     yield label(key, aspect.what), file
 
-    def _file_for(self, step: Step, source: Source, held: Held, aspect: Aspect) -> str | None:
+    def _file_for(self, rank: int, step: Step, source: Source, held: Held, aspect: Aspect) -> str | None:
         """None if the follower has the leader's numbers already, or cannot take them."""
         seen = aspect.seen(held)
-        if seen is None or seen.is_term or not (versions := source.versions(step, aspect, held.piece)):
+        if seen is None or seen.is_term:
+            return None
+        if not (versions := versions_for(held, rank, source, step, aspect, self._store)):
             return None
         if (theirs := versions[0].seen) and theirs.file:
             file, count = theirs.file, math.prod(theirs.shape)

@@ -16,6 +16,7 @@ from autotest._runs.comparing.rows import What
 from autotest._runs.comparing.scales import CannotLineUp, Scales
 from autotest._runs.comparing.sides import Sides
 from autotest._runs.comparing.stepping import StepJudge
+from autotest._runs.comparing.terms import keys_with_terms
 from autotest._runs.comparing.weights import WeightRow
 from autotest._runs.comparing.wholes import Aspect
 from autotest._runs.sightings import Sighting, Stage, also, named, sighting, some
@@ -33,6 +34,11 @@ def sightings(scales: Scales, steps: int) -> Iterator[Sighting]:
             return
         if not any(row.measure.ee or row.measure.dd for row in scales.rows(number, kinds.GRADIENT)):
             scales.blank_steps.append(number)
+        if keys := keys_with_terms(sides.test):
+            scales.notes.append(
+                f"the optimizer reduces the gradients of {some(keys)} itself, so whether it takes their sum "
+                "or their mean shows only in its state and its update"
+            )
         yield from PassJudge(scales, number).sightings()
         yield from StepJudge(scales, number, excused).sightings()
         yield from _buffers(scales, sides, kinds.LATE_BUFFER, f"after step {number}", Stage.UPDATE)

@@ -59,15 +59,14 @@ class PassJudge:
                 ARRANGED,
             )
             return
-        if (
-            outputs
-            and not is_plain
-            and symptoms.factor_of(gradients)
-            and len(gradients) == len(scales.rows(number, kinds.GRADIENT))
-        ):
+        # Only runs that are lined up give gradients that differ by one factor and in nothing else.
+        is_scaled = len(gradients) == len(scales.rows(number, kinds.GRADIENT)) and symptoms.factor_of(
+            gradients
+        )
+        if is_scaled and not is_plain:
             scales.excuse(outputs, ARRANGED)
             outputs = []
-        if found := refuse_if_unaligned(scales, self._sides, is_forward=bool(outputs)):
+        if not is_scaled and (found := refuse_if_unaligned(scales, self._sides, is_forward=bool(outputs))):
             yield found
         elif outputs:
             scales.shown.pop((number, kinds.MODEL_OUTPUT), None)

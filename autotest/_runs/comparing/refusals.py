@@ -4,8 +4,10 @@ import math
 
 from autotest._runs.comparing.matching import looks_fused
 from autotest._runs.comparing.origins import first_gradient
+from autotest._runs.comparing.samples import data_ranks
 from autotest._runs.comparing.scales import CannotLineUp, DrawsDiffer, Scales
 from autotest._runs.comparing.sides import Sides
+from autotest._runs.comparing.terms import keys_with_terms
 from autotest._runs.sightings import Sighting, Stage, sighting, some
 
 
@@ -26,8 +28,18 @@ def refuse_if_unaligned(scales: Scales, sides: Sides, is_forward: bool) -> Sight
         )
     if circumstances.has_unseen_data:
         raise CannotLineUp(
-            f"the runs differ in step {number}, but their samples may too: their loaders or generators "
-            "gave others, and what the models got cannot be seen inside a compiled function"
+            f"the runs differ in step {number}, but their samples may too: no module was seen to get them, "
+            "as inside a compiled function, and no loader or generator of torch gave both runs the same"
+        )
+    if keys_with_terms(sides.follower) and len(sides.follower.ranks) != len(sides.leader.ranks):
+        raise CannotLineUp(
+            f"in step {number}, the optimizer reduces the gradients itself. Such a run can only follow one "
+            "with as many ranks"
+        )
+    if number == 1 and not sides.pairing.had_same_weights and not data_ranks(sides.follower):
+        raise CannotLineUp(
+            "the runs start from other weights, and no module was seen to be called, so those could not be "
+            "handed over in time. Let both runs make their weights from one seed"
         )
     matchers = sides.pairing.matchers
     if unmatched := [

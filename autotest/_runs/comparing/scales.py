@@ -70,7 +70,9 @@ class Scales:
         rows = [row for row in self.rows(number, what) if keeps(row)]
         if is_shown:
             self.shown[number, what] = rows
-        if what in _TAKEN_OVER:
+        # An optimizer of flat tensors has not been given the other run's gradients, and rounds by its own.
+        has_own_update = any(own.foreign for own in self.sides(number).follower.ranks.values())
+        if what in _TAKEN_OVER and not (what == kinds.LATE_WEIGHT and has_own_update):
             return [row for row in rows if row.excess > 1]
         return self._thresholds.judge(rows, is_update=what.startswith(_UPDATES))
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from autotest._recording.script.events import Held, Seen
+from autotest._recording.script.events import Held, Piece, Seen
 from autotest._runs.comparing.measures import EPSILON, Measure, floor_of, is_half
 from autotest._runs.comparing.rows import Row, What
 from autotest._runs.comparing.sides import Sides
+from autotest._runs.comparing.terms import versions_for
 from autotest._runs.comparing.wholes import Aspect, Source, Version, local_shape
 from autotest._runs.steps import Step
 
@@ -94,6 +95,15 @@ def _measure(sides: Sides, theirs: Version | None, ours: Version | None) -> Meas
     return sides.measure(zeros if one is None else one, zeros if two is None else two)
 
 
+def _is_cut_alike(seen: Seen, piece: Piece, versions: list[Version | None], aspect: Aspect) -> bool:
+    """A state may be factored, or sharded by its optimizer. It then compares only with one of its shape."""
+    shapes = [version.seen.shape if version and version.seen else None for version in versions]
+    if seen.shape != local_shape(piece):
+        return all(shape == seen.shape for shape in shapes)
+    counts = {math.prod(shape) for shape in shapes if shape is not None}
+    return not aspect.what.startswith("state ") or counts <= {math.prod(seen.shape)}
+
+
 def _row(
     sides: Sides, what: What[WeightRow], key: str, pairs: list[Pair], aspect: Aspect, missing_is_zero: bool
 ) -> WeightRow | None:
@@ -103,17 +113,15 @@ def _row(
     for pair in pairs:
         seen, piece = aspect.seen(pair.held), pair.held.piece
         ours = _own(sides, pair, seen)
-        versions: list[Version | None] = [*pair.source.versions(sides.leader, aspect, piece)]
+        versions: list[Version | None] = [
+            *versions_for(pair.held, pair.rank, pair.source, sides.leader, aspect, sides.store)
+        ]
         if piece.is_broadcast or pair.source.units[0].piece.is_broadcast:
             versions, ours = versions[:1], ours if pair.rank == min(piece.peers, default=pair.rank) else None
         if (seen and (seen.is_term or not seen.file)) or (not (ours and versions) and not missing_is_zero):
             continue
-        if (
-            seen
-            and seen.shape != local_shape(piece)
-            and any(not v or not v.seen or v.seen.shape != seen.shape for v in versions)
-        ):
-            continue  # a factored state, which cannot be cut as its weight is
+        if seen and not _is_cut_alike(seen, piece, versions, aspect):
+            continue
         for theirs in versions or [None]:
             region = piece.box, piece.span
             identity = (

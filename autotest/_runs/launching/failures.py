@@ -30,9 +30,13 @@ def _status_text(status: int) -> str:
 
 
 def _stack(logs: Logs, log: ProcessLog) -> str:
+    """The frames of the thread that crashed, or else of the main thread, which `faulthandler` lists last."""
     path = stack_file(logs.folder, log.name)
-    lines = path.read_text(errors="replace").splitlines() if path.exists() else []
-    return "\n".join(line for line in lines if "/_recording/script/" not in line).strip()
+    text = path.read_text(errors="replace") if path.exists() else ""
+    threads = [block for block in text.split("\n\n") if "  File " in block]
+    thread = next((block for block in threads if block.startswith("Current")), threads[-1] if threads else "")
+    lines = [line for line in thread.splitlines() if line.startswith("  File ")]
+    return "\n".join(line for line in lines if "/_recording/script/" not in line)
 
 
 def _finding(
@@ -105,7 +109,7 @@ def stall(logs: Logs, local: dict[str, psutil.Process], seconds: float) -> Findi
     time.sleep(0.3)
     places: dict[str, list[int]] = {}
     for log in sorted(waiting, key=lambda log: log.hello.rank):
-        stack = "\n".join(_stack(logs, log).splitlines()[1:13])
+        stack = "\n".join(_stack(logs, log).splitlines()[:12])
         where = f"after {log.stepped} step(s){f', at:{chr(10)}{stack}' if stack else ''}"
         places.setdefault(where, []).append(log.hello.rank)
     lines = [f"the run has made no progress for {seconds:g} s"]

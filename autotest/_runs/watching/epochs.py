@@ -46,7 +46,8 @@ class Epochs:
             for epoch, batch in self._feeds[rank].batches(own):
                 current = self._count(step.number, rank, epoch, batch) if epoch.size else None
                 if current and (length := min(len(current.first), len(current.previous))) >= _ENOUGH:
-                    if current.first[:length] == current.previous[:length]:
+                    order = current.first[:length]
+                    if order == current.previous[:length] and order != sorted(order):
                         repeating[rank] = current
                     current.previous = []
         for current in list(repeating.values())[:1]:

@@ -231,7 +231,7 @@ class Layout:
                 groups[self.whole((key, rank)), _region(piece)].append(rank)
             for ranks in groups.values():
                 copied[tuple(ranks)] += len(ranks) > 1
-            if any(piece.box or (piece.span and len(groups) > 1) for piece in pieces.values()):
+            if len(groups) > 1 and any(piece.box or piece.span for piece in pieces.values()):
                 split[tuple(pieces)] += 1
         lines = [
             f"{name_ranks(list(ranks))} hold replicas of {count} weight(s)"

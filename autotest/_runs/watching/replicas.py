@@ -22,6 +22,25 @@ def _is_set_between_steps(step: Step, place: Place) -> bool:
     )
 
 
+def _is_reduced_later(step: Step, group: list[Place]) -> bool:
+    """Whether replicas with unequal gradients have a way to reduce them, and are still equal afterwards."""
+    digests = set()
+    for key, rank in group:
+        own = step.ranks[rank]
+        if not own.may_reduce_later(key):
+            return False
+        if (held := own.end.get(key) or own.after.get(key)) and held.weight:
+            digests.add(held.weight.digest)
+    return len(digests) <= 1
+
+
+def _is_sharded_state(step: Step, place: Place, state: Seen) -> bool:
+    """An optimizer that shares its work out keeps the state for its rank's part alone."""
+    key, own = place[0], step.ranks[place[1]]
+    weight = own.after[key].weight
+    return key in own.stepped_together and bool(weight and math.prod(state.shape) < math.prod(weight.shape))
+
+
 class Replicas:
     """A weight whose replicas have parted is not looked at again."""
 
@@ -32,6 +51,7 @@ class Replicas:
         self._buffers: dict[Place, str] = {}  # their last digests
         self._agreed: set[str] = set()  # buffers that have changed, and stayed the same on all replicas
         self._local: dict[str, None] = {}
+        self._unreduced: dict[str, None] = {}
 
     def _unequal(self, entries: Entries) -> list[list[Place]]:
         groups = (
@@ -121,9 +141,13 @@ class Replicas:
         )
         what = f"at the optimizer's step {step.number}, the gradient of {{}}"
         advice = "an all-reduce is missing, or the gradient was changed after it on each rank alone"
-        yield from self._sighting(
-            step, Stage.GRADIENT, "replica", what, entries, self._unequal(entries)[::-1], advice
-        )
+        wrong = []
+        for group in reversed(self._unequal(entries)):
+            if _is_reduced_later(step, group):
+                self._unreduced[group[0][0]] = None
+            else:
+                wrong.append(group)
+        yield from self._sighting(step, Stage.GRADIENT, "replica", what, entries, wrong, advice)
 
     def state(self, step: Step) -> Iterator[Sighting]:
         names = dict.fromkeys(
@@ -140,6 +164,11 @@ class Replicas:
         yield from self._sighting(step, Stage.OPTIMIZER, "optimizer", what, counters, self._unequal(counters))
         for name in names:
             entries = entries_of(step, "after", lambda held, name=name: held.state.get(name))  # type: ignore[misc]
+            entries = {
+                place: entry
+                for place, entry in entries.items()
+                if not _is_sharded_state(step, place, entry[1])
+            }
             what = f"after step {step.number}, the optimizer's {name.replace('{', '(')} for {{}}"
             yield from self._sighting(
                 step, Stage.OPTIMIZER, "optimizer", what, entries, self._unequal(entries)
@@ -184,5 +213,15 @@ class Replicas:
         yield from self._sighting(step, Stage.UPDATE, "replica", what, entries, wrong)
 
     def doubts(self) -> list[str]:
-        why = "differ between replicas, as statistics of each rank's own batch do"
-        return [f"the buffers {some(list(self._local))} {why}"] if self._local else []
+        doubts = [
+            (
+                self._local,
+                "the buffers {} differ between replicas, as statistics of each rank's own batch do",
+            ),
+            (
+                self._unreduced,
+                "the gradients of {} differ between replicas at the step, but the weights stay equal, as "
+                "when the optimizer reduces them itself",
+            ),
+        ]
+        return [text.format(some(list(keys))) for keys, text in doubts if keys]

@@ -152,6 +152,7 @@ class Updates:
             yield sighting(since, Stage.WEIGHTS, "optimizer", keys[0], ranks[keys[0]], *lines)
 
     def finish(self, is_whole_run: bool) -> Iterator[Sighting]:
+        """Not for a run that failed, which may have done so in the middle of an update."""
         if self._steps >= (_PATIENCE if is_whole_run else _FEWEST_TO_TELL):
             self._note_idle()
         trained = [history for history in self._histories.values() if history.was_stepped]

@@ -46,10 +46,8 @@ class Watcher:
 
     def take(self, run: Run, attempt: Attempt, step: Step) -> None:
         self._verdict.version, now = run.version, time.monotonic()
-        self._last_step, self._wait = (
-            now,
-            max(_LEAST_WAIT, 2 * (now - self._last_step) if step.number > 1 else 0),
-        )
+        self._wait = max(_LEAST_WAIT, 2 * (now - self._last_step) if step.number > 1 else 0)
+        self._last_step = now
         if step.has_stepped:
             add_points(self._verdict.curves, step)
             self._verdict.steps = max(self._verdict.steps, step.number)
@@ -73,9 +71,10 @@ class Watcher:
                 self._session.on_finding(found.finding)
 
     def finish(self, run: Run, is_cut_short: bool = False, offset: int = 0) -> None:
-        verdict, is_whole_run = self._verdict, not (is_cut_short or run.is_halted or run.failure)
+        verdict, is_whole_run = self._verdict, not (is_cut_short or run.is_halted)
         for checks in self._checks.values():
-            self._guarded(functools.partial(checks.finish, is_whole_run))
+            if not run.failure:
+                self._guarded(functools.partial(checks.finish, is_whole_run))
             verdict.layout = list(dict.fromkeys([*verdict.layout, *checks.layout.sentences()]))
             self.doubts += checks.doubts()
         verdict.leave_undecided(run.notes)
