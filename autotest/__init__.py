@@ -1,4 +1,4 @@
-"""Compare a distributed tensor framework with plain PyTorch, on every rank and in every layout.
+"""Find silently wrong numbers in distributed tensor ops, models and training scripts.
 
 pytest imports this package in every project that has it installed, so the names load on first use.
 """

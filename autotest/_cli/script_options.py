@@ -46,7 +46,7 @@ def add_shared(parser: argparse.ArgumentParser, parsed: Parsed, steps: str, time
         metavar="MODULE",
         action="append",
         default=[],
-        help="import this module right after torch on every rank, as for a device's back end",
+        help="import this module or file right after torch on every rank, as for a device's back end",
     )
     add("--known", metavar="FILE", type=Path, help="the TOML file of known findings")
     add("--write-known", action="store_true", help="add this run's new findings to that file")
@@ -55,7 +55,7 @@ def add_shared(parser: argparse.ArgumentParser, parsed: Parsed, steps: str, time
         metavar="N|random",
         type=parsed(parsing.seed),
         default=0,
-        help="of our own noise, not the script's (default 0)",
+        help="of the perturbation with which a comparison measures noise; not the script's (default 0)",
     )
     add(
         "--out",

@@ -85,6 +85,7 @@ def test_a_known_difference_hides_no_other(tmp_path):
         first_finding(autotest(tmp_path, *known, "--write-known", *COMPARE[1:], "AT=0", *script))["factor"]
         == 2
     )
+    assert "test =" not in (tmp_path / "known.toml").read_text()  # so it holds in a search too
     run = autotest(tmp_path, *known, *COMPARE[1:], "AT=3", *script)
     found = [(finding["kind"], finding["step"], finding["known"]) for finding in run.entry["findings"]]
     assert found == [("gradient", 3, False), ("optimizer", 1, True)]

@@ -141,6 +141,14 @@ def test_after_a_known_finding_another_is_still_found(tmp_path):
     ]
 
 
+def test_import_takes_a_file_and_refuses_a_wrong_name(tmp_path):
+    (tmp_path / "back_end.py").write_text("import torch; torch.is_brought_up = True")
+    script = write_loop(tmp_path, first="assert torch.is_brought_up")
+    assert autotest(tmp_path, "watch", "--import=back_end.py", "--", *script).status == 0
+    run = autotest(tmp_path, "watch", "--import=bakc_end", "--", *script)
+    assert run.status == 2 and "No module named 'bakc_end'" in run.output
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -222,12 +222,15 @@ def _seen(tally: Tally) -> Iterator[tuple[Finding, str]]:
 
 
 def _fields(test: str, tally: Tally, finding: Finding) -> dict[str, Any]:
-    """A name that is not torch's, such as `<lambda>`, may mean something else in every test."""
+    """A name that is not torch's, such as `<lambda>`, may mean something else in every test.
+
+    A script's weights keep their names in `watch`, `compare` and each combination of a search.
+    """
     is_torchs = (finding.op.startswith("torch.") or finding.op == TO_GLOBAL) and not finding.has_own_target
     narrowing = {
         "dtype": sorted(finding.dtypes),
         "error": error_signature(finding),
-        "test": "" if is_torchs else test,
+        "test": "" if is_torchs or tally.run else test,
         "backend": finding.backend,
     }
     return {

@@ -283,6 +283,13 @@ class Fault(Event):
 
 
 @dataclass
+class BadImport(Event):
+    """A module that `--import` names cannot be imported, so the process ends."""
+
+    text: str
+
+
+@dataclass
 class Raised(Event):
     """An exception has ended the script."""
 

@@ -16,10 +16,11 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
+from autotest._core.imports import users_module
 from autotest._recording.script.channel import Channel, place, silenced_file, stack_file
 from autotest._recording.script.code_list import CodeList
 from autotest._recording.script.encoding import decode
-from autotest._recording.script.events import VARIABLE, Event, Fault, Goodbye, Orders, Raised
+from autotest._recording.script.events import VARIABLE, BadImport, Event, Fault, Goodbye, Orders, Raised
 
 STACK_SIGNAL = signal.SIGRTMAX - 2  # Slurm and trainers use SIGUSR1 and SIGUSR2
 _PACKAGE = str(Path(__file__).parent)
@@ -77,8 +78,14 @@ class Process:
             importlib.import_module("autotest._recording.script.hooks").install(self)
         except Exception:
             self.tell(Fault(traceback.format_exc()))
-        for name in self.orders.imports:
-            importlib.import_module(name)
+        path = list(sys.path)
+        try:
+            for name in self.orders.imports:
+                users_module("--import", name)
+        except ValueError as error:
+            self.tell(BadImport(str(error)))
+            os._exit(2)
+        sys.path[:] = path
 
 
 class _AfterTorch:

@@ -12,6 +12,7 @@ from autotest._recording.script.events import (
     Alive,
     Answer,
     Backward,
+    BadImport,
     Event,
     Fault,
     Goodbye,
@@ -19,6 +20,7 @@ from autotest._recording.script.events import (
     Note,
     Raised,
 )
+from autotest._runs.launching.job import CannotStart
 from autotest._runs.steps import RankStep, Step
 
 _MOST_BYTES = 1 << 18  # of one process at a time, so that all are read at one pace
@@ -183,16 +185,14 @@ class Logs:
         if events is None and log.has_ended:
             self._finished.add(log.name)
         for event in events or ():
+            if isinstance(event, BadImport):
+                raise CannotStart(event.text)
             log.take(event)
             if isinstance(event, Fault):
                 failed = f"autotest failed on rank {log.hello.rank}, and watched it no longer:\n{event.text}"
                 self.problem = self.problem or (event.text if event.is_of_disk else failed)
-            if (
-                self._answer
-                and not self.problem
-                and (answer := self._answer(log, event))
-                and event.is_question
-            ):
+            answer = self._answer(log, event) if self._answer and not self.problem else None
+            if answer and event.is_question:
                 with answers_file(self.folder, log.name).open("a", encoding="ascii") as file:
                     file.write(f"{encode(answer)}\n")
         if log.has_backward:
