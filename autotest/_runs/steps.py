@@ -41,6 +41,7 @@ class RankStep:
     backwards: list[Backward] = field(default_factory=list)
     skipped: list[Backward] = field(default_factory=list)  # by a gradient scaler
     trials: int = 0  # how many of the first `backwards` the script has thrown away
+    before_trials: dict[str, Held] = field(default_factory=dict)  # `start`, as it was then
     before: dict[str, Held] = field(default_factory=dict)  # what the optimizers had
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     optimizers: dict[str, str] = field(default_factory=dict)  # their classes
@@ -65,7 +66,7 @@ class RankStep:
         elif isinstance(event, Backward):
             self.backwards.append(event)
         elif isinstance(event, Skipped) and not event.is_by_scaler:
-            self.trials = len(self.backwards)
+            self.trials, self.before_trials = len(self.backwards), self.before_trials or dict(self.start)
         elif isinstance(event, Skipped):
             self.skipped, self.backwards = [*self.skipped, *self.backwards], []
         elif isinstance(event, Update):
@@ -79,20 +80,18 @@ class RankStep:
         """The last look counts. A frozen model or a trial call may have run since the first."""
         for held in weights.held:
             old = self.start.get(key := held.piece.key)
-            if (
-                old
-                and old.weight
-                and held.weight
-                and held.piece.is_buffer
-                and old.weight.digest != held.weight.digest
-            ):
+            before, now = (own.weight.digest if own and own.weight else None for own in (old, held))
+            if old and held.piece.is_buffer and before != now:
                 self.early.setdefault(key, old)
             self.start[key] = held
 
-    def drop_trials(self) -> None:
-        self.skipped = [*self.skipped, *self.backwards[: self.trials]]
-        self.backwards = self.backwards[self.trials :]
-        self.trials = 0
+    def settle_trials(self, is_habit: bool) -> None:
+        """A script that drops gradients in every step has them in its method, as for a look ahead."""
+        if is_habit:
+            self.start |= self.before_trials
+        else:
+            self.skipped += self.backwards[: self.trials]
+            self.backwards, self.trials = self.backwards[self.trials :], 0
 
     def _take_update(self, update: Update) -> None:
         """Of nested calls, the outermost has the gradient, and the innermost the settings and the state."""

@@ -22,6 +22,8 @@ COMPARED = """
     recompute,BUG=masks_drawn_again,ranks=1  resume,SAVE_EVERY=3,against(2),resumed(2)
     resume,BUG=moments_lost,resumed(2)  resume,BUG=epoch_begun_again,resumed(2)  inference,BUG=not_summed
     reducing_optimizer  reducing_optimizer,BUG=not_reduced  loose_weights,BUG=not_divided,MODULE=0
+    resume,BUG=average_lost,AVERAGE=1,resumed(2)  other_methods,METHOD=look_ahead
+    other_methods,BUG=own_keys_twice,METHOD=queue
 """
 
 

@@ -39,6 +39,7 @@ def save(steps_done):
             "optimizer": optimizer.state_dict(),
             "schedule": schedule.state_dict(),
             "random": random_states,
+            "average": average and average.state_dict(),
         }
         torch.save(state, arguments.out / "unfinished.pt")
         (arguments.out / "unfinished.pt").replace(arguments.out / "last.pt")
@@ -63,6 +64,8 @@ def load():
         schedule.load_state_dict(state["schedule"])
     if BUG != "random_state_lost":
         torch.set_rng_state(state["random"][RANK % len(state["random"])])
+    if average and BUG != "average_lost":
+        average.load_state_dict(state["average"])
     return state["steps_done"]
 
 
@@ -83,6 +86,7 @@ loader = DataLoader(dataset, BATCH // WORLD, sampler=sampler, generator=torch.Ge
 model = torch.nn.parallel.DistributedDataParallel(Regressor(dropout=setting("DROPOUT", 0.0)).to(DTYPE))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + step) ** -0.5)
+average = torch.optim.swa_utils.AveragedModel(model.module) if setting("AVERAGE", 0) else None
 start = load() if arguments.resume else 0
 
 for step, (inputs, targets) in zip(range(start, STEPS), batches(start), strict=False):
@@ -92,6 +96,8 @@ for step, (inputs, targets) in zip(range(start, STEPS), batches(start), strict=F
     optimizer.step()
     schedule.step()
     optimizer.zero_grad()
+    if average and RANK == 0:  # it is only saved, and never called
+        average.update_parameters(model.module)
     log(step, loss)
     if (step + 1) % SAVE_EVERY == 0:
         save(step + 1)

@@ -71,6 +71,8 @@ class CallWatch:
     def enter(self, module: Module, args: Any, kwargs: Any, has_grad: bool, precision: str | None) -> bool:
         """Whether `leave` is due."""
         probe, models = self._probe, self._probe.models
+        if internals.is_transformed():
+            return False
         if (running := self.running) is not None:
             if (name := models.name_of(module)) is None or running.thread != threading.get_ident():
                 return False
@@ -84,6 +86,7 @@ class CallWatch:
             models.discover(module, probe.optimized())
         if (name := models.name_of(module)) is None or not models.has_tensors(module):
             return False
+        models.note_call(module)
         if not self._calls:
             probe.process.send(Alive(has_model=True))
         if has_grad:

@@ -51,6 +51,7 @@ class Piece:
     mesh_ranks: Ranks = ()  # the ranks over which other weights of its model are split by DTensor
     is_local: bool = False  # its wrapper has been told to leave it alone
     is_broadcast: bool = False  # DDP overwrites it with the first rank's, at each forward pass
+    is_idle: bool = False  # of a copy of the model that has not been called yet, such as a moving average
 
     @property
     def key(self) -> str:

@@ -16,8 +16,19 @@ _LIBRARY: list[torch.library.Library] = []  # its kernels go when it does
 def unobserved() -> Iterator[None]:
     """Selective checkpointing and FLOP counters count each op that their mode sees."""
     core = torch._C
-    with core.DisableTorchFunction(), core._DisableTorchDispatch(), core._DisableAutocast(), torch.no_grad():
+    with (
+        core.DisableTorchFunction(),
+        core._DisableTorchDispatch(),
+        core._DisableFuncTorch(),
+        core._DisableAutocast(),
+        torch.no_grad(),
+    ):
         yield
+
+
+def is_transformed() -> bool:
+    """Under `torch.func`, a module's weights and arguments are stand-ins."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def _skip(function: Any, with_callees: bool) -> None:

@@ -1,8 +1,6 @@
 """Find a process's models, and name their weights as the unwrapped model does."""
 
 import functools
-import gc
-import sys
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,19 +12,12 @@ from torch.nn import Module
 
 from autotest._recording.script import outsiders
 from autotest._recording.script.events import Piece
+from autotest._recording.script.module_trees import Census, Placed, shapes_of, tensor_ids, walk
 from autotest._recording.script.tensors import is_dtensor
 from autotest._recording.script.trainers import deepspeed, dtensor, fsdp
 from autotest._recording.script.trainers.slots import Slot, Stretch, ranks_of
 
-_WRAPPED = (
-    "_orig_mod",
-    "_fsdp_wrapped_module",
-    "_checkpoint_wrapped_module",
-    "_forward_module",
-    "_original_module",
-)
 _NO_MODULE = Module()
-Placed = tuple[str, Module, Module | None]  # a module with its name and its data-parallel wrapper
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -48,37 +39,6 @@ class Weight:
     def key(self) -> str:
         name, twin = self.fields["name"], self.fields["twin"]
         return f"{name}#{twin}" if twin else name
-
-
-def _children(module: Module) -> list[tuple[str, Module]]:
-    return [(key, child) for key, child in vars(module).get("_modules", {}).items() if child is not None]
-
-
-def _walk(root: Module) -> Iterator[Placed]:
-    waiting: list[Placed] = [("", root, None)]
-    ancestors = set()
-    while waiting:
-        name, module, wrapper = waiting.pop()
-        yield name, module, wrapper
-        if isinstance(module, torch.nn.parallel.DistributedDataParallel) or deepspeed.is_engine(module):
-            wrapper = module
-        children = _children(module) if id(module) not in ancestors else []
-        ancestors.add(id(module))
-        for key, child in reversed(children):
-            is_wrapped = key in _WRAPPED or (key == "module" and (len(children) == 1 or wrapper is module))
-            waiting.append((name if is_wrapped else f"{name}.{key}".lstrip("."), child, wrapper))
-
-
-def _tensor_ids(module: Module) -> set[int]:
-    own = (vars(inner) for _, inner, _ in _walk(module))
-    kinds = ("_parameters", "_buffers")
-    return {
-        id(tensor)
-        for fields in own
-        for kind in kinds
-        for tensor in fields.get(kind, {}).values()
-        if tensor is not None
-    }
 
 
 def _declared(wrapper: Any, name: str, slot: Slot) -> dict[str, Any]:
@@ -122,6 +82,7 @@ class Models:
         self._twins = Counter[str]()
         self._masters: dict[str, weakref.ref[torch.Tensor]] = {}
         self._loose: dict[str, weakref.ref[torch.Tensor]] = {}  # weights that are in no module
+        self._idle: set[int] = set()  # the modules of a copy that has not been called
         self._kept: list[Weight] | None = None
         self.stages: list[int] = []
 
@@ -137,7 +98,7 @@ class Models:
 
     def _remember(self, module: Module, name: str | None) -> None:
         names, key = self._names, id(module)
-        has_tensors = bool(_tensor_ids(module))
+        has_tensors = bool(tensor_ids(module))
         names[key] = weakref.ref(module, lambda _: names.pop(key, None)), name, has_tensors
 
     def roots(self) -> list[Module]:
@@ -146,42 +107,49 @@ class Models:
     def discover(self, called: Module | None, optimized: Iterable[torch.Tensor]) -> None:
         """Find the models that have this module or these tensors.
 
-        A script may call only the parts of its model, and a module does not know its parent. So all objects
-        are searched. Models that are trained come first, so that they keep their names beside their copies.
+        A script may call only the parts of its model. Models that are trained come first, so that they keep
+        their names beside their copies.
         """
-        own = _tensor_ids(called) if called is not None else set()
-        if called is not None and (not own or own <= set().union(*map(_tensor_ids, self.roots()))):
-            if own and any(inner is root for root in self.roots() for _, inner, _ in _walk(called)):
+        own = tensor_ids(called) if called is not None else set()
+        if called is not None and (not own or own <= set().union(*map(tensor_ids, self.roots()))):
+            if own and any(inner is root for root in self.roots() for _, inner, _ in walk(called)):
                 self._add(called)  # a new wrapper
             else:
                 self._remember(called, "" if own else None)  # a slice of a `Sequential`, or a loss
             return
-        objects = gc.get_objects()
-        modules = [node for node in objects if issubclass(type(node), Module) and "_modules" in vars(node)]
-        stage: Any = getattr(
-            sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None
-        )
-        self.stages = sorted(node.stage_index for node in objects if stage and stage in type(node).__mro__)
-        del objects
-        parents, owners = defaultdict(list), {}
-        for module in modules:
-            owners.update({id(tensor): module for tensor in vars(module).get("_parameters", {}).values()})
-            for _, child in _children(module):
-                parents[id(child)].append(module)
-        wanted = [owners[id(tensor)] for tensor in optimized if id(tensor) in owners]
+        census = Census()
+        self.stages = census.stages
+        wanted = [census.owners[id(tensor)] for tensor in optimized if id(tensor) in census.owners]
         for module in [*wanted, *([called] if called is not None else [])]:
             if not self.knows(module):
-                self._add(_top(module, parents))
+                self._add(census.top(module))
+
+    def discover_copy(self) -> None:
+        """A moving average may never be called. Of several, two runs could not tell which is which."""
+        weights = [
+            weight for weight in self.weights() if not (weight.slot.is_buffer or weight.fields["twin"])
+        ]
+        shapes = [weight.slot.values.layout.get("shape") for weight in weights]
+        known = set().union(*map(tensor_ids, self.roots()))
+        tops = (top for top in Census().tops() if known.isdisjoint(tensor_ids(top)))
+        if shapes and len(copies := [top for top in tops if shapes_of(top) == shapes]) == 1:
+            self._add(copies[0])
+            self._idle = {id(module) for _, module, _ in walk(copies[0])}
+
+    def note_call(self, module: Module) -> None:
+        if id(module) in self._idle:
+            self._idle = set()
+            self.forget_weights()
 
     def _add(self, root: Module) -> None:
         self.forget_weights()
-        inside = {id(module) for _, module, _ in _walk(root)}
+        inside = {id(module) for _, module, _ in walk(root)}
         twins: dict[str, int] = {}
         for reference, old in self._roots:  # a wrapper has been put around it since
             twins |= old if id(reference()) in inside else {}
         self._roots = [entry for entry in self._roots if entry[0]() is not None]
         self._roots.append((weakref.ref(root), twins))
-        for name, module, _ in reversed(list(_walk(root))):
+        for name, module, _ in reversed(list(walk(root))):
             self._remember(module, name)
 
     def keep_weights(self) -> None:
@@ -197,9 +165,7 @@ class Models:
             return self._kept
         found: dict[tuple[int, int], Weight] = {}
         models = [
-            (list(_walk(root)), twins)
-            for reference, twins in self._roots
-            if (root := reference()) is not None
+            (list(walk(root)), twins) for reference, twins in self._roots if (root := reference()) is not None
         ]
         wrapped = {id(module) for modules, _ in models for _, module, _ in modules[1:]}
         for modules, twins in models:
@@ -238,8 +204,10 @@ class Models:
                     "name": name,
                     "twin": twins[name],
                     "owner": type(module).__name__.removeprefix("FSDP"),
+                    "is_buffer": slot.is_buffer,
+                    "is_trainable": slot.parameter.tensor.requires_grad and id(module) not in self._idle,
+                    "is_idle": id(module) in self._idle,
                 }
-                fields |= {"is_buffer": slot.is_buffer, "is_trainable": slot.parameter.tensor.requires_grad}
                 own.append(Weight(slot, fields | _declared(wrapper, name, slot)))
                 found[identity] = own[-1]
                 if is_dtensor(slot.parameter.tensor) and layout["peers"] != layout.get("data_ranks"):
@@ -269,14 +237,3 @@ class Models:
     def _free(self, tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         stepped = {id(weight.slot.stepped.tensor) for weight in self.weights()}
         return {key: tensor for key, tensor in tensors.items() if key not in stepped}
-
-
-def _top(module: Module, parents: dict[int, list[Module]]) -> Module:
-    """Of several, the one with the most modules in it."""
-    ancestors, waiting = {id(module): module}, [module]
-    while waiting:
-        for parent in parents.get(id(waiting.pop()), ()):
-            if id(parent) not in ancestors:
-                ancestors[id(parent)] = parent
-                waiting.append(parent)
-    return max(ancestors.values(), key=lambda ancestor: sum(1 for _ in _walk(ancestor)))

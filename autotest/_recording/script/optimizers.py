@@ -82,6 +82,9 @@ class OptimizerWatch:
                 probe.models.discover(None, probe.optimized())
                 probe.models.sort_optimized(probe.optimized())
                 self._weights.look(only_new=True)
+        if not probe.steps and probe.records():
+            probe.models.discover_copy()
+            self._weights.look(only_new=True)
         if is_first := probe.has_backward:
             probe.steps, probe.has_backward = probe.steps + 1, False
             self._begun, self._weights.updated = set(), set()

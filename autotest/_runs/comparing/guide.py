@@ -117,6 +117,8 @@ class Guide:
             if is_start and (rank, key) not in self._looked_at:
                 self._looked_at.add((rank, key))
                 aspects = [_EARLY] if source.helds(step, _EARLY) else aspects
+            elif is_start and step.number == 1 and any(own.trials for own in step.ranks.values()):
+                continue  # the script has moved it for its second pass
             for aspect in aspects:
                 if file := self._file_for(rank, step, source, held, aspect):
                     yield label(key, aspect.what), file

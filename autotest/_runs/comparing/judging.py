@@ -65,7 +65,7 @@ def _check_matching(scales: Scales, sides: Sides) -> None:
             held.gradient for _, held in unit.helds(sides.leader, Aspect("before", "gradient"))
         )
         for unit in pairing.units(number)
-        if found.isdisjoint(unit.places) and unit.first.number <= number
+        if found.isdisjoint(unit.places) and unit.first.number <= number and not unit.piece.is_idle
     }
     for whose, keys in zip(("the run under test", "the reference"), sides.ordered(theirs, ours), strict=True):
         if trained := [key for key, is_trained in keys.items() if is_trained]:
@@ -131,6 +131,12 @@ def _why_it_may_differ(sides: Sides, row: WeightRow, phase: str) -> str:
         and symptoms.accumulation(sides.leader) != symptoms.accumulation(sides.follower)
     ):
         return "it counts calls, of which the runs make other numbers"
+    if phase == "end" and len(versions) == 1 and not is_one_layout:
+        in_order = (
+            tensor.flatten().sort().values for tensor in (versions[0].load(), sides.store.get(seen.file))
+        )
+        if Measure.between(*in_order).error <= (row.allowed or row.floor):
+            return "it has the same numbers in another order, as a queue of all ranks' samples does"
     if len(versions) > 1 and not is_one_layout:
         total = torch.stack([version.load().double() * len(version.ranks) for version in versions]).sum(0)
         own = sides.store.get(seen.file)

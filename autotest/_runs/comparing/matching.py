@@ -97,6 +97,9 @@ class Matcher:
         }
         if not new:
             return
+        for key in [key for key, held in new.items() if held.piece.is_idle]:
+            if source := self._as_copy(new.pop(key).piece):
+                self.sources[key] = source
         found = self._as_own_rank(new)
         if len(found) < len(new):
             found = self._by_values(new)
@@ -112,6 +115,11 @@ class Matcher:
             if (seen := new[key].weight) and is_telling(seen) and not new[key].piece.is_buffer:
                 is_equal = self._is_equal(source, new[key])
                 self.equal, self.unequal = self.equal + is_equal, self.unequal + (not is_equal)
+
+    def _as_copy(self, piece: Piece) -> Source | None:
+        """A copy that has not been called is compared only if the other run has it just so."""
+        units = [unit for unit in self._by_name[piece.key] if unit.piece.is_idle]
+        return Source(piece.shape, units) if units and units[0].piece.shape == piece.shape else None
 
     def _is_equal(self, source: Source, held: Held) -> bool:
         versions = source.versions(source.units[0].first, START, held.piece)
@@ -146,7 +154,13 @@ class Matcher:
             and not held.piece.is_buffer
         }
         offered = (
-            [unit for unit in self._units if unit.variety == 2 and not unit.piece.is_buffer] if wanted else []
+            [
+                unit
+                for unit in self._units
+                if unit.variety == 2 and not (unit.piece.is_buffer or unit.piece.is_idle)
+            ]
+            if wanted
+            else []
         )
         by_digest: dict[str, list[Unit]] = defaultdict(list)
         for unit in offered:
@@ -273,7 +287,9 @@ class Matcher:
                     == (piece.shape, piece.is_buffer, piece.is_trainable)
                     and unit.piece.name.rpartition(".")[2] == piece.name.rpartition(".")[2]
                 )
-                if unit := next((unit for unit in fitting if unit not in taken), None):
+                if unit := next(
+                    (unit for unit in fitting if not (unit in taken or unit.piece.is_idle)), None
+                ):
                     twins = [
                         other
                         for other in self._by_name[unit.piece.key]

@@ -16,7 +16,11 @@ def steps_before(first: list[Step], resumed: Step, store: Store) -> int:
     If they are those of no step, the nearest counts. If they are the initial ones, and yet it has later
     samples, it has lost its weights, and goes on where it has the samples of, or else at the end.
     """
-    old = {unit.piece.key: unit for unit in units_of(first, store)[0] if not unit.piece.is_buffer}
+    old = {
+        unit.piece.key: unit
+        for unit in units_of(first, store)[0]
+        if not (unit.piece.is_buffer or unit.piece.is_idle)
+    }
     pairs = [(old[key], unit) for unit in units_of([resumed], store)[0] if (key := unit.piece.key) in old]
     moments = [(first[0], Aspect("start", "weight")), *((step, Aspect("end", "weight")) for step in first)]
 

@@ -13,7 +13,7 @@ from autotest._runs.comparing.measures import EPSILON, Measure, floor_of, is_hal
 from autotest._runs.comparing.rows import Row, What
 from autotest._runs.comparing.sides import Sides
 from autotest._runs.comparing.terms import versions_for
-from autotest._runs.comparing.wholes import Aspect, Source, Version, local_shape
+from autotest._runs.comparing.wholes import Aspect, Source, Version, is_whole, local_shape
 from autotest._runs.steps import Step
 
 GRADIENT = Aspect("before", "gradient")
@@ -116,7 +116,9 @@ def _row(
         versions: list[Version | None] = [
             *versions_for(pair.held, pair.rank, pair.source, sides.leader, aspect, sides.store)
         ]
-        if piece.is_broadcast or pair.source.units[0].piece.is_broadcast:
+        if piece.is_idle or any(held.piece.is_idle for _, held in pair.source.helds(sides.leader, aspect)):
+            versions, ours = versions[:1], ours if not (pair.rank and is_whole(piece)) else None
+        elif piece.is_broadcast or pair.source.units[0].piece.is_broadcast:
             versions, ours = versions[:1], ours if pair.rank == min(piece.peers, default=pair.rank) else None
         if (seen and (seen.is_term or not seen.file)) or (not (ours and versions) and not missing_is_zero):
             continue
@@ -158,12 +160,22 @@ def _stored_floor(dtype: str, size: float) -> float:
     return EPSILON.get(dtype, 0) * (0.5 if is_half(dtype) else 2) * size
 
 
+def _is_snapshot(sides: Sides, pair: Pair) -> bool:
+    """Whether it is an unused copy of the model that does not move with each step, as an average does."""
+    key = pair.held.piece.key
+    owns = [step.ranks[pair.rank] for step in sides.pairing.follower.steps if pair.rank in step.ranks]
+    moves = [
+        own.start[key].weight != own.end[key].weight for own in owns if key in own.start and key in own.end
+    ]
+    return pair.held.piece.is_idle and sum(moves) < max(2, len(moves) - 1)
+
+
 def model_rows(sides: Sides, what: What[WeightRow], phase: str, of_buffers: bool) -> list[WeightRow]:
     aspect, rows = Aspect(phase, "weight"), []
     for key, pairs in pairs_of(sides, phase).items():
-        if pairs[0].held.piece.is_buffer == of_buffers and (
-            row := _row(sides, what, key, pairs, aspect, False)
-        ):
+        if pairs[0].held.piece.is_buffer != of_buffers or _is_snapshot(sides, pairs[0]):
+            continue
+        if row := _row(sides, what, key, pairs, aspect, False):
             dtype, size = _dtype(sides, row, aspect), row.measure.size
             is_computed = of_buffers and dtype in EPSILON and phase == "end"
             row.floor = max(

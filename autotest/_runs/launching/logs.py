@@ -111,8 +111,8 @@ class Attempt:
                 own = log.steps.pop(number, None)
                 if own and (log.stepped >= number or number > lead):
                     own.end, ranks[rank] = log.steps[number + 1].start, own
-                    if number == 1 and not log.steps[2].trials:  # a script that always does so loses them
-                        own.drop_trials()
+                    if number == 1:
+                        own.settle_trials(is_habit=bool(log.steps[2].trials))
                 for late in [late for late in log.steps if late < number]:
                     del log.steps[late]
             if number <= lead:

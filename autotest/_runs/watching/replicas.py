@@ -54,10 +54,10 @@ class Replicas:
         self._unreduced: dict[str, None] = {}
 
     def _unequal(self, entries: Entries) -> list[list[Place]]:
+        """A script may keep an average up to date only on the rank that saves it."""
+        used = {place: entry for place, entry in entries.items() if not entry[0].is_idle}
         groups = (
-            group
-            for group in self._layout.replicas(entries)
-            if self._layout.whole(group[0]) not in self.parted
+            group for group in self._layout.replicas(used) if self._layout.whole(group[0]) not in self.parted
         )
         return [group for group in groups if len({entries[place][1].digest for place in group}) > 1]
 
