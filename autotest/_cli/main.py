@@ -228,7 +228,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
         "doctor": "Show on your launcher and devices that a sound op passes and planted faults are caught.",
     }
     top = argparse.ArgumentParser(
-        "autotest", description="Find silently wrong numbers in distributed tensors."
+        "autotest", description="Find silently wrong numbers in distributed training."
     )
     top.add_argument("--version", action="version", version=f"autotest {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
