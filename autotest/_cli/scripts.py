@@ -5,7 +5,6 @@ import shutil
 import signal
 import sys
 from abc import ABC, abstractmethod
-from contextlib import suppress
 
 from autotest._core.findings import Finding, Tally
 from autotest._engine import parsing
@@ -17,17 +16,12 @@ from autotest._report.stored.outputs import Outputs
 from autotest._report.text.runs import listed, script_finding_text
 from autotest._runs.commands import Command
 from autotest._runs.launching.job import CannotStart
+from autotest._runs.launching.terminal import show
 from autotest._runs.session import Session
 from autotest._runs.sharing import OutFolder
 from autotest._runs.verdict import TARGET, Verdict
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-def show(text: str) -> None:
-    """A terminal that has gone must not end the user's job."""
-    with suppress(OSError):
-        print(text, flush=True)
 
 
 def say(text: str) -> None:

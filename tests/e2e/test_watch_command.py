@@ -30,10 +30,10 @@ def test_the_numbers_and_the_generators_stay_as_they_are(tmp_path):
     line, env = [BIN / "python", "train.py"], clean_env(PYTHONPATH=str(tmp_path))
     plain = finish(start(line, tmp_path, cold=True, env=env), tmp_path).output.splitlines()
     watched = autotest(tmp_path, "watch", "--record", "--", *line, env=env)
-    assert (
-        len(plain) == 3 and [line for line in watched.output.splitlines() if line.startswith("told")] == plain
-    )
     assert watched.status == 0, watched.output
+    [log] = (tmp_path / "autotest-report").rglob("output.log")
+    assert len(plain) == 3 and log.read_text().splitlines() == plain
+    assert watched.output.count("told") == 3
 
 
 def test_no_tensor_is_kept_and_the_report_has_curves(tmp_path):

@@ -19,6 +19,7 @@ from autotest._recording import script
 from autotest._recording.script.encoding import encode
 from autotest._recording.script.events import VARIABLE, Orders
 from autotest._runs.commands import Command
+from autotest._runs.launching.terminal import pass_on, whole_lines
 
 _BOOT = str(Path(script.__file__).parent / "boot")
 _MARK = "AUTOTEST_JOB"  # finds a process again after it has left its parent and its session
@@ -97,15 +98,12 @@ class Job:
     def _copy(self, source: IO[bytes], which: tuple[int, int], log: Path) -> None:
         """The script must go on even if our terminal has gone, or the disk is full."""
         with source:
-            while data := os.read(source.fileno(), 1 << 16):
+            for data in whole_lines(source.fileno()):
                 self._tails[which] = (self._tails.get(which, b"") + data)[-_TAIL:]
                 with suppress(OSError), log.open("ab") as file:
                     file.write(data)
                 if self.shows_output:
-                    with suppress(OSError, ValueError):
-                        stream = (sys.stdout if which[1] == 1 else sys.stderr).buffer
-                        stream.write(data)
-                        stream.flush()
+                    pass_on(data, sys.stdout if which[1] == 1 else sys.stderr)
 
     def statuses(self) -> list[int | None]:
         return [process.poll() for process in self.processes]
