@@ -12,7 +12,7 @@ from autotest._compare.assembling.arrangements import Arrangement, Search, resem
 from autotest._compare.assembling.assemblies import stated_text
 from autotest._compare.assembling.layouts import Stated
 from autotest._compare.pairing import StepPair
-from autotest._compare.rows import LEFT_OUT, Row
+from autotest._compare.rows import LEFT_OUT, Row, distinct
 from autotest._compare.symptoms import (
     mean_of_means,
     missing_reduction,
@@ -70,7 +70,7 @@ class _Task:
         return arrangement.assembly.but(axes, broadcast).wholes(arrangement.cells(self.search.pieces))
 
     def excess(self, arrangement: Arrangement, factor: float) -> float:
-        return max(self.expected.excess(whole, factor) for whole in self.wholes(arrangement))
+        return max(self.expected.excess(whole, factor) for whole in distinct(self.wholes(arrangement)))
 
 
 class Activations:

@@ -41,7 +41,7 @@ class StepPair:
     def batch(self) -> list[torch.Tensor]:
         return [seen.pieces[0][0] for seen in self.expected.tensors.get(Phase.DATA, {}).values()]
 
-    @property
+    @functools.cached_property
     def rows(self) -> int:
         return rows_of(self.batch)
 

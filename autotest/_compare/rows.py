@@ -18,6 +18,11 @@ _NOT_COMPARED = (Status.SUSPECT, Status.UNSEEN, Status.BLANK)
 _REPLICATED_STATE = (Phase.PARAMETER, Phase.WRITTEN, Phase.BUFFER, Phase.LATE_BUFFER)
 
 
+def distinct(replicas: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
+    """Replicas that are the same come as one object, which has to be measured only once."""
+    return {id(replica): replica for replica in replicas}.values()
+
+
 @dataclass(eq=False)
 class Row:
     """One tensor in the table of layers. Errors are 2-norms, relative to the reference's."""
@@ -62,7 +67,7 @@ class Row:
         return self
 
     def measure(self, replicas: Sequence[torch.Tensor], expected: Expected, layout: object) -> None:
-        errors = [error_between(replica, expected.value) for replica in replicas]
+        errors = [error_between(replica, expected.value) for replica in distinct(replicas)]
         self.excess = max(map(expected.excess_of, errors))
         self.error, self.allowed = max(map(expected.relative, errors)), expected.relative(expected.allowed)
         self.layout, self.shows_something = str(layout), bool(expected.size.peak)

@@ -108,7 +108,9 @@ class Size:
             tensor = tensor.abs()
         elif not tensor.is_floating_point():
             tensor = tensor.double()
-        peak = float(torch.stack(tensor.aminmax()).abs().max())
+        least, most = tensor.aminmax()  # both are NaN if any element is
+        if not (peak := max(-float(least), float(most))):
+            return cls()
         if 1e-12 < peak < 1e12 or not 0 < peak < math.inf:
             return cls(float(torch.linalg.vector_norm(tensor)), peak)
         return cls(

@@ -64,6 +64,7 @@ class Mesh:
         self.axes = tuple(axes)
         self.size = math.prod(axis.size for axis in axes)
         self._indices = list(itertools.product(*(range(axis.size) for axis in axes)))
+        self._grids: dict[tuple[tuple[int, ...], int], Grid] = {}
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -80,7 +81,13 @@ class Mesh:
 
     def grid(self, ranks: Collection[int], micro_batches: int = 1) -> Grid:
         """An axis on which only one rank has the tensor, as that of a pipeline, is left out."""
-        cells = list(itertools.product(sorted(ranks), range(micro_batches)))
+        key = tuple(sorted(ranks)), micro_batches
+        if key not in self._grids:
+            self._grids[key] = self._grid(*key)
+        return self._grids[key]
+
+    def _grid(self, ranks: Sequence[int], micro_batches: int) -> Grid:
+        cells = list(itertools.product(ranks, range(micro_batches)))
         micro = [micro_axis(micro_batches)] if micro_batches > 1 else []
         counts = [len({self._indices[rank][at] for rank in ranks}) for at in range(len(self.axes))]
         if math.prod(counts) != len(ranks):

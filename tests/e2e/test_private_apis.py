@@ -115,6 +115,25 @@ def test_a_compiled_module_is_watched_from_outside():
     assert model_internals.has_backward_pre_hooks(module)
 
 
+def test_a_mode_can_be_left_for_a_while():
+    seen = []
+
+    class Watching(model_internals.WatchingMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append((type(self), op.overloadpacket.__name__))
+            return op(*args, **(kwargs or {}))
+
+    class ModelOnly(Watching, model_internals.ModelOnlyMode):
+        pass
+
+    x = plain.ones(2)
+    with Watching(), ModelOnly():
+        with model_internals.unwatched():
+            x.sin()
+        x.cos()
+    assert seen == [(Watching, "sin"), (ModelOnly, "cos"), (Watching, "cos")]
+
+
 def test_a_pipeline_runs_its_real_passes_in_forward_one_chunk():
     from torch.distributed.pipelining import PipelineStage
 

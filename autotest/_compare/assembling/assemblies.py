@@ -40,9 +40,13 @@ class Assembly:
     grid: Grid
     sbp: tuple[Sbp, ...]
 
-    @property
+    @functools.cached_property
     def _layout(self) -> Layout:
         return Layout(_placement(*(axis.size for axis in self.grid.axes)), self.sbp)
+
+    @functools.cached_property
+    def _is_broadcast(self) -> bool:
+        return all(sbp == sbps.broadcast for sbp in self.sbp)
 
     def along(self, kind: str) -> list[Axis]:
         pairs = zip(self.grid.axes, self.sbp, strict=True)
@@ -60,6 +64,8 @@ class Assembly:
 
     def wholes(self, pieces: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """One for each replica. `pieces` are in the order of the grid's cells."""
+        if self._is_broadcast:
+            return list(pieces)
         layout = self._layout
         return [
             fold(layout, "partial", terms, _reduced)

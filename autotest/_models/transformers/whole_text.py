@@ -3,6 +3,7 @@
 That shows a fault which the parallel model shares, and which their comparison therefore cannot.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -58,11 +59,13 @@ class _FirstOfEquals(TorchFunctionMode):
 @contextmanager
 def _watching(model: Any) -> Iterator[list[Outputs]]:
     calls: list[Outputs] = []
+    counts: Counter[tuple[int, str]] = Counter()  # by the model's call and the module
 
     def keep(name: str, _: Any, __: Any, output: Any) -> None:
         first = output[0] if isinstance(output, tuple | list) and output else output
         if calls and isinstance(first, torch.Tensor) and first.is_floating_point() and first.ndim > 2:
-            calls[-1][name, sum(other == name for other, _ in calls[-1])] = first.clone()
+            calls[-1][name, counts[len(calls), name]] = first.clone()
+            counts[len(calls), name] += 1
 
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(lambda *_: calls.append({})))

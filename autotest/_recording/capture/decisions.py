@@ -5,6 +5,7 @@ follows them. They are read at the level of aten calls, so that functional dropo
 attention are seen too.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -89,7 +90,17 @@ def _choice(op: Any, given: dict[str, Any], result: Any) -> Decision | None:
     )
 
 
-class DecisionMode(internals.WatchingMode):
+@functools.cache
+def _may_decide(op: Any) -> bool:
+    name = getattr(op, "overloadpacket", op).__name__
+    return _is_random(op) or name in _CHOICES or name == "empty_like"
+
+
+def _is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+class DecisionMode(internals.ModelOnlyMode):
     """While it is entered, `on_decision` hears of each decision, and may overwrite its outcome."""
 
     def __init__(
@@ -101,8 +112,10 @@ class DecisionMode(internals.WatchingMode):
         self._empty: tuple[Any, Any] = None, None  # the last `empty_like`, which dropout fills, and its model
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(op, "overloadpacket", op).__name__
-        is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        kwargs = kwargs or {}
+        if not _may_decide(op):
+            return op(*args, **kwargs)
+        name, is_random = getattr(op, "overloadpacket", op).__name__, _is_random(op)
         state = torch.get_rng_state() if is_random and self._on_other_draw else None
         result = op(*args, **kwargs)
         if name == "empty_like":

@@ -22,7 +22,7 @@ def _storage(value: Any) -> Any:
     return value.untyped_storage() if is_dense else None
 
 
-class GenerationTracer(internals.WatchingMode):
+class GenerationTracer(internals.ModelOnlyMode):
     """Enter it while the plain model generates, tell it what the watcher sees, and `finish` it."""
 
     def __init__(self, watcher: Watcher) -> None:

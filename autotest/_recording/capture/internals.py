@@ -100,6 +100,25 @@ class WatchingMode(TorchDispatchMode):
         return True
 
 
+class ModelOnlyMode(WatchingMode):
+    """One that need not see our copies. Others learn from those what compiled code has read and made."""
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Leaves the innermost `ModelOnlyMode`s meanwhile, which make each small op several times slower."""
+    modes = []
+    while (count := torch._C._len_torch_dispatch_stack()) and isinstance(
+        torch._C._get_dispatch_stack_at(count - 1), ModelOnlyMode
+    ):
+        modes.append(torch._C._pop_torch_dispatch_stack(None))
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of an aten op by name, with the defaults filled in."""
     parameters = op._schema.arguments

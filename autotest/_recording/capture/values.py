@@ -36,15 +36,15 @@ def _is_texts(node: Any) -> bool:
 
 def _is_value(node: Any) -> bool:
     """A list of numbers or texts is one value, so that ranks with other rows of the batch make it up."""
+    if type(node) in (bool, int, float, str):  # as most of a config is
+        return not looks_like_address(node)
     if isinstance(node, torch.Tensor):
         return not node.is_meta
     if isinstance(node, np.ndarray):
         return node.dtype.kind in "biufc"
     if isinstance(node, set | frozenset):
         return all(isinstance(item, numbers.Real) for item in node) or _is_texts(list(node))
-    if type(node) is str or _is_texts(node):
-        return True
-    return _shape_of_list(node) is not None and not looks_like_address(node)
+    return _is_texts(node) or _shape_of_list(node) is not None
 
 
 def _is_closed(node: Any) -> bool:
@@ -69,14 +69,14 @@ def values_under(roots: Mapping[str, Any]) -> dict[str, Any]:
     twins = {
         f"{path}.{key}"
         for path, node in survey.found.items()
-        if isinstance(node, Mapping) and id(node) in survey.parts
+        if id(node) in survey.parts and isinstance(node, Mapping)
         for key in node
         if isinstance(key, str)
     }
     marks = tuple(f"{path}._" for path, leaf in survey.leaves.items() if isinstance(leaf, torch.Tensor))
     found = {}
     for path, leaf in survey.leaves.items():
-        if path in twins or path.startswith(marks):
+        if leaf is None or path in twins or path.startswith(marks):
             continue
         if _is_value(leaf):
             found[path] = leaf

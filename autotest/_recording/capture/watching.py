@@ -110,7 +110,8 @@ class Watcher:
         inputs = {_edge(tensor): path for path, tensor in given if tensor.requires_grad}
         self.running.append(ModuleCall(member, args, kwargs, internals.next_node_number(), inputs))
         self._on_move(member.name)
-        self._on_enter(self.running[-1])
+        with internals.unwatched():
+            self._on_enter(self.running[-1])
 
     def _leave(self, member: Member, _: Any, __: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or internals.in_backward():
@@ -119,6 +120,11 @@ class Watcher:
             return
         while (call := self.running.pop()).member is not member:  # the model has caught an inner one's error
             pass
+        with internals.unwatched():
+            self._take_output(call, output)
+
+    def _take_output(self, call: ModuleCall, output: Any) -> None:
+        member = call.member
         self.ran.pop(member.name, None)
         self.ran[member.name] = None
         self._on_leave(call, output)
@@ -132,7 +138,7 @@ class Watcher:
             if value.grad_fn:
                 self._connect(tensor, value)
                 self._watch_output(member, path, value, caller)
-        if self._with_gradients and not member.is_partial:
+        if call.inputs and not member.is_partial:
             self._watch_inputs(call, [value for _, value in outputs])
         self._on_move(caller)
 
