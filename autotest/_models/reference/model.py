@@ -229,8 +229,10 @@ class ReferenceModel(RecordedThresholds):
                 self._inputs.replay.forget()
             return self._run(precision, self._keep, traces=True)
 
-        self._step.flow = _in_first_that_works(self._precise, precisely).watcher.flow
-        own = _in_first_that_works(self._own, lambda precision: self._run(precision, self._measure))
+        own = precise = _in_first_that_works(self._precise, precisely)
+        self._step.flow = precise.watcher.flow
+        if self._precise[0] is not self._own[0]:  # else the model runs in no higher one, and `widen` measures
+            own = _in_first_that_works(self._own, lambda precision: self._run(precision, self._measure))
         if self._is_spoilt and len(self._precise) > 1:
             del self._precise[0]
             return self._run_in_both_precisions()
