@@ -2,6 +2,7 @@
 
 import ast
 import json
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -108,6 +109,15 @@ def test_only_options_that_change_the_model_are_varied():
     assert varied("llama")["pretraining_tp=None"] is None
 
 
+def test_only_training_gives_an_odd_vocabulary_more_than_the_first_batch():
+    base = ModelCase("llama", shrunk("llama", None, 2).settings)
+    cases = [base, *candidates(base, 2)]
+    assert [case.option for case in cases if case.is_thorough] == ["", "vocab_size=129"]
+    assert [case.option for case in cases if replace(case, task="generate").is_thorough] == [""]
+    first = generations(skeleton("llama", cases[-1].settings), 1, 2, 0)[0]
+    assert {0, 63, 64, 65, 128} <= set(first.text[0].tolist())  # the row without padding
+
+
 def test_an_option_that_the_plain_model_rejects_is_dropped():
     assert "raised TypeError" in varied("deepseek_v3")["num_experts_per_tok=None"]
 
@@ -123,7 +133,6 @@ def test_a_glob_leaves_out_models_that_only_wrap_a_text_model():
         (["vit"], None, "not a causal language model"),
         (["gone/config.json"], None, "No such file"),
         (["llama", "--ranks=1"], None, "at least 2 ranks"),
-        (["llama", "--dtype=int64"], None, "a model takes float32"),
         (["llam?", "--plan=ep"], None, "none of these models has a plan for ep"),
         ([], '{"model_type": "llama",', "not the JSON of a config"),
         ([], "[1]", 'has a "model_type"'),

@@ -32,11 +32,19 @@ class ModelCase:
     dtype: str = "float32"
     loading: dict[str, Any] = field(default_factory=dict)  # further arguments of `DistributedConfig`
     original_format: bool = True  # the checkpoint is laid out as on the hub, and is converted while it loads
-    is_thorough: bool = True  # it gets every kind of batch, and not only the first
+    varied: str = ""  # the name of the config's option that it changes
 
     @property
     def generates(self) -> bool:
         return self.task == GENERATE
+
+    @property
+    def is_thorough(self) -> bool:
+        """Whether it gets every kind of batch, and not only the first.
+
+        The size of the vocabulary needs tokens at the edges of its shards. A generation's first has those.
+        """
+        return not self.varied or (self.varied == "vocab_size" and not self.generates)
 
     @property
     def subject(self) -> str:
@@ -91,7 +99,7 @@ def candidates(base: ModelCase, ranks: int) -> list[ModelCase]:
         equal = [name for name, value in values_of(text).items() if "vocab_size" in name and value == size]
         changes.append(("vocab_size", size + 1, dict.fromkeys(["vocab_size", *equal], size + 1)))
     return [
-        replace(_changed(base, config, change), is_thorough=name == "vocab_size").labelled(f"{name}={value}")
+        replace(_changed(base, config, change), varied=name).labelled(f"{name}={value}")
         for name, value, change in changes
     ]
 
