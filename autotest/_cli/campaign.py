@@ -88,6 +88,10 @@ class Campaign(ABC):
         """How many teams could have work."""
         return sys.maxsize
 
+    def busy_cores(self) -> int:
+        """How many cores one team keeps busy."""
+        return self.ranks
+
     def effort(self) -> dict[str, Any]:
         """The command's own part of `Settings`."""
         return {}
@@ -117,7 +121,7 @@ class Campaign(ABC):
         jobs = (
             1
             if self.launch or arguments.replay
-            else arguments.jobs or most_teams(arguments.device, self.ranks)
+            else arguments.jobs or most_teams(arguments.device, self.ranks, self.busy_cores())
         )
         self.jobs = max(min(jobs, self.pieces()), 1)
         zygotes = [self.zygote() for _ in range(self.jobs)]  # before any thread starts

@@ -33,7 +33,8 @@ _CAMPAIGNS = {
     "search": "Search",
 }
 _DEVICES = f"{', '.join(USUAL)} or another accelerator"
-_DTYPES = "float32 float64 float16 bfloat16 complex64 complex128 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
+_FLOATS = ("float32", "float64", "float16", "bfloat16")
+_DTYPES = (*_FLOATS, "complex64", "complex128", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 def _parsed(convert: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -48,10 +49,10 @@ def _parsed(convert: Callable[[str], Any]) -> Callable[[str], Any]:
     return parse
 
 
-def _dtypes(text: str) -> list[str]:
+def _dtypes(text: str, choices: tuple[str, ...] = _DTYPES) -> list[str]:
     names = [word.strip().removeprefix("torch.") for word in text.split(",")]
-    if not set(names) <= set(_DTYPES):
-        raise ValueError(f"choose from {', '.join(_DTYPES)}")
+    if not set(names) <= set(choices):
+        raise ValueError(f"choose from {', '.join(choices)}")
     return names
 
 
@@ -142,7 +143,7 @@ def _add_models(parser: argparse.ArgumentParser) -> None:
     add(
         "--dtype",
         metavar="NAME",
-        type=_parsed(_dtypes),
+        type=_parsed(lambda text: _dtypes(text, _FLOATS)),
         action="extend",
         default=[],
         help="one or several, with commas (default float32)",

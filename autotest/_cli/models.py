@@ -35,7 +35,6 @@ except ImportError as _error:
         f"this transformers cannot be used ({_error}); run: pip install --upgrade transformers"
     ) from None
 
-_DTYPES = ("float32", "float64", "float16", "bfloat16")
 _SLOW_IMPORTS = (
     "transformers.modeling_utils",
     "transformers.modeling_layers",
@@ -64,8 +63,6 @@ class Models(Campaign):
     def choose(self) -> Any:
         given = self.arguments
         self.dtypes = list(dict.fromkeys(given.dtype)) or ["float32"]
-        if not set(self.dtypes) <= set(_DTYPES):
-            raise ValueError(f"--dtype: a model takes {', '.join(_DTYPES)}")
         if self.ranks < 2:
             raise ValueError("a parallel plan needs at least 2 ranks")
         models, plans = select(given.names), list(dict.fromkeys(given.plan)) or PLANS
@@ -132,6 +129,10 @@ class Models(Campaign):
 
     def pieces(self) -> int:
         return len(self.units)
+
+    def busy_cores(self) -> int:
+        """For half of the time rank 0 runs the plain model and compares, and the others wait."""
+        return self.ranks // 2
 
     def _check_unit(self, unit: int, progress: Progress) -> None:
         (model, plan), tallies = self.units[unit], dict[str, Tally]()

@@ -17,12 +17,13 @@ from autotest._ranks.team import Team
 T = TypeVar("T")
 
 
-def most_teams(device: str, ranks: int) -> int:
-    """As many as have a core, and a device, for each of their ranks."""
-    room = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def most_teams(device: str, ranks: int, busy_cores: int) -> int:
+    """As many as have a device for each of their ranks, and the cores that one team keeps busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    teams = cores // busy_cores
     if device != "cpu":
-        room = min(room, torch.get_device_module(device).device_count())
-    return max(room // ranks, 1)
+        teams = min(teams, torch.get_device_module(device).device_count() // ranks)
+    return max(teams, 1)
 
 
 @dataclass(frozen=True)

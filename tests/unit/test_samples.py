@@ -160,6 +160,8 @@ def test_a_code_that_equals_a_size_does_not_follow_it():
         ("sweep --shard 0/2", "I from 1 to N"),
         ("sweep --shard 3/2", "I from 1 to N"),
         ("sweep --dtype float33", "choose from float32"),
+        ("models --dtype int8", "choose from float32, float64, float16, bfloat16\n"),
+        ("models --dtype float33", "choose from float32, float64, float16, bfloat16\n"),
         ("sweep --cases 0", "from 1 up"),
         ("sweep --target nope", "unknown target"),
         ("sweep ceil --ranks 1000", "limit of 64"),
