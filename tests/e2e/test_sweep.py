@@ -136,12 +136,30 @@ ROWS = {
     "bernoulli": ("random", "torch.bernoulli"),
     "unflatten": ("hang", "torch.unflatten"),
 }
+# A sweep meets the first group's bugs within 5 cases, topk's in case 16 and unflatten's in case 35.
+EARLY = (
+    "nn.functional.mse_loss",
+    "nn.functional.conv1d",
+    "nn.functional.batch_norm",
+    "item",
+    "fill",
+    "add",
+    "bernoulli",
+)
+SOON = ("topk", "unflatten")
+LATE = tuple(name for name in ROWS if name not in EARLY + SOON)
 
 
 @pytest.mark.skipif(not version("torch").startswith("2.13."), reason="these are the bugs of torch 2.13")
-def test_real_bugs_are_found_from_the_ops_names_alone(tmp_path):
-    run = run_command(tmp_path, "sweep", *ROWS, "--timeout=10")
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [(EARLY, ["--cases=15"]), (SOON, ["--cases=80", "--timeout=5"]), (LATE, [])],
+    ids=["early", "soon", "late"],
+)
+def test_real_bugs_are_found_from_the_ops_names_alone(tmp_path, names, options):
+    run = run_command(tmp_path, "sweep", *names, *options)
     found = {
         (test["id"], each["kind"], each["op"]) for test in run.report["tests"] for each in test["findings"]
     }
-    assert found >= {(name, *row) for name, row in ROWS.items()} | {("argmax", "desync", "torch.argmax")}
+    assert found >= {(name, *ROWS[name]) for name in names}
+    assert "argmax" not in names or ("argmax", "desync", "torch.argmax") in found
