@@ -5,7 +5,7 @@ import os
 import pytest
 import torch as plain
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from autotest import all_placement, autotest, dual, globaltest, raises, random, random_tensor, sbp, torch
 
@@ -215,16 +215,18 @@ def test_module(target):
     return dual(Counting, target)(size)(random_tensor(1, size))
 
 
-def sound_draw(p):
-    """Every rank draws the whole tensor from the same seed, and keeps its part."""
+def sound_draw(p, distort=plain.clone):
+    """Every rank draws for the whole tensor from the same seed, and keeps its part.
+
+    It needs no collective, which would be most of the time of thousands of draws.
+    """
     p = settled(p)
-    return like(p, plain.bernoulli(p.full_tensor()), placements=whole(p).placements).redistribute(
-        placements=p.placements
-    )
+    uniform = distribute_tensor(plain.rand(p.shape), p.device_mesh, p.placements, src_data_rank=None)
+    return like(p, (uniform.to_local() < distort(p.to_local())).to(p.dtype))
 
 
 def biased(p):
-    return sound_draw(whole(p) ** 1.4)
+    return sound_draw(p, lambda chances: chances**1.4)
 
 
 def flipped(p):
@@ -236,7 +238,7 @@ def beyond_support(p):
 
 
 def inexact_ends(p):
-    return sound_draw(whole(p).clamp(0.05, 0.95))
+    return sound_draw(p, lambda chances: chances.clamp(0.05, 0.95))
 
 
 def same_shards(p):
