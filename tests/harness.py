@@ -61,6 +61,12 @@ _FORKS = Forks(clean_env())
 warm_python = _FORKS.python
 
 
+def run_warm(line, **options):
+    """`subprocess.run` in a fork, for a test that chooses the streams itself."""
+    line, env = _FORKS.launch(line, clean_env())
+    return subprocess.run(line, env=env, **options)
+
+
 def start(arguments, folder, cold=False, **options):
     """Forked from a server that has imported torch, where that makes no difference; see `forking`.
 

@@ -107,7 +107,7 @@ def on_two_machines(machines, folders):
         write_test(folder, WAITING)
         torchrun = [BIN / "torchrun", "--nnodes=2", f"--node_rank={number}", "--master_addr=10.77.0.1"]
         line = ["ip", "netns", "exec", name, *torchrun, "-m", "pytest", *OPTIONS]
-        processes.append(start(line, folder, env=clean_env(GLOO_SOCKET_IFNAME="cable", OMP_NUM_THREADS="1")))
+        processes.append(start(line, folder, env=clean_env(GLOO_SOCKET_IFNAME="cable")))
     return processes
 
 

@@ -4,14 +4,18 @@ import json
 import shlex
 import sys
 
-from harness import BIN, CASES, finish, stand_in_env, start
+from harness import BIN, CASES, finish, stand_in_env, start, warm_python
 
-TRAIN = [sys.executable, str(CASES / "train_on_device.py")]
-ON_CPU = f"--reference=DEVICE=cpu {shlex.join(TRAIN)}"
+TRAIN = str(CASES / "train_on_device.py")
 
 
-def run_on_device(folder, command, *options, **variables):
-    line = [BIN / "autotest", command, "--import=stand_in", "--out=.", *options, "--", *TRAIN]
+def on_cpu():
+    return f"--reference=DEVICE=cpu {shlex.join([warm_python(), TRAIN])}"
+
+
+def run_on_device(folder, command, *options, cold=False, **variables):
+    python = sys.executable if cold else warm_python()
+    line = [BIN / "autotest", command, "--import=stand_in", "--out=.", *options, "--", python, TRAIN]
     return finish(start(line, folder, env=stand_in_env(STAND_IN_MISSING="float64", **variables)), folder)
 
 
@@ -20,7 +24,7 @@ def findings(run):
 
 
 def test_watching_waits_for_the_device_once_in_a_step(tmp_path):
-    run = run_on_device(tmp_path, "watch", "--ranks=2", PLAN="fsdp")
+    run = run_on_device(tmp_path, "watch", "--ranks=2", cold=True, PLAN="fsdp")
     assert run.status == 0, run.output
     assert [json.loads(path.read_text()) for path in tmp_path.glob("waits-*")] == [[1, 1, 1, 1]] * 2
 
@@ -31,12 +35,12 @@ def test_watch_finds_a_kernel_that_is_wrong_on_one_device(tmp_path):
 
 
 def test_a_script_on_the_device_compares_with_one_on_the_cpu(tmp_path):
-    run = run_on_device(tmp_path, "compare", ON_CPU)
+    run = run_on_device(tmp_path, "compare", on_cpu())
     assert run.status == 0 and "tensors in 4 step(s)" in run.output, run.output
 
 
 def test_compare_finds_a_wrong_kernel(tmp_path):
-    run = run_on_device(tmp_path, "compare", ON_CPU, STAND_IN_WRONG="addcdiv")
+    run = run_on_device(tmp_path, "compare", on_cpu(), STAND_IN_WRONG="addcdiv")
     assert run.status == 1 and findings(run) == [("optimizer", "0.weight")], run.output
 
 

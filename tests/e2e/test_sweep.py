@@ -6,12 +6,11 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 import termios
 from importlib.metadata import version
 
 import pytest
-from harness import BIN, CASES, clean_env, finish, leftovers, run_command, run_scripts, start, wait_for
+from harness import BIN, CASES, finish, leftovers, run_command, run_scripts, run_warm, start, wait_for
 
 OWN = ("--ops-from=own_ops.py", "--cases=30")
 
@@ -110,7 +109,7 @@ def test_a_terminal_gets_a_bar_and_modules_come_on_request(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     line = [BIN / "autotest", "sweep", "nn.Linear", "arange", "--modules", "--cases=6", "--out=."]
-    subprocess.run(line, cwd=tmp_path, env=clean_env(), stdout=theirs, timeout=300)
+    run_warm(line, cwd=tmp_path, stdout=theirs, timeout=300)
     shown = os.read(ours, 1 << 16).decode()
     assert "0%|" in shown
     assert "[1/2 ops]" not in shown

@@ -1,7 +1,8 @@
 """Start Python programs without the seconds that importing torch takes, by forking them from a server.
 
 The process that a test holds is then a small client. It has the program's streams and exit status, and passes
-signals on, but the program is not its child. torchrun runs as it is, and its ranks are clients too.
+signals on, but the program is not its child. torchrun and mpiexec run as they are, and their ranks are
+clients too.
 """
 
 import atexit
@@ -16,6 +17,8 @@ from pathlib import Path
 _HERE = Path(__file__).parent
 _BIN = Path(sys.executable).parent
 _SCRIPTS = {str(_BIN / name) for name in ("autotest", "pytest", "torchrun")}
+# Programs that start the rest of the line, with the number of words that are their own.
+_WRAPPERS = {str(_BIN / "mpiexec"): 3, "ip": 4}
 # Nothing of autotest is among these, so each launch imports it as a user's would.
 _MODULES = (
     "numpy.random",
@@ -76,13 +79,14 @@ class Forks:
 
     def launch(self, line, env):
         """The command line and environment of a fork, or the given ones where a fork would differ."""
-        arguments, path = _for_python(line), env.get("PYTHONPATH", "").split(os.pathsep)
+        wrapper = line[: _WRAPPERS.get(str(line[0]), 0)]
+        arguments, path = _for_python(line[len(wrapper) :]), env.get("PYTHONPATH", "").split(os.pathsep)
         customized = any(Path(folder, "sitecustomize.py").exists() for folder in path)
         if sys.platform != "linux" or not arguments or customized or _settings(env) != _settings(self._env):
             return line, env
         needs_op_db = _NEED_OP_DB.intersection(arguments) and "pytest" not in arguments
         python = self.python(*_OP_DB) if needs_op_db else self.python()
-        return [python, *arguments], {"PYTHON_EXEC": python, **env}
+        return [*wrapper, python, *arguments], {"PYTHON_EXEC": python, **env}
 
     def python(self, *modules):
         """The path of a stand-in for `python` that has imported torch and these modules."""

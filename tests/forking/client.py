@@ -11,10 +11,13 @@ import sys
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
+files = [0, 1, 2]
+if "PMI_FD" in os.environ:  # a rank's connection to mpiexec
+    files.append(int(os.environ["PMI_FD"]))
 connection = socket.socket(socket.AF_UNIX)
 connection.connect(sys.argv[1])
-socket.send_fds(connection, [b"."], [0, 1, 2])
-request = {"arguments": sys.argv[2:], "folder": os.getcwd(), "env": dict(os.environ)}
+socket.send_fds(connection, [b"."], [os.open("/proc/self/ns/net", os.O_RDONLY), *files])
+request = {"arguments": sys.argv[2:], "folder": os.getcwd(), "env": dict(os.environ), "files": files}
 connection.sendall(f"{json.dumps(request)}\n".encode())
 for number in FORWARDED:
     signal.signal(number, lambda received, _: connection.sendall(b"%d\n" % received))

@@ -6,6 +6,8 @@ It ends, with all that it has started, when its standard input closes. Each prog
 hands it the client's signals, and the client its exit status.
 """
 
+import ctypes
+import fcntl
 import gc
 import importlib.util
 import json
@@ -49,22 +51,39 @@ def serve(path):
 
 
 def keep(connection):
-    """Returns only in the program's process, with the client's streams in place and its request."""
-    _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+    """Returns only in the program's process, with its request and the client's files and network."""
+    _, (network, *files), _, _ = socket.recv_fds(connection, 1, 5)
+    join_network(network)
     with connection, connection.makefile() as messages:
         request = json.loads(messages.readline())
         if program := os.fork():
-            for stream in streams:
-                os.close(stream)
+            for file in files:
+                os.close(file)
             threading.Thread(target=forward_signals, args=(messages, program)).start()
             status = os.waitstatus_to_exitcode(os.waitpid(program, 0)[1])
             with suppress(ConnectionError):
                 connection.sendall(b"%d\n" % status)
             os._exit(0)
-    for number, stream in enumerate(streams):
-        os.dup2(stream, number)
-        os.close(stream)
+    place_files(files, request["files"])
     return request
+
+
+def join_network(network):
+    """The client may be in another network namespace than the server."""
+    is_own = os.path.samestat(os.fstat(network), os.stat("/proc/self/ns/net"))
+    if not is_own and ctypes.CDLL(None, use_errno=True).setns(network, 0):
+        raise OSError(ctypes.get_errno(), "cannot join the client's network namespace")
+    os.close(network)
+
+
+def place_files(files, numbers):
+    """By way of higher numbers, since a file may have come in under the number that another one needs."""
+    copies = [fcntl.fcntl(file, fcntl.F_DUPFD, max(numbers) + 1) for file in files]
+    for file in files:
+        os.close(file)
+    for number, copy in zip(numbers, copies, strict=True):
+        os.dup2(copy, number)
+        os.close(copy)
 
 
 def forward_signals(messages, program):
