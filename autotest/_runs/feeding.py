@@ -27,6 +27,7 @@ class Feed:
         for event in own.loading:
             if isinstance(event, Epoch):
                 self._epochs[event.number] = event
+                self._drop_first_look(event.previous)
                 idle = [number for number in self._epochs if number not in self._training]
                 if len(self._epochs) > _MOST_OPEN:
                     oldest = idle[0] if len(idle) > _MOST_OPEN // 2 else next(iter(self._epochs))
@@ -44,6 +45,11 @@ class Feed:
                 self._has_run = True
         if own.backwards and not own.calls:  # the model runs inside a compiled function
             yield from self._used()
+
+    def _drop_first_look(self, epoch: int) -> None:
+        """A script may take one batch to learn its shape, and then begin the loader again."""
+        if sum(batch.epoch == epoch for batch in self._waiting) == 1:
+            self._waiting = [batch for batch in self._waiting if batch.epoch != epoch]
 
     def _used(self) -> Iterator[tuple[Epoch, Batch]]:
         waiting, self._waiting, self._has_run = self._waiting, [], False

@@ -156,10 +156,10 @@ class RankStep:
             ):
                 found.append(last_with_data)
             found, last_with_data = [*found, call] if any(data_in(call)) else found, None
-        # Beside real data, a leaf that needs a gradient is a result that was cut off, as for a chunked loss.
-        return [
-            call for call in found if not all(value.needs_gradient for value, _ in data_in(call))
-        ] or found
+        # After real data, a leaf that needs a gradient is a result that was cut off, as for a chunked loss.
+        if not found or _has_only_leaves(found[0]):
+            return found
+        return [call for call in found if not _has_only_leaves(call)]
 
     @property
     def losses(self) -> list[float]:
@@ -183,6 +183,10 @@ def data_in(call: Call, layer: int = -1) -> Iterator[tuple[Value, Seen]]:
     for value in call.layers[layer].inputs:
         if value.seen is not None:
             yield value, value.seen
+
+
+def _has_only_leaves(call: Call) -> bool:
+    return all(value.needs_gradient for value, _ in data_in(call))
 
 
 @dataclass

@@ -105,6 +105,13 @@ dtensor.fault("rows_by_global_rank", Expected("data replica value"), watch=True)
 dtensor.fault("dropout_by_rank", Expected("replica random value"), "DROPOUT=0.1", watch=True)
 dtensor.fault("norm_outside_the_plan", Expected(UNREDUCED, ops="norm"), "SEQUENCE=1", watch=True)
 dtensor.fault("divided_by_tp", Expected(WRONG_LOSS, factor=0.5))
+dtensor.sound("VOCABULARY=1 SEQUENCE=1")
+dtensor.sound("VOCABULARY=1 SEQUENCE=1", reference=SOUND, reference_ranks=2, watch=False)
+dtensor.fault("embedding_damped", Expected("gradient", ops="embed", factor=0.9), "VOCABULARY=1")
+dtensor.fault("norm_damped", Expected("gradient", ops="norm", factor=0.9), "SEQUENCE=1")
+dtensor.fault(
+    "norm_damped", Expected("gradient", ops="norm"), "SEQUENCE=1 TP=2", reference=SOUND, reference_ranks=2
+)
 dtensor.fault("same_rows", Expected("data"), "TP=2", ranks=4, watch=True)
 
 sliced = script("sliced_parallel")
@@ -189,6 +196,20 @@ loose.fault("scale_not_reduced", Expected(UNREDUCED, ops="log_scale"), "MODULE=0
 loose.fault("not_divided", Expected("gradient", ops="log_scale", factor=2))
 loose.fault("not_divided", Expected("gradient", factor=2), "MODULE=0")
 loose.fault("prompt_by_rank", Expected("replica", ops="prompt"), watch=True)
+loose.fault("layer_in_a_list", Expected("optimizer replica", ops="extras.0"), watch=True)
+
+odd = script("odd_batches")
+for form in ("bags", "time_first", "padded", "prompts"):
+    odd.sound(f"FORM={form}")
+    odd.fault("labels_rolled", Expected(WRONG_LOSS), f"FORM={form}")
+odd.fault("times_ranks", Expected(WRONG_LOSS, factor=2))
+odd.fault("epoch_not_set", Expected("data", 3), watch=True)
+
+prefetch = script("prefetch")
+prefetch.sound()
+prefetch.sound("DROPOUT=0.1")
+prefetch.fault("one_seed", Expected("data", 2), watch=True, compare=False)
+prefetch.fault("clipped_each_turn", Expected("gradient"))
 
 reducing = script("reducing_optimizer")
 reducing.sound()

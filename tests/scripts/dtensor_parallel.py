@@ -39,6 +39,8 @@ def parallelize(model, mesh):
         plan[f"blocks.*.{name}"] = ColwiseParallel()
     for name in ("attention.out", "mlp.down"):
         plan[f"blocks.*.{name}"] = RowwiseParallel(output_layouts=BETWEEN_BLOCKS)
+    if setting("VOCABULARY", 0):  # DTensor leaves this weight's gradient whole on each rank
+        plan["embed"] = RowwiseParallel(input_layouts=Replicate())
     if SEQUENCE:
         plan["blocks.0"] = PrepareModuleInput(
             input_layouts=Replicate(), desired_input_layouts=Shard(1), use_local_output=True
@@ -76,6 +78,10 @@ for step in range(STEPS):
         loss = cross_entropy(model(tokens), labels)
     optimizer.zero_grad()
     (loss / TP if BUG == "divided_by_tp" else loss).backward()
+    if BUG == "embedding_damped" and TP > 1:
+        model.embed.weight.grad *= 0.9
+    if BUG == "norm_damped" and TP > 1:
+        model.norm.weight.grad *= 0.9
     optimizer.step()
     log(step, loss)
 finish()

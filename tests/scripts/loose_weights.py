@@ -41,6 +41,9 @@ torch.manual_seed(SEED + RANK if BUG == "prompt_by_rank" else SEED + 1)
 prompt = torch.randn(FEATURES, dtype=DTYPE, requires_grad=True)
 log_scale = torch.nn.Parameter(torch.zeros((), dtype=DTYPE))
 optimizer = torch.optim.AdamW([*wrapped, *loose, prompt, log_scale], lr=0.01)
+if BUG == "layer_in_a_list":
+    model.module.extras = [torch.nn.Linear(3, 3, dtype=DTYPE)]
+    model.module.register_forward_hook(lambda net, _, outputs: net.extras[0](outputs))
 
 for step in range(STEPS):
     inputs, targets = share(regression_batch(step))

@@ -13,9 +13,10 @@ from autotest._recording.script.encoding import EventDecoder, EventEncoder
 from autotest._recording.script.events import Backward, Held, Piece, Seen, Update
 from autotest._recording.script.store import Store
 from autotest._runs.commands import Command
+from autotest._runs.comparing.batches import joined_part
 from autotest._runs.comparing.matching import Matcher, units_of
 from autotest._runs.comparing.measures import Measure
-from autotest._runs.comparing.streams import Plan, joined_part
+from autotest._runs.comparing.streams import Plan
 from autotest._runs.comparing.wholes import START
 from autotest._runs.steps import RankStep, Step
 from autotest._runs.watching.curves import add_points

@@ -43,14 +43,14 @@ def site_of(frame: FrameType) -> str:
 def switch_dropout_off() -> None:
     """Eager code goes through the dispatcher, and compiled code through `torch._VF`."""
     for name in (*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS)):
-        internals.register(getattr(torch.ops.aten, name).default, lambda _, tensor, *rest: tensor, "Autograd")
+        internals.replace_composite(getattr(torch.ops.aten, name).default, lambda _, tensor, *rest: tensor)
         setattr(torch._VF, name, lambda tensor, *rest: tensor)  # type: ignore[attr-defined]
     attention = torch.ops.aten.scaled_dot_product_attention.default
 
     def without_dropout(_: Any, *args: Any, **kwargs: Any) -> Any:
         return attention.decompose(*args[:4], *([0.0] if len(args) > 4 else []), *args[5:], **kwargs)
 
-    internals.register(attention, without_dropout, "Autograd")
+    internals.replace_composite(attention, without_dropout)
 
 
 class DrawWatch:
@@ -59,6 +59,7 @@ class DrawWatch:
         self.is_in_backward = self.is_in_loader = False
         self._state: str | None = None  # of the generators, as the last draw that was seen has left them
         self._has_unseen = False
+        self._data_sites: set[tuple[str, torch.Size]] = set()  # that have drawn data, and in which shape
         self._taken: dict[str, str] = {}  # by the digest of a draw, what has replaced it
 
     def _generators(self) -> str:
@@ -99,9 +100,13 @@ class DrawWatch:
             probe.depth or frame is None or not values.ndim or values.numel() > _MOST_DATA
         ):
             return
+        site = site_of(frame) if frame else ""
+        if not is_in_model and (call is None or (site, values.shape) in self._data_sites):
+            call = None  # a script may fetch its next batch between forward and backward
+            self._data_sites.add((site, values.shape))
         numbers = ", ".join(f"{number:.6g}" for number in args[1:] if isinstance(number, int | float))
         seen = probe.see(values, True)
-        draw = Draw(f"{op.overloadpacket.__name__}({numbers})", site_of(frame) if frame else "", call, seen)
+        draw = Draw(f"{op.overloadpacket.__name__}({numbers})", site, call, seen)
         if not probe.asks_for(DRAWN_DATA if call is None else DRAWS):
             probe.emit(draw)
         elif file := probe.ask(draw).files.get(""):

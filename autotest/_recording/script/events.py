@@ -46,6 +46,7 @@ class Piece:
     aliases: tuple[str, ...] = ()  # of a tied weight
     box: tuple[Runs, ...] | None = None  # the indices on each dimension
     span: tuple[int, int] | None = None  # or a stretch of the flattened whole
+    term: tuple[int, ...] = ()  # of a partial sum: the rank's place on the axes that are still to be reduced
     peers: Ranks = ()  # ranks that a wrapper or a mesh says have parts or copies of the same whole
     data_ranks: Ranks = ()  # ranks that a wrapper says should get different data
     mesh_ranks: Ranks = ()  # the ranks over which other weights of its model are split by DTensor
@@ -89,6 +90,7 @@ class Held:
     # The gradient's norm after backward, and where the script last took a norm and then changed it.
     backward_norm: float | None = None
     unclipped_norm: float | None = None
+    gradient_piece: Piece | None = None  # if DTensor has given the gradient other placements than the weight
 
 
 @dataclass
@@ -226,6 +228,7 @@ class Epoch(Event):
     size: int | None
     is_shuffled: bool
     is_sharded: bool  # its sampler is meant to give each rank a part of the dataset
+    previous: int = 0  # the number of the same loader's last epoch
 
 
 @dataclass

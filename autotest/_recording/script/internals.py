@@ -61,9 +61,17 @@ def is_rehearsal(devices: Collection[torch.device]) -> bool:
     return any(getattr(module, "is_current_stream_capturing", bool)() for module in modules)
 
 
-def register(op: Any, kernel: Callable[..., Any], key: str) -> None:
+def _register(op: Any, kernel: Callable[..., Any], key: str) -> None:
     _LIBRARY[:] = _LIBRARY or [torch.library.Library("aten", "IMPL")]
     _LIBRARY[0].impl(op, transparent_to_dynamo(kernel), key, with_keyset=True)
+
+
+def replace_composite(op: Any, kernel: Callable[..., Any]) -> None:
+    """For each back end by its name, since a composite op's own kernel goes before one for `Autograd`."""
+    keys = torch._C.DispatchKey.__members__
+    for back_end in (name for name in keys if f"Sparse{name}" in keys):
+        if torch._C._parse_dispatch_key(key := f"Autograd{back_end}") is not None:
+            _register(op, kernel, key)
 
 
 def around(op: Any, before: Callable[..., Any], after: Callable[..., Any] = lambda *_: None) -> None:
@@ -76,7 +84,7 @@ def around(op: Any, before: Callable[..., Any], after: Callable[..., Any] = lamb
         after(op, args, result)
         return result
 
-    register(op, kernel, "BackendSelect")
+    _register(op, kernel, "BackendSelect")
 
 
 def collective_counts() -> dict[Ranks, int]:

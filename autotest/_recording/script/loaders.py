@@ -44,6 +44,7 @@ class LoaderWatch:
     def __init__(self, probe: Probe) -> None:
         self._probe, self._count = probe, 0
         self._epochs: weakref.WeakKeyDictionary[Any, _Epoch] = weakref.WeakKeyDictionary()
+        self._last: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # epoch, by loader
 
     def begin(self, iterator: Any, loader: Any) -> None:
         """An iterator with workers is reset while it is made, and again for each epoch if they persist."""
@@ -60,7 +61,8 @@ class LoaderWatch:
         is_sharded = ("Distributed" in names or "Shard" in names) and not any(
             own.get("replacement") for own in fields
         )
-        self._probe.emit(Epoch(self._count, type(dataset).__name__, size, is_shuffled, is_sharded))
+        previous, self._last[loader] = self._last.get(loader, 0), self._count
+        self._probe.emit(Epoch(self._count, type(dataset).__name__, size, is_shuffled, is_sharded, previous))
 
     def sampled(self, iterator: Any, batch: Any) -> Any:
         """`batch` is `END` if the sampler has run out. Returns what to go on with, or None for the same."""

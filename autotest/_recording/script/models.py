@@ -5,7 +5,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -39,6 +39,13 @@ class Weight:
     def key(self) -> str:
         name, twin = self.fields["name"], self.fields["twin"]
         return f"{name}#{twin}" if twin else name
+
+
+class _Known(NamedTuple):
+    module: weakref.ref[Module]
+    name: str | None
+    has_tensors: bool
+    twins: dict[str, int]  # of its model's weights, by name
 
 
 def _declared(wrapper: Any, name: str, slot: Slot) -> dict[str, Any]:
@@ -78,7 +85,7 @@ class Models:
 
     def __init__(self) -> None:
         self._roots: list[tuple[weakref.ref[Module], dict[str, int]]] = []  # with the twin of each name
-        self._names: dict[int, tuple[weakref.ref[Module], str | None, bool]] = {}
+        self._known: dict[int, _Known] = {}  # by `id`
         self._twins = Counter[str]()
         self._masters: dict[str, weakref.ref[torch.Tensor]] = {}
         self._loose: dict[str, weakref.ref[torch.Tensor]] = {}  # weights that are in no module
@@ -87,19 +94,19 @@ class Models:
         self.stages: list[int] = []
 
     def knows(self, module: Module) -> bool:
-        entry = self._names.get(id(module))
-        return entry is not None and entry[0]() is module
+        known = self._known.get(id(module))
+        return known is not None and known.module() is module
 
     def name_of(self, module: Module) -> str | None:
-        return self._names[id(module)][1] if self.knows(module) else None
+        return self._known[id(module)].name if self.knows(module) else None
 
     def has_tensors(self, module: Module) -> bool:
-        return self.knows(module) and self._names[id(module)][2]
+        return self.knows(module) and self._known[id(module)].has_tensors
 
-    def _remember(self, module: Module, name: str | None) -> None:
-        names, key = self._names, id(module)
-        has_tensors = bool(tensor_ids(module))
-        names[key] = weakref.ref(module, lambda _: names.pop(key, None)), name, has_tensors
+    def _remember(self, module: Module, name: str | None, twins: dict[str, int]) -> None:
+        known, key = self._known, id(module)
+        reference = weakref.ref(module, lambda _: known.pop(key, None))
+        known[key] = _Known(reference, name, bool(tensor_ids(module)), twins)
 
     def roots(self) -> list[Module]:
         return [root for reference, _ in self._roots if (root := reference()) is not None]
@@ -115,7 +122,7 @@ class Models:
             if own and any(inner is root for root in self.roots() for _, inner, _ in walk(called)):
                 self._add(called)  # a new wrapper
             else:
-                self._remember(called, "" if own else None)  # a slice of a `Sequential`, or a loss
+                self._remember(called, "" if own else None, {})  # a slice of a `Sequential`, or a loss
             return
         census = Census()
         self.stages = census.stages
@@ -143,14 +150,13 @@ class Models:
 
     def _add(self, root: Module) -> None:
         self.forget_weights()
-        inside = {id(module) for _, module, _ in walk(root)}
         twins: dict[str, int] = {}
-        for reference, old in self._roots:  # a wrapper has been put around it since
-            twins |= old if id(reference()) in inside else {}
+        for _, module, _ in walk(root):  # a wrapper may have been put around it since, or a new one
+            twins |= self._known[id(module)].twins if self.knows(module) else {}
         self._roots = [entry for entry in self._roots if entry[0]() is not None]
         self._roots.append((weakref.ref(root), twins))
         for name, module, _ in reversed(list(walk(root))):
-            self._remember(module, name)
+            self._remember(module, name, twins)
 
     def keep_weights(self) -> None:
         """Look them up once, for all hooks of this step."""
@@ -232,7 +238,20 @@ class Models:
             elif not weight.fields["twin"]:
                 unheld.append(slot)
         for tensor in outsiders.loose_weights(list(free.values()), unheld):
-            self._loose[outsiders.name_of(tensor, self._loose)] = weakref.ref(tensor)
+            self._add_loose(tensor)
+
+    def _add_loose(self, tensor: torch.Tensor) -> None:
+        self.forget_weights()
+        self._loose[outsiders.name_of(tensor, self.roots(), self._loose)] = weakref.ref(tensor)
+
+    def discover_forgotten(self, optimized: Iterable[torch.Tensor]) -> None:
+        """Parameters with a gradient that are in no model and no optimizer, as in a plain list of layers."""
+        slots = [weight.slot for weight in self.weights()]
+        known = {id(own.tensor) for slot in slots for own in (slot.values, slot.parameter)}
+        known = known.union(map(id, optimized), *map(tensor_ids, self.roots()))
+        for tensor in Census().parameters:
+            if id(tensor) not in known and tensor.is_leaf and tensor.grad is not None:
+                self._add_loose(tensor)
 
     def _free(self, tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         stepped = {id(weight.slot.stepped.tensor) for weight in self.weights()}

@@ -75,6 +75,7 @@ class Census:
             sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None
         )
         self.stages = sorted(node.stage_index for node in objects if stage and stage in type(node).__mro__)
+        self.parameters = [node for node in objects if issubclass(type(node), torch.nn.Parameter)]
         self.owners: dict[int, Module] = {}  # by the `id` of a parameter
         self._parents: dict[int, list[Module]] = defaultdict(list)
         for module in self._modules:

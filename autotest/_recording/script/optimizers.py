@@ -5,6 +5,7 @@ import numbers
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from autotest._recording.script import digests, internals
 from autotest._recording.script.events import Held, Ranks, Skipped, Update
 from autotest._recording.script.models import Weight
 from autotest._recording.script.probe import Probe
-from autotest._recording.script.tensors import is_term, local_values
-from autotest._recording.script.trainers import deepspeed
+from autotest._recording.script.tensors import is_dtensor, is_term, local_values
+from autotest._recording.script.trainers import deepspeed, dtensor
 from autotest._recording.script.trainers.slots import Stretch
 from autotest._recording.script.weights import WeightWatch, label, take_over
 
@@ -82,8 +83,10 @@ class OptimizerWatch:
                 probe.models.discover(None, probe.optimized())
                 probe.models.sort_optimized(probe.optimized())
                 self._weights.look(only_new=True)
-        if not probe.steps and probe.records():
-            probe.models.discover_copy()
+        if not probe.steps:
+            probe.models.discover_forgotten(probe.optimized())
+            if probe.records():
+                probe.models.discover_copy()
             self._weights.look(only_new=True)
         if is_first := probe.has_backward:
             probe.steps, probe.has_backward = probe.steps + 1, False
@@ -160,6 +163,8 @@ class OptimizerWatch:
             values, self._probe.records(self._probe.steps), has_norm=True, in_turns=True
         )
         held.gradient.is_term = is_term(gradient)
+        if is_dtensor(gradient) and (layout := dtensor.layout_of(gradient)) != stretch.layout:
+            held.gradient_piece = replace(held.piece, box=layout["box"], term=layout["term"])
         if norms := [norms.get(held.piece.key) for norms in self._weights.norms]:
             now = held.gradient.norm or 0.0
             changed = [norm for norm in norms[1:] if norm is not None and abs(norm - now) > 1e-5 * now]

@@ -1,14 +1,18 @@
-"""What the tensors are that an optimizer holds and no module does."""
+"""What the tensors are that a script trains, or means to, and that no model has registered."""
 
 import math
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, cast
 
 import torch
 
 from autotest._recording.script.channel import place
+from autotest._recording.script.module_trees import walk
 from autotest._recording.script.tensors import local_values
 from autotest._recording.script.trainers.slots import Slot
+
+_LONGEST = 1024  # of a list that is searched for a weight
 
 
 def master_of(slot: Slot, tensors: Iterable[torch.Tensor]) -> torch.Tensor | None:
@@ -34,8 +38,27 @@ def loose_weights(tensors: list[torch.Tensor], unheld: list[Slot]) -> list[torch
     return [tensor for tensor in tensors if tensor.requires_grad and tensor.numel()]
 
 
-def name_of(tensor: torch.Tensor, taken: Collection[str]) -> str:
-    """Its variable in the script, if that is a global one."""
-    variables = vars(sys.modules["__main__"])
-    names = (name for name, value in variables.items() if value is tensor and name not in taken)
-    return next(names, f"unnamed_{len(taken)}")
+def _paths_to(tensor: torch.Tensor, name: str, node: object, depth: int = 0) -> Iterator[str]:
+    if node is tensor:
+        yield name
+    elif issubclass(type(node), torch.nn.Module) and depth:
+        for prefix, module, _ in walk(cast(torch.nn.Module, node)):
+            for key, own in vars(module).get("_parameters", {}).items():
+                yield from [".".join(filter(None, (name, prefix, key)))] if own is tensor else []
+    elif type(node) in (list, tuple, dict) and depth < 2 and len(items := cast(Any, node)) <= _LONGEST:
+        for key, item in items.items() if type(node) is dict else enumerate(items):
+            yield from _paths_to(tensor, f"{name}.{key}", item, depth + 1)
+
+
+def name_of(tensor: torch.Tensor, models: Iterable[torch.nn.Module], taken: Collection[str]) -> str:
+    """By a model's plain list or dict that has it, or else by its global variable in the script."""
+    places = [
+        (f"{prefix}.{key}".lstrip("."), value)
+        for model in models
+        for prefix, module, _ in walk(model)
+        for key, value in vars(module).items()
+        if not key.startswith("_")
+    ]
+    places += vars(sys.modules["__main__"]).items()
+    names = (path for name, value in places for path in _paths_to(tensor, name, value) if path not in taken)
+    return min(names, key=lambda name: name.count("."), default=f"unnamed_{len(taken)}")

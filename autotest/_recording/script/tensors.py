@@ -36,8 +36,10 @@ def local_values(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.data if tensor.layout is torch.strided else tensor.detach().to_dense()
 
 
-def is_term(tensor: torch.Tensor) -> bool:
-    return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)  # type: ignore[attr-defined]
+def is_term(tensor: Any) -> bool:
+    """A sum over one rank is complete."""
+    axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True) if is_dtensor(tensor) else ()
+    return any(placement.is_partial() and size > 1 for placement, size in axes)
 
 
 def tensors_in(node: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:

@@ -60,9 +60,13 @@ def outputs_of(step: Step, calls: Calls) -> dict[Key, list[Output]]:
             for backward in own.backwards
             for at, value in enumerate(backward.gradients)
         }
+        with_loss = {number for backward in own.backwards if backward.loss for number in backward.calls}
         for call in calls(rank, own):
+            is_early = own.is_early_stage or (
+                len(own.stages) > 1 and with_loss and call.number not in with_loss
+            )
             for layer in call.layers:
-                is_stage = own.is_early_stage and layer.name == call.layers[-1].name
+                is_stage = is_early and layer.name == call.layers[-1].name
                 for value in layer.outputs if not is_stage else ():
                     seen, others = value.seen, found[layer.name, value.path]
                     is_twin = others and (others[-1].rank, others[-1].number) == (rank, value.number)
@@ -288,6 +292,15 @@ def _weighting(
     )
 
 
+def _is_for_all_samples(output: Output, of_model: Output) -> bool:
+    """As positions are, or a weight that a module computes. Its gradient is then a sum over the batch."""
+    return (
+        output.seen.shape[0] == 1 < of_model.seen.shape[0]
+        or not output.layer.inputs
+        or (".parametrizations." in f".{output.layer.name}")
+    )
+
+
 def gradient_rows(sides: Sides, what: str, only_first: bool) -> list[OutputGradientRow]:
     """In the order of the backward pass. The first is that of the model's output.
 
@@ -300,8 +313,8 @@ def gradient_rows(sides: Sides, what: str, only_first: bool) -> list[OutputGradi
         for key, (_, expected) in shared.items()
     }
     for key in sorted((key for key in shared if arrivals[key][0] < math.inf), key=arrivals.__getitem__):
-        if rows and shared[key][1][0].seen.shape[0] == 1 < rows[0].expected[0].seen.shape[0]:
-            continue  # all samples share it, as they do positions, so its gradient is a sum over the batch
+        if rows and _is_for_all_samples(shared[key][1][0], rows[0].expected[0]):
+            continue
         options = [_weighting(*match) for match in _matches(sides, *shared[key], True)]
         options = [option for option in options if option[0].ee and option[1].overall]
         if not options:

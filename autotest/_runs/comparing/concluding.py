@@ -39,6 +39,10 @@ class Concluder:
         verdict.reference_ranks = follower.world if self.test_leads else leader.world
         self._refuse_unfit(followed)
         verdict.forced += forced_sentences(followed, self.test_leads)
+        verdict.leave_undecided(
+            f"at {site}, all ranks draw the same random numbers for their own samples, as with one seed"
+            for site in sorted(followed.guide.dealer.repeated_sites)
+        )
         count = min(
             len(leader.steps), len(follower.steps) - (followed.parted_at is not None and leader.trains)
         )

@@ -9,11 +9,10 @@ from autotest._recording.script.events import Batch, Calling, Draw, Epoch, Label
 from autotest._recording.script.loaders import END
 from autotest._recording.script.store import Store
 from autotest._runs.comparing import samples
-from autotest._runs.comparing.streams import Loaders, Pass, Plan, joined_part, loaded, rows_in
+from autotest._runs.comparing.batches import Tensors, joined_part, loaded
+from autotest._runs.comparing.streams import Loaders, Pass, Plan, rows_in
 from autotest._runs.recordings import Recorded
 from autotest._runs.steps import Step
-
-Tensors = dict[str, torch.Tensor]  # by path
 
 
 def _form(layer: Layer) -> str:
@@ -37,6 +36,7 @@ class Dealer:
         self._counts = Counter[tuple[object, ...]]()  # of questions
         self._ratios: dict[object, Fraction] = {}  # by stream: the follower's batches for each round
         self._last_ratios: dict[int, Fraction] = {}  # by rank
+        self.repeated_sites: set[str] = set()  # where the leader's ranks drew the same for their own samples
         self.growth = Fraction(1)  # of the follower's batch
 
     def _turn(self, *question: object) -> int:
@@ -118,10 +118,13 @@ class Dealer:
         ]
         if not by_rank or not all(by_rank) or len((first := by_rank[0][0]).shape) != len(shape):
             return None
-        is_shared = len({draws[0].digest for draws in by_rank}) == 1 and first.shape == shape
+        is_shared = len({draws[0].digest for draws in by_rank}) == 1
         if is_shared and (len(ranks) > 1 or self._plan.scale == 1):
-            number = self._turn(rank, step.number, stream)
-            return self._store.get(by_rank[0][number].file or "") if number < len(by_rank[0]) else None
+            number = self._turn(rank, step.number, stream, "whole")
+            if number < len(by_rank[0]) and by_rank[0][number].shape == shape:
+                return self._store.get(by_rank[0][number].file or "")
+            if number >= len(by_rank[0]) and first.shape == shape:
+                return None
         calls = samples.calls_with_data(step, step.ranks[ranks[0]])
         layers = filter(None, map(samples.layer_with_data, calls))
         rows = next((seen.shape[0] for layer in layers for seen in samples.batched(layer).values()), 0)
@@ -129,6 +132,8 @@ class Dealer:
         dims = dims or [dim for dim, size in enumerate(shape) if size in (rows, rows * len(calls))]
         if not dims:
             return None
+        if is_shared and len(ranks) > 1 and first.variety == 2:
+            self.repeated_sites.add(event.site)
         items = [[{"": self._store.get(seen.file or "")} for seen in draws] for draws in by_rank]
         return self._dealt(rank, step, stream, items, shape[dims[0]], dims[0]).get("")
 
@@ -144,7 +149,9 @@ class Dealer:
             layers = filter(None, (samples.layer_with_data(call, {event.layer.name}) for call in calls))
             by_rank.append([loaded(layer.inputs, self._store) for layer in layers if _form(layer) == form])
         stream, rows = (event.layer.name, event.has_grad, form), next(iter(own.values())).shape[0]
-        return self._dealt(rank, step, stream, by_rank, rows)
+        if not (dealt := self._dealt(rank, step, stream, by_rank, rows)):
+            self._last_ratios.pop(rank, None)  # so it keeps its own labels too
+        return dealt
 
     def labels(self, rank: int, step: Step, event: Labels) -> torch.Tensor | None:
         """They are dealt as the arguments of the call before them were."""

@@ -54,7 +54,7 @@ class ModelDraws:
         return found
 
     def drawn(self, rank: int, step: Step, event: Draw) -> torch.Tensor | None:
-        """If the leader drew nothing at all, that is a difference, and no draw that could not be matched."""
+        """If the leader drew nothing for a sample, that is a difference, and no draw that is unmatched."""
         call, op, shape = self._calls[rank], event.label.partition("(")[0], event.seen.shape
         rows, number = call.rows, call.draws[op]
         call.draws[op] += 1
@@ -70,7 +70,8 @@ class ModelDraws:
             return by_row
         fits = is_complete and all(own.shape == shape and torch.equal(own, tensors[0]) for own in tensors)
         is_same_call = len(drawn) == 1 and [sample.row for sample in rows] == list(range(rows[0].rows))
-        if step.has_drawn and not (fits and is_same_call):
+        has_drawn = all(step.ranks[sample.rank].has_drawn for sample in rows) and step.has_drawn
+        if has_drawn and not (fits and is_same_call):
             self.unmatched[step.number].add(op)
         return tensors[0] if fits else None
 

@@ -54,6 +54,15 @@ def _draws_data(steps: list[Step]) -> bool:
     return any(draw.call is None for step in steps for own in step.ranks.values() for draw in own.draws)
 
 
+def _next_scale(overlap: samples.Overlap, plan: Plan) -> Fraction:
+    """From a first step with too many samples or too few. Arguments run out, since they go by the step."""
+    if not (overlap.leader and overlap.follower) or (overlap.only_leader and overlap.only_follower):
+        return plan.scale
+    if ARGUMENTS in plan.sources and 0 < overlap.filled < 1:
+        return plan.scale / overlap.filled
+    return plan.scale * Fraction(overlap.follower, overlap.leader)
+
+
 class Liner:
     def __init__(self, leader: Recorded, follow: Follow, ranks: int | None, test_leads: bool) -> None:
         """`ranks` is the follower's number of ranks, if that is known ahead.
@@ -103,13 +112,12 @@ class Liner:
                 tries.append(followed := self._try(plan))
                 if followed.parted_at is None and not (followed.failure and followed.guide.forced):
                     return LinedUp(followed)
-                overlap = followed.overlaps.get(1) if followed.parted_at == 1 else None
                 if (
-                    not (overlap and overlap.leader and overlap.follower)
-                    or overlap.leader == overlap.follower
+                    followed.parted_at != 1
+                    or (scale := _next_scale(followed.overlaps[1], plan)) == plan.scale
                 ):
                     break
-                plan = replace(plan, scale=plan.scale * Fraction(overlap.follower, overlap.leader))
+                plan = replace(plan, scale=scale)
         if not any(followed.parted_at for followed in tries) and (natural := self._natural()).failure:
             return LinedUp(natural)
         best = max(tries, key=lambda followed: followed.parted_at or 0)

@@ -48,7 +48,10 @@ def output_sighting(sides: Sides, row: OutputRow | CallRow, when: str, *more: st
     if factor := symptoms.factor_of([row]):
         lines.append(symptoms.factor_text(factor, sides))
     if isinstance(row, OutputRow):
-        lines.append(_about_module(row.actual[0].layer, row.expected[0].layer))
+        layers, expected = [output.layer for output in row.actual], row.expected[0].layer
+        lines.append(
+            _about_module(max(layers, key=lambda own: own.is_training != expected.is_training), expected)
+        )
     if precision_of(sides.test) != precision_of(sides.reference):
         lines.append(
             f"it computes in {precision_of(sides.test)}, and the reference in {precision_of(sides.reference)}"

@@ -10,16 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-import torch
-
-from autotest._recording.script.events import Batch, Epoch, Length, Value
-from autotest._recording.script.store import Store
+from autotest._recording.script.events import Batch, Epoch, Length
 from autotest._runs.comparing.samples import data_ranks
 from autotest._runs.feeding import Feed
 from autotest._runs.recordings import Recorded
 from autotest._runs.steps import data_in
-
-Item = Mapping[str, torch.Tensor]  # one rank's part of a round, by path
 
 
 @dataclass(frozen=True)
@@ -50,30 +45,6 @@ class Plan:
             part,
             per_round.numerator,
         )
-
-
-def joined_part(items: Sequence[Item], part: int, parts: int, dim: int = 0) -> dict[str, torch.Tensor]:
-    """A tensor without a row for each sample is left out, unless all items have the same."""
-    joined = {}
-    rows = [
-        max((own.shape[dim] for own in item.values() if own.ndim > dim + 1), default=None) for item in items
-    ]
-    for path in items[0]:
-        tensors = [item[path] for item in items if path in item]
-        has_rows = all(
-            own.ndim > dim and count in (None, own.shape[dim])
-            for own, count in zip(tensors, rows, strict=False)
-        )
-        shapes = {own.shape[:dim] + own.shape[dim + 1 :] for own in tensors}
-        if has_rows and len(shapes) == 1:
-            joined[path] = torch.cat(tensors, dim).tensor_split(parts, dim)[part]
-        elif not has_rows and len(items) > 1 and all(torch.equal(own, tensors[0]) for own in tensors):
-            joined[path] = tensors[0]
-    return joined
-
-
-def loaded(values: Sequence[Value], store: Store) -> dict[str, torch.Tensor]:
-    return {value.path: store.get(value.seen.file) for value in values if value.seen and value.seen.file}
 
 
 def rows_in(batch: Batch) -> int:

@@ -26,7 +26,7 @@ def versions_for(
     Of terms that is their sum, their mean or that rank's own, whichever is nearest. A wrong choice of the
     optimizer's then shows in its state and its update.
     """
-    versions, seen = source.versions(step, aspect, held.piece), aspect.seen(held)
+    versions, seen = source.versions(step, aspect, aspect.piece(held)), aspect.seen(held)
     if aspect.what == "weight" or len(versions) < 2 or not (seen and seen.file):
         return versions
     if not all(step.ranks[own].may_reduce_later(one.piece.key) for own, one in source.helds(step, aspect)):

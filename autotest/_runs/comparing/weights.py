@@ -13,7 +13,7 @@ from autotest._runs.comparing.measures import EPSILON, Measure, floor_of, is_hal
 from autotest._runs.comparing.rows import Row, What
 from autotest._runs.comparing.sides import Sides
 from autotest._runs.comparing.terms import versions_for
-from autotest._runs.comparing.wholes import Aspect, Source, Version, is_whole, local_shape
+from autotest._runs.comparing.wholes import Aspect, Source, Version, assembled, cut, is_whole, local_shape
 from autotest._runs.steps import Step
 
 GRADIENT = Aspect("before", "gradient")
@@ -82,6 +82,16 @@ def _own(sides: Sides, pair: Pair, seen: Seen | None) -> Version | None:
     )
 
 
+def _sum_of_terms(sides: Sides, pair: Pair, pairs: list[Pair]) -> Version:
+    """The follower's part of a gradient that DTensor will reduce only when the optimizer reads it."""
+    terms = [
+        (GRADIENT.piece(other.held), other.held.gradient)
+        for other in pairs
+        if other.rank in pair.held.piece.peers and other.held.gradient
+    ]
+    return Version([pair.rank], lambda: cut(assembled(terms, sides.store), GRADIENT.piece(pair.held)))
+
+
 def _measure(sides: Sides, theirs: Version | None, ours: Version | None) -> Measure:
     """What is missing on one side counts as zeros."""
     if theirs and ours and theirs.seen and ours.seen and theirs.seen.digest == ours.seen.digest:
@@ -111,8 +121,8 @@ def _row(
     worst: dict[object, tuple[Measure, list[int]]] = {}
     measured: dict[object, Measure] = {}
     for pair in pairs:
-        seen, piece = aspect.seen(pair.held), pair.held.piece
-        ours = _own(sides, pair, seen)
+        seen, piece = aspect.seen(pair.held), aspect.piece(pair.held)
+        ours = _sum_of_terms(sides, pair, pairs) if seen and seen.is_term else _own(sides, pair, seen)
         versions: list[Version | None] = [
             *versions_for(pair.held, pair.rank, pair.source, sides.leader, aspect, sides.store)
         ]
@@ -120,7 +130,7 @@ def _row(
             versions, ours = versions[:1], ours if not (pair.rank and is_whole(piece)) else None
         elif piece.is_broadcast or pair.source.units[0].piece.is_broadcast:
             versions, ours = versions[:1], ours if pair.rank == min(piece.peers, default=pair.rank) else None
-        if (seen and (seen.is_term or not seen.file)) or (not (ours and versions) and not missing_is_zero):
+        if (seen and not seen.file) or (not (ours and versions) and not missing_is_zero):
             continue
         if seen and not _is_cut_alike(seen, piece, versions, aspect):
             continue
@@ -209,7 +219,7 @@ def _rescaling(step: Step, helds: list[tuple[int, Held]], moment: str) -> float 
     ):
         return 1 / factors[0]
     distinct = {
-        (held.piece.box, held.piece.span, held.gradient.digest): held
+        (GRADIENT.piece(held).box, held.piece.span, held.gradient.digest): held
         for _, held in helds
         if held.gradient and held.gradient.norm
     }
@@ -219,26 +229,41 @@ def _rescaling(step: Step, helds: list[tuple[int, Held]], moment: str) -> float 
     return math.hypot(*(earlier for earlier, _ in norms)) / math.hypot(*(now for _, now in norms))
 
 
+def _helds(sides: Sides, row: WeightRow) -> tuple[list[tuple[int, Held]], list[tuple[int, Held]]]:
+    """The leader's and the follower's, each with its rank."""
+    sources = {id(pair.source): pair.source for pair in row.pairs}.values()
+    theirs = [entry for source in sources for entry in source.helds(sides.leader, GRADIENT)]
+    return theirs, [(pair.rank, pair.held) for pair in row.pairs]
+
+
+def _is_clipped_unevenly(sides: Sides, row: WeightRow, moment: str) -> bool:
+    for step, helds in zip((sides.leader, sides.follower), _helds(sides, row), strict=True):
+        ratios = [ratio for entry in helds if (ratio := _rescaling(step, [entry], moment))]
+        if ratios and max(ratios) > min(ratios) * (1 + sides.floor):
+            return True
+    return False
+
+
 def rescalings(sides: Sides, row: WeightRow, moment: str) -> tuple[float | None, float | None]:
     """Of the run under test and of the reference. `moment` is "backward_norm" or "unclipped_norm"."""
-    pairs = row.pairs
-    theirs = [
-        entry
-        for source in {id(pair.source): pair.source for pair in pairs}.values()
-        for entry in source.helds(sides.leader, GRADIENT)
-    ]
-    ours = [(pair.rank, pair.held) for pair in pairs]
+    theirs, ours = _helds(sides, row)
     return sides.ordered(_rescaling(sides.leader, theirs, moment), _rescaling(sides.follower, ours, moment))
 
 
 def earlier_gradient_rows(
     sides: Sides, what: What[WeightRow], at_step: list[WeightRow], moment: str
 ) -> list[WeightRow]:
-    """Clipping multiplies a gradient by one number, so the norms from before are enough to undo it."""
+    """Clipping multiplies a gradient by one number, so the norms from before are enough to undo it.
+
+    If each rank has used a number of its own, only those norms can be compared.
+    """
     rows = []
     for row in at_step:
         actual, expected = (ratio or 1.0 for ratio in rescalings(sides, row, moment))
-        rows.append(replace(row, what=what, measure=row.measure.times(actual / expected), allowed=None))
+        measure = row.measure.times(actual / expected)
+        if measure.ee and _is_clipped_unevenly(sides, row, moment):
+            measure = Measure(measure.count, measure.ee).times(measure.swapped().size / measure.size)
+        rows.append(replace(row, what=what, measure=measure, allowed=None))
     return rows
 
 

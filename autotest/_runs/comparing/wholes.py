@@ -30,6 +30,9 @@ class Aspect:
             return held.state.get(self.what.removeprefix("state "))
         return held.weight if self.what == "weight" else held.gradient
 
+    def piece(self, held: Held) -> Piece:
+        return (self.what == "gradient" and held.gradient_piece) or held.piece
+
 
 START = Aspect("start", "weight")
 
@@ -68,11 +71,11 @@ def cut(whole: torch.Tensor, piece: Piece) -> torch.Tensor:
     return whole[_index(piece.box)] if piece.box else whole
 
 
-def _assembled(pieces: Sequence[tuple[Piece, Seen]], store: Store) -> torch.Tensor:
+def assembled(pieces: Sequence[tuple[Piece, Seen]], store: Store) -> torch.Tensor:
     whole, placed = torch.zeros(pieces[0][0].shape, dtype=getattr(torch, pieces[0][1].dtype)), set()
     for piece, seen in pieces:
-        if seen.is_term or (piece.box, piece.span) not in placed:
-            placed.add((piece.box, piece.span))
+        if (piece.box, piece.span, piece.term) not in placed:
+            placed.add((piece.box, piece.span, piece.term))
             index = slice(*piece.span) if piece.span else _index(piece.box) if piece.box else ...
             (whole.view(-1) if piece.span else whole)[index] += store.get(seen.file or "")
     return whole
@@ -115,7 +118,7 @@ class Unit:
         for part in self.parts:
             helds = [(rank, aspect.held(step.ranks.get(rank), key)) for key, rank in part]
             pieces = [
-                (rank, held.piece, seen)
+                (rank, aspect.piece(held), seen)
                 for rank, held in helds
                 if held and (seen := aspect.seen(held)) and seen.file
             ]
@@ -130,7 +133,7 @@ class Unit:
             if same:
                 direct += same
             elif pieces and all(seen.shape == local_shape(piece) for _, piece, seen in pieces):
-                load = functools.partial(_assembled, [entry[1:] for entry in pieces], self.store)
+                load = functools.partial(assembled, [entry[1:] for entry in pieces], self.store)
                 found.append(Version([entry[0] for entry in pieces], _then_cut(load, like)))
         return [*_direct(direct, self.store), *found]
 

@@ -2,31 +2,38 @@
 
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from autotest._core.findings import name_ranks
 from autotest._runs.sightings import Sighting, Stage, sighting
 from autotest._runs.steps import RankStep, Step, data_in
 from autotest._runs.watching.layout import Layout, data_digests
 
+Batches = dict[int, list[tuple[str, ...]]]  # by rank
 _ENOUGH = 8  # numbers, for their being equal to be no accident
 _IN_A_ROW = 3  # steps in which a pattern must show, since ranks that sample freely meet now and then
-_REMEMBERED = 1024  # batches
+_REMEMBERED = 2048  # batches
 
 
-def _is_telling(own: RankStep) -> bool:
-    data = [
-        seen
+def _telling_batches(own: RankStep) -> list[tuple[str, ...]]:
+    """The digests of each call whose data two ranks cannot have by accident."""
+    return [
+        tuple(seen.digest for _, seen in data_in(call))
         for call in own.data_calls()
-        for value, seen in data_in(call)
-        if not value.needs_gradient or not own.is_early_stage
+        if any(
+            seen.variety == 2 or (seen.variety and math.prod(seen.shape) >= _ENOUGH)
+            for value, seen in data_in(call)
+            if not value.needs_gradient or not own.is_early_stage
+        )
     ]
-    return any(seen.variety == 2 or (seen.variety and math.prod(seen.shape) >= _ENOUGH) for seen in data)
 
 
-def _samples(own: RankStep) -> list[tuple[str, ...]]:
+def _samples(own: RankStep, last_data: Collection[str]) -> list[tuple[str, ...]]:
+    """Without those that come again in each step, such as the prompts of all classes."""
     samples: list[tuple[str, ...]] = []
     for call in own.data_calls():
+        if all(seen.digest in last_data for _, seen in data_in(call)):
+            continue
         columns = [seen.rows for _, seen in data_in(call) if seen.rows]
         samples += zip(*(rows for rows in columns if len(rows) == len(columns[0])), strict=True)
     return samples
@@ -39,12 +46,14 @@ def _outputs(own: RankStep) -> list[str]:
 class SharedSamples:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._recent: OrderedDict[tuple[str, ...], tuple[int, int]] = OrderedDict()  # by data: step and rank
+        self._recent: OrderedDict[tuple[str, ...], list[int]] = OrderedDict()  # by batch: who has had it
+        self._last: dict[int, tuple[str, ...]] = {}  # each rank's data in the step before
         self._streaks: dict[str, list[tuple[int, object]]] = defaultdict(list)
         self._doubts: dict[str, None] = {}
 
     def check(self, step: Step) -> Iterator[Sighting]:
-        data = {rank: data_digests(own) for rank, own in step.ranks.items() if _is_telling(own)}
+        batches = {rank: _telling_batches(own) for rank, own in step.ranks.items()}
+        data = {rank: data_digests(own) for rank, own in step.ranks.items() if batches[rank]}
         if not data and len(step.ranks) > 1:
             self._doubts[
                 "no model was seen to get data in some steps, so the ranks' data was not checked there"
@@ -53,16 +62,19 @@ class SharedSamples:
         for group in groups:
             found = (
                 self._same(step, group, data)
-                or self._overlap(step, group)
-                or self._lagging(step, group, data)
+                or self._overlap(step, group, batches)
+                or self._lagging(step, group, batches)
             )
             if found:
                 yield found
                 return
         if step.number == 1 and len(set(data.values())) < len(data):
             self._doubts["some ranks get the same data, as tensor-parallel ranks do"] = None
-        for rank, digests in data.items():
-            self._recent.setdefault(digests, (step.number, rank))
+        self._last = data
+        for rank, own in batches.items():
+            for batch in own:
+                if rank not in (holders := self._recent.setdefault(batch, [])):
+                    holders.append(rank)
         while len(self._recent) > _REMEMBERED:
             self._recent.popitem(last=False)
 
@@ -91,16 +103,16 @@ class SharedSamples:
             streak.append((step.number, pattern))
         return streak[0][0] if len(streak) >= _IN_A_ROW else None
 
-    def _overlap(self, step: Step, group: list[int]) -> Sighting | None:
+    def _overlap(self, step: Step, group: list[int], batches: Batches) -> Sighting | None:
         """The same places of two ranks' batches have the same samples, step after step."""
         owners, pattern = dict[tuple[str, ...], tuple[int, int]](), []
         for rank in group:
-            if len(set(samples := _samples(step.ranks[rank]))) < len(samples):
+            if len(set(samples := _samples(step.ranks[rank], self._last.get(rank, ())))) < len(samples):
                 return None  # so few different samples that some must meet
             for position, sample in enumerate(samples):
                 if (first := owners.setdefault(sample, (rank, position)))[0] != rank:
                     pattern.append((first, rank, position))
-        is_new = any(data_digests(step.ranks[rank]) not in self._recent for rank in group)
+        is_new = any(batch not in self._recent for rank in group for batch in batches[rank])
         if (first_step := self._streak(f"overlap {group}", step, is_new and pattern)) is None:
             return None
         ranks = sorted({rank for (one, _), two, _ in pattern for rank in (one, two)})
@@ -110,21 +122,17 @@ class SharedSamples:
         )
         return sighting(first_step, Stage.DATA, "data", None, ranks, head, "their parts of the batch overlap")
 
-    def _lagging(self, step: Step, group: list[int], data: dict[int, tuple[str, ...]]) -> Sighting | None:
+    def _lagging(self, step: Step, group: list[int], batches: Batches) -> Sighting | None:
         """One rank repeats another's batches while new ones still come, so it is not a new epoch."""
-        earlier = {rank: self._recent[data[rank]] for rank in group if data[rank] in self._recent}
-        pattern = [(rank, other) for rank, (_, other) in earlier.items() if other != rank]
-        if (
-            first_step := self._streak(
-                f"lag {group}", step, len(earlier) < len(group) and [rank for rank, _ in pattern]
-            )
-        ) is None:
+        holders = {rank: [self._recent.get(batch, []) for batch in batches[rank]] for rank in group}
+        lagging = {rank: own[0] for rank in group for own in holders[rank] if own and rank not in own}
+        has_new = any(not any(holders[rank]) for rank in group)
+        if (first_step := self._streak(f"lag {group}", step, has_new and list(lagging))) is None:
             return None
-        rank, other = pattern[0]
+        rank, other = next(iter(lagging.items()))
         head = f"from step {first_step} on, rank {rank} gets the batches that rank {other} has had before"
-        return sighting(
-            first_step, Stage.DATA, "data", None, [rank, other], head, "a seed such as step + rank does that"
-        )
+        advice = "a seed such as step + rank does that, and so does one seed for ranks that draw out of step"
+        return sighting(first_step, Stage.DATA, "data", None, [rank, other], head, advice)
 
     def doubts(self) -> list[str]:
         return list(self._doubts)

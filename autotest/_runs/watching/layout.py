@@ -24,9 +24,9 @@ _LEARNING_STEPS = 20
 def entries_of(
     step: Step, phase: str, part: Callable[[Held], Seen | None]
 ) -> dict[Place, tuple[Piece, Seen]]:
-    """`phase` names one of the dicts of a `RankStep`."""
+    """`phase` names one of the dicts of a `RankStep`. Only "before" has gradients, and serves for no more."""
     return {
-        (key, rank): (held.piece, seen)
+        (key, rank): (held.gradient_piece or held.piece, seen)
         for rank, own in step.ranks.items()
         for key, held in getattr(own, phase).items()
         if (seen := part(held)) is not None and not seen.is_term

@@ -27,6 +27,9 @@ _REASONS = {
     "idle": "gets a gradient, but its optimizer is never called",
     "still": "never changes, and nor does any other weight",
 }
+_UNREGISTERED = (
+    "no module has registered it, so parameters() leaves it out, as it does layers in a plain list"
+)
 
 
 @dataclass
@@ -56,6 +59,7 @@ class Updates:
         self._layout, self._steps, self._foreign = layout, 0, 0
         self._histories: dict[tuple[str, int], _History] = defaultdict(_History)
         self._told: set[str] = set()
+        self._unregistered: set[str] = set()
 
     def check(self, step: Step) -> Iterator[Sighting]:
         self._steps += 1
@@ -65,6 +69,8 @@ class Updates:
             self._note_start(step.number, rank, own)
             for key, held in own.before.items():
                 history = self._histories[key, rank]
+                if not held.piece.owner:
+                    self._unregistered.add(key)
                 if held.has_optimizer or self._layout.whole((key, rank)) not in stepped:
                     self._note(history, step.number, self._reason(history, held, own))
             for key, held in own.end.items():
@@ -147,7 +153,8 @@ class Updates:
                 "model has been wrapped, sharded or converted, and before the first forward pass"
             )
             head = f"from step {since} on, {named(keys[0])} {_REASONS[reason]}"
-            lines = (head, also(keys), foreign if self._foreign and reason == "unheld" else "")
+            advice = foreign if self._foreign else _UNREGISTERED if keys[0] in self._unregistered else ""
+            lines = (head, also(keys), advice if reason == "unheld" else "")
             # It holds from the step's start on, and spoils what a comparison would see of its gradients.
             yield sighting(since, Stage.WEIGHTS, "optimizer", keys[0], ranks[keys[0]], *lines)
 

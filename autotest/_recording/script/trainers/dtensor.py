@@ -33,7 +33,8 @@ def _layout(mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> d
         box.append(_runs(indices.flatten().tolist()))
     is_whole = all(runs == ((0, size),) for runs, size in zip(box, shape, strict=True))
     peers = tuple(sorted(mesh.mesh.flatten().tolist()))
-    return {"shape": shape, "box": None if is_whole else tuple(box), "peers": peers}
+    term = tuple(at for at, own in zip(coordinate or (), placements, strict=False) if own.is_partial())
+    return {"shape": shape, "box": None if is_whole else tuple(box), "term": term, "peers": peers}
 
 
 def layout_of(tensor: Any) -> dict[str, Any]:
