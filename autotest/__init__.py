@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotest._core.imports import collector_paused
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     import torch  # editors complete its names, which the dual one shares
