@@ -145,14 +145,19 @@ class RankStep:
         produced = {
             value.number for call in self.calls if call.number in fed for value in call.layers[-1].outputs
         }
+        taken = {
+            value.number for call in self.calls if call.number in fed for value in call.layers[-1].inputs
+        }
         found, last_with_data = [], None
         for call in self.calls:
             inputs = call.layers[-1].inputs
-            if call.number not in fed:
+            if call.number not in fed and taken.isdisjoint(value.number for value in call.layers[-1].outputs):
                 last_with_data = call if any(data_in(call)) else last_with_data
                 continue
-            if last_with_data and any(
-                value.seen is None and value.number not in produced for value in inputs
+            if (
+                call.number in fed
+                and last_with_data
+                and any(value.seen is None and value.number not in produced for value in inputs)
             ):
                 found.append(last_with_data)
             found, last_with_data = [*found, call] if any(data_in(call)) else found, None

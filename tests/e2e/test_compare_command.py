@@ -105,6 +105,11 @@ def test_a_reference_that_fails_is_no_finding(tmp_path):
     assert (run.status, run.entry["findings"]) == (5, []) and "its own words" in run.entry["skipped_because"]
 
 
+def test_a_run_that_ends_before_its_reference_cannot_pass(tmp_path):
+    run = autotest(tmp_path, *COMPARE, *write_loop(tmp_path, after="if world > 1 and step == 2: break"))
+    assert run.status == 5 and "ended after 2 step(s), and the reference goes on" in run.output, run.output
+
+
 def test_a_launcher_cannot_be_its_own_reference(tmp_path):
     write_loop(tmp_path)
     launcher = [f"PYTHON_EXEC={python()}", python(), "-m", "torch.distributed.run", "--standalone"]

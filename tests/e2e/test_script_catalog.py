@@ -16,17 +16,19 @@ WATCHED = """
     zero_redundancy,BUG=inner_optimizer_stepped  experts,PARALLEL=experts  own_shuffle,ORDER=fixed
     own_shuffle,BUG=one_seed  loose_weights,BUG=scale_not_reduced  reducing_optimizer,BUG=not_gathered
     loose_weights,BUG=layer_in_a_list  prefetch,BUG=one_seed  odd_batches,FORM=prompts
-    odd_batches,BUG=epoch_not_set
+    odd_batches,BUG=epoch_not_set  stream,BUG=workers_repeat,WORKERS=2,PER_DEVICE=4
+    mixup,BUG=teacher_before_broadcast  mixup,BUG=never_unfrozen
 """
 COMPARED = """
     by_hand,BUG=not_divided  fsdp1  sliced_parallel  sliced_parallel,BUG=bias_in_each_term
-    trial_run  pipeline  loader  vae  seeded_by_rank,BUG=divided_by_ranks  ddp,BUG=schedule_per_rank
+    trial_run  pipeline,STEPS=11  loader  vae  seeded_by_rank,BUG=divided_by_ranks  ddp,BUG=schedule_per_rank
     recompute,BUG=masks_drawn_again,ranks=1  resume,SAVE_EVERY=3,against(2),resumed(2)
     resume,BUG=moments_lost,resumed(2)  resume,BUG=epoch_begun_again,resumed(2)  inference,BUG=not_summed
     reducing_optimizer  reducing_optimizer,BUG=not_reduced  loose_weights,BUG=not_divided,MODULE=0
     resume,BUG=average_lost,AVERAGE=1,resumed(2)  other_methods,METHOD=look_ahead
     other_methods,BUG=own_keys_twice,METHOD=queue  odd_batches,FORM=padded
     odd_batches,BUG=labels_rolled,FORM=bags  prefetch  dtensor_parallel,VOCABULARY=1,SEQUENCE=1
+    odd_batches,FORM=masked  split_sequence  mixup
 """
 
 

@@ -136,6 +136,7 @@ pipeline = script("pipeline")
 pipeline.sound()
 pipeline.sound("SCHEDULE=GPipe ACCUM=2")
 pipeline.sound(ranks=4)
+pipeline.sound("STEPS=11", watch=False)  # so that `compare` has to end it
 pipeline.fault("tied_gradients_not_summed", Expected(UNREDUCED, ops="embed head"), watch=True)
 pipeline.fault("tied_gradients_averaged", Expected("gradient", ops="embed head", factor=0.5))
 pipeline.fault("not_normalised", Expected("gradient", factor=4), source="torchtitan#2972")
@@ -167,6 +168,7 @@ stream.sound("PER_DEVICE=4 WORKERS=2")
 stream.sound(ranks=4)
 stream.fault("not_sharded", Expected("data"), watch=True, source="pytorch-lightning#15734")
 stream.fault("workers_repeat", Expected("data", 2), "WORKERS=2", reference="WORKERS=0", reference_ranks=2)
+stream.fault("workers_repeat", Expected("data", 2), "WORKERS=2 PER_DEVICE=4", watch=True, compare=False)
 
 seeded = script("seeded_by_rank")
 seeded.sound()
@@ -199,11 +201,22 @@ loose.fault("prompt_by_rank", Expected("replica", ops="prompt"), watch=True)
 loose.fault("layer_in_a_list", Expected("optimizer replica", ops="extras.0"), watch=True)
 
 odd = script("odd_batches")
-for form in ("bags", "time_first", "padded", "prompts"):
+for form in ("bags", "time_first", "padded", "masked", "prompts"):
     odd.sound(f"FORM={form}")
     odd.fault("labels_rolled", Expected(WRONG_LOSS), f"FORM={form}")
 odd.fault("times_ranks", Expected(WRONG_LOSS, factor=2))
 odd.fault("epoch_not_set", Expected("data", 3), watch=True)
+
+sequence = script("split_sequence")
+sequence.sound()
+sequence.fault("positions_from_zero", Expected("value"))
+
+mixup = script("mixup")
+mixup.sound()
+mixup.fault("weights_swapped", Expected("gradient"), reference=SOUND, reference_ranks=2)
+mixup.fault("times_ranks", Expected(WRONG_LOSS, factor=2))
+mixup.fault("teacher_before_broadcast", Expected("replica"), watch=True)
+mixup.fault("never_unfrozen", Expected("optimizer", ops="head"), watch=True)
 
 prefetch = script("prefetch")
 prefetch.sound()

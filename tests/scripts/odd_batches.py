@@ -1,7 +1,8 @@
 """Sequences of several lengths, in batches that are no plain table with a row for each sample.
 
-FORM is `bags` (end to end, with offsets), `time_first`, `padded` (with dropout in attention), or `prompts`
-(each rank also encodes the prompts of all classes). Each epoch begins with a look at one batch.
+FORM is `bags` (end to end, with offsets), `time_first`, `padded` (with dropout in attention), `masked` (some
+tokens are replaced at random) or `prompts` (each rank also encodes the prompts of all classes). Each
+epoch begins with a look at one batch.
 """
 
 import torch
@@ -20,6 +21,8 @@ prompts = torch.randint(1, VOCAB, (CLASSES, 9), generator=draws)
 
 def collate(rows):
     labels = torch.stack([row[0] % CLASSES for row in rows])
+    if FORM == "masked":
+        rows = [row.masked_fill(torch.rand(len(row)) < 0.3, 1) for row in rows]
     if FORM == "bags":
         return (torch.cat(rows), torch.tensor([0, *map(len, rows[:-1])]).cumsum(0)), labels
     return (pad_sequence(rows, batch_first=FORM != "time_first"),), labels

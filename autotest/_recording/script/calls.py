@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from autotest._recording.capture.internals import in_shape_inference
-from autotest._recording.script import digests, internals
+from autotest._recording.script import digests, internals, labels
 from autotest._recording.script.draws import DrawWatch
 from autotest._recording.script.events import (
     ARGUMENTS,
@@ -79,16 +79,21 @@ class CallWatch:
             running.open_layers.append(self._layer(module, name, args, kwargs, running))
             return True
         if models.knows(module) and not models.has_tensors(module):
+            labels.hand_to_criterion(probe, module, args)
             return False
         if _is_made_up([tensor for _, tensor in tensors_in((args, kwargs))]):
             return False
         if is_new := not models.knows(module):
             models.discover(module, probe.optimized())
         if (name := models.name_of(module)) is None or not models.has_tensors(module):
+            labels.hand_to_criterion(probe, module, args)
             return False
         models.note_call(module)
         if not self._calls:
             probe.process.send(Alive(has_model=True))
+        if has_grad and probe.has_taken_last_step:  # an early stage of a pipeline will get no further
+            probe.flush()
+            probe.process.send(Alive(has_model=True, step=probe.coming_step))
         if has_grad:
             self._weights.look_after_trial()
             self._weights.open_step()
@@ -170,7 +175,8 @@ class CallWatch:
             running.dtypes & _COARSENESS.keys(), key=_COARSENESS.__getitem__, default="float32"
         )
         call.random_state = self._draws.end_call()
-        if not call.has_grad:  # what is drawn after an evaluation is the next step's data
+        is_frozen = not any(tensor.requires_grad for _, tensor in tensors_in(output))
+        if not call.has_grad or is_frozen:  # what is drawn after such a call is data for a later one
             probe.data_call = running.earlier_data_call
         probe.emit(call)
         if running.is_recorded or self._calls == 1:
@@ -226,7 +232,7 @@ class CallWatch:
         if probe.has_backward:
             self._weights.look_after_trial()
         self._weights.open_step()
-        if probe.orders.last_step is not None and probe.steps >= probe.orders.last_step:
+        if probe.has_taken_last_step:
             probe.halt()
         self._backward = backward = Backward([], None, step=probe.coming_step)
         losses = [

@@ -176,7 +176,7 @@ class Draw(Event):
 
 @dataclass
 class Labels(Event):
-    """A loss function of torch has got its target, outside any model."""
+    """A loss function of torch, or a module without weights, has got its target outside any model."""
 
     loss: str
     seen: Seen
@@ -229,6 +229,7 @@ class Epoch(Event):
     is_shuffled: bool
     is_sharded: bool  # its sampler is meant to give each rank a part of the dataset
     previous: int = 0  # the number of the same loader's last epoch
+    workers: int = 0
 
 
 @dataclass
@@ -268,7 +269,7 @@ class Length(Event):
 class Alive(Event):
     """Models or loaders run, though no step ends."""
 
-    has_model: bool = False  # the first forward pass begins
+    has_model: bool = False  # the first forward pass begins; with a `step`, the first after the last step
 
 
 @dataclass

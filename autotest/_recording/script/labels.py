@@ -1,4 +1,4 @@
-"""The targets of torch's loss functions, where a script calls one outside its model."""
+"""The targets of a loss that a script computes outside its model."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 
 from autotest._recording.script.events import ARGUMENTS, Labels
 from autotest._recording.script.probe import Probe
-from autotest._recording.script.tensors import has_own_dispatch
+from autotest._recording.script.tensors import has_own_dispatch, overwrite
 
 LOSSES = (
     "cross_entropy",
@@ -32,3 +32,16 @@ def labels_for(probe: Probe, loss: str, target: Any, reduction: Any, has_grad: b
         return None
     file = probe.ask(event).files.get("")
     return probe.store.get(file).to(target.device) if file else None
+
+
+def hand_to_criterion(probe: Probe, module: torch.nn.Module, args: Any) -> None:
+    """A script's own loss may be a module without weights. Those of torch call one of `LOSSES`."""
+    if type(module).__module__.startswith("torch.") or not (
+        args and getattr(args[0], "requires_grad", False)
+    ):
+        return
+    for place, target in enumerate(args[1:], 1):
+        if (
+            taken := labels_for(probe, f"{type(module).__name__}[{place}]", target, "mean", True)
+        ) is not None:
+            overwrite(target, taken)

@@ -57,12 +57,14 @@ class LoaderWatch:
         names = " ".join(base.__name__ for sampler in samplers for base in type(sampler).__mro__)
         fields = [getattr(sampler, "__dict__", {}) for sampler in samplers]
         is_shuffled = "Random" in names or any(own.get("shuffle") is True for own in fields)
-        is_shuffled |= hasattr(type(samplers[-1]), "set_epoch") and "shuffle" not in fields[-1]
+        knows_epoch = "epoch" in fields[-1] or {"epoch", "set_epoch"} & set(dir(type(samplers[-1])))
+        is_shuffled |= bool(knows_epoch) and "shuffle" not in fields[-1]
         is_sharded = ("Distributed" in names or "Shard" in names) and not any(
             own.get("replacement") for own in fields
         )
         previous, self._last[loader] = self._last.get(loader, 0), self._count
-        self._probe.emit(Epoch(self._count, type(dataset).__name__, size, is_shuffled, is_sharded, previous))
+        name, workers = type(dataset).__name__, loader.num_workers
+        self._probe.emit(Epoch(self._count, name, size, is_shuffled, is_sharded, previous, workers))
 
     def sampled(self, iterator: Any, batch: Any) -> Any:
         """`batch` is `END` if the sampler has run out. Returns what to go on with, or None for the same."""

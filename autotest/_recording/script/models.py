@@ -174,9 +174,14 @@ class Models:
             (list(walk(root)), twins) for reference, twins in self._roots if (root := reference()) is not None
         ]
         wrapped = {id(module) for modules, _ in models for _, module, _ in modules[1:]}
-        for modules, twins in models:
-            if id(modules[0][1]) not in wrapped:
-                self._collect(modules, twins, found)
+        outermost = [(modules, twins) for modules, twins in models if id(modules[0][1]) not in wrapped]
+        # A stage of a pipeline may be sharded while the whole model with the same layers is still there.
+        sharded: dict[int, dict[str, Slot]] = defaultdict(dict)
+        for module in {id(module): module for modules, _ in outermost for _, module, _ in modules}.values():
+            for slot in (*fsdp.fsdp2_slots(module), *fsdp.fsdp1_slots(module)):
+                sharded[id(slot.module)][slot.attribute] = slot
+        for modules, twins in outermost:
+            self._collect(modules, twins, sharded, found)
         for name, reference in self._loose.items():
             if (tensor := reference()) is not None:
                 slot = Slot(_NO_MODULE, name, stretch := _whole(tensor), stretch)
@@ -188,12 +193,12 @@ class Models:
         return list(found.values())
 
     def _collect(
-        self, modules: list[Placed], twins: dict[str, int], found: dict[tuple[int, int], Weight]
+        self,
+        modules: list[Placed],
+        twins: dict[str, int],
+        sharded: dict[int, dict[str, Slot]],
+        found: dict[tuple[int, int], Weight],
     ) -> None:
-        sharded: dict[int, dict[str, Slot]] = defaultdict(dict)
-        for _, module, _ in modules:
-            for slot in (*fsdp.fsdp2_slots(module), *fsdp.fsdp1_slots(module)):
-                sharded[id(slot.module)][slot.attribute] = slot
         own, mesh_ranks = [], set[int]()
         for prefix, module, wrapper in modules:
             slots = {slot.attribute: slot for slot in _own_slots(module)} | sharded.get(id(module), {})
@@ -250,7 +255,7 @@ class Models:
         known = {id(own.tensor) for slot in slots for own in (slot.values, slot.parameter)}
         known = known.union(map(id, optimized), *map(tensor_ids, self.roots()))
         for tensor in Census().parameters:
-            if id(tensor) not in known and tensor.is_leaf and tensor.grad is not None:
+            if id(tensor) not in known and outsiders.has_numbers_and_gradient(tensor):
                 self._add_loose(tensor)
 
     def _free(self, tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:

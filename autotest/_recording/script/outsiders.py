@@ -38,6 +38,12 @@ def loose_weights(tensors: list[torch.Tensor], unheld: list[Slot]) -> list[torch
     return [tensor for tensor in tensors if tensor.requires_grad and tensor.numel()]
 
 
+def has_numbers_and_gradient(tensor: torch.Tensor) -> bool:
+    """FSDP frees the memory of its gathered weights, which keep a gradient that it has not reduced."""
+    values = local_values(tensor) if tensor.is_leaf and tensor.grad is not None else None
+    return values is not None and values.untyped_storage().size() > 0
+
+
 def _paths_to(tensor: torch.Tensor, name: str, node: object, depth: int = 0) -> Iterator[str]:
     if node is tensor:
         yield name

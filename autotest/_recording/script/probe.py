@@ -70,6 +70,10 @@ class Probe:
     def coming_step(self) -> int:
         return self.steps + 1
 
+    @property
+    def has_taken_last_step(self) -> bool:
+        return self.orders.last_step is not None and self.steps >= self.orders.last_step
+
     def records(self, step: int | None = None) -> bool:
         return self._can_write and (step or self.coming_step) <= self.orders.recorded_steps
 

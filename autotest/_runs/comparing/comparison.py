@@ -94,6 +94,10 @@ class Comparison:
                 "the --then command began again from the start, so nothing of a resume was compared. It may "
                 "have found no checkpoint"
             )
+        if leader.world == 1 and not self._test.then and reference == replace(self._test.command, ranks=1):
+            self._verdict.leave_undecided(
+                ["both runs are one command on one rank; give --ranks or --reference"]
+            )
         lined_up = self._line_up(leader, reference, test_leads=True)
         if leader.resumes_at and "samples" in lined_up.followed.guide.forced and not lined_up.finding:
             lined_up.finding = self._lost_place(leader, reference, lined_up.followed.pairing.follower.world)

@@ -14,7 +14,7 @@ from autotest._runs.comparing.lining_up import LinedUp
 from autotest._runs.comparing.noise import KeptReference, Perturbation
 from autotest._runs.comparing.runner import USE_TMP, Followed, ReferenceFailed, Runner
 from autotest._runs.comparing.scales import CannotLineUp, Circumstances, DrawsDiffer, Scales
-from autotest._runs.comparing.streams import Plan
+from autotest._runs.comparing.streams import Loaders, Plan
 from autotest._runs.sightings import Sighting, Stage, sighting
 from autotest._runs.steps import Step
 from autotest._runs.verdict import Verdict
@@ -37,6 +37,8 @@ class Concluder:
         verdict, followed = self.verdict, lined_up.followed
         leader, follower = followed.pairing.leader, followed.pairing.follower
         verdict.reference_ranks = follower.world if self.test_leads else leader.world
+        if not (followed.steps and leader.trains):  # what it has taken over may be why it failed later
+            self._refuse_failed(followed)
         self._refuse_unfit(followed)
         verdict.forced += forced_sentences(followed, self.test_leads)
         verdict.leave_undecided(
@@ -57,6 +59,7 @@ class Concluder:
             verdict.leave_undecided(scales.notes)
         if verdict.new:
             return
+        self._refuse_failed(followed)
         if lined_up.obstacle:
             raise CannotLineUp(lined_up.obstacle)
         if followed.parted_at is not None:
@@ -69,9 +72,11 @@ class Concluder:
         if not leader.trains:
             verdict.leave_undecided(_limits_of_inference(leader.steps[0]))
 
-    def _refuse_unfit(self, followed: Followed) -> None:
+    def _refuse_failed(self, followed: Followed) -> None:
         if self.test_leads and followed.failure:
             raise ReferenceFailed(f"the reference failed: {followed.failure.message}")
+
+    def _refuse_unfit(self, followed: Followed) -> None:
         if self.test_leads and followed.blind_spot:
             raise ReferenceFailed(f"in the reference, {followed.blind_spot}\n{USE_TMP}")
         if followed.blind_spot:
@@ -92,7 +97,7 @@ class Concluder:
             forces_arguments=ARGUMENTS in followed.plan.sources,
             has_own_divisor=followed.guide.has_own_divisor,
             has_unseen_data=has_unseen_data(followed),
-            growth=float(followed.guide.dealer.growth),
+            growth=float(followed.guide.shares.growth),
             has_fixed_divisor=lambda: self._has_fixed_divisor(followed),
         )
         precision = differences.sides(1).precision if count else "float32"
@@ -144,6 +149,11 @@ class Concluder:
                 f"{who} ended after {count} step(s), and the other run took {len(leader.steps)}. "
                 f"They agree so far; --steps {count} compares only those"
             )
+        elif followed.has_more_steps and not leader.resumes_at and _should_end_together(followed):
+            raise CannotLineUp(
+                f"the run under test ended after {count} step(s), and the reference goes on. "
+                f"They agree so far; --steps {count} compares only those"
+            )
         elif count < len(leader.steps):
             self.verdict.leave_undecided(
                 [f"the run ended after {count} of the recording's {len(leader.steps)} steps"]
@@ -156,8 +166,15 @@ class Concluder:
         natural = self.runner.follow(self.command, "reference", first_step, Plan())
         if not natural.steps or not (own := _total_loss(natural.steps[0])):
             return True
-        ratio, growth = _total_loss(followed.steps[0]) / own, float(followed.guide.dealer.growth)
+        ratio, growth = _total_loss(followed.steps[0]) / own, float(followed.guide.shares.growth)
         return ratio > growth**0.5 if growth > 1 else ratio < growth**0.5
+
+
+def _should_end_together(followed: Followed) -> bool:
+    """Not if the follower has smaller batches of its own, or the leader has used up its part of the data."""
+    passes = Loaders(followed.pairing.leader).passes
+    is_used_up = "samples" in followed.guide.forced and passes and passes[-1].ends_before(passes[-1].round(0))
+    return followed.guide.shares.growth == 1 and not is_used_up
 
 
 def _total_loss(step: Step) -> float:

@@ -11,6 +11,10 @@ def _random_states(step: Step) -> list[str]:
     return [call.random_state for own in step.ranks.values() for call in own.calls if call.random_state]
 
 
+def _first_site(step: Step) -> str:
+    return next((draw.site for own in step.ranks.values() for draw in own.draws if draw.call is not None), "")
+
+
 def unmatched_draws(followed: Followed, must_draw_alike: bool) -> dict[int, str]:
     """By step. A model that draws in one run alone simply differs, as when it is left in evaluation mode."""
     found = {}
@@ -22,7 +26,11 @@ def unmatched_draws(followed: Followed, must_draw_alike: bool) -> dict[int, str]
         if must_draw_alike and draws_of(theirs) != draws_of(ours):
             found[ours.number] = "the model draws other random numbers than the reference's"
         elif DRAWS in followed.plan.sources and is_unmatched:
-            found[ours.number] = "the runs differ, but their models' random numbers could not be matched"
+            found[ours.number] = (
+                "the runs differ, but their models' random numbers could not be matched"
+                f"{f', as those drawn at {site}' if (site := _first_site(ours)) else ''}. Switch that noise "
+                "off in both runs, or give the reference as many ranks"
+            )
     return found
 
 
@@ -47,7 +55,7 @@ def _samples_text(followed: Followed) -> str:
         how = "as its models' arguments"
     elif BATCHES in followed.plan.sources:
         how = "in the place of its own batches and random data"
-    growth = followed.guide.dealer.growth
+    growth = followed.guide.shares.growth
     return how if growth == 1 else f"{how}, in batches {float(growth):g} times as large as its own"
 
 

@@ -9,7 +9,7 @@ from autotest._runs.comparing.rows import What
 from autotest._runs.comparing.scales import Scales
 from autotest._runs.comparing.weights import ScaleRow, WeightRow, norm_error, rescalings
 
-_OTHER_CLIPPING = (
+OTHER_CLIPPING = (
     "the gradients were right before clipping, so the clipping differs, as by a norm of one rank's part alone"
 )
 
@@ -61,7 +61,7 @@ class Gradients:
         is_seen_in_both = any(one and two for one, two in clipped)
         early = self._both(kinds.UNCLIPPED, kinds.UNCLIPPED_SCALE, is_shown=is_seen_in_both)
         if not early:
-            return at_step, _OTHER_CLIPPING if at_step else ""
+            return at_step, OTHER_CLIPPING if at_step else ""
         if is_seen_in_both or len(early) < len(at_step) or symptoms.factor_of(early):
             return early, "" if at_step else "clipping hides that from the optimizer in this step"
         return at_step, ""

@@ -25,9 +25,11 @@ from autotest._recording.script.events import (
 )
 from autotest._recording.script.loaders import END
 from autotest._recording.script.weights import label
+from autotest._runs.comparing.arguments import Arguments
 from autotest._runs.comparing.dealing import Dealer
 from autotest._runs.comparing.drawing import ModelDraws
 from autotest._runs.comparing.pairing import Pairing
+from autotest._runs.comparing.shares import Shares
 from autotest._runs.comparing.streams import Plan
 from autotest._runs.comparing.terms import versions_for
 from autotest._runs.comparing.wholes import Aspect, Source
@@ -45,7 +47,9 @@ class Guide:
     def __init__(self, pairing: Pairing, plan: Plan) -> None:
         self._pairing, self._plan, self._store = pairing, plan, pairing.follower.store
         self._looked_at: set[tuple[int, str]] = set()  # by rank and key
-        self.dealer, self.draws = Dealer(pairing.leader, plan, self._store), ModelDraws(self._store)
+        self.shares, self.draws = Shares(plan), ModelDraws(self._store)
+        self.dealer = Dealer(pairing.leader, self.shares, self._store)
+        self._arguments = Arguments(self.shares, self._store)
         self.forced: set[str] = set()  # "samples", "labels", "length" and "draws", once one has differed
         self.has_own_divisor = False  # the script may divide a loss by a count of the labels that it had
 
@@ -80,11 +84,13 @@ class Guide:
                     self.forced.add("length")
                 return Answer(value=length)
             case Calling():
-                arguments = dealer.arguments(rank, step, event) if ARGUMENTS in self._plan.sources else {}
+                is_forced = ARGUMENTS in self._plan.sources
+                arguments = self._arguments.of_call(rank, step, event) if is_forced else {}
                 self.draws.begin_call(rank, step, event, arguments)
                 return self._replacing(_by_path(event.layer.inputs), arguments, "samples")
             case Labels():
-                answer = self._replacing({"": event.seen}, {"": dealer.labels(rank, step, event)}, "labels")
+                labels = self._arguments.labels(rank, step, event)
+                answer = self._replacing({"": event.seen}, {"": labels}, "labels")
                 self.has_own_divisor |= bool(answer.files) and not event.is_mean
                 return answer
             case Draw(call=None):

@@ -91,10 +91,8 @@ class Liner:
                 verdict.add(found)
             return not is_known
 
-        leader, natural = self._leader, None
-        needs_other_batches = (
-            self._passes and self._ranks == 1 and len(samples.data_ranks(leader.steps[0])) > 1
-        )
+        natural = None
+        needs_other_batches = self._ranks == 1 and any(len(own.round(0)) > 1 for own in self._passes)
         if self._is_repeat or not needs_other_batches:
             natural = self._natural()
             # What a follower under test has shown by itself, no other try should hide.
@@ -145,6 +143,8 @@ class Liner:
             )
             if _draws_data(steps) and has_rounds and len(samples.data_ranks(steps[0])) > 1:
                 yield replace(plan, by_rank=True)
+        if self._passes:  # so that epochs are as long, and what only the loss gets belongs to the samples
+            yield replace(plan, sources=(INDICES, BATCHES, ARGUMENTS))
         yield replace(plan, sources=(ARGUMENTS,))
 
     def should_match(self, natural: Followed) -> bool:
@@ -243,7 +243,9 @@ class Liner:
                 lines.append(f"they are those of step {other.number}")
                 break
         if number >= (leader.resumes_at or number + 1):
-            lines.append("the resume has lost its place in the data, or the state of its shuffling")
+            lines.append(
+                "the resume has lost its place in the data, or a generator that shuffles or alters it"
+            )
         return sighting(number, Stage.DATA, "data", None, own.ranks, *lines)
 
     def _why_not(self, best: Followed) -> str:
@@ -254,7 +256,12 @@ class Liner:
                 f"{who} fails when it is given the other run's samples. "
                 f"{advice}\n{best.failure.message if best.failure else ''}"
             )
-        overlap = best.overlaps[best.parted_at]
+        overlap, steps = (
+            best.overlaps[best.parted_at],
+            (self._leader.steps[best.parted_at - 1], best.steps[-1]),
+        )
+        if len({max(len(own.skipped) for own in step.ranks.values()) for step in steps}) > 1:
+            advice = "Their gradient scalers skipped different batches, so give those a lower init_scale"
         return (
             f"in step {best.parted_at}, {who} could not be given the other run's samples: it has "
             f"{overlap.follower}, of which {overlap.only_follower} are not among that run's "

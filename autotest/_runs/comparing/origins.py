@@ -81,7 +81,10 @@ def gradient_origin(scales: Scales, number: int, wrong: list[WeightRow]) -> tupl
     if symptoms.is_weighted_unequally(first):
         return None, symptoms.weighting_text(first)
     if len(wrong) == len(scales.rows(number, kinds.GRADIENT)) and symptoms.factor_of(wrong):
-        return None, "all gradients have that factor, so it comes from the loss or from their reduction"
+        return (
+            None,
+            "all gradients have that factor, so it comes from the loss, their reduction or their scaling",
+        )
     scales.wrong(number, kinds.OUTPUT_GRADIENT)
     rows, names = scales.rows(number, kinds.OUTPUT_GRADIENT), [row.name for row in wrong]
     owners = {name.rpartition(".")[0] for name in names}
@@ -94,6 +97,11 @@ def gradient_origin(scales: Scales, number: int, wrong: list[WeightRow]) -> tupl
         return None, "the gradients of all modules' outputs are right, apart from the scale of the loss"
     last_right = max((at for at, row in enumerate(rows[: rows.index(real[0])]) if row not in bad), default=0)
     origin = next(row for row in rows[last_right:] if row in bad)
+    if not origin.expected[0].layer.depth or origin.module == first.module:
+        return (
+            None,
+            f"the loss weights the outputs {first.name} and {origin.name} in another ratio",
+        )
     module = _giver(origin, rows[last_right])
     text = (
         f"it arises in the backward of {module or 'the model'}, which hands a wrong gradient to the "

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autotest._runs.comparing import activations, symptoms
 from autotest._runs.comparing import differences as kinds
 from autotest._runs.comparing.activations import OutputGradientRow, OutputRow
-from autotest._runs.comparing.gradients import Gradients
+from autotest._runs.comparing.gradients import OTHER_CLIPPING, Gradients
 from autotest._runs.comparing.measures import is_half
 from autotest._runs.comparing.origins import (
     ARRANGED,
@@ -130,6 +130,7 @@ class PassJudge:
             how = symptoms.factor_text(factor, sides) if factor else self._how(row)
             keys = [other.name for other in reversed(alike)]
             ranks = row.ranks or sides.test.ranks
+            origin = "" if remark == OTHER_CLIPPING else origin
             lines = (head, how, origin, remark or self._moment(alike), also(keys), self._loss_text(loss))
             yield sighting(
                 self._number, Stage.GRADIENT, "gradient", module or row.name, ranks, *lines, factor=factor

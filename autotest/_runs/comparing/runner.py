@@ -23,7 +23,7 @@ from autotest._runs.launching.logs import Logs
 from autotest._runs.launching.run import Run
 from autotest._runs.recordings import Recorded
 from autotest._runs.room import Room
-from autotest._runs.session import Session
+from autotest._runs.session import DEFAULT_STEPS, Session
 from autotest._runs.steps import Step
 from autotest._runs.watching.watcher import Watcher
 
@@ -181,7 +181,8 @@ class Runner:
         label, count = self._label(role), len(leader.steps)
         pairing = Pairing(leader, Recorded(str(command), 1, self._store(label, leader.store)))
         followed = Followed(pairing, plan, Guide(pairing, plan))
-        looks_further = leader.is_whole and leader.resumes_at is not None
+        has_ended_early = role == "reference" and count < (self.session.steps or DEFAULT_STEPS)
+        looks_further = leader.is_whole and (leader.resumes_at is not None or has_ended_early)
         stores = tuple(map(str, pairing.follower.store.folders))
         own = Orders(
             last_step=count + looks_further if leader.trains else None,

@@ -28,6 +28,9 @@ class Sample:
     fields: dict[str, torch.Tensor]  # by path
 
 
+_Index = dict[tuple[bytes, ...], list[Sample]]
+
+
 def calls_with_data(step: Step, own: RankStep, with_skipped: bool = False) -> list[Call]:
     """Later stages of a pipeline have none."""
     if not step.has_stepped:
@@ -117,6 +120,10 @@ def _stripped(row: torch.Tensor, padding: float) -> torch.Tensor:
     return row[int(kept[0]) : int(kept[-1]) + 1] if len(kept) else row[:0]
 
 
+def _is_full(row: torch.Tensor, padding: float) -> bool:
+    return len(_stripped(row, padding)) == len(row)
+
+
 def _bytes(row: torch.Tensor) -> bytes:
     row = (row.float() if row.is_floating_point() else row).contiguous()
     return bytes(memory_of(row))
@@ -128,7 +135,7 @@ class Pool:
     def __init__(self, samples: Sequence[Sample], precision: str) -> None:
         self.samples, self._tolerance = samples, _ROUNDING.get(precision, _HALF)
         self.was_padded = False  # some sample was found with another padding
-        self._indices: dict[tuple[tuple[str, ...], float | None], dict[tuple[bytes, ...], list[Sample]]] = {}
+        self._indices: dict[tuple[tuple[str, ...], float | None, int | None], _Index] = {}
 
     def _paths(self, sample: Sample) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
         """Pairs of the sample's paths and the leader's: those that both have, or else the first of each."""
@@ -138,13 +145,25 @@ class Pool:
             pairs.append((common, common) if common else (tuple(sample.fields)[:1], theirs[:1]))
         return pairs
 
-    def _index(self, paths: tuple[str, ...], padding: float | None) -> dict[tuple[bytes, ...], list[Sample]]:
-        if (paths, padding) not in self._indices:
-            index = self._indices[paths, padding] = defaultdict(list)
+    def _index(self, paths: tuple[str, ...], padding: float | None, end: int | None = None) -> _Index:
+        if (paths, padding, end) not in self._indices:
+            index = self._indices[paths, padding, end] = defaultdict(list)
             for sample in self.samples:
                 if all(path in sample.fields for path in paths):
-                    index[_key(sample, paths, padding)].append(sample)
-        return self._indices[paths, padding]
+                    index[_key(sample, paths, padding, end)].append(sample)
+        return self._indices[paths, padding, end]
+
+    def _with_other_padding(self, sample: Sample, own: str, theirs: str, padding: float) -> list[Sample]:
+        """A script that cuts the last token off after padding takes one from the longest rows alone."""
+        index, key = self._index((theirs,), padding), _key(sample, (own,), padding)
+        if found := index.get(key):
+            return found
+        shorter = index.get(_key(sample, (own,), padding, -1), [])
+        longer = self._index((theirs,), padding, -1).get(key, [])
+        return [
+            *(one for one in shorter if _is_full(one.fields[theirs], padding)),
+            *(longer if _is_full(sample.fields[own], padding) else ()),
+        ]
 
     def equal_to(self, sample: Sample) -> list[Sample]:
         for own, theirs in self._paths(sample):
@@ -163,7 +182,7 @@ class Pool:
                 ]
                 usual = [value for value, _ in Counter(float(end) for end in ends).most_common(2)]
                 for padding in dict.fromkeys([float(row.flatten()[-1]), float(row.flatten()[0]), *usual]):
-                    if found := self._index((other,), padding).get(_key(sample, (path,), padding)):
+                    if found := self._with_other_padding(sample, path, other, padding):
                         self.was_padded = True
                         return found
                 break
@@ -204,9 +223,11 @@ def _features(rows: Sequence[torch.Tensor]) -> torch.Tensor:
     )
 
 
-def _key(sample: Sample, paths: Sequence[str], padding: float | None) -> tuple[bytes, ...]:
+def _key(
+    sample: Sample, paths: Sequence[str], padding: float | None, end: int | None = None
+) -> tuple[bytes, ...]:
     return tuple(
-        _bytes(sample.fields[path] if padding is None else _stripped(sample.fields[path], padding))
+        _bytes(sample.fields[path] if padding is None else _stripped(sample.fields[path], padding)[:end])
         for path in paths
     )
 

@@ -10,6 +10,7 @@ from autotest._runs.comparing import symptoms
 from autotest._runs.comparing.rows import Row, What
 from autotest._runs.comparing.scales import Scales
 from autotest._runs.comparing.sides import Sides
+from autotest._runs.comparing.terms import keys_with_terms
 from autotest._runs.comparing.weights import Pair, WeightRow, pairs_of, state_names
 from autotest._runs.comparing.wholes import Aspect
 from autotest._runs.sightings import Sighting, Stage, also, named, sighting
@@ -27,6 +28,12 @@ def _is_same(one: Any, two: Any) -> bool:
     if isinstance(one, float) and isinstance(two, float):
         return math.isclose(one, two, rel_tol=1e-6)
     return one == two or one is None or two is None
+
+
+def _is_warm_up(values: list[Any]) -> bool:
+    """While a value grows in proportion to the step, a faster schedule is the same as a factor."""
+    slopes = [value / step for step, value in enumerate(values[1:], 1) if isinstance(value, float)]
+    return not values[0] and all(_is_same(slope, slopes[0]) for slope in slopes)
 
 
 def _settings(sides: Sides, pair: Pair) -> Iterator[tuple[str, Any, Any, int]]:
@@ -135,13 +142,20 @@ class StepJudge:
 
     def _schedule(self, name: str, key: str, actual: Any) -> str:
         """Whether the reference has this value in another step, or moves towards it at another pace."""
-        pairing, history = self._sides.pairing, dict[int, Any]()
+        pairing, history, ratios = self._sides.pairing, dict[int, Any](), list[float]()
         for number in range(1, min(len(pairing.leader.steps), len(pairing.follower.steps)) + 1):
             sides = self._scales.sides(number)
             entries = (
                 entry for pair in pairs_of(sides, "before").get(key, ()) for entry in _settings(sides, pair)
             )
-            history[number] = next((expected for other, _, expected, _ in entries if other == name), None)
+            own, due = next(((own, due) for other, own, due, _ in entries if other == name), (None, None))
+            history[number] = due
+            ratios += [own / due] if isinstance(own, float) and isinstance(due, float) and due else []
+        is_scaled = len(ratios) > 2 and all(_is_same(ratio, ratios[0]) for ratio in ratios)
+        if is_scaled and _is_warm_up(list(history.values())):
+            return f"either it is {ratios[0]:.6g} times as large, or its warm-up goes that many times as fast"
+        if is_scaled:
+            return ""
         now, last = history[self._number], history.get(self._number - 1, "")
         same = [number for number, value in history.items() if value is not None and _is_same(value, actual)]
         if same:
@@ -170,10 +184,12 @@ class StepJudge:
                 else ""
             )
         if self._is_resume and not actual:
-            return (
-                "the resume has lost the optimizer's state: "
-                f"{', '.join([_COUNTER, *state_names(self._sides)])}"
-            )
+            rows = {
+                state: self._scales.rows(self._number, kinds.state(state, is_early=True))
+                for state in state_names(self._sides)
+            }
+            lost = [state for state, own in rows.items() if any(row.measure.dd for row in own)]
+            return f"the resume has lost the optimizer's state: {', '.join([_COUNTER, *lost])}"
         return (
             "the resume has changed the step counter"
             if self._is_resume
@@ -214,6 +230,8 @@ class StepJudge:
             lines.append(
                 "no optimizer's step made that difference; the script has written to the weight itself"
             )
+        elif keys_with_terms(self._sides.test):
+            lines.append("the optimizer reduces the gradients itself, so look at that too")
         else:
             lines.append("both optimizers had the same weights, gradients, settings and state")
         kind = "value" if what == kinds.LATE_WEIGHT else "optimizer"

@@ -61,11 +61,20 @@ class Pass:
     has_ended: bool = False
 
     def round(self, number: int) -> list[Batch]:
-        return [batches[number] for batches in self.by_rank.values() if number < len(batches)]
+        """Ranks may all load the same batch, and then each take its rows or its part of the sequence."""
+        own = [batches[number] for batches in self.by_rank.values() if number < len(batches)]
+        digests = {tuple(value.seen.digest for value in batch.tensors if value.seen) for batch in own}
+        is_one = len(digests) == 1 and any(digests) and all(batch.indices == own[0].indices for batch in own)
+        return own[:1] if is_one else own
 
     @property
     def samples(self) -> int:
         return sum(rows_in(batch) for batches in self.by_rank.values() for batch in batches)
+
+    def ends_before(self, batches: Sequence[Batch]) -> bool:
+        """Whether it is over, or has too few samples left for such a round."""
+        size = self.epoch.size
+        return self.has_ended or bool(size and self.samples + sum(map(rows_in, batches)) > size)
 
 
 class Loaders:
@@ -123,8 +132,7 @@ class Loaders:
         if new is None or last is None:
             return False
         earlier.clear()
-        is_full = last.epoch.size and last.samples + sum(map(rows_in, new.round(0))) > last.epoch.size
-        if last.has_ended or is_full:
+        if last.ends_before(new.round(0)):
             return False
         length = max(map(len, last.by_rank.values()))
         for rank, batches in new.by_rank.items():

@@ -58,7 +58,7 @@ class ProcessLog:
         if isinstance(event, Hello):
             self.hello = event
         elif isinstance(event, Alive):
-            self.has_model |= event.has_model
+            self.has_model, self.begun = self.has_model or event.has_model, max(self.begun, event.step)
         elif isinstance(event, Raised):
             self.raised = self.raised or event
         elif isinstance(event, Goodbye):

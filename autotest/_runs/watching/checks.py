@@ -13,6 +13,7 @@ from autotest._runs.watching.replicas import Replicas
 from autotest._runs.watching.settings import unequal_settings
 from autotest._runs.watching.shuffles import Shuffles
 from autotest._runs.watching.updates import Updates
+from autotest._runs.watching.workers import Workers
 
 
 class Checks:
@@ -23,6 +24,7 @@ class Checks:
         self.layout = layout = Layout()
         self._replicas, self._updates = Replicas(layout), Updates(layout)
         self._shared, self._epochs, self._shuffles = SharedSamples(layout), Epochs(layout), Shuffles()
+        self._workers = Workers()
         self._ended: set[str] = set()
 
     def _until_new(self, check: str, sightings: Iterable[Sighting], *effects: str) -> Iterator[Sighting]:
@@ -48,6 +50,7 @@ class Checks:
             yield from self._until_new("samples", self._shared.check(step), "epochs")
             yield from self._until_new("epochs", self._epochs.check(step))
             yield from self._until_new("epochs", self._shuffles.check(step))
+            yield from self._until_new("epochs", self._workers.check(step))
             if not_finite is None or not_finite.stage > Stage.WEIGHTS:
                 yield from self._until_new("replicas", replicas.at_start(step))
         if not_finite:

@@ -15,7 +15,7 @@ _IN_A_ROW = 3  # steps in which a pattern must show, since ranks that sample fre
 _REMEMBERED = 2048  # batches
 
 
-def _telling_batches(own: RankStep) -> list[tuple[str, ...]]:
+def telling_batches(own: RankStep) -> list[tuple[str, ...]]:
     """The digests of each call whose data two ranks cannot have by accident."""
     return [
         tuple(seen.digest for _, seen in data_in(call))
@@ -52,7 +52,7 @@ class SharedSamples:
         self._doubts: dict[str, None] = {}
 
     def check(self, step: Step) -> Iterator[Sighting]:
-        batches = {rank: _telling_batches(own) for rank, own in step.ranks.items()}
+        batches = {rank: telling_batches(own) for rank, own in step.ranks.items()}
         data = {rank: data_digests(own) for rank, own in step.ranks.items() if batches[rank]}
         if not data and len(step.ranks) > 1:
             self._doubts[

@@ -46,6 +46,12 @@ def _region(piece: Piece) -> Hashable:
     return piece.shape, piece.box, piece.span
 
 
+def _is_frozen_copy(piece: Piece, original: Piece) -> bool:
+    """As a teacher's weight is of the student's, which a wrapper keeps the same on all ranks."""
+    is_whole = _region(piece) == _region(original) and not (piece.box or piece.span)
+    return is_whole and not (piece.is_trainable or piece.is_buffer) and piece.owner == original.owner
+
+
 class Layout:
     def __init__(self) -> None:
         self._wholes = DisjointSet()  # of places; those in one set hold parts or copies of one tensor
@@ -137,7 +143,12 @@ class Layout:
     def _learn_from_start(self, new: Entries) -> None:
         by_rank: dict[int, dict[str, tuple[Piece, Seen]]] = defaultdict(dict)
         for (key, rank), entry in new.items():
-            if not entry[0].is_local:
+            piece, original = entry[0], self._pieces.get((entry[0].name, rank))
+            if piece.twin and original and _is_frozen_copy(piece, original):
+                self._join(
+                    [(key, other) for other in original.data_ranks if (key, other) in new] or [(key, rank)]
+                )
+            if not piece.is_local:
                 by_rank[rank][key] = entry
         by_role = defaultdict(list)
         for rank in by_rank:
@@ -259,7 +270,7 @@ class Layout:
                 is_peer = self._roles.get(one) == self._roles.get(two) and _region(pieces[one]) == _region(
                     pieces[two]
                 )
-                if is_peer and pieces[one].is_trainable and self.whole((key, one)) != self.whole((key, two)):
+                if is_peer and not pieces[one].is_idle and self.whole((key, one)) != self.whole((key, two)):
                     is_equal = self._first[key, one].digest == self._first[key, two].digest
                     (alike if is_equal else differing).append(key)
         reasons = (

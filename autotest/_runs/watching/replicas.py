@@ -1,6 +1,7 @@
 """Replicas must be the same, bit for bit."""
 
 import math
+import statistics
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from autotest._runs.steps import Step
 from autotest._runs.watching.layout import Entries, Layout, Place, entries_of
 
 _NO_GRADIENT = Seen((), "", "zero", 0.0)
+_NOT_SHARED = "its gradients differed too, so the optimizer must reduce them, and share out what it updates"
 
 
 def _is_set_between_steps(step: Step, place: Place) -> bool:
@@ -22,23 +24,23 @@ def _is_set_between_steps(step: Step, place: Place) -> bool:
     )
 
 
-def _is_reduced_later(step: Step, group: list[Place]) -> bool:
-    """Whether replicas with unequal gradients have a way to reduce them, and are still equal afterwards."""
-    digests = set()
-    for key, rank in group:
-        own = step.ranks[rank]
-        if not own.may_reduce_later(key):
-            return False
-        if (held := own.end.get(key) or own.after.get(key)) and held.weight:
-            digests.add(held.weight.digest)
-    return len(digests) <= 1
-
-
 def _is_sharded_state(step: Step, place: Place, state: Seen) -> bool:
     """An optimizer that shares its work out keeps the state for its rank's part alone."""
     key, own = place[0], step.ranks[place[1]]
     weight = own.after[key].weight
     return key in own.stepped_together and bool(weight and math.prod(state.shape) < math.prod(weight.shape))
+
+
+def _only_scaled(entries: Entries, groups: list[list[Place]]) -> list[list[Place]]:
+    """One wrong gradient gives each rank its own factor for clipping, by which all others then differ."""
+
+    def ratio(group: list[Place]) -> float:
+        norms = [entries[place][1].norm or 0.0 for place in group]
+        return min(norms) / (max(norms) or 1.0)
+
+    usual = statistics.median_low(map(ratio, groups)) if groups else 0.0
+    scaled = [group for group in groups if usual and math.isclose(ratio(group), usual, rel_tol=1e-5)]
+    return scaled if len(scaled) > 2 else []
 
 
 class Replicas:
@@ -143,11 +145,15 @@ class Replicas:
         advice = "an all-reduce is missing, or the gradient was changed after it on each rank alone"
         wrong = []
         for group in reversed(self._unequal(entries)):
-            if _is_reduced_later(step, group):
+            if all(step.ranks[rank].may_reduce_later(key) for key, rank in group):  # `updated` will tell
                 self._unreduced[group[0][0]] = None
             else:
                 wrong.append(group)
-        yield from self._sighting(step, Stage.GRADIENT, "replica", what, entries, wrong, advice)
+        scaled = _only_scaled(entries, wrong)
+        groups = sorted(wrong, key=scaled.__contains__)
+        if len(scaled) == len(wrong):
+            advice = "they all differ by one factor, as when the ranks clip by different norms"
+        yield from self._sighting(step, Stage.GRADIENT, "replica", what, entries, groups, advice)
 
     def state(self, step: Step) -> Iterator[Sighting]:
         names = dict.fromkeys(
@@ -180,7 +186,10 @@ class Replicas:
         afters = entries_of(step, "after", lambda held: held.weight)
         for entries in (afters, {place: entry for place, entry in ends.items() if not entry[0].is_buffer}):
             what = f"after step {step.number}, {{}}"
-            yield from self._sighting(step, Stage.UPDATE, "replica", what, entries, self._unequal(entries))
+            groups = self._unequal(entries)
+            is_unreduced = groups and groups[0][0][0] in self._unreduced
+            advice = _NOT_SHARED if is_unreduced else ""
+            yield from self._sighting(step, Stage.UPDATE, "replica", what, entries, groups, advice)
         yield from self._changed_buffers(step, ends)
 
     def _changed_buffers(self, step: Step, ends: Entries) -> Iterator[Sighting]:

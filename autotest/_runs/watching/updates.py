@@ -23,6 +23,7 @@ _REASONS = {
     ),
     "unwritten": "does not change, although the optimizer updates a copy of it. The copy is not written back",
     "dropped": "has a gradient after backward, but none at the optimizer's step, as after an early zero_grad",
+    "cancelled": "has a gradient after backward, but never one at the optimizer's step",
     "stuck": "has a gradient and a learning rate, but the optimizer's step leaves it as it was",
     "idle": "gets a gradient, but its optimizer is never called",
     "still": "never changes, and nor does any other weight",
@@ -110,7 +111,8 @@ class Updates:
         if not math.prod(after.weight.shape) or not held.piece.is_trainable:
             return ""
         if gradient is None and history.reached and not history.has_had_gradient:
-            return "stale" if held.is_copy else "dropped"
+            is_chosen = any(other.gradient for other in own.before.values() if other.settings is not None)
+            return "stale" if held.is_copy else "cancelled" if is_chosen else "dropped"
         if after.rounded and is_unchanged and after.rounded.digest != history.model:
             return "unwritten"
         is_visible = gradient and rate * min(_rms(gradient), 1) > _VISIBLE.get(after.weight.dtype, 1) * _rms(
@@ -141,10 +143,12 @@ class Updates:
                 history.since = history.reached
                 history.count = _PATIENCE
 
-    def _sightings(self, patience: int) -> Iterator[Sighting]:
+    def _sightings(self, patience: int, is_whole_run: bool = False) -> Iterator[Sighting]:
+        """A script may freeze some weights for a while by cancelling their gradients."""
         found: dict[tuple[int, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for (key, rank), history in self._histories.items():
-            if history.reason and history.count >= patience and key not in self._told:
+            is_due = history.count >= patience and (is_whole_run or history.reason != "cancelled")
+            if history.reason and is_due and key not in self._told:
                 found[history.since, history.reason][key].append(rank)
         for (since, reason), ranks in sorted(found.items()):
             self._told.update(keys := list(ranks))
@@ -173,7 +177,7 @@ class Updates:
                     history.reason = "dropped" if is_zero else "still"
                     history.since = history.reached or 1
                     history.count = 1
-        yield from self._sightings(patience=1 if self._steps == 1 or is_still else _PATIENCE)
+        yield from self._sightings(1 if self._steps == 1 or is_still else _PATIENCE, is_whole_run)
 
     def doubts(self) -> list[str]:
         by_key: dict[str, list[_History]] = defaultdict(list)
@@ -185,6 +189,8 @@ class Updates:
             if not any(history.has_had_gradient or history.reached for history in histories):
                 if any(history.has_optimizer for history in histories):
                     reasons["never got a gradient, so they are unused or cut off from the loss"].append(key)
+            elif all(history.reason == "cancelled" for history in histories):
+                reasons["lost their gradients before each step so far"].append(key)
             elif not any(history.has_changed for history in histories):
                 has_rate = any(history.has_rate for history in histories)
                 why = (
