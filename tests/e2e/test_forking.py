@@ -24,6 +24,14 @@ def hook(kind, error, frames):
 sys.excepthook = hook
 atexit.register(print, "at exit")
 """
+UNFINISHED = """
+import atexit, threading
+file = open("open", "w")
+file.write("program")
+threading.Timer(0.2, file.write, [", thread"]).start()
+atexit.register(file.write, ", exit")
+print("no end of line", end="")
+"""
 WAITING = """
 import pathlib, subprocess, time
 subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -47,6 +55,12 @@ def test_a_fork_sees_what_a_new_interpreter_sees(tmp_path, way):
     )
     assert fork.status == new.status == 7
     assert fork.output.splitlines() == ["True", new.output.splitlines()[1]]
+
+
+def test_a_fork_ends_after_its_threads_and_writes_its_open_files(tmp_path):
+    run = finish(start(program(tmp_path, UNFINISHED), tmp_path), tmp_path, 60)
+    assert (run.status, run.output) == (0, "no end of line")
+    assert (tmp_path / "open").read_text() == "program, thread, exit"
 
 
 def test_a_warm_python_takes_the_hooks_of_a_sitecustomize(tmp_path):

@@ -6,10 +6,12 @@ It ends, with all that it has started, when its standard input closes. Each prog
 hands it the client's signals, and the client its exit status.
 """
 
+import atexit
 import ctypes
 import fcntl
 import gc
 import importlib.util
+import io
 import json
 import os
 import runpy
@@ -144,6 +146,25 @@ def run(arguments):
         sys.exit(1)
 
 
+def end(status):
+    """As an interpreter ends, but without taking torch apart, which is a third of a short launch."""
+    if "mpi4py.MPI" in sys.modules:  # it may have to sign off from mpiexec after the last of Python
+        sys.exit(status)
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    kinds = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
+    files = [found for found in gc.get_objects() if type(found) in kinds]
+    for file in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *files):
+        try:
+            file.flush()
+        except ValueError:  # it is closed
+            continue
+        except OSError:  # the interpreter has its own message and status for this
+            sys.exit(status)
+    ctypes.CDLL(None).fflush(None)
+    os._exit(status)
+
+
 def main(path, *modules):
     gc.disable()
     # As autotest does: importing op_db would forbid all later changes of `torch.backends` flags.
@@ -154,7 +175,13 @@ def main(path, *modules):
     gc.enable()
     request = keep(serve(path))
     become_new(request["folder"], request["env"])
-    run(request["arguments"])
+    try:
+        run(request["arguments"])
+    except SystemExit as ending:
+        if isinstance(ending.code, int | None):
+            end(ending.code or 0)
+        raise
+    end(0)
 
 
 if __name__ == "__main__":
