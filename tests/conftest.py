@@ -10,7 +10,18 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 # Files are handed out in order, and a long one that came late would leave the other core idle at the end.
-LONGEST = {"test_sweep", "test_training", "test_transformers_plans", "test_rule_sweep", "test_time_limits"}
+LONGEST = {
+    "test_rounding",
+    "test_rule_sweep",
+    "test_script_catalog",
+    "test_sweep",
+    "test_time_limits",
+    "test_training",
+    "test_transformers_generation",
+    "test_transformers_plans",
+    "test_watch_command",
+    "test_whole_calls",
+}
 
 
 @pytest.hookimpl(tryfirst=True)
