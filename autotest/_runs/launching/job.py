@@ -31,19 +31,22 @@ class CannotStart(Exception):
     """The command's program cannot be run. The message says why."""
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+def _reserved_port() -> socket.socket:
+    """It does not listen, so rank 0 still can. No other process is given the port while that rank starts."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
 
 
-def _as_torchrun(ranks: int, env: Mapping[str, str]) -> list[dict[str, str]]:
+def _as_torchrun(ranks: int, port: int, env: Mapping[str, str]) -> list[dict[str, str]]:
     shared = {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)),
         **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
         "GROUP_WORLD_SIZE": "1",
         "ROLE_NAME": "default",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(_free_port()),
+        "MASTER_PORT": str(port),
         "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
         "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
@@ -72,7 +75,9 @@ class Job:
         }
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, env.get("PYTHONPATH")]))
         logs.mkdir(parents=True, exist_ok=True)
-        for number, own in enumerate(_as_torchrun(command.ranks, env) if command.ranks else [{}]):
+        self._port = _reserved_port()
+        by_rank = _as_torchrun(command.ranks, self._port.getsockname()[1], env) if command.ranks else [{}]
+        for number, own in enumerate(by_rank):
             log = logs / (f"rank-{number}.log" if command.ranks else "output.log")
             log.write_bytes(b"")
             try:
@@ -143,6 +148,7 @@ class Job:
                 time.sleep(0.01)
             family = family and self._family()  # one may have forked meanwhile
         self.statuses()
+        self._port.close()
 
 
 def is_running(process: psutil.Process) -> bool:

@@ -145,7 +145,8 @@ class Replicas:
         advice = "an all-reduce is missing, or the gradient was changed after it on each rank alone"
         wrong = []
         for group in reversed(self._unequal(entries)):
-            if all(step.ranks[rank].may_reduce_later(key) for key, rank in group):  # `updated` will tell
+            is_reduced_later = all(step.ranks[rank].may_reduce_later(key) for key, rank in group)
+            if is_reduced_later or group[0][0] in self._unreduced:  # `updated` will tell
                 self._unreduced[group[0][0]] = None
             else:
                 wrong.append(group)
