@@ -2,13 +2,14 @@
 
 The scripts know nothing of autotest. `BUG=name` switches a fault on, `PRECISION` is float32, autocast or
 bfloat16, and `SEED` changes weights and data. What is expected follows from the fault, and is never copied
-from a report. `held_out.py` adds its rows, and `benchmarks/script_faults.py` runs the table.
+from a report. `method_faults.py` and `held_out.py` add their rows, and `benchmarks/script_faults.py` runs the
+table.
 """
 
 from pathlib import Path
 
 from forking import TRANSFORMERS
-from scripts import held_out
+from scripts import held_out, method_faults
 from scripts.rows import SOUND, Expected, Row, Script
 
 ROWS: list[Row] = []
@@ -411,4 +412,4 @@ accelerate.fault("schedule_too_fast", Expected("optimizer", 2), source="transfor
 accelerate.fault("divided_again", Expected(WRONG_LOSS, factor=0.5), reference="ACCUM=1")
 accelerate.fault("clipped_each_micro_batch", Expected("gradient"), reference=SOUND)
 
-ROWS += held_out.ROWS
+ROWS += method_faults.ROWS + held_out.ROWS
