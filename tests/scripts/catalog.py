@@ -346,6 +346,7 @@ resume.fault("moments_saved_in_bfloat16", Expected("optimizer", 5), precisions=F
 resume.fault("schedule_lost", Expected("optimizer", 6), **RESUMED)  # the optimizer has the fifth step's rate
 resume.fault("random_state_lost", Expected("random value", 5), "DROPOUT=0.2", **RESUMED)
 resume.fault("epoch_begun_again", Expected("data", 5), **RESUMED)
+resume.fault("epoch_begun_again", Expected("data", 5), then_ranks=4, **RESUMED)
 resume.fault("order_of_first_epoch", Expected("data", 5), source="ms-swift#10050", **RESUMED)
 resume.fault("prefix_in_the_keys", Expected("value", 5), **RESUMED)
 resume.fault("loaded_on_first_rank", Expected("replica value", 5), **RESUMED)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from autotest._runs.comparing.batches import has_same_elements, joined_part
-from autotest._runs.comparing.padding import Padding
+from autotest._runs.comparing.padding import Pad, Padding
 
 LENGTHS = st.lists(st.integers(2, 9), min_size=1, max_size=4)
 
@@ -31,13 +31,24 @@ def test_batches_of_two_lengths_are_padded_as_the_script_pads(one, two, side, pa
     torch.testing.assert_close(joined, collated([*parts[0], *parts[1]], side, pad_id))
 
 
+def test_a_source_and_a_target_are_padded_each_in_its_own_way():
+    def batch(sources, targets):
+        return collated(sources, "left", 0) | {"target": collated(targets, "right", 0)["labels"]}
+
+    sources, targets = sequences([3, 6, 2, 4]), sequences([5, 2, 7, 3])
+    parts = [batch(sources[:2], targets[:2]), batch(sources[2:], targets[2:])]
+    torch.testing.assert_close(joined_part(Padding().applied(parts), 0, 1), batch(sources, targets))
+
+
 def test_no_padding_is_made_up_where_none_was_seen():
     batches = [{"ids": torch.tensor([[5, 6, 7], [8, 9, 4]])}, {"ids": torch.tensor([[3, 2], [6, 1]])}]
     assert joined_part(Padding().applied(batches), 0, 1) == {}
 
 
 def test_flattened_labels_are_padded_row_by_row():
-    labels = Padding(is_left=False).labels([torch.tensor([1, 2, 3, 4]), torch.tensor([5, 6, 7])], [2, 1])
+    labels = Padding({"ids": Pad(False, 0)}).labels(
+        [torch.tensor([1, 2, 3, 4]), torch.tensor([5, 6, 7])], [2, 1]
+    )
     assert torch.cat(labels).tolist() == [1, 2, -100, 3, 4, -100, 5, 6, 7]
 
 

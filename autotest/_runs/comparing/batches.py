@@ -32,7 +32,7 @@ def _is_packed(batches: Sequence[Tensors], dim: int = 0) -> bool:
 def joined_part(batches: Sequence[Tensors], part: int, parts: int, dim: int = 0) -> Tensors:
     """A tensor without a row for each sample is left out, unless all batches have the same.
 
-    Only the script itself can join packed batches.
+    Nothing is joined of batches that are packed or have several lengths, since a part would not fit the rest.
     """
     if len(batches) == parts == 1:
         return batches[0]
@@ -50,7 +50,9 @@ def joined_part(batches: Sequence[Tensors], part: int, parts: int, dim: int = 0)
             for own, count in zip(tensors, rows, strict=False)
         )
         shapes = {own.shape[:dim] + own.shape[dim + 1 :] for own in tensors}
-        if has_rows and len(shapes) == 1:
+        if has_rows and len(shapes) > 1:
+            return {}
+        if has_rows:
             joined[path] = torch.cat(tensors, dim).tensor_split(parts, dim)[part]
         elif not has_rows and len(batches) > 1 and _is_shared(batches, path):
             joined[path] = tensors[0]

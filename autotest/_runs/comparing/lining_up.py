@@ -156,9 +156,11 @@ class Liner:
         is_same_world = len(step.ranks) == len(natural.steps[-1].ranks)
         if number >= (leader.resumes_at or number + 1):
             before = leader.steps[(leader.resumes_at or 1) - 2]
-            return len(step.ranks) == len(before.ranks) or (
-                overlap.leader == overlap.follower and not self._passes
-            )
+            if len(step.ranks) == len(before.ranks):
+                return True
+            store = natural.pairing.follower.store
+            repeats = (samples.overlap(step, old, store).is_same for old in leader.steps[: before.number])
+            return overlap.leader == overlap.follower and (not self._passes or any(repeats))
         is_shuffled = any(current.epoch.is_shuffled for current in self._passes)
         is_alike = is_same_world and overlap.has_same_batches
         if (

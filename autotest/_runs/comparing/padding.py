@@ -21,41 +21,50 @@ def _padded_places(table: torch.Tensor, is_left: bool) -> torch.Tensor | None:
     return None
 
 
-@dataclass
-class Padding:
+@dataclass(frozen=True)
+class Pad:
     """Of the second dimension."""
 
-    is_left: bool | None = None  # None until a padded row has been seen
-    values: dict[str, float] = field(default_factory=dict)  # by path
+    is_left: bool
+    value: float
+
+    def to(self, table: torch.Tensor, length: int) -> torch.Tensor:
+        filler = table.new_full((len(table), length - table.shape[1], *table.shape[2:]), self.value)
+        return torch.cat([filler, table] if self.is_left else [table, filler], 1)
+
+
+@dataclass
+class Padding:
+    pads: dict[str, Pad] = field(default_factory=dict)  # by path, once a padded row has been seen
 
     def learn(self, batches: Iterable[Tensors]) -> None:
-        """A mask is surest, since a token that ends one row may be no padding."""
+        """A mask comes first, since a token that ends one row may be no padding."""
         for batch in batches:
             tables = {path: own for path, own in batch.items() if own.ndim > 1 and own.numel()}
-            masks = [path for path in tables if "mask" in path and tables[path].ndim == 2]
-            for path in masks or tables:
-                if tables.keys() <= self.values.keys() or self._learn_from(tables, path):
-                    break
+            for path in sorted(tables, key=lambda path: "mask" not in path):
+                if not tables.keys() <= self.pads.keys():
+                    self._learn_from(tables, path)
 
-    def _learn_from(self, tables: Tensors, path: str) -> bool:
-        for is_left in (False, True) if self.is_left is None else (self.is_left,):
+    def _learn_from(self, tables: Tensors, path: str) -> None:
+        """Also for the tensors that have one value wherever this one is padded."""
+        for is_left in (self.pads[path].is_left,) if path in self.pads else (False, True):
             places = _padded_places(tables[path], is_left)
-            if places is not None and (self.is_left is not None or _is_sure(tables[path], places)):
-                self.is_left = is_left
-                for other, table in tables.items():
-                    if table.shape[:2] == places.shape:
-                        self.values.setdefault(other, float(table[places].flatten().double().mode().values))
-                return True
-        return False
+            if places is None or not _is_sure(tables[path], places):
+                continue
+            for other, table in tables.items():
+                values = table[places].unique() if table.shape[:2] == places.shape else []
+                if len(values) == 1 or (len(values) and "position" in other):
+                    self.pads.setdefault(other, Pad(is_left, float(values[0])))
+            return
 
     def applied(self, batches: Sequence[Tensors]) -> list[Tensors]:
         """Each tensor whose padding is known gets the length of the longest."""
         self.learn(batches)
         padded = [dict(batch) for batch in batches]
-        for path in batches[0].keys() & self.values.keys():
+        for path in batches[0].keys() & self.pads.keys():
             tables = [batch[path] for batch in batches if path in batch and batch[path].ndim > 1]
             for batch in padded if len(tables) == len(batches) else ():
-                batch[path] = self._to(batch[path], max(own.shape[1] for own in tables), self.values[path])
+                batch[path] = self.pads[path].to(batch[path], max(own.shape[1] for own in tables))
         return list(padded)
 
     def labels(self, labels: Sequence[torch.Tensor], rows: Sequence[int]) -> list[torch.Tensor]:
@@ -65,15 +74,12 @@ class Padding:
             for own, count in zip(labels, rows, strict=False)
             if not (own.is_floating_point() or own.numel() % count)
         ]
-        lengths = {table.shape[1] for table in tables}
-        if self.is_left is None or len(tables) < len(labels) or len(lengths) == 1:
+        lengths, sides = {table.shape[1] for table in tables}, {pad.is_left for pad in self.pads.values()}
+        if len(sides) != 1 or len(tables) < len(labels) or len(lengths) == 1:
             return list(labels)
-        padded = [self._to(table, max(lengths), _IGNORED) for table in tables]
+        pad = Pad(sides.pop(), _IGNORED)
+        padded = [pad.to(table, max(lengths)) for table in tables]
         return [table.flatten() for table in padded] if labels[0].ndim == 1 else padded
-
-    def _to(self, table: torch.Tensor, length: int, value: float) -> torch.Tensor:
-        filler = table.new_full((len(table), length - table.shape[1], *table.shape[2:]), value)
-        return torch.cat([filler, table] if self.is_left else [table, filler], 1)
 
 
 def _is_sure(table: torch.Tensor, places: torch.Tensor) -> bool:

@@ -132,7 +132,7 @@ def weighting_text(row: OutputGradientRow) -> str:
         (output.rank, output.call.number): (factor / weighting.overall, count)
         for output, factor, count in weighting.by_call
     }
-    shown = list(dict.fromkeys(parts.values()))[:8]
+    shown = list(parts.values())[:8]
     weights = ", ".join(f"{weight:.3g}" for weight, _ in shown)
     by_rank = {(rank, round(weight, 2)) for (rank, _), (weight, _) in parts.items()}
     who = "ranks" if len(by_rank) == len({rank for rank, _ in by_rank}) else "micro-batches"
@@ -145,6 +145,8 @@ def weighting_text(row: OutputGradientRow) -> str:
                 f"{text}\nit is a mean of means: the {who} have unequal numbers of tokens or samples. "
                 "Divide each sum by the number in the whole batch"
             )
+    if len({count for _, count in parts.values()}) == 1:
+        return f"{text}\nthe {who} scale their losses unequally, as a mean of means with weights does"
     return (
         f"{text}\nthat is how a mean of means looks, where the {who} have unequal numbers of tokens or "
         "samples"

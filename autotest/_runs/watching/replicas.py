@@ -152,7 +152,11 @@ class Replicas:
                 wrong.append(group)
         scaled = _only_scaled(entries, wrong)
         groups = sorted(wrong, key=scaled.__contains__)
-        if len(scaled) == len(wrong):
+        passes = {rank: len(step.ranks[rank].backwards) for group in groups[:1] for _, rank in group}
+        if len(set(passes.values())) > 1:
+            rank = max(passes, key=passes.__getitem__)
+            advice = f"rank {rank} has had more backward passes since its last step, and may have skipped one"
+        elif len(scaled) == len(wrong):
             advice = "they all differ by one factor, as when the ranks clip by different norms"
         yield from self._sighting(step, Stage.GRADIENT, "replica", what, entries, groups, advice)
 
