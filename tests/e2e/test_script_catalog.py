@@ -28,7 +28,7 @@ COMPARED = """
     resume,BUG=average_lost,AVERAGE=1,resumed(2)  other_methods,METHOD=look_ahead
     other_methods,BUG=own_keys_twice,METHOD=queue  odd_batches,FORM=padded
     odd_batches,BUG=labels_rolled,FORM=bags  prefetch  dtensor_parallel,VOCABULARY=1,SEQUENCE=1
-    odd_batches,FORM=masked  split_sequence  mixup
+    odd_batches,FORM=masked  split_sequence  mixup  evaluation,BUG=tail_dropped
 """
 
 

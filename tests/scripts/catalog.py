@@ -385,6 +385,11 @@ inference.fault(
     "sampled_by_rank", Expected("data replica value", None), "SAMPLE=1", source="transformers#36634"
 )
 
+evaluation = script("evaluation", watch=False)
+evaluation.sound()
+evaluation.fault("tail_dropped", Expected("data", None))
+evaluation.fault("left_in_training", Expected("value", None, "1"))
+
 trainer = script("hf_trainer", arguments="--out {tmp}", imports=TRANSFORMERS)
 trainer.sound()
 trainer.sound("PER_DEVICE=2 RECOMPUTE=1")

@@ -45,9 +45,8 @@ class Concluder:
             f"at {site}, all ranks draw the same random numbers for their own samples, as with one seed"
             for site in sorted(followed.guide.dealer.repeated_sites)
         )
-        count = min(
-            len(leader.steps), len(follower.steps) - (followed.parted_at is not None and leader.trains)
-        )
+        has_parted = followed.parted_at is not None and (leader.trains or lined_up.finding is not None)
+        count = min(len(leader.steps), len(follower.steps) - has_parted)
         scales = self._scales(lined_up, count)
         try:
             self._enter(itertools.chain(judging.sightings(scales, count), filter(None, [lined_up.finding])))

@@ -20,7 +20,7 @@ class CallRow(Row):
     """Of one output of one call of a model."""
 
     module: str
-    number: int  # among its rank's calls, from 1
+    number: int  # among the calls of its rank in the run under test, from 1
     calls: tuple[set[int], set[int]]  # the `id`s of those that were compared, in the run and the reference
 
 
@@ -114,7 +114,7 @@ def _row(
 ) -> CallRow | None:
     rank, number, call, rows = ours
     own, loaded = _pieces(sides, call, path, rows), dict[int, torch.Tensor]()
-    total, worst_error, worst_rank = Measure(), 0.0, rank
+    total, worst_error, worst_rank, worst_call = Measure(), 0.0, rank, call
     # Without a row for each sample, only the same batch gives the same.
     if not rows or len(own) != len(rows):
         whole_batches = [
@@ -136,7 +136,8 @@ def _row(
         measure, position = measured
         total += measure
         if not at or measure.dd > worst_error:
-            worst_error, worst_rank = measure.dd, counterparts[position][1].rank
+            worst_call, sample = counterparts[position]
+            worst_error, worst_rank = measure.dd, sample.rank
     if not total.count:
         return None
     layer, where = call.layers[-1], f" on rank {rank}" if len(sides.follower.ranks) > 1 else ""
@@ -149,6 +150,6 @@ def _row(
         ranks=[sides.ordered(worst_rank, rank)[0]],
         floor=sides.floor * total.size if own.is_floating_point() else 0.0,
         module=layer.name,
-        number=number + 1,
+        number=sides.ordered(worst_call, call)[0].number,
         calls=sides.ordered(leader_calls, {id(call)}),
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from autotest._recording.script.events import Call
 from autotest._runs.comparing import activations, symptoms
 from autotest._runs.comparing import differences as kinds
 from autotest._runs.comparing.inference import CallRow
@@ -20,6 +21,7 @@ from autotest._runs.comparing.terms import keys_with_terms
 from autotest._runs.comparing.weights import WeightRow
 from autotest._runs.comparing.wholes import Aspect
 from autotest._runs.sightings import Sighting, Stage, also, named, sighting, some
+from autotest._runs.steps import RankStep
 
 
 def sightings(scales: Scales, steps: int) -> Iterator[Sighting]:
@@ -193,9 +195,15 @@ def _calls(scales: Scales, sides: Sides) -> Iterator[Sighting]:
 
 def _located(scales: Scales, sides: Sides, row: CallRow) -> Sighting:
     """The modules inside have no noise of their own here, so the whole call's stands for theirs."""
-    ours, theirs = (
-        (lambda _, own, ids=ids: [call for call in own.calls if id(call) in ids]) for ids in row.calls
-    )
+    in_test, in_reference = row.calls
+
+    def ours(_: int, own: RankStep) -> list[Call]:
+        return [call for call in own.calls if id(call) in in_test]
+
+    def theirs(_: int, own: RankStep) -> list[Call]:
+        """Several calls of the run may also have samples that the reference has in other calls."""
+        return [call for call in own.calls if id(call) in in_reference or len(in_test) > 1]
+
     inner = activations.output_rows(sides, kinds.OUTPUT, False, False, (ours, theirs))
     for other in inner:
         other.allowed = max(other.floor, other.measure.size * (row.allowed or 0) / (row.measure.size or 1))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from autotest._recording.script.calls import MOST_INFERENCE_CALLS
 from autotest._recording.script.events import ARGUMENTS, BATCHES, DRAWN_DATA, DRAWS, INDICES
 from autotest._runs.comparing import samples
 from autotest._runs.comparing.runner import Followed
@@ -93,7 +94,7 @@ class Liner:
 
         natural = None
         needs_other_batches = self._ranks == 1 and any(len(own.round(0)) > 1 for own in self._passes)
-        if self._is_repeat or not needs_other_batches:
+        if self._is_repeat or not (needs_other_batches and self._leader.trains):
             natural = self._natural()
             # What a follower under test has shown by itself, no other try should hide.
             if natural.parted_at is None or (self._is_stored and verdict.new):
@@ -152,7 +153,7 @@ class Liner:
         leader, number = self._leader, natural.parted_at or 1
         overlap, step = natural.overlaps[number], leader.steps[number - 1]
         if not leader.trains:
-            return False
+            return self._has_skipped_samples(natural)
         is_same_world = len(step.ranks) == len(natural.steps[-1].ranks)
         if number >= (leader.resumes_at or number + 1):
             before = leader.steps[(leader.resumes_at or 1) - 2]
@@ -177,6 +178,15 @@ class Liner:
             return True
         again = self._try(Plan())
         return again.parted_at == number and _data(again.steps[-1]) == _data(natural.steps[-1])
+
+    def _has_skipped_samples(self, natural: Followed) -> bool:
+        """In an evaluation. Where inputs grow, as in decoding, a batch may rightly end early on one rank."""
+        overlap, steps = natural.overlaps[1], (self._leader.steps[0], natural.steps[0])
+        strange, lost = (overlap.only_leader, overlap.only_follower)[:: 1 if self._test_leads else -1]
+        owns = [own for step in steps for own in step.ranks.values()]
+        shapes = {tuple(seen.shape[1:] for _, seen in data_in(call)) for own in owns for call in own.calls}
+        is_whole = all(len(own.calls) <= MOST_INFERENCE_CALLS for own in owns)
+        return bool(lost) and not strange and is_whole and len(shapes - {()}) == 1
 
     def _is_of_one_size(self, natural: Followed) -> bool:
         """A run under test with a smaller batch by design has a whole fraction of the reference's samples."""
