@@ -49,6 +49,7 @@ class RankStep:
     foreign: int = 0
     stepped_together: set[str] = field(default_factory=set)  # by an optimizer that talks with other ranks
     clip_factor: float | None = None
+    autocast: str | None = None
     after: dict[str, Held] = field(default_factory=dict)
     has_stepped: bool = False
     end: dict[str, Held] = field(default_factory=dict)  # the next step's `start`
@@ -98,6 +99,7 @@ class RankStep:
         self.has_stepped = True
         self.buffers |= update.buffers
         self.foreign = max(self.foreign, update.foreign)
+        self.autocast = update.autocast or self.autocast
         self.clip_factor = update.clip_factor or self.clip_factor
         for held in update.held:
             key = held.piece.key

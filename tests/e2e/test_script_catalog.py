@@ -25,6 +25,7 @@ COMPARED = """
     recompute,BUG=masks_drawn_again,ranks=1  resume,SAVE_EVERY=3,against(2),resumed(2)
     resume,BUG=moments_lost,resumed(2)  resume,BUG=epoch_begun_again,resumed(2)  inference,BUG=not_summed
     reducing_optimizer  reducing_optimizer,BUG=not_reduced  loose_weights,BUG=not_divided,MODULE=0
+    table_rows,BUG=centred_by_own_rows  sent_stages
     resume,BUG=average_lost,AVERAGE=1,resumed(2)  other_methods,METHOD=look_ahead
     other_methods,BUG=own_keys_twice,METHOD=queue  odd_batches,FORM=padded
     odd_batches,BUG=labels_rolled,FORM=bags  prefetch  dtensor_parallel,VOCABULARY=1,SEQUENCE=1
@@ -51,6 +52,11 @@ def test_watch(tmp_path, name):
 @pytest.mark.parametrize("name", COMPARED.split())
 def test_compare(tmp_path, name):
     check(tmp_path, "compare", BY_NAME[name], BY_NAME[name].precisions[0])
+
+
+def test_autocast_is_seen_where_no_module_runs(tmp_path):
+    check(tmp_path, "compare", BY_NAME["loose_weights,MODULE=0"], "autocast")
+    check(tmp_path, "compare", BY_NAME["other_methods,BUG=times_ranks,METHOD=functional"], "autocast")
 
 
 def test_a_mean_of_means_is_told_from_the_rounding_of_bfloat16(tmp_path):

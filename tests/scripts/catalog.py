@@ -295,7 +295,7 @@ compiled.sound("COMPILE=outside", reference="COMPILE=off")
 compiled.fault("compiled_the_inner_model", Expected(UNREDUCED), "COMPILE=outside", watch=True)
 compiled.fault("divided_by_ranks", Expected(WRONG_LOSS, factor=0.5))
 
-compiled_step = script("compiled_step", precisions=("float32",))
+compiled_step = script("compiled_step")
 compiled_step.sound()
 compiled_step.fault("one_step_not_reduced", Expected(UNREDUCED, 2), watch=True)
 

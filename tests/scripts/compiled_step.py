@@ -1,8 +1,8 @@
-"""Its forward pass and loss are one compiled function, and whose optimizer's step is another."""
+"""The forward pass with its loss is one compiled function, and the optimizer's step is another."""
 
 import torch
 import torch.distributed as dist
-from common import BUG, DTYPE, FEATURES, SEED, STEPS, finish, regression_batch, share, squared_error
+from common import BUG, DTYPE, FEATURES, SEED, STEPS, autocast, finish, regression_batch, share, squared_error
 from torch import nn
 
 dist.init_process_group("gloo")
@@ -13,7 +13,8 @@ optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
 
 @torch.compile(backend="aot_eager", fullgraph=True)
 def loss_of(inputs, targets):
-    return squared_error(net(inputs), targets)
+    with autocast():
+        return squared_error(net(inputs), targets)
 
 
 @torch.compile(backend="aot_eager")

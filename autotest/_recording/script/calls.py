@@ -95,6 +95,7 @@ class CallWatch:
             probe.flush()
             probe.process.send(Alive(has_model=True, step=probe.coming_step))
         if has_grad:
+            probe.sees_forward = True
             self._weights.look_after_trial()
             self._weights.open_step()
         if is_new and (has_grad or probe.records()):
@@ -238,6 +239,7 @@ class CallWatch:
         losses = [
             values for root in roots if root.numel() == 1 and (values := local_values(root)) is not None
         ]
+        backward.has_more_loss = 0 < len(losses) < len(roots)
         if losses and len(losses) == len(roots):
             loss = functools.reduce(torch.add, [values.real.reshape(()) for values in losses])
             backward.loss = probe.see(loss, False)

@@ -191,6 +191,7 @@ class Backward(Event):
     calls: list[int]  # whose results it went through
     loss: Seen | None  # None if it began at no single number, as on an early stage of a pipeline
     value: float | None = None  # of the loss
+    has_more_loss: bool = False  # it began at a single number too, so the step's loss has a term here
     accumulates: bool = True  # False for `torch.autograd.grad`
     gradients: list[Value] = field(default_factory=list)  # of the layers' outputs, as they came
     reached: list[str] = field(default_factory=list)  # the weights that have a gradient for the first time
@@ -214,9 +215,8 @@ class Update(Event):
     buffers: dict[str, Seen] = field(default_factory=dict)  # with the first call of a step
     foreign: int = 0  # tensors that it holds, and that belong to no model
     clip_factor: float | None = None  # by which a trainer says that it has multiplied the gradients
-    has_talked: bool = (
-        False  # in its step, and it is not one of torch's, so it may have reduced the gradients
-    )
+    has_talked: bool = False  # in its step, and it is not torch's own, so it may have reduced the gradients
+    autocast: str | None = None  # the dtype, if the script has ever switched autocast on
 
 
 @dataclass

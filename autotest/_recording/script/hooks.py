@@ -72,6 +72,7 @@ def install(process: Process) -> None:
     if process.orders.recorded_steps:
         _hook_ops(watches)
         _hook_losses(watches)
+        _hook_autocast(watches.probe)
     if process.orders.without_dropout:
         draws.switch_dropout_off()
 
@@ -84,6 +85,23 @@ def _autocast_dtype() -> str | None:
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     ]
     return str(torch.get_autocast_dtype(kinds[-1])).removeprefix("torch.") if kinds else None
+
+
+def _hook_autocast(probe: Probe) -> None:
+    """Where no module is seen to run, nothing else tells in which dtype a step computes.
+
+    Compiled code enters autocast only while it is traced, so unlike the other hooks this one runs then too.
+    """
+    original = torch.autocast.__enter__
+
+    @functools.wraps(original)
+    def enter(self: Any) -> Any:
+        entered = original(self)
+        if torch.is_grad_enabled():
+            probe.autocast = _autocast_dtype() or probe.autocast
+        return entered
+
+    torch.autocast.__enter__ = internals.transparent_to_dynamo(enter)  # type: ignore[method-assign]
 
 
 def _hook_models(watches: Watches) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from autotest._recording.script import digests, internals
-from autotest._recording.script.events import Held, Ranks, Skipped, Update
+from autotest._recording.script.events import Answer, Held, Ranks, Skipped, Update
 from autotest._recording.script.models import Weight
 from autotest._recording.script.probe import Probe
 from autotest._recording.script.tensors import is_dtensor, is_term, local_values
@@ -92,6 +92,7 @@ class OptimizerWatch:
             probe.steps, probe.has_backward = probe.steps + 1, False
             self._begun, self._weights.updated = set(), set()
         update = Update(False, type(optimizer).__name__, [], step=probe.steps)
+        update.autocast = probe.autocast
         tensors = self._gather(optimizer, update)
         if is_first:
             tensors |= self._add_unheld(update)
@@ -220,6 +221,8 @@ class OptimizerWatch:
                 self._see_state(held, optimizer, stretch)
                 self._weights.updated.add(weight.key)
             update.held.append(held)
+            if not probe.sees_forward:  # the next look at the weights will come only after the forward pass
+                take_over(probe, Answer(), label(weight.key, "early"), values, probe.orders.perturbation)
         probe.emit(update)
         if not self._stepping:
             probe.models.forget_weights()

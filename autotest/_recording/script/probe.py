@@ -35,7 +35,9 @@ class Probe:
         self.depth = 0  # of calls of models, backward passes and optimizers, within each other
         self.steps = 0  # that an optimizer has begun
         self.has_backward = False  # since the last call of an optimizer
+        self.sees_forward = False  # it does not in a compiled function, or if the model is plain tensors
         self.data_call: int | None = None  # the last call with data since the last backward pass
+        self.autocast: str | None = None  # the dtype of the last such region with gradients
         self.devices = {torch.device("cpu")}
         self._optimizers: list[weakref.ref[Any]] = []
         self._events: list[Event] = []

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from autotest._runs.comparing import activations, inference, samples, weights
+from autotest._runs.comparing import activations, inference, weights
 from autotest._runs.comparing.activations import OutputGradientRow, OutputRow
 from autotest._runs.comparing.inference import CallRow
 from autotest._runs.comparing.measures import Measure
+from autotest._runs.comparing.overlaps import Overlap
 from autotest._runs.comparing.pairing import Pairing
 from autotest._runs.comparing.rows import R, Row, What
 from autotest._runs.comparing.sides import Sides
@@ -62,7 +63,7 @@ def loss_options(step: Step) -> list[float]:
 class Differences:
     def __init__(self, pairing: Pairing, test_leads: bool) -> None:
         self.pairing, self.test_leads = pairing, test_leads
-        self.overlaps: dict[int, samples.Overlap] = {}
+        self.overlaps: dict[int, Overlap] = {}
         self._rows: dict[tuple[int, str], list[Any]] = {}
 
     def sides(self, number: int) -> Sides:
@@ -113,7 +114,9 @@ class Differences:
 def _loss_rows(sides: Sides) -> list[LossRow]:
     """A loss near zero may be the difference of large terms."""
     pairs = list(itertools.product(loss_options(sides.test), loss_options(sides.reference)))
-    if not pairs or not all(map(math.isfinite, pairs[0])):
+    owns = [*sides.test.ranks.values(), *sides.reference.ranks.values()]
+    is_in_parts = any(backward.has_more_loss for own in owns for backward in own.backwards)
+    if is_in_parts or not pairs or not all(map(math.isfinite, pairs[0])):
         return []
     actual, expected = min(pairs, key=lambda pair: abs(pair[0] - pair[1]) / (abs(pair[1]) or 1))
     measure = Measure(1, expected**2, (actual - expected) * expected, (actual - expected) ** 2)

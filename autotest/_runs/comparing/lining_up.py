@@ -11,7 +11,7 @@ from fractions import Fraction
 
 from autotest._recording.script.calls import MOST_INFERENCE_CALLS
 from autotest._recording.script.events import ARGUMENTS, BATCHES, DRAWN_DATA, DRAWS, INDICES
-from autotest._runs.comparing import samples
+from autotest._runs.comparing import overlaps, samples
 from autotest._runs.comparing.runner import Followed
 from autotest._runs.comparing.streams import Loaders, Plan
 from autotest._runs.recordings import Recorded
@@ -20,6 +20,7 @@ from autotest._runs.steps import Step, data_in
 from autotest._runs.verdict import Verdict
 
 Follow = Callable[[Plan], Followed]
+_RESCALED = "they are all shifted or scaled alike, as when each rank normalizes by statistics of its own"
 
 
 @dataclass
@@ -55,13 +56,18 @@ def _draws_data(steps: list[Step]) -> bool:
     return any(draw.call is None for step in steps for own in step.ranks.values() for draw in own.draws)
 
 
-def _next_scale(overlap: samples.Overlap, plan: Plan) -> Fraction:
+def _next_scale(overlap: overlaps.Overlap, plan: Plan) -> Fraction:
     """From a first step with too many samples or too few. Arguments run out, since they go by the step."""
     if not (overlap.leader and overlap.follower) or (overlap.only_leader and overlap.only_follower):
         return plan.scale
     if ARGUMENTS in plan.sources and 0 < overlap.filled < 1:
         return plan.scale / overlap.filled
     return plan.scale * Fraction(overlap.follower, overlap.leader)
+
+
+def _rescaled(tries: list[Followed]) -> Followed | None:
+    """No augmentation does the same to all samples, so handing them over would hide a fault."""
+    return next((own for own in tries if own.parted_at and own.overlaps[own.parted_at].is_rescaled), None)
 
 
 class Liner:
@@ -104,7 +110,7 @@ class Liner:
         tries = [natural] if natural else []
         positions = samples.data_positions(natural.steps[0]) if natural else {0: 0}
         for plan in self._plans(Plan(positions=positions)):
-            unexplained = self._unexplained(tries) if ARGUMENTS in plan.sources else None
+            unexplained = self._unexplained(tries) if ARGUMENTS in plan.sources else _rescaled(tries)
             if unexplained and is_new(finding := self.data_finding(unexplained)):
                 return LinedUp(unexplained, finding)
             for _ in range(3):
@@ -160,7 +166,7 @@ class Liner:
             if len(step.ranks) == len(before.ranks):
                 return True
             store = natural.pairing.follower.store
-            repeats = (samples.overlap(step, old, store).is_same for old in leader.steps[: before.number])
+            repeats = (overlaps.overlap(step, old, store).is_same for old in leader.steps[: before.number])
             return overlap.leader == overlap.follower and (not self._passes or any(repeats))
         is_shuffled = any(current.epoch.is_shuffled for current in self._passes)
         is_alike = is_same_world and overlap.has_same_batches
@@ -198,6 +204,8 @@ class Liner:
 
     def _unexplained(self, tries: list[Followed]) -> Followed | None:
         """Replacing the arguments would hide that the script itself has changed or misplaced the samples."""
+        if rescaled := _rescaled(tries):
+            return rescaled
         for followed in tries if self._leader.trains else ():
             if (number := followed.parted_at) is None:
                 continue
@@ -238,11 +246,12 @@ class Liner:
             f"in step {number}, the run has other samples than the reference: it has {count} and "
             f"the reference {due}"
         ]
-        if overlap.is_altered:
+        if overlap.is_altered or overlap.is_rescaled:
             lines = [
                 f"in step {number}, the run has the reference's samples, but {strange} of the "
                 f"{count} have other values"
             ]
+            lines += [_RESCALED] if overlap.is_rescaled else []
         else:
             lines.append(
                 f"{strange} of its samples are not the reference's, and {lost} of the reference's are lost"
@@ -251,7 +260,7 @@ class Liner:
         earlier = followed.steps[:-1] if self._test_leads else leader.steps[: number - 1]
         own = step if self._test_leads else reference
         for other in earlier:
-            if samples.overlap(own, other, followed.pairing.follower.store).is_same:
+            if overlaps.overlap(own, other, followed.pairing.follower.store).is_same:
                 lines.append(f"they are those of step {other.number}")
                 break
         if number >= (leader.resumes_at or number + 1):

@@ -5,7 +5,7 @@ import math
 from autotest._recording.script.store import Store
 from autotest._runs.comparing.matching import units_of
 from autotest._runs.comparing.measures import Measure
-from autotest._runs.comparing.samples import overlap
+from autotest._runs.comparing.overlaps import overlap
 from autotest._runs.comparing.wholes import Aspect
 from autotest._runs.steps import Step
 

@@ -13,8 +13,8 @@ from autotest._core.findings import Finding
 from autotest._recording.script.events import DRAWS, Orders
 from autotest._recording.script.store import Store
 from autotest._runs.commands import TMP, Command
-from autotest._runs.comparing import samples
 from autotest._runs.comparing.guide import Guide
+from autotest._runs.comparing.overlaps import Overlap, overlap
 from autotest._runs.comparing.pairing import Pairing
 from autotest._runs.comparing.resuming import steps_before
 from autotest._runs.comparing.scales import CannotLineUp
@@ -50,7 +50,7 @@ class Followed:
     pairing: Pairing
     plan: Plan
     guide: Guide
-    overlaps: dict[int, samples.Overlap] = field(default_factory=dict)
+    overlaps: dict[int, Overlap] = field(default_factory=dict)
     parted_at: int | None = None  # the first step with other samples
     failure: Finding | None = None
     blind_spot: str = ""
@@ -227,7 +227,7 @@ class Runner:
 
     def _is_alike(self, followed: Followed, step: Step) -> bool:
         pairing = followed.pairing
-        found = followed.overlaps[step.number] = samples.overlap(
+        found = followed.overlaps[step.number] = overlap(
             pairing.leader.steps[step.number - 1], step, pairing.follower.store
         )
         if not found.is_same:

@@ -1,15 +1,13 @@
-"""Tell whether two runs had the same samples in a step, however they were dealt out, batched and padded."""
+"""Take a step's samples out of its calls, and look one run's samples up among the other's."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import torch
 
 from autotest._recording.script.events import Call, Layer, Seen
 from autotest._recording.script.store import Store, memory_of
-from autotest._runs.comparing.batches import Tensors, has_same_elements, loaded
 from autotest._runs.steps import RankStep, Step, data_in
 
 _MOST_PAIRS, _FEATURES = 1 << 24, 256
@@ -99,13 +97,6 @@ def samples_of(step: Step, store: Store, names: set[str], ranks: Iterable[int] |
         for call in calls_with_data(step, step.ranks[rank], with_skipped=ranks is not None)
         for sample in samples_in(layer_with_data(call, names), rank, call.number, store)
     ]
-
-
-def _batches(step: Step, store: Store, names: set[str]) -> list[Tensors]:
-    """All data of each call, also what has no row for each sample."""
-    calls = (call for rank in data_ranks(step) for call in calls_with_data(step, step.ranks[rank]))
-    layers = filter(None, (layer_with_data(call, names) for call in calls))
-    return [loaded(layer.inputs, store) for layer in layers]
 
 
 def names_with_data(step: Step) -> set[str]:
@@ -235,68 +226,6 @@ def _key(
 def precision_of(step: Step) -> str:
     """The coarsest dtype that the step computed in."""
     used = {call.precision for own in step.ranks.values() for call in own.calls}
+    for own in (own for own in step.ranks.values() if not own.fed_calls()):  # no module was seen to run
+        used |= {own.autocast or "", *(held.weight.dtype for held in own.start.values() if held.weight)}
     return next((name for name in ("bfloat16", "float16", "float32", "float64") if name in used), "float32")
-
-
-@dataclass
-class Overlap:
-    """How the samples of one step of two runs relate."""
-
-    leader: int  # how many each run had
-    follower: int
-    only_leader: int  # and how many of those the other run never had
-    only_follower: int
-    is_same: bool
-    is_exact: bool = False  # row for row, with the same padding
-    is_altered: bool = False  # each sample is there, but with other numbers
-    has_same_batches: bool = False  # as many, of the same sizes
-    filled: Fraction = Fraction(1)  # the share of the follower's batches that have only the leader's samples
-
-
-def _shared_once(step: Step, samples: list[Sample]) -> list[Sample]:
-    """Beside its own part, each rank may have the same input, such as the prompts of all classes."""
-    ranks = data_ranks(step)
-    digests = {
-        (rank, call.number): tuple(seen.digest for _, seen in data_in(call))
-        for rank in ranks
-        for call in calls_with_data(step, step.ranks[rank])
-    }
-    holders = Counter(data for _, data in {(rank, data) for (rank, _), data in digests.items()})
-    return [
-        one for one in samples if one.rank == ranks[0] or holders[digests[one.rank, one.call]] < len(ranks)
-    ]
-
-
-def overlap(leader: Step, follower: Step, store: Store) -> Overlap:
-    names = names_with_data(leader) & names_with_data(follower)
-    theirs, ours = samples_of(leader, store, names), samples_of(follower, store, names)
-    if len(theirs) != len(ours):
-        theirs, ours = _shared_once(leader, theirs), _shared_once(follower, ours)
-    pool, used, known, strangers = Pool(theirs, precision_of(leader)), set[Sample](), set[Sample](), []
-    for sample in ours:
-        known.update(equal := pool.equal_to(sample))
-        used.update([one for one in equal if one not in used][:1])
-        strangers += [] if equal else [sample]
-        if len(strangers) > 64 and not known:
-            strangers = ours
-            break
-    is_same = len(used) == len(theirs) == len(ours)
-    found = Overlap(
-        len(theirs),
-        len(ours),
-        len(theirs) - len(known),
-        len(strangers),
-        is_same,
-        is_same and not pool.was_padded,
-    )
-    found.has_same_batches = Counter(one.rows for one in theirs) == Counter(one.rows for one in ours)
-    if not is_same:
-        found.is_same = not (theirs and ours) or has_same_elements(
-            *(_batches(step, store, names) for step in (leader, follower))
-        )
-        batches, strange = ({(one.rank, one.call) for one in samples} for samples in (ours, strangers))
-        found.filled = Fraction(len(batches - strange), len(batches) or 1)
-        found.is_altered = (
-            len(theirs) == len(ours) > 1 and bool(strangers) and all(pool.near(one) for one in strangers[:16])
-        )
-    return found
