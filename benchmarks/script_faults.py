@@ -197,7 +197,7 @@ def parse() -> argparse.Namespace:
     add("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     add("--ranks", nargs="+", type=int, help="only rows for these numbers of ranks")
     add("--only", choices=("sound", "faults", "scale"))
-    add("--held-out", action="store_true", help="only faults written after the last change to the checker")
+    add("--held-out", action="store_true", help="only the rows of tests/scripts/held_out.py")
     add("--seeds", type=int, default=1, help="of each sound run, in each precision")
     add("--jobs", type=int, default=1, help="runs side by side")
     add("--trainers", action="store_true", help="the catalog of tests/trainers, as launch/trainers runs it")

@@ -1,7 +1,6 @@
-"""Faults that were written after the last change to the checker, without reading or running it.
+"""Faults that were written without reading or running the checker, for a fair rate in their first run.
 
-Each has one precision, and the three were dealt in turn down this file. Once one of them has led to a change
-of the checker, the set is no longer held out.
+Each has one precision, and the three were dealt in turn down this file.
 """
 
 from pathlib import Path

@@ -49,7 +49,7 @@ class Row:
     imports: tuple[str, ...] = ()  # slow ones besides torch, for a warm python
     source: str = ""  # the public report of such a fault
     needs: str = ""  # the release that has the fault, as a requirement, where it is not the script's
-    is_held_out: bool = False  # written after the last change to the checker
+    is_held_out: bool = False  # written without reading or running the checker
 
     @property
     def name(self):
