@@ -15,6 +15,7 @@ from autotest._recording.script.events import Alive, Answer, Event, Fault, Goodb
 from autotest._recording.script.models import Models
 from autotest._recording.script.start import Process
 from autotest._recording.script.store import Store, can_store
+from autotest._recording.script.tensors import CollectiveFailed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,6 +60,8 @@ class Probe:
                     return None
                 with self._lock, internals.unobserved():
                     return hook(*args, **kwargs)
+            except CollectiveFailed as failed:  # only the first wait gets the error, so it must be passed on
+                raise failed.args[0] from None
             except Exception:
                 self.is_on = False
                 self.process.tell(Fault(traceback.format_exc()))

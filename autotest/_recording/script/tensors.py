@@ -11,6 +11,10 @@ from autotest._core.objects.parts import Form, attributes_of, children_of, form_
 _DEEPEST, _LONGEST = 4, 256
 
 
+class CollectiveFailed(Exception):
+    """We have waited for one of the script's collectives ahead of it, and got the error that is its own."""
+
+
 def is_dtensor(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor._api")
     return isinstance(tensor, getattr(module, "DTensor", ()))
@@ -28,7 +32,10 @@ def local_values(tensor: torch.Tensor) -> torch.Tensor | None:
         # Selective checkpointing must see the script's own wait, as it will in its second pass.
         if torch._C._len_torch_dispatch_stack():
             return None
-        tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
+        try:
+            tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
+        except RuntimeError as error:
+            raise CollectiveFailed(error) from None
     if has_own_dispatch(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return None
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.nn.parameter.is_lazy(tensor):
