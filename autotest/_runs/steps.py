@@ -192,6 +192,10 @@ def data_in(call: Call, layer: int = -1) -> Iterator[tuple[Value, Seen]]:
             yield value, value.seen
 
 
+def digests_in(call: Call) -> tuple[str, ...]:
+    return tuple(seen.digest for _, seen in data_in(call))
+
+
 def _has_only_leaves(call: Call) -> bool:
     return all(value.needs_gradient for value, _ in data_in(call))
 

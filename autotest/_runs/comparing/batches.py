@@ -54,7 +54,7 @@ def joined_part(batches: Sequence[Tensors], part: int, parts: int, dim: int = 0)
             return {}
         if has_rows:
             joined[path] = torch.cat(tensors, dim).tensor_split(parts, dim)[part]
-        elif not has_rows and len(batches) > 1 and _is_shared(batches, path):
+        elif len(batches) > 1 and _is_shared(batches, path):
             joined[path] = tensors[0]
     return joined
 

@@ -110,7 +110,9 @@ class Liner:
         tries = [natural] if natural else []
         positions = samples.data_positions(natural.steps[0]) if natural else {0: 0}
         for plan in self._plans(Plan(positions=positions)):
-            unexplained = self._unexplained(tries) if ARGUMENTS in plan.sources else _rescaled(tries)
+            unexplained = _rescaled(tries) or (
+                self._unexplained(tries) if ARGUMENTS in plan.sources else None
+            )
             if unexplained and is_new(finding := self.data_finding(unexplained)):
                 return LinedUp(unexplained, finding)
             for _ in range(3):
@@ -204,8 +206,6 @@ class Liner:
 
     def _unexplained(self, tries: list[Followed]) -> Followed | None:
         """Replacing the arguments would hide that the script itself has changed or misplaced the samples."""
-        if rescaled := _rescaled(tries):
-            return rescaled
         for followed in tries if self._leader.trains else ():
             if (number := followed.parted_at) is None:
                 continue

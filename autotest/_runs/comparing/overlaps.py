@@ -19,7 +19,7 @@ from autotest._runs.comparing.samples import (
     precision_of,
     samples_of,
 )
-from autotest._runs.steps import Step, data_in
+from autotest._runs.steps import Step, digests_in
 
 _LOOKED_AT = 16  # samples that the other run does not have
 _FEWEST_TO_FIT, _LEFT_OVER = 4, 0.1  # samples for a line through them, and the share that it may not explain
@@ -45,7 +45,7 @@ def _shared_once(step: Step, samples: list[Sample]) -> list[Sample]:
     """Beside its own part, each rank may have the same input, such as the prompts of all classes."""
     ranks = data_ranks(step)
     digests = {
-        (rank, call.number): tuple(seen.digest for _, seen in data_in(call))
+        (rank, call.number): digests_in(call)
         for rank in ranks
         for call in calls_with_data(step, step.ranks[rank])
     }

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from autotest._core.findings import name_ranks
 from autotest._runs.sightings import Sighting, Stage, sighting
-from autotest._runs.steps import RankStep, Step, data_in
+from autotest._runs.steps import RankStep, Step, data_in, digests_in
 from autotest._runs.watching.layout import Layout, data_digests
 
 Batches = dict[int, list[tuple[str, ...]]]  # by rank
@@ -18,7 +18,7 @@ _REMEMBERED = 2048  # batches
 def telling_batches(own: RankStep) -> list[tuple[str, ...]]:
     """The digests of each call whose data two ranks cannot have by accident."""
     return [
-        tuple(seen.digest for _, seen in data_in(call))
+        digests_in(call)
         for call in own.data_calls()
         if any(
             seen.variety == 2 or (seen.variety and math.prod(seen.shape) >= _ENOUGH)
